@@ -1,0 +1,1 @@
+"""Formats, ragged groups, back-end choice and errors: what every other layer shares."""

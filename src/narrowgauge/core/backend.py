@@ -1,0 +1,83 @@
+"""Which implementation an operation takes on a device."""
+
+import contextlib
+import functools
+import importlib.util
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from narrowgauge.core.errors import check_choice
+
+BACKENDS = ("reference", "triton", "hopper")
+
+# Process-wide, like torch's own back-end flags: autograd recomputes checkpointed blocks in its own threads.
+_forced: str | None = None
+
+
+class Choice(NamedTuple):
+    backend: str
+    reason: str
+
+
+@contextlib.contextmanager
+def backend(name: str) -> Iterator[None]:
+    """Force "reference", "triton" or "hopper" inside the block, in every thread.
+
+    A backward pass takes the back end of its forward pass. An operation raises if the forced back end
+    cannot run on its tensors' device.
+    """
+    global _forced
+    check_choice("backend", name, BACKENDS)
+    previous, _forced = _forced, name
+    try:
+        yield
+    finally:
+        _forced = previous
+
+
+def choose_backend(device: torch.device) -> str:
+    """The back end for tensors on `device`: the forced one, or else the fastest."""
+    return _resolve(device, _forced)
+
+
+@functools.cache
+def capability(device: torch.device) -> int:
+    """The compute capability of an NVIDIA GPU, as in 90; 0 for any other device."""
+    if device.type != "cuda" or torch.version.hip is not None:
+        return 0
+    major, minor = torch.cuda.get_device_capability(device)
+    return 10 * major + minor
+
+
+@functools.cache
+def fastest_backend(device: torch.device) -> Choice:
+    arch = capability(device)
+    if arch == 0:
+        return Choice("reference", f"{device} is not an NVIDIA GPU")
+    if arch < 80:
+        return Choice("reference", f"the kernels need sm_80 or later, and {device} is sm_{arch}")
+    if not _has_triton():
+        return Choice("reference", "Triton is not installed")
+    if arch == 90:
+        return Choice("hopper", f"{device} is sm_90")
+    return Choice("triton", f"the Gluon kernels need sm_90, and {device} is sm_{arch}")
+
+
+@torch.compiler.assume_constant_result
+def _resolve(device: torch.device, forced: str | None) -> str:
+    fastest, reason = fastest_backend(device)
+    if forced is None:
+        return fastest
+    if BACKENDS.index(forced) <= BACKENDS.index(fastest) or (forced == "triton" and _is_interpreting()):
+        return forced
+    raise RuntimeError(f"the {forced!r} back end cannot run here: {reason}")
+
+
+def _has_triton() -> bool:
+    return importlib.util.find_spec("triton") is not None
+
+
+def _is_interpreting() -> bool:
+    return _has_triton() and bool(importlib.import_module("triton").knobs.runtime.interpret)

@@ -1,0 +1,41 @@
+"""Errors, and the checks that word them the same way everywhere: what was needed, then what came."""
+
+from collections.abc import Collection
+
+import torch
+
+FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+
+
+class UserError(Exception):
+    """Something the person running a command can mend. The command prints it as one line."""
+
+
+def check_choice(name: str, value: object, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}")
+
+
+def check_dtype(name: str, dtype: object, dtypes: Collection[torch.dtype] = FLOAT_DTYPES) -> None:
+    if dtype not in dtypes:
+        raise TypeError(f"{name} must be {' or '.join(map(str, dtypes))}; got {dtype}")
+
+
+def check_tensor(name: str, value: object, dtypes: Collection[torch.dtype] = FLOAT_DTYPES) -> None:
+    if not isinstance(value, torch.Tensor):
+        raise TypeError(f"{name} must be a tensor; got {type(value).__name__}")
+    check_dtype(name, value.dtype, dtypes)
+
+
+def check_shape(name: str, tensor: torch.Tensor, **sizes: int | None) -> None:
+    """Require one dimension for each keyword, of that size unless it is None."""
+    if tensor.dim() != len(sizes) or any(
+        size is not None and size != actual for size, actual in zip(sizes.values(), tensor.shape, strict=True)
+    ):
+        needed = ", ".join(label if size is None else f"{label}={size}" for label, size in sizes.items())
+        raise ValueError(f"{name} must have shape ({needed}); got {tuple(tensor.shape)}")
+
+
+def check_device(name: str, tensor: torch.Tensor, device: torch.device) -> None:
+    if tensor.device != device:
+        raise ValueError(f"{name} must be on {device}, with the first operand; got {tensor.device}")
