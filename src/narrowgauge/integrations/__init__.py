@@ -1,0 +1,1 @@
+"""Adapters for training frameworks. Importing one registers narrowgauge with its framework."""

@@ -1,0 +1,210 @@
+import contextlib
+import copy
+
+import pytest
+import torch
+import transformers
+from transformers.models.deepseek_v4.modeling_deepseek_v4 import DeepseekV4Experts
+from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
+from transformers.models.nemotron_h.modeling_nemotron_h import NemotronHExperts
+from transformers.models.openai_privacy_filter.modeling_openai_privacy_filter import (
+    OpenAIPrivacyFilterExperts,
+)
+from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
+
+import narrowgauge.integrations.transformers  # noqa: F401
+
+TOKENS, HIDDEN, WIDTH, EXPERTS, TOP_K = 75, 160, 96, 5, 3
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+# Norm of the error over the norm. FP8 rounds the operands of two products in a row.
+TOLERANCES = {"narrowgauge": 0.12, "narrowgauge_bf16": 0.02}
+
+LAYOUTS = {
+    "default": (
+        Qwen3MoeExperts,
+        transformers.Qwen3MoeConfig(num_experts=EXPERTS, moe_intermediate_size=WIDTH),
+    ),
+    "interleaved": (
+        GptOssExperts,
+        transformers.GptOssConfig(num_local_experts=EXPERTS, intermediate_size=WIDTH),
+    ),
+    "transposed": (
+        OpenAIPrivacyFilterExperts,
+        transformers.OpenAIPrivacyFilterConfig(num_local_experts=EXPERTS, intermediate_size=WIDTH),
+    ),
+    "ungated": (
+        NemotronHExperts,
+        transformers.NemotronHConfig(n_routed_experts=EXPERTS, moe_intermediate_size=WIDTH),
+    ),
+    "clamped": (
+        DeepseekV4Experts,
+        transformers.DeepseekV4Config(n_routed_experts=EXPERTS, moe_intermediate_size=WIDTH),
+    ),
+}
+
+
+def make_experts(layout, implementation, device):
+    module, config = LAYOUTS[layout]
+    config = copy.deepcopy(config)
+    config.hidden_size = HIDDEN
+    config._experts_implementation = implementation
+    experts = module(config)
+    generator = torch.Generator().manual_seed(0)
+    for name, weight in experts.named_parameters():
+        weight.data.normal_(std=0.5 if "bias" in name else HIDDEN**-0.5, generator=generator)
+    return experts.to(device)
+
+
+def make_inputs(device, tokens=TOKENS):
+    """Expert 0 gets no tokens, and some tokens name one expert twice."""
+    generator = torch.Generator().manual_seed(1)
+    x = torch.randn(tokens, HIDDEN, generator=generator)
+    ids = torch.randint(1, EXPERTS, (tokens, TOP_K), generator=generator)
+    weights = torch.rand(tokens, TOP_K, generator=generator)
+    return x.to(device), ids.to(device), weights.to(device)
+
+
+def differentiate(experts, x, ids, weights):
+    leaves = {"x": x.clone().requires_grad_(), "weights": weights.clone().requires_grad_()}
+    output = experts(leaves["x"], ids, leaves["weights"])
+    leaves |= dict(experts.named_parameters())
+    incoming = torch.arange(output.numel(), device=x.device).view(output.shape).sin().to(output.dtype)
+    gradients = torch.autograd.grad(output, list(leaves.values()), incoming)
+    return {"output": output.detach(), **dict(zip(leaves, gradients, strict=True))}
+
+
+def assert_near(actual, expected, tolerance):
+    for (name, value), reference in zip(actual.items(), expected.values(), strict=True):
+        assert value.shape == reference.shape
+        error = (value.float() - reference).norm() / reference.norm()
+        assert error < tolerance, f"{name} is off by {error:.4f}"
+
+
+def assert_same_bits(actual, expected):
+    for name, value in actual.items():
+        assert torch.equal(value, expected[name]), name
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("implementation", TOLERANCES)
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_every_layout_matches_eager_experts(layout, implementation, device):
+    inputs = make_inputs(device)
+    actual = differentiate(make_experts(layout, implementation, device), *inputs)
+    expected = differentiate(make_experts(layout, "eager", device), *inputs)
+    assert_near(actual, expected, TOLERANCES[implementation])
+
+
+def test_the_names_select_different_recipes():
+    inputs = make_inputs("cpu")
+    fp8, bf16 = (make_experts("default", name, "cpu")(*inputs) for name in TOLERANCES)
+    assert (fp8 - bf16).norm() / bf16.norm() > 0.02
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("precision", ["autocast", "bf16 weights"])
+def test_the_output_has_the_input_dtype(precision, device):
+    x, ids, weights = make_inputs(device)
+    expected = differentiate(make_experts("interleaved", "eager", device), x, ids, weights)
+    experts = make_experts("interleaved", "narrowgauge", device)
+    if precision == "bf16 weights":
+        experts, x = experts.bfloat16(), x.bfloat16()
+    else:
+        experts.forward = torch.autocast(device, dtype=torch.bfloat16)(experts.forward)
+    actual = differentiate(experts, x, ids, weights.bfloat16())
+    assert actual["output"].dtype == x.dtype
+    assert_near(actual, expected, TOLERANCES["narrowgauge"])
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("implementation", TOLERANCES)
+@pytest.mark.parametrize("sentinel", [EXPERTS, -1])
+def test_sentinel_slots_contribute_exact_zeros(sentinel, implementation, device):
+    x, ids, weights = make_inputs(device)
+    unrouted = torch.zeros_like(ids, dtype=torch.bool)
+    unrouted[:10] = True
+    unrouted[::2, 1] = True
+    expected = differentiate(
+        make_experts("interleaved", "eager", device), x, ids, weights.masked_fill(unrouted, 0)
+    )
+    expected["weights"].masked_fill_(unrouted, 0)
+    x[:10] = torch.nan
+    actual = differentiate(
+        make_experts("interleaved", implementation, device),
+        x,
+        ids.masked_fill(unrouted, sentinel),
+        weights.masked_fill(unrouted, torch.nan),
+    )
+    assert_near(actual, expected, TOLERANCES[implementation])
+    assert not actual["output"][:10].any()
+    assert not actual["x"][:10].any()
+    assert not actual["weights"][unrouted].any()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_no_tokens(device):
+    results = differentiate(make_experts("default", "narrowgauge", device), *make_inputs(device, tokens=0))
+    assert results["output"].shape == (0, HIDDEN)
+    assert not results["down_proj"].any()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_compiles_as_one_graph(device):
+    experts, inputs = make_experts("interleaved", "narrowgauge", device), make_inputs(device)
+    compiled = torch.compile(experts, fullgraph=True, backend="aot_eager")
+    assert_near(differentiate(compiled, *inputs), differentiate(experts, *inputs), 1e-3)
+
+
+@contextlib.contextmanager
+def forbidding_synchronization():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.gpu
+def test_repeats_give_the_same_bits_without_waiting_for_the_gpu():
+    experts, inputs = make_experts("interleaved", "narrowgauge", "cuda"), make_inputs("cuda", tokens=4096)
+    first = differentiate(experts, *inputs)
+    for _ in range(10):
+        with forbidding_synchronization():
+            repeat = differentiate(experts, *inputs)
+        assert_same_bits(repeat, first)
+
+
+@pytest.mark.parametrize("implementation", TOLERANCES)
+@pytest.mark.parametrize(
+    ("config_class", "sizes"),
+    [
+        (transformers.Qwen3MoeConfig, {"num_experts": 4, "moe_intermediate_size": 32}),
+        (transformers.MixtralConfig, {"num_local_experts": 4, "intermediate_size": 32}),
+        (transformers.GptOssConfig, {"num_local_experts": 4, "intermediate_size": 32, "head_dim": 16}),
+    ],
+)
+def test_one_call_switches_a_whole_model(config_class, sizes, implementation):
+    # With one layer, rounding cannot change the routing.
+    config = config_class(
+        vocab_size=64,
+        hidden_size=64,
+        num_hidden_layers=1,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        num_experts_per_tok=2,
+        **sizes,
+    )
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    ids = torch.randint(64, (2, 24))
+
+    def run(name):
+        model.set_experts_implementation(name)
+        model.zero_grad()
+        output = model(ids, labels=ids)
+        output.loss.backward()
+        return {"logits": output.logits, **{name: weight.grad for name, weight in model.named_parameters()}}
+
+    actual, expected = run(implementation), run("eager")
+    assert not torch.equal(actual["logits"], expected["logits"])
+    assert_near(actual, expected, TOLERANCES[implementation])
