@@ -1,0 +1,81 @@
+"""`narrowgauge train`."""
+
+import importlib.util
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from narrowgauge.core.errors import UserError
+from narrowgauge.gemm import RECIPES
+from narrowgauge.train.presets import PRESETS
+from narrowgauge.train.settings import EXPERTS, Flags
+
+
+def train(
+    files: Annotated[
+        list[Path] | None,
+        typer.Argument(
+            metavar="FILE",
+            help="Text files, in any encoding.",
+            show_default="Python's standard library",
+            readable=False,
+        ),
+    ] = None,
+    preset: Annotated[
+        str | None,
+        typer.Option(help=f"Model size: {', '.join(PRESETS)}.", show_default="small on a GPU, else tiny"),
+    ] = None,
+    recipe: Annotated[
+        str | None,
+        typer.Option(help=f"The experts' number format: {', '.join(RECIPES)}.", show_default="fp8"),
+    ] = None,
+    experts: Annotated[
+        str | None,
+        typer.Option(
+            help=f"Our experts, or transformers' own to compare with: {', '.join(EXPERTS)}.",
+            show_default="narrowgauge",
+        ),
+    ] = None,
+    freeze_experts: Annotated[
+        bool, typer.Option("--freeze-experts", help="Leave the experts untrained, as a control.")
+    ] = False,
+    steps: Annotated[
+        int | None, typer.Option(help="Steps in the whole run.", show_default="by preset")
+    ] = None,
+    seed: Annotated[int | None, typer.Option(help="Seeds the weights and batches.", show_default="0")] = None,
+    device: Annotated[
+        str | None, typer.Option(help="cpu, cuda or cuda:N.", show_default="a GPU if there is one")
+    ] = None,
+    out: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="DIR", help="The run's folder.", show_default="runs/001, 002, ...", readable=False
+        ),
+    ] = None,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Continue the run in --out, or the latest under runs/.")
+    ] = False,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the run in --out.")] = False,
+) -> None:
+    """Train a Qwen3-MoE language model on the bytes of text files."""
+    flags = Flags(
+        preset=preset,
+        recipe=recipe,
+        experts=experts,
+        freeze_experts=freeze_experts or None,
+        steps=steps,
+        seed=seed,
+    )
+    if resume and overwrite:
+        raise UserError("--resume continues a run and --overwrite replaces it; give only one")
+    if overwrite and out is None:
+        raise UserError("--overwrite needs --out, to name the run to replace")
+    if importlib.util.find_spec("transformers") is None:
+        raise UserError("training needs transformers; install it with: pip install 'narrowgauge[train]'")
+    # transformers and matplotlib take seconds to import, which no other command should pay.
+    from narrowgauge.train.run import resume_run, start_run
+
+    if resume:
+        raise typer.Exit(resume_run(files or [], flags, out, device))
+    raise typer.Exit(start_run(files or [], flags, out, device, overwrite=overwrite))

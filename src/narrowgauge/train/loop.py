@@ -1,0 +1,108 @@
+"""The training loop: when to measure, validate, save and stop."""
+
+import contextlib
+import math
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+from narrowgauge.core.errors import UserError
+from narrowgauge.train.checkpoint import save_checkpoint
+from narrowgauge.train.display import Display
+from narrowgauge.train.folder import CHECKPOINT, METRICS, PLOT
+from narrowgauge.train.metrics import Metrics, write_metrics
+from narrowgauge.train.plot import plot_runs
+from narrowgauge.train.text import Text
+from narrowgauge.train.trainer import Trainer
+
+# Reading a loss waits for the GPU, so losses are read this many at a time.
+STEPS_PER_READING = 10
+SECONDS_PER_CHECKPOINT = 600.0
+_VALIDATIONS_PER_RUN = 10
+_MAX_STEPS_PER_VALIDATION = 500
+
+
+def train_to_end(trainer: Trainer, text: Text, metrics: Metrics, folder: Path, display: Display) -> int:
+    """Take the remaining steps and save. Returns the signal that stopped the run early, or else 0."""
+    total = metrics.settings.steps
+    readings_per_validation = math.ceil(total / _VALIDATIONS_PER_RUN / STEPS_PER_READING)
+    steps_per_validation = min(readings_per_validation * STEPS_PER_READING, _MAX_STEPS_PER_VALIDATION)
+    last_saved = time.monotonic()
+    with _deferring_signals() as signals, display.live(metrics):
+        while metrics.steps_taken < total:
+            _take_steps(trainer, text, metrics, signals)
+            display.show_progress(metrics)
+            finished = metrics.steps_taken == total
+            if finished or metrics.steps_taken % steps_per_validation == 0:
+                _validate(trainer, text, metrics)
+                display.show_validation(metrics)
+                write_metrics(metrics, folder / METRICS)
+            # Read once: a signal that comes during a save is handled by the next round.
+            stopping = bool(signals) and not finished
+            if stopping:
+                display.say(f"Stopping: saving step {metrics.steps_taken}")
+            if finished or stopping or time.monotonic() - last_saved >= SECONDS_PER_CHECKPOINT:
+                save_checkpoint(folder / CHECKPOINT, metrics, trainer.state())
+                write_reports(metrics, folder)
+                last_saved = time.monotonic()
+            if stopping:
+                return signals[0]
+    return 0
+
+
+def write_reports(metrics: Metrics, folder: Path) -> None:
+    write_metrics(metrics, folder / METRICS)
+    plot_runs([folder], folder / PLOT)
+
+
+def _take_steps(trainer: Trainer, text: Text, metrics: Metrics, signals: list[int]) -> None:
+    """Train until the next reading is due or a signal has come, and record the results."""
+    settings, first = metrics.settings, metrics.steps_taken
+    end = min(first - first % STEPS_PER_READING + STEPS_PER_READING, settings.steps)
+    started = time.perf_counter()
+    results = []
+    for step in range(first, end):
+        results.append(trainer.step(step, text.training_batch(settings.seed, step)))
+        if signals:
+            break
+    for loss, gradient_norm in torch.stack(results).tolist():
+        _check_finite("loss", loss, metrics.steps_taken + 1)
+        # A bad gradient ruins the weights a step before the loss shows it.
+        _check_finite("gradient norm", gradient_norm, metrics.steps_taken + 1)
+        metrics.loss.append(loss)
+        metrics.gradient_norm.append(gradient_norm)
+    speed = len(results) * settings.config.tokens_per_step / (time.perf_counter() - started)
+    metrics.tokens_per_second.append((metrics.steps_taken, round(speed, 1)))
+
+
+def _validate(trainer: Trainer, text: Text, metrics: Metrics) -> None:
+    loss = trainer.validate(text.validation_batches())
+    _check_finite("validation loss", loss, metrics.steps_taken)
+    metrics.validation_loss.append((metrics.steps_taken, loss))
+
+
+def _check_finite(name: str, value: float, step: int) -> None:
+    if not math.isfinite(value):
+        raise UserError(
+            f"training diverged: the {name} is {value} at step {step}; any earlier checkpoint is kept"
+        )
+
+
+@contextlib.contextmanager
+def _deferring_signals() -> Iterator[list[int]]:
+    """Collect SIGINT and SIGTERM in a list, so that they never land in the middle of an update."""
+    received: list[int] = []
+    # Only the main thread may set handlers.
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    previous = {
+        number: signal.signal(number, lambda caught, _: received.append(caught)) for number in numbers
+    }
+    try:
+        yield received
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)

@@ -1,0 +1,77 @@
+"""The byte-level Qwen3-MoE and its losses."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from transformers import AttentionInterface, Qwen3MoeConfig, Qwen3MoeForCausalLM
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+from narrowgauge.integrations.transformers import IMPLEMENTATIONS
+from narrowgauge.train.settings import Settings
+
+# Under the name "sdpa", transformers waits for the GPU in every forward pass to look for packed
+# sequences. Under a name of our own it builds no mask, and the same function is plainly causal.
+_CAUSAL_ATTENTION = "narrowgauge_causal"
+AttentionInterface.register(_CAUSAL_ATTENTION, sdpa_attention_forward)
+
+
+def build_model(settings: Settings, device: torch.device) -> Qwen3MoeForCausalLM:
+    """Float32 weights, drawn on `device` from the run's seed."""
+    preset = settings.config
+    config = Qwen3MoeConfig(
+        vocab_size=256,
+        num_hidden_layers=preset.layers,
+        hidden_size=preset.hidden,
+        num_attention_heads=preset.heads,
+        num_key_value_heads=preset.kv_heads,
+        num_experts=preset.num_experts,
+        num_experts_per_tok=preset.top_k,
+        moe_intermediate_size=preset.expert_width,
+        norm_topk_prob=True,
+        max_position_embeddings=preset.sequence_length,
+        use_cache=False,
+    )
+    config.head_dim = preset.head_dim
+    torch.manual_seed(settings.seed)
+    with device:
+        model = Qwen3MoeForCausalLM(config)
+    model.set_attn_implementation(_CAUSAL_ATTENTION)
+    is_ours = settings.experts == "narrowgauge"
+    model.set_experts_implementation(IMPLEMENTATIONS[settings.recipe] if is_ours else settings.experts)
+    for weight in _expert_weights(model).values():
+        weight.requires_grad_(not settings.freeze_experts)
+    return model
+
+
+def predict(model: Qwen3MoeForCausalLM, inputs: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
+    """The logits of each next byte, and each layer's router logits."""
+    device_type = inputs.device.type
+    arguments = {"input_ids": inputs, "output_router_logits": True}
+    # The decoder is called directly, because the full model's balancing loss waits for the GPU.
+    if model.config._experts_implementation == "grouped_mm" and torch.is_autocast_enabled(device_type):
+        # torch's grouped GEMM ignores autocast, and a float32 baseline would flatter us.
+        dtype = torch.get_autocast_dtype(device_type)
+        weights = {name: weight.to(dtype) for name, weight in _expert_weights(model).items()}
+        output = torch.func.functional_call(model.model, weights, kwargs=arguments)
+    else:
+        output = model.model(**arguments)
+    return model.lm_head(output.last_hidden_state), output.router_logits
+
+
+def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
+    """Nats for each byte."""
+    return functional.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="none")
+
+
+def balancing_loss(router_logits: tuple[Tensor, ...], top_k: int) -> Tensor:
+    """The Switch Transformer loss, averaged over layers: 1 when the load is even, more when it is not."""
+    probabilities = torch.stack(router_logits).float().softmax(dim=-1)  # (layers, tokens, experts)
+    _, tokens, experts = probabilities.shape
+    chosen = probabilities.detach().topk(top_k, dim=-1).indices.flatten(1)
+    counts = (chosen.unsqueeze(1) == torch.arange(experts, device=chosen.device).unsqueeze(1)).sum(dim=-1)
+    load = counts / (tokens * top_k)
+    return experts * (load * probabilities.mean(dim=1)).sum(dim=-1).mean()
+
+
+def _expert_weights(model: Qwen3MoeForCausalLM) -> dict[str, Tensor]:
+    return {name: weight for name, weight in model.model.named_parameters() if ".experts." in name}

@@ -1,0 +1,77 @@
+"""A model and its optimizer: one step, a validation pass, and their state as named tensors."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from narrowgauge.train.model import balancing_loss, build_model, cross_entropy, predict
+from narrowgauge.train.settings import Settings
+
+
+def learning_rate(settings: Settings, step: int) -> float:
+    """A linear rise, then a linear fall that would reach zero one step after the last. Steps count from 0."""
+    warmup = max(1, round(settings.config.warmup_fraction * settings.steps))
+    rise = (step + 1) / warmup
+    fall = (settings.steps - step) / (settings.steps - warmup + 1)
+    return settings.config.learning_rate * min(rise, fall)
+
+
+class Trainer:
+    def __init__(self, settings: Settings, device: torch.device) -> None:
+        self._settings = settings
+        self._device = device
+        self._model = build_model(settings, device)
+        self._names: dict[Tensor, str] = {
+            weight: name for name, weight in self._model.named_parameters() if weight.requires_grad
+        }
+        matrices = [weight for weight in self._names if weight.dim() > 1]
+        gains = [weight for weight in self._names if weight.dim() == 1]
+        groups = [
+            {"params": matrices, "weight_decay": settings.config.weight_decay},
+            {"params": gains, "weight_decay": 0.0},
+        ]
+        self._optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95), fused=True)
+
+    def step(self, step: int, batch: Tensor) -> Tensor:
+        """Update the weights. Returns (cross-entropy, gradient norm) on the device, without waiting."""
+        config = self._settings.config
+        losses, router_logits = self._forward(batch)
+        loss = losses.mean()
+        (loss + config.balancing_weight * balancing_loss(router_logits, config.top_k)).backward()
+        gradient_norm = torch.nn.utils.clip_grad_norm_(list(self._names), config.max_gradient_norm)
+        for group in self._optimizer.param_groups:
+            group["lr"] = learning_rate(self._settings, step)
+        self._optimizer.step()
+        self._optimizer.zero_grad()
+        return torch.stack([loss.detach(), gradient_norm])
+
+    @torch.no_grad()
+    def validate(self, batches: Iterable[Tensor]) -> float:
+        return torch.cat([self._forward(batch)[0] for batch in batches]).mean().item()
+
+    def state(self) -> dict[str, Tensor]:
+        """Keyed by parameter name, so that it does not depend on how the optimizer groups them."""
+        tensors = {f"model/{name}": weight for name, weight in self._model.state_dict().items()}
+        for weight, state in self._optimizer.state.items():
+            tensors |= {f"optimizer/{self._names[weight]}/{key}": value for key, value in state.items()}
+        return tensors
+
+    def load_state(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
+        weights = self._model.state_dict(keep_vars=True)
+        for path, tensor in tensors:
+            match path.split("/"):
+                case ["model", name]:
+                    weights[name].detach().copy_(tensor)
+                case ["optimizer", name, key]:
+                    # A fused optimizer keeps all of its state on the device, the step count included.
+                    self._optimizer.state[weights[name]][key] = tensor.to(self._device, copy=True)
+
+    def _forward(self, batch: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
+        on_gpu = self._device.type == "cuda"
+        if on_gpu:
+            # A copy from pageable memory would wait for the previous step.
+            batch = batch.pin_memory().to(self._device, non_blocking=True)
+        with torch.autocast(self._device.type, dtype=torch.bfloat16, enabled=on_gpu):
+            logits, router_logits = predict(self._model, batch[:, :-1])
+        return cross_entropy(logits, batch[:, 1:]), router_logits
