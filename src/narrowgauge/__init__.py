@@ -1,0 +1,12 @@
+"""Train mixture-of-experts models in narrow number formats.
+
+The names below, and `narrowgauge.integrations`, are the public interface. Every other module is private.
+"""
+
+from narrowgauge.core.backend import backend
+from narrowgauge.core.quantized import Quantized
+from narrowgauge.gemm import grouped_mm, linear, scaled_grouped_mm, warm_up
+from narrowgauge.quant import quantize
+
+__version__ = "0.1.0"
+__all__ = ["Quantized", "backend", "grouped_mm", "linear", "quantize", "scaled_grouped_mm", "warm_up"]

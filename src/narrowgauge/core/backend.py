@@ -4,13 +4,16 @@ import contextlib
 import functools
 import importlib.util
 from collections.abc import Iterator
+from types import ModuleType
 from typing import NamedTuple
 
 import torch
 
 from narrowgauge.core.errors import check_choice
 
-BACKENDS = ("reference", "triton", "hopper")
+# Each back end, slowest first, and the name of its module in an operation's package.
+_MODULES = {"reference": "reference", "triton": "portable", "hopper": "hopper"}
+BACKENDS = tuple(_MODULES)
 
 # Process-wide, like torch's own back-end flags: autograd recomputes checkpointed blocks in its own threads.
 _forced: str | None = None
@@ -43,12 +46,23 @@ def choose_backend(device: torch.device) -> str:
 
 
 @functools.cache
+def implementation(package: str, backend: str) -> ModuleType:
+    """An operation's module for a back end. Imported on first use, so that only kernels need Triton."""
+    return importlib.import_module(f"{package}.{_MODULES[backend]}")
+
+
+@functools.cache
 def capability(device: torch.device) -> int:
     """The compute capability of an NVIDIA GPU, as in 90; 0 for any other device."""
     if device.type != "cuda" or torch.version.hip is not None:
         return 0
     major, minor = torch.cuda.get_device_capability(device)
     return 10 * major + minor
+
+
+@functools.cache
+def multiprocessors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count
 
 
 @functools.cache

@@ -1,0 +1,47 @@
+"""Conversions to and from e4m3 inside kernels.
+
+GPUs without FP8 instructions hold the same bytes as uint8, since Triton refuses the type there.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from narrowgauge.core.backend import capability
+
+
+def has_fp8(device: torch.device) -> bool:
+    return not 0 < capability(device) < 89
+
+
+def kernel_view(data: torch.Tensor) -> torch.Tensor:
+    """FP8 elements in the type that kernels on their device can take."""
+    return data if has_fp8(data.device) else data.view(torch.uint8)
+
+
+@triton.jit
+def encode(x: tl.tensor, STORED: tl.constexpr) -> tl.tensor:
+    """Round float32 to the nearest e4m3, ties to even, saturating; NaN becomes 0x7F."""
+    if STORED.is_fp8():
+        codes = x.to(STORED)
+    else:
+        bits = x.to(tl.int32, bitcast=True)
+        magnitude = tl.minimum(bits & 0x7FFFFFFF, 0x43E00000)
+        normal = ((magnitude + 0x7FFFF + ((magnitude >> 20) & 1)) >> 20) - (120 << 3)
+        # The last place of 2^14 is 2^-9, the spacing of e4m3's subnormals, so this sum does the rounding.
+        subnormal = (magnitude.to(tl.float32, bitcast=True) + 16384.0).to(tl.int32, bitcast=True) & 0xF
+        signed = tl.where(magnitude < 0x3C800000, subnormal, normal) | ((bits >> 24) & 0x80)
+        codes = tl.where((bits & 0x7FFFFFFF) > 0x7F800000, 0x7F, signed).to(tl.uint8)
+    return codes
+
+
+@triton.jit
+def dot_operand(x: tl.tensor) -> tl.tensor:
+    """What the tensor cores take: bytes are decoded, exactly, to float16, and anything else is left alone."""
+    if x.dtype.is_uint8():
+        codes = x.to(tl.uint16)
+        shifted = (((codes & 0x80) << 8) | ((codes & 0x7F) << 7)).to(tl.uint16).to(tl.float16, bitcast=True)
+        operand = tl.where((codes & 0x7F) == 0x7F, float("nan"), shifted * 256.0).to(tl.float16)
+    else:
+        operand = x
+    return operand

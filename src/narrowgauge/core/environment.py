@@ -1,0 +1,23 @@
+"""The hardware and versions that a report should name."""
+
+import importlib.metadata
+import platform
+
+import torch
+
+_DISTRIBUTIONS = ("narrowgauge", "torch", "triton", "transformers", "deep-gemm", "sgl-deep-gemm", "torchao")
+
+
+def versions() -> dict[str, str]:
+    """Python, CUDA, and whichever of our dependencies and peers are installed."""
+    found = {"python": platform.python_version()}
+    if torch.version.cuda:
+        found["cuda"] = torch.version.cuda
+    for name in _DISTRIBUTIONS:
+        for distribution in importlib.metadata.distributions(name=name):
+            found.setdefault(name, distribution.version)
+    return found
+
+
+def device_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type.upper()

@@ -1,0 +1,150 @@
+"""The public grouped products: their checks, and how they follow autocast."""
+
+import math
+
+import torch
+
+from narrowgauge.core.backend import choose_backend
+from narrowgauge.core.errors import check_choice, check_device, check_dtype, check_shape, check_tensor
+from narrowgauge.core.formats import FORMATS
+from narrowgauge.core.groups import MAX_ROWS, check_offs
+from narrowgauge.core.quantized import Quantized, plain_scale
+from narrowgauge.gemm import recipe_bf16, recipe_fp8, scaled
+
+_RECIPES = {"bf16": recipe_bf16.grouped_mm, "fp8": recipe_fp8.grouped_mm}
+RECIPES = tuple(_RECIPES)
+
+
+def grouped_mm(
+    x: torch.Tensor,
+    w: torch.Tensor,
+    offs: torch.Tensor,
+    *,
+    recipe: str = "fp8",
+    bias: torch.Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> torch.Tensor:
+    """Multiply each group of rows by its own matrix: `out[rows of g] = x[rows of g] @ w[g] + bias[g]`.
+
+    Differentiable in `x`, `w` and `bias`. Rows past the last offset are zero in the output and in x's
+    gradient, and are never part of a scale or a sum.
+
+    Args:
+        x: (M, K), bfloat16, float16 or float32, with any strides.
+        w: (G, K, N), in x's dtype unless autocast is on. Pass `weight.mT` for a (G, N, K) parameter.
+        offs: (G,) int32 group ends on x's device. Groups may have any size, zero included.
+        recipe: "fp8" or "bf16": the format of the operands in all three products.
+        bias: (G, N), added in float32.
+        out_dtype: Defaults to x's dtype, or to autocast's.
+    """
+    check_choice("recipe", recipe, RECIPES)
+    check_tensor("x", x)
+    check_tensor("w", w)
+    _check_operands(x, w, offs)
+    if bias is not None:
+        check_tensor("bias", bias)
+        check_shape("bias", bias, G=w.shape[0], N=w.shape[2])
+        check_device("bias", bias, x.device)
+    if x.device.type != "meta" and torch.is_autocast_enabled(x.device.type):
+        dtype = torch.get_autocast_dtype(x.device.type)
+        bias = None if bias is None else bias.to(dtype)
+    else:
+        dtype = x.dtype
+        check_dtype("w, like x outside autocast,", w.dtype, [dtype])
+    out_dtype = dtype if out_dtype is None else out_dtype
+    check_dtype("out_dtype", out_dtype)
+    return _RECIPES[recipe](x, w, offs, bias, dtype, out_dtype, choose_backend(x.device))
+
+
+def linear(
+    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None, *, recipe: str = "fp8"
+) -> torch.Tensor:
+    """`torch.nn.functional.linear` in a recipe: (..., K) by (N, K), plus (N,), gives (..., N)."""
+    check_tensor("x", x)
+    check_tensor("weight", weight)
+    check_shape("weight", weight, N=None, K=None)
+    check_device("weight", weight, x.device)
+    outputs, inputs = weight.shape
+    if x.dim() == 0 or x.shape[-1] != inputs:
+        raise ValueError(f"x must have shape (..., K={inputs}); got {tuple(x.shape)}")
+    if bias is not None:
+        check_tensor("bias", bias)
+        check_shape("bias", bias, N=outputs)
+        bias = bias[None]
+    rows = math.prod(x.shape[:-1])
+    # Capped so that too many rows get grouped_mm's error, not an overflow here.
+    offs = x.new_full((1,), torch.sym_min(rows, MAX_ROWS), dtype=torch.int32)
+    out = grouped_mm(x.reshape(rows, inputs), weight.mT[None], offs, recipe=recipe, bias=bias)
+    return out.view(*x.shape[:-1], outputs)
+
+
+def scaled_grouped_mm(
+    qx: Quantized, qw: Quantized, offs: torch.Tensor, *, out_dtype: torch.dtype = torch.bfloat16
+) -> torch.Tensor:
+    """`grouped_mm` on operands that are already cast along K. Not differentiable.
+
+    Args:
+        qx: (M, K), cast with `dim=-1`.
+        qw: (G, K, N), cast with `dim=-2`. Square blocks serve either direction.
+        offs: (G,) int32 group ends on the operands' device.
+        out_dtype: bfloat16, float16 or float32.
+    """
+    for name, operand, dim in (("qx", qx, -1), ("qw", qw, -2)):
+        if not isinstance(operand, Quantized):
+            raise TypeError(
+                f"{name} must be a Quantized, as ng.quantize returns; got {type(operand).__name__}"
+            )
+        if operand.dim != dim and FORMATS[operand.format].height == 1:
+            raise ValueError(f"{name} must be cast along K, with dim={dim}; got dim={operand.dim}")
+    _check_operands(qx.data, qw.data, offs, names=("qx", "qw"))
+    check_dtype("out_dtype", out_dtype)
+    return scaled.grouped_mm(
+        qx.data.detach(),
+        (plain_scale(qx) if qx.dim == -1 else plain_scale(qx).mT).detach(),
+        FORMATS[qx.format].height,
+        qw.data.detach().mT,
+        (plain_scale(qw) if qw.dim == -2 else plain_scale(qw).mT).detach(),
+        FORMATS[qw.format].height,
+        offs,
+        out_dtype,
+        choose_backend(offs.device),
+    )
+
+
+def warm_up(
+    w: torch.Tensor,
+    *,
+    recipe: str = "fp8",
+    bias: torch.Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> None:
+    """Compile what `grouped_mm` needs for these arguments, forward and backward, at any token count.
+
+    Call it under the autocast and gradient mode of the real calls. No `.grad` or random state changes.
+    """
+    check_tensor("w", w)
+    check_shape("w", w, G=None, K=None, N=None)
+    autocast = w.device.type != "meta" and torch.is_autocast_enabled(w.device.type)
+    # Under autocast, activations arrive in either dtype.
+    for dtype in {torch.float32, torch.get_autocast_dtype(w.device.type)} if autocast else {w.dtype}:
+        x = w.new_zeros((2, w.shape[1]), dtype=dtype, requires_grad=True)
+        leaves = [
+            t.detach().requires_grad_(t.requires_grad) for t in (w, bias) if isinstance(t, torch.Tensor)
+        ]
+        offs = w.new_full(w.shape[:1], 2, dtype=torch.int32)
+        out = grouped_mm(
+            x, leaves[0], offs, recipe=recipe, bias=leaves[1] if leaves[1:] else bias, out_dtype=out_dtype
+        )
+        if out.requires_grad:
+            out.backward(torch.zeros_like(out))
+
+
+def _check_operands(
+    x: torch.Tensor, w: torch.Tensor, offs: torch.Tensor, names: tuple[str, str] = ("x", "w")
+) -> None:
+    check_shape(names[0], x, M=None, K=None)
+    check_shape(names[1], w, G=None, K=x.shape[1], N=None)
+    check_device(names[1], w, x.device)
+    check_offs(offs, x, w.shape[0])
+    if w.shape[0] * w.shape[1] > MAX_ROWS or w.shape[0] * w.shape[2] > MAX_ROWS:
+        raise ValueError(f"G * K and G * N must be at most {MAX_ROWS}; got (G, K, N) = {tuple(w.shape)}")

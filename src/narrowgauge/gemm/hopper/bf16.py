@@ -1,0 +1,130 @@
+"""The bfloat16 GEMM: the FP8 kernel's tiles and roles, summing straight into the accumulators.
+
+Tensor cores take bfloat16 in either orientation, so nothing is transposed or padded beforehand.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma, warpgroup_mma_wait
+from triton.tools.ragged_tma import to_ragged_indices
+
+from narrowgauge.gemm.hopper.epilogue import initial_sums, make_staging, write
+from narrowgauge.gemm.hopper.ring import (
+    LOADER_REGISTERS,
+    MULTIPLIER_REGISTERS,
+    TILE_WIDTH,
+    advance,
+    make_barriers,
+)
+from narrowgauge.gemm.schedule import Problem, count_tiles, locate, summed_range
+
+STEP = gl.constexpr(64)
+_MMA = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 256, 16]))
+
+
+@gluon.jit
+def _load(
+    a: tma.tensor_descriptor,
+    b: tma.tensor_descriptor,
+    ring: gl.tuple,
+    problem: Problem,
+    depth: gl.tensor,
+    BAND: gl.constexpr,
+    BY_DEPTH: gl.constexpr,
+) -> None:
+    a_tiles, b_tiles, full, empty = ring
+    stage, lap = 0, 1
+    for tile in range(gl.program_id(0), count_tiles(problem, TILE_WIDTH, BY_DEPTH), gl.num_programs(0)):
+        group, row, _, column = locate(tile, problem, TILE_WIDTH, BAND, BY_DEPTH)
+        start, length = summed_range(problem, group, depth, BY_DEPTH, False)
+        for done in range(0, length, STEP):
+            mbarrier.wait(empty.index(stage), lap)
+            ready = full.index(stage)
+            mbarrier.expect(ready, 2 * a.block_type.nbytes + b.block_type.nbytes)
+            if BY_DEPTH:
+                # Ragged descriptors read the rows past the group's end as zeros.
+                i, j, k = to_ragged_indices(start, length, done)
+                top, bottom, across = (i, j, k, row), (i, j, k, row + 64), (i, j, k, column)
+            else:
+                top, bottom = (0, 0, row, done), (0, 0, row + 64, done)
+                across = (0, group, done, column) if b.block_shape[2] == STEP else (0, group, column, done)
+            tma.async_copy_global_to_shared(a, top, ready, a_tiles.index(2 * stage))
+            tma.async_copy_global_to_shared(a, bottom, ready, a_tiles.index(2 * stage + 1))
+            tma.async_copy_global_to_shared(b, across, ready, b_tiles.index(stage))
+            stage, lap = advance(stage, lap, full.shape[0])
+
+
+@gluon.jit
+def _multiply(
+    out: tma.tensor_descriptor,
+    staging: gl.shared_memory_descriptor,
+    bias: gl.tensor,
+    ring: gl.tuple,
+    problem: Problem,
+    depth: gl.tensor,
+    BAND: gl.constexpr,
+    BY_DEPTH: gl.constexpr,
+    HALF: gl.constexpr,
+) -> None:
+    a_tiles, b_tiles, full, empty = ring
+    stage, lap = 0, 0
+    for tile in range(gl.program_id(0), count_tiles(problem, TILE_WIDTH, BY_DEPTH), gl.num_programs(0)):
+        place = locate(tile, problem, TILE_WIDTH, BAND, BY_DEPTH)
+        length = summed_range(problem, place.group, depth, BY_DEPTH, False)[1]
+        sums = initial_sums(bias, problem, place.group, place.column, TILE_WIDTH, _MMA)
+        previous = stage
+        for done in range(0, length, STEP):
+            mbarrier.wait(full.index(stage), lap)
+            rows = a_tiles.index(2 * stage + HALF).reshape([64, 64])
+            if b_tiles.shape[3] == STEP:
+                columns = b_tiles.index(stage).reshape([STEP, TILE_WIDTH])
+            else:
+                columns = b_tiles.index(stage).reshape([TILE_WIDTH, STEP]).permute((1, 0))
+            running = warpgroup_mma(rows.permute((1, 0)) if BY_DEPTH else rows, columns, sums, is_async=True)
+            # One product stays in flight, so it is the step before whose stage is now free.
+            sums = warpgroup_mma_wait(1, (running,))
+            mbarrier.arrive(empty.index(previous), pred=done > 0)
+            previous = stage
+            stage, lap = advance(stage, lap, full.shape[0])
+        sums = warpgroup_mma_wait(0, (sums,))
+        mbarrier.arrive(empty.index(previous), pred=length > 0)
+        left, right = gl.split(sums.reshape([64, 2, 128]).permute((0, 2, 1)))
+        write(left, out, staging, problem, place, HALF, 0, BY_DEPTH)
+        write(right, out, staging, problem, place, HALF, 1, BY_DEPTH)
+    tma.store_wait(0)
+
+
+@gluon.jit(do_not_specialize=["depth", "groups", "rows", "columns"])
+def hopper_bf16_gemm(
+    a: tma.tensor_descriptor,
+    b: tma.tensor_descriptor,
+    out: tma.tensor_descriptor,
+    depth: gl.tensor,
+    bias: gl.tensor,
+    table: gl.tensor,
+    groups: gl.tensor,
+    rows: gl.tensor,
+    columns: gl.tensor,
+    STAGES: gl.constexpr,
+    BAND: gl.constexpr,
+    BY_DEPTH: gl.constexpr,
+) -> None:
+    """The shape of `b`'s box says which way round it is stored."""
+    full, empty = make_barriers(STAGES, 1)
+    ring = (
+        gl.allocate_shared_memory(a.dtype, [2 * STAGES, 1, 1, 64, 64], a.layout),
+        gl.allocate_shared_memory(b.dtype, [STAGES, 1, 1, b.block_shape[2], b.block_shape[3]], b.layout),
+        full,
+        empty,
+    )
+    staging = make_staging(out)
+    problem = Problem(table, groups, rows, columns)
+    gl.warp_specialize(
+        [
+            (_multiply, (out, staging.index(0), bias, ring, problem, depth, BAND, BY_DEPTH, gl.constexpr(0))),
+            (_multiply, (out, staging.index(1), bias, ring, problem, depth, BAND, BY_DEPTH, gl.constexpr(1))),
+            (_load, (a, b, ring, problem, depth, BAND, BY_DEPTH)),
+        ],
+        [4, 1],
+        [MULTIPLIER_REGISTERS, LOADER_REGISTERS],
+    )

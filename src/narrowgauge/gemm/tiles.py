@@ -1,0 +1,34 @@
+"""Tile choice, as pure functions of shape and device. Nothing is tuned at run time."""
+
+from typing import NamedTuple
+
+HOPPER_SHARED_BYTES = 227 * 1024
+HOPPER_STAGE_BYTES = (128 + 256) * 128
+_HOPPER_SCALES_AND_BARRIERS = 3 * 1024
+
+
+class HopperTiles(NamedTuple):
+    """Tiles are always 128x256, the most that two warpgroups' registers hold."""
+
+    stages: int
+    band: int  # rows of tiles that are walked together
+
+
+class PortableTiles(NamedTuple):
+    width: int  # at most 128, so that a tile meets one square block of scales
+    warps: int
+    stages: int
+    band: int
+
+
+def hopper_tiles(out_element_bytes: int) -> HopperTiles:
+    """As many stages as fit beside the buffers that the output leaves through."""
+    free = HOPPER_SHARED_BYTES - _HOPPER_SCALES_AND_BARRIERS - 2 * 64 * 128 * out_element_bytes
+    return HopperTiles(stages=free // HOPPER_STAGE_BYTES, band=16)
+
+
+def portable_tiles(arch: int) -> PortableTiles:
+    """Cards other than the A100 and the data-centre Hoppers and Blackwells have 99 KiB of shared memory."""
+    if arch in (90, 100, 103):
+        return PortableTiles(width=128, warps=8, stages=4, band=16)
+    return PortableTiles(width=64, warps=8, stages=3, band=8)

@@ -1,0 +1,5 @@
+"""Casts to narrow formats."""
+
+from narrowgauge.quant.api import quantize
+
+__all__ = ["quantize"]

@@ -1,0 +1,27 @@
+"""The cast behind `quantize` and the training recipes, on any back end."""
+
+import torch
+
+from narrowgauge.core.backend import implementation
+from narrowgauge.core.groups import RowBlocks
+from narrowgauge.core.panels import Panels
+
+
+def cast_fp8(
+    x: torch.Tensor,
+    rows: Panels | None,
+    columns: Panels | None,
+    *,
+    backend: str,
+    blocks: RowBlocks | None = None,
+    rule: str = "torchao",
+    via: torch.dtype | None = None,
+) -> None:
+    """Read a stack of matrices once, and cast it into `rows` and its transpose into `columns`.
+
+    With `blocks` the stack holds one matrix, `columns` has one panel for each block, and the tail counts
+    as zeros. `via` is a dtype to round to first, which stands in for autocast's copy.
+    """
+    if blocks is None and x.stride(2) != 1 and x.stride(1) == 1:
+        x, rows, columns = x.mT, columns, rows
+    implementation("narrowgauge.quant", backend).cast_fp8(x, rows, columns, blocks, rule, via or x.dtype)

@@ -1,0 +1,66 @@
+"""The FP8 cast in portable Triton."""
+
+import torch
+import triton
+import triton.language as tl
+
+from narrowgauge.core import e4m3
+from narrowgauge.core.group_kernels import BLOCK
+from narrowgauge.core.groups import RowBlocks
+from narrowgauge.core.panels import Panels
+from narrowgauge.quant.rules import apply_factor, choose_scale
+from narrowgauge.quant.tiling import UNSPECIALIZED, Span, Target, launch_cast, line_index, locate
+
+
+@triton.jit
+def _cast_rows(tile: tl.tensor, target: Target, span: Span, RULE: tl.constexpr) -> None:
+    row = tl.arange(0, BLOCK)[:, None]
+    # Magnitudes order as integers do, with NaN on top; a floating-point maximum would drop it.
+    amax = tl.max(tile.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1)
+    if target.HEIGHT == 1:
+        scale, factor = choose_scale(amax.to(tl.float32, bitcast=True)[:, None], RULE)
+        tl.store(target.scale + line_index(target, span, row, 1), scale, row < span.count)
+    else:
+        scale, factor = choose_scale(tl.max(amax, 0).to(tl.float32, bitcast=True), RULE)
+        tl.store(target.scale + line_index(target, span, 0, BLOCK), scale)
+    lines = target.data + line_index(target, span, row, 1) * BLOCK
+    codes = e4m3.encode(apply_factor(tile, factor, RULE), target.data.dtype.element_ty)
+    tl.store(lines + tl.arange(0, BLOCK)[None, :], codes, row < span.count)
+
+
+@triton.jit(do_not_specialize=UNSPECIALIZED)
+def portable_fp8_cast(
+    x: tl.tensor,
+    matrix_stride: tl.int64,
+    row_stride: tl.tensor,
+    column_stride: tl.tensor,
+    rows: Target,
+    columns: Target,
+    table: tl.tensor,
+    groups: tl.tensor,
+    matrices: tl.tensor,
+    height: tl.tensor,
+    width: tl.tensor,
+    row_tiles: tl.tensor,
+    RULE: tl.constexpr,
+    VIA: tl.constexpr,
+) -> None:
+    row_span, column_span, readable = locate(table, groups, matrices, height, width, row_tiles)
+    row, column = tl.arange(0, BLOCK)[:, None], column_span.first + tl.arange(0, BLOCK)[None, :]
+    x += row_span.matrix * matrix_stride + (row_span.first + row) * row_stride + column * column_stride
+    tile = tl.load(x, (row < readable) & (column < width), other=0.0).to(VIA).to(tl.float32)
+    if rows is not None:
+        _cast_rows(tile, rows, row_span, RULE)
+    if columns is not None:
+        _cast_rows(tl.trans(tile), columns, column_span, RULE)
+
+
+def cast_fp8(
+    x: torch.Tensor,
+    rows: Panels | None,
+    columns: Panels | None,
+    blocks: RowBlocks | None,
+    rule: str,
+    via: torch.dtype,
+) -> None:
+    launch_cast(portable_fp8_cast, x, rows, columns, blocks, rule, via, num_warps=8)

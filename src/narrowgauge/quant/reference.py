@@ -1,0 +1,65 @@
+"""The FP8 casts in plain PyTorch. The kernels match these bit for bit."""
+
+import torch
+from torch.nn.functional import pad
+
+from narrowgauge.core.formats import BLOCK, E4M3, E4M3_MAX
+from narrowgauge.core.groups import GROUP, START_ROW, RowBlocks
+from narrowgauge.core.panels import Panels
+
+
+def cast_fp8(
+    x: torch.Tensor,
+    rows: Panels | None,
+    columns: Panels | None,
+    blocks: RowBlocks | None,
+    rule: str,
+    via: torch.dtype,
+) -> None:
+    x = padded = x.to(via).float()
+    if blocks is not None:
+        x, padded = _split_groups(x, blocks)
+    if rows is not None:
+        _cast_rows(x, rows, rule)
+    if columns is not None:
+        _cast_rows(padded.mT, columns, rule)
+
+
+def _split_groups(x: torch.Tensor, blocks: RowBlocks) -> tuple[torch.Tensor, torch.Tensor]:
+    """`x` with its tail zeroed, and `x` with every block of rows padded to 128."""
+    row = torch.arange(blocks.rows, device=x.device)
+    starts = blocks.table[:, START_ROW].long()
+    block = torch.searchsorted(starts, row, right=True) - 1
+    x = x.masked_fill((blocks.table[block, GROUP] == blocks.groups)[:, None], 0)
+    padded = x.new_zeros(1, blocks.capacity * BLOCK, x.shape[2])
+    padded[:, block * BLOCK + row - starts[block]] = x
+    return x, padded
+
+
+def _cast_rows(x: torch.Tensor, out: Panels, rule: str) -> None:
+    matrices, panels, rows, _ = out.data.shape
+    x = pad(x, (0, -x.shape[2] % BLOCK, 0, -rows % out.height))
+    tiles = x.reshape(matrices, out.scale.shape[2], out.height, panels, BLOCK)
+    scaled, scale = _apply_rule(tiles, tiles.abs().amax((2, 4), keepdim=True), rule)
+    # abs() gives every NaN the sign that the hardware's conversion does.
+    codes = torch.where(scaled.isnan(), scaled.abs(), scaled.clamp(-E4M3_MAX, E4M3_MAX)).to(E4M3)
+    out.data.copy_(codes.flatten(1, 2)[:, :rows].transpose(1, 2))
+    out.scale.copy_(scale[:, :, 0, :, 0].mT)
+
+
+def _apply_rule(x: torch.Tensor, amax: torch.Tensor, rule: str) -> tuple[torch.Tensor, torch.Tensor]:
+    """The values to round, and their decode scales."""
+    # Tensors, not numbers: torch turns a division with a number into a reciprocal and a product.
+    one, largest = torch.ones_like(amax), torch.full_like(amax, E4M3_MAX)
+    if rule == "torchao":
+        multiplier = largest / amax.clamp(min=1e-12)
+        return x * multiplier, one / multiplier
+    if rule == "divide":
+        scale = amax / largest
+        return x / torch.where(scale == 0, one, scale), scale
+    scale = amax.clamp(min=1e-4) / largest
+    if rule == "ue8m0":
+        bits = scale.view(torch.int32)
+        exponent = ((bits >> 23) & 0xFF) + ((bits & 0x7FFFFF) != 0)
+        scale = (exponent.clamp(1, 254) << 23).view(torch.float32)
+    return x * (one / scale), scale

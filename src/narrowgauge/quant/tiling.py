@@ -1,0 +1,114 @@
+"""What the cast kernels share: one program for each 128x128 tile, and where its results go."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from narrowgauge.core import e4m3, formats
+from narrowgauge.core.group_kernels import BLOCK, group_of, start_row
+from narrowgauge.core.groups import RowBlocks
+from narrowgauge.core.launch import launch
+from narrowgauge.core.panels import Panels
+
+# Sizes that follow the token count, which must not pick the kernel.
+UNSPECIALIZED = ["groups", "matrices", "height", "row_tiles"]
+_DTYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
+
+
+class Target(NamedTuple):
+    """`Panels`, as a kernel sees them."""
+
+    data: tl.tensor
+    scale: tl.tensor
+    HEIGHT: tl.constexpr
+    PANEL_MAJOR: tl.constexpr
+
+
+class Span(NamedTuple):
+    """The rows of one panel of a target that a tile fills."""
+
+    matrix: tl.tensor
+    matrices: tl.tensor
+    panel: tl.tensor
+    panels: tl.tensor
+    first: tl.tensor
+    count: tl.tensor
+    rows: tl.tensor
+
+
+@triton.jit
+def locate(
+    table: tl.tensor,
+    groups: tl.tensor,
+    matrices: tl.tensor,
+    height: tl.tensor,
+    width: tl.tensor,
+    row_tiles: tl.tensor,
+) -> tuple[Span, Span, tl.tensor]:
+    """This program's span of rows, its span of columns, and how many of the rows to read rather than zero."""
+    column_tiles = (width + BLOCK - 1) // BLOCK
+    column_tile = tl.program_id(0) % column_tiles
+    row_tile = tl.program_id(0) // column_tiles % row_tiles
+    matrix = tl.program_id(0) // column_tiles // row_tiles
+    if table is None:
+        row = row_tile.to(tl.int64) * BLOCK
+        row_count = tl.minimum(height - row, BLOCK).to(tl.int32)
+        readable = row_count
+    else:
+        row = start_row(table, row_tile)
+        row_count = start_row(table, row_tile + 1) - row
+        readable = tl.where(group_of(table, row_tile) < groups, row_count, 0)
+    column = column_tile.to(tl.int64) * BLOCK
+    column_count = tl.minimum(width - column, BLOCK).to(tl.int32)
+    matrix = matrix.to(tl.int64)
+    return (
+        Span(matrix, matrices, column_tile, column_tiles, row.to(tl.int64), row_count, height),
+        Span(matrix, matrices, row_tile, row_tiles, column, column_count, width),
+        readable,
+    )
+
+
+@triton.jit
+def line_index(target: Target, span: Span, offset: tl.tensor, HEIGHT: tl.constexpr) -> tl.tensor:
+    """Where the span's row `offset` lies among the target's scales or, with a height of 1, its 128-byte lines."""
+    row, rows = span.first // HEIGHT + offset, (span.rows + (HEIGHT - 1)) // HEIGHT
+    if target.PANEL_MAJOR:
+        index = (span.panel.to(tl.int64) * span.matrices + span.matrix) * rows + row
+    else:
+        index = (span.matrix * rows + row) * span.panels + span.panel
+    return index
+
+
+def launch_cast(
+    kernel: triton.KernelInterface,
+    x: torch.Tensor,
+    rows: Panels | None,
+    columns: Panels | None,
+    blocks: RowBlocks | None,
+    rule: str,
+    via: torch.dtype,
+    **options: int,
+) -> None:
+    matrices, height, width = x.shape
+    row_tiles = formats.ceil_div(height, formats.BLOCK) if blocks is None else blocks.capacity
+    launch(
+        kernel,
+        matrices * row_tiles * formats.ceil_div(width, formats.BLOCK),
+        x.device,
+        # A lone matrix's stride follows the token count too.
+        *(x, x.stride(0) if matrices > 1 else 0, x.stride(1), x.stride(2)),
+        *(_target(rows), _target(columns)),
+        *((None, 0) if blocks is None else (blocks.table, blocks.groups)),
+        *(matrices, height, width, row_tiles, rule, _DTYPES[via]),
+        **options,
+    )
+
+
+def _target(out: Panels | None) -> Target | None:
+    if out is None:
+        return None
+    return Target(
+        e4m3.kernel_view(out.data), out.scale, tl.constexpr(out.height), tl.constexpr(out.panel_major)
+    )

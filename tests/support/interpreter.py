@@ -1,0 +1,76 @@
+"""Repairs to Triton's interpreter, so that kernels need no branches of their own to run in it.
+
+As shipped it misrounds casts to e4m3, truncates casts to bfloat16, multiplies the raw bits of bfloat16
+matrices, and cannot use a run-time loop bound under numpy 2.4. torch does the conversions here instead.
+"""
+
+import functools
+import warnings
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+# numpy has neither type, so the interpreter keeps their bits in unsigned integers.
+_NARROW = {"bf16": (torch.bfloat16, torch.uint16), "fp8e4nv": (torch.float8_e4m3fn, torch.uint8)}
+
+
+def _widen(handle):
+    if handle.dtype.scalar.name not in _NARROW:
+        return handle.data
+    dtype, _ = _NARROW[handle.dtype.scalar.name]
+    return torch.from_numpy(np.array(handle.data)).view(dtype).float().numpy()
+
+
+def _narrow(values, target):
+    if target.name not in _NARROW:
+        return values.astype(interpreter._get_np_dtype(target))
+    dtype, bits = _NARROW[target.name]
+    tensor = torch.from_numpy(np.array(values, dtype=np.float32))
+    if dtype == torch.float8_e4m3fn:
+        # As cvt.rn.satfinite does: saturate, and give NaN no sign.
+        tensor = torch.where(tensor.isnan(), tensor.abs(), tensor.clamp(-448, 448))
+    return tensor.to(dtype).view(bits).numpy()
+
+
+def _convert(self, source, target, rounding=None):
+    return TensorHandle(_narrow(_widen(source), target.scalar), target.scalar)
+
+
+def _dot(self, a, b, total, *precision):
+    return TensorHandle(
+        np.matmul(_widen(a), _widen(b), dtype=total.data.dtype) + total.data, total.dtype.scalar
+    )
+
+
+@functools.cache
+def repair():
+    InterpreterBuilder.cast_impl = InterpreterBuilder.create_fp_to_fp = _convert
+    InterpreterBuilder.create_dot = _dot
+
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def patch_tensor_and_index(tensor, scope):
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._patch_lang_tensor = patch_tensor_and_index
+
+    execute = interpreter.GridExecutor.__call__
+
+    def execute_quietly(self, *args, **kwargs):
+        # A GPU does not warn of NaN or overflow either.
+        with np.errstate(all="ignore"), warnings.catch_warnings(category=RuntimeWarning, action="ignore"):
+            return execute(self, *args, **kwargs)
+
+    interpreter.GridExecutor.__call__ = execute_quietly
+
+    def call_device_function(self, *args, **kwargs):
+        # The launch has patched the language already; doing so again on each call is most of the run time.
+        if tl.core.__name__ == self.fn.__globals__.get("core", tl).__name__:
+            interpreter._patch_lang(self.fn)
+        return self.rewrite()(*args, **kwargs)
+
+    interpreter.InterpretedFunction.__call__ = call_device_function

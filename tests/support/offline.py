@@ -1,0 +1,76 @@
+"""Compile the kernels that real calls would launch, for any GPU, on a machine that has none.
+
+The calls run on CPU tensors, and each launch compiles instead of running. Triton chooses between the
+interpreter and the compiler on import, so tests reach this module through `python -m`.
+"""
+
+import contextlib
+import re
+import subprocess
+import sys
+import tempfile
+from typing import NamedTuple
+from unittest import mock
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+
+class Report(NamedTuple):
+    name: str
+    registers: int
+    stack_bytes: int  # where spills go
+    shared_bytes: int
+    sass: str
+
+
+class _AbsentGpu:
+    def __init__(self, arch):
+        self.arch = arch
+
+    def get_current_target(self):
+        return GPUTarget("cuda", self.arch, 32)
+
+    def get_current_device(self):
+        # Triton caches kernels by device, which keeps the targets apart.
+        return self.arch
+
+    def get_current_stream(self, device):
+        return 0
+
+
+@contextlib.contextmanager
+def compiling_for(arch):
+    """Yield a list that gathers each distinct kernel that the block launches."""
+    kernels = []
+    run = JITFunction.run
+
+    def compile_only(self, *args, grid, warmup, **options):
+        kernel = run(self, *args, grid=grid, warmup=True, **options)
+        if kernel not in kernels:
+            kernels.append(kernel)
+
+    import narrowgauge.gemm.hopper  # noqa: F401  (loads every module that asks about the device)
+    from narrowgauge.core import backend
+
+    triton.runtime.driver.set_active(_AbsentGpu(arch))
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.object(JITFunction, "run", compile_only))
+        for name, module in list(sys.modules.items()):
+            for query, answer in (("capability", arch), ("multiprocessors", 132)):
+                if name.startswith("narrowgauge.") and hasattr(module, query):
+                    stack.enter_context(mock.patch.object(module, query, return_value=answer))
+        backend.fastest_backend.cache_clear()
+        stack.callback(backend.fastest_backend.cache_clear)
+        yield kernels
+
+
+def report(kernel):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(kernel.asm["cubin"])
+        cubin.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", cubin.name]
+        text = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", text).groups())
+    return Report(kernel.name, registers, stack, kernel.metadata.shared, text)
