@@ -9,7 +9,6 @@ import warnings
 
 import numpy as np
 import torch
-import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
@@ -66,11 +65,3 @@ def repair():
             return execute(self, *args, **kwargs)
 
     interpreter.GridExecutor.__call__ = execute_quietly
-
-    def call_device_function(self, *args, **kwargs):
-        # The launch has patched the language already; doing so again on each call is most of the run time.
-        if tl.core.__name__ == self.fn.__globals__.get("core", tl).__name__:
-            interpreter._patch_lang(self.fn)
-        return self.rewrite()(*args, **kwargs)
-
-    interpreter.InterpretedFunction.__call__ = call_device_function

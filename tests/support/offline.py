@@ -1,14 +1,18 @@
 """Compile the kernels that real calls would launch, for any GPU, on a machine that has none.
 
 The calls run on CPU tensors, and each launch compiles instead of running. Triton chooses between the
-interpreter and the compiler on import, so tests reach this module through `python -m`.
+interpreter and the compiler on import, so tests do this inside `in_compiler_process`.
 """
 
 import contextlib
+import os
+import pickle
 import re
+import runpy
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
@@ -74,3 +78,22 @@ def report(kernel):
         text = subprocess.run(command, check=True, capture_output=True, text=True).stdout
     registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", text).groups())
     return Report(kernel.name, registers, stack, kernel.metadata.shared, text)
+
+
+def in_compiler_process(function, *args):
+    """Call a top-level function of a test file in a process without the interpreter or a GPU."""
+    environment = os.environ | {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""}
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, sys.path))
+    with tempfile.TemporaryDirectory() as folder:
+        message = Path(folder, "message")
+        message.write_bytes(pickle.dumps((function.__code__.co_filename, function.__name__, args)))
+        command = [sys.executable, "-c", f"from {__name__} import _serve; _serve()", message]
+        done = subprocess.run(command, env=environment, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr[-4000:]
+        return pickle.loads(message.read_bytes())
+
+
+def _serve():
+    message = Path(sys.argv[1])
+    file, name, args = pickle.loads(message.read_bytes())
+    message.write_bytes(pickle.dumps(runpy.run_path(file)[name](*args)))

@@ -96,13 +96,15 @@ def scaled_grouped_mm(
             )
         if operand.dim != dim and FORMATS[operand.format].height == 1:
             raise ValueError(f"{name} must be cast along K, with dim={dim}; got dim={operand.dim}")
+        if operand.dim == -2 and operand.offs is not None:
+            raise ValueError(f"{name} was padded by a cast with offs and dim=-2; cast it along K instead")
     _check_operands(qx.data, qw.data, offs, names=("qx", "qw"))
     check_dtype("out_dtype", out_dtype)
     return scaled.grouped_mm(
-        qx.data.detach(),
+        qx.data.view(torch.uint8),
         (plain_scale(qx) if qx.dim == -1 else plain_scale(qx).mT).detach(),
         FORMATS[qx.format].height,
-        qw.data.detach().mT,
+        qw.data.view(torch.uint8).mT,
         (plain_scale(qw) if qw.dim == -2 else plain_scale(qw).mT).detach(),
         FORMATS[qw.format].height,
         offs,

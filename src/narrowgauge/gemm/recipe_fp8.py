@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from narrowgauge.core.formats import BLOCK
+from narrowgauge.core.formats import BLOCK, E4M3
 from narrowgauge.core.groups import RowBlocks, empty_blocks, plan_blocks
 from narrowgauge.core.panels import Panels, empty_panels
 from narrowgauge.gemm.gradients import empty_gradients, is_transposed, needed_dtypes, only_needed
@@ -48,6 +48,15 @@ def _empty_kept(x: Tensor, w: Tensor, blocks: RowBlocks, keep_x: bool, keep_w: b
     )
 
 
+def _pack(kept: Panels) -> tuple[Tensor, Tensor]:
+    """As bytes, since torch's tooling takes any floating-point output for one that it can sum."""
+    return kept.data.view(torch.uint8), kept.scale
+
+
+def _unpack(data: Tensor, scale: Tensor) -> Panels:
+    return Panels(data.view(E4M3), scale, BLOCK)
+
+
 @torch.library.custom_op("narrowgauge::fp8_grouped_mm", mutates_args=())
 def _forward(
     x: Tensor,
@@ -69,7 +78,7 @@ def _forward(
     cast_fp8(x[None], x_cast, x_kept if keep_x else None, backend=backend, blocks=blocks, via=dtype)
     out = x.new_empty((rows, outputs), dtype=out_dtype)
     products(backend).fp8_mm(x_cast, w_cast, blocks, bias, out)
-    return out, blocks.table, x_kept.data, x_kept.scale, w_kept.data, w_kept.scale
+    return out, blocks.table, *_pack(x_kept), *_pack(w_kept)
 
 
 @_forward.register_fake
@@ -87,7 +96,7 @@ def _(
     blocks = empty_blocks(offs, x.shape[0])
     x_kept, w_kept = _empty_kept(x, w, blocks, keep_x, keep_w)
     out = x.new_empty((x.shape[0], w.shape[2]), dtype=out_dtype)
-    return out, blocks.table, x_kept.data, x_kept.scale, w_kept.data, w_kept.scale
+    return out, blocks.table, *_pack(x_kept), *_pack(w_kept)
 
 
 @torch.library.custom_op("narrowgauge::fp8_grouped_mm_backward", mutates_args=())
@@ -112,9 +121,9 @@ def _backward(
         cast_fp8(grad[None], by_token, by_channel, backend=backend, blocks=blocks)
     dx, dw, dbias = empty_gradients(grad, groups, inputs, x_dtype, w_dtype, bias_dtype, transposed)
     if by_token is not None:
-        products(backend).fp8_mm(by_token, Panels(w_data, w_scale, BLOCK), blocks, None, dx)
+        products(backend).fp8_mm(by_token, _unpack(w_data, w_scale), blocks, None, dx)
     if by_channel is not None:
-        products(backend).fp8_weight_grad(by_channel, Panels(x_data, x_scale, BLOCK), blocks, dw.mT)
+        products(backend).fp8_weight_grad(by_channel, _unpack(x_data, x_scale), blocks, dw.mT)
     if bias_dtype is not None:
         products(backend).sum_groups(grad, blocks, dbias)
     return dx, dw, dbias

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from narrowgauge.core.formats import E4M3
 from narrowgauge.core.groups import plan_blocks
 from narrowgauge.core.panels import as_panels
 from narrowgauge.gemm.products import products
@@ -20,13 +21,13 @@ def grouped_mm(
     out_dtype: torch.dtype,
     backend: str,
 ) -> Tensor:
-    """x is (M, K) and w is (G, N, K); a height is the number of rows that share a scale."""
+    """x is (M, K) and w is (G, N, K), as bytes; a height is the number of rows that share a scale."""
     rows = x.shape[0]
     if x_height > 1:
         # Groups start anywhere, so a tile of rows could meet two square blocks.
         x_scale = x_scale.repeat_interleave(x_height, 0)[:rows]
     out = x.new_empty((rows, w.shape[1]), dtype=out_dtype)
-    a, b = as_panels(x[None], x_scale[None], 1), as_panels(w, w_scale, w_height)
+    a, b = as_panels(x.view(E4M3)[None], x_scale[None], 1), as_panels(w.view(E4M3), w_scale, w_height)
     products(backend).fp8_mm(a, b, plan_blocks(offs, rows, backend), None, out)
     return out
 

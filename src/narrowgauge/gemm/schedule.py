@@ -39,12 +39,14 @@ def count_tiles(problem: Problem, WIDTH: tl.constexpr, BY_DEPTH: tl.constexpr) -
 def _walk_bands(
     tile: tl.tensor, row_tiles: tl.tensor, column_tiles: tl.tensor, BAND: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Visit tiles in bands of rows, so that those running together share operands in L2."""
-    band = tile // (BAND * column_tiles)
-    within = tile - band * BAND * column_tiles
-    height = tl.minimum(BAND, row_tiles - band * BAND)
+    """Visit a group's tiles in even bands of rows, so that those running together share operands in L2."""
+    bands = (row_tiles + BAND - 1) // BAND
+    full_height = (row_tiles + bands - 1) // bands
+    first_row = tile // (full_height * column_tiles) * full_height
+    within = tile - first_row * column_tiles
+    height = tl.minimum(full_height, row_tiles - first_row)
     column = within // height
-    return band * BAND + within - column * height, column
+    return first_row + within - column * height, column
 
 
 @triton.jit
@@ -62,8 +64,11 @@ def locate(
         row = row_tile * BLOCK
         row_end = tl.minimum(row + BLOCK, rows)
     else:
-        block, column_tile = _walk_bands(tile, first_block(table, groups + 1), column_tiles, BAND)
-        group, row, row_end = group_of(table, block), start_row(table, block), start_row(table, block + 1)
+        group = group_of(table, tile // column_tiles)
+        first = first_block(table, group)
+        row_tiles = first_block(table, group + 1) - first
+        row_tile, column_tile = _walk_bands(tile - first * column_tiles, row_tiles, column_tiles, BAND)
+        row, row_end = start_row(table, first + row_tile), start_row(table, first + row_tile + 1)
     return Place(group, row, row_end, column_tile * WIDTH)
 
 

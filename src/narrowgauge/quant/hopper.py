@@ -43,6 +43,35 @@ def _read_half(
 
 
 @gluon.jit
+def _row_amax(values: gl.tensor) -> gl.tensor:
+    return gl.reduce(gl.abs(values), 1, _larger)
+
+
+@gluon.jit
+def _tile_amax(tile: gl.shared_memory_descriptor, VIA: gl.constexpr) -> gl.tensor:
+    top, bottom = _row_amax(_read_half(tile, 0, False, VIA)), _row_amax(_read_half(tile, 1, False, VIA))
+    return gl.reduce(_larger(top, bottom), 0, _larger)
+
+
+@gluon.jit
+def _cast_half(
+    values: gl.tensor, amax: gl.tensor, target: Target, span: Span, HALF: gl.constexpr, RULE: gl.constexpr
+) -> None:
+    """`amax` is each row's or the whole tile's, as the target needs."""
+    row = HALF * 64 + gl.arange(0, 64, gl.SliceLayout(1, values.type.layout))
+    scale, factor = choose_scale(amax, RULE)
+    if target.HEIGHT == 1:
+        gl.store(target.scale + line_index(target, span, row, 1), scale, row < span.count)
+        factor = factor[:, None]
+    elif HALF == 0:
+        gl.store(target.scale + line_index(target, span, 0, BLOCK), scale)
+    lines = target.data + line_index(target, span, row[:, None], 1) * BLOCK
+    element = gl.arange(0, BLOCK, gl.SliceLayout(0, values.type.layout))
+    codes = apply_factor(values, factor, RULE).to(gl.float8e4nv)
+    gl.store(lines + element[None, :], codes, row[:, None] < span.count)
+
+
+@gluon.jit
 def _cast(
     tile: gl.shared_memory_descriptor,
     tile_amax: gl.tensor,
@@ -51,22 +80,21 @@ def _cast(
     TRANSPOSED: gl.constexpr,
     RULE: gl.constexpr,
     VIA: gl.constexpr,
-) -> None:
-    for half in gl.static_range(2):
-        values = _read_half(tile, half, TRANSPOSED, VIA)
-        row = half * 64 + gl.arange(0, 64, gl.SliceLayout(1, values.type.layout))
-        if target.HEIGHT == 1:
-            scale, factor = choose_scale(gl.reduce(gl.abs(values), 1, _larger), RULE)
-            gl.store(target.scale + line_index(target, span, row, 1), scale, row < span.count)
-            factor = factor[:, None]
-        else:
-            scale, factor = choose_scale(tile_amax, RULE)
-            if half == 0:
-                gl.store(target.scale + line_index(target, span, 0, BLOCK), scale)
-        lines = target.data + line_index(target, span, row[:, None], 1) * BLOCK
-        element = gl.arange(0, BLOCK, gl.SliceLayout(0, values.type.layout))
-        codes = apply_factor(values, factor, RULE).to(gl.float8e4nv)
-        gl.store(lines + element[None, :], codes, row[:, None] < span.count)
+) -> gl.tensor:
+    """Cast in one orientation. Returns the tile's amax, which the other one need not find again."""
+    if target.HEIGHT == 1:
+        top = _read_half(tile, 0, TRANSPOSED, VIA)
+        top_amax = _row_amax(top)
+        _cast_half(top, top_amax, target, span, 0, RULE)
+        bottom = _read_half(tile, 1, TRANSPOSED, VIA)
+        bottom_amax = _row_amax(bottom)
+        _cast_half(bottom, bottom_amax, target, span, 1, RULE)
+        amax = gl.reduce(_larger(top_amax, bottom_amax), 0, _larger)
+    else:
+        amax = _tile_amax(tile, VIA) if tile_amax is None else tile_amax
+        for half in gl.static_range(2):
+            _cast_half(_read_half(tile, half, TRANSPOSED, VIA), amax, target, span, half, RULE)
+    return amax
 
 
 @gluon.jit(do_not_specialize=UNSPECIALIZED)
@@ -97,15 +125,9 @@ def hopper_fp8_cast(
     async_copy.commit_group()
     async_copy.wait_group(0)
 
-    tile_amax = 0.0
-    if (rows is not None and rows.HEIGHT > 1) or (columns is not None and columns.HEIGHT > 1):
-        amax = gl.reduce(gl.abs(_read_half(tile, 0, False, VIA)), 1, _larger)
-        amax = _larger(amax, gl.reduce(gl.abs(_read_half(tile, 1, False, VIA)), 1, _larger))
-        tile_amax = gl.reduce(amax, 0, _larger)
-    if rows is not None:
-        _cast(tile, tile_amax, rows, row_span, False, RULE, VIA)
+    amax = None if rows is None else _cast(tile, None, rows, row_span, False, RULE, VIA)
     if columns is not None:
-        _cast(tile, tile_amax, columns, column_span, True, RULE, VIA)
+        _cast(tile, amax, columns, column_span, True, RULE, VIA)
 
 
 def cast_fp8(

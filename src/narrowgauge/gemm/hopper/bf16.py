@@ -15,6 +15,7 @@ from narrowgauge.gemm.hopper.ring import (
     TILE_WIDTH,
     advance,
     make_barriers,
+    previous,
 )
 from narrowgauge.gemm.schedule import Problem, count_tiles, locate, summed_range
 
@@ -72,7 +73,6 @@ def _multiply(
         place = locate(tile, problem, TILE_WIDTH, BAND, BY_DEPTH)
         length = summed_range(problem, place.group, depth, BY_DEPTH, False)[1]
         sums = initial_sums(bias, problem, place.group, place.column, TILE_WIDTH, _MMA)
-        previous = stage
         for done in range(0, length, STEP):
             mbarrier.wait(full.index(stage), lap)
             rows = a_tiles.index(2 * stage + HALF).reshape([64, 64])
@@ -83,11 +83,10 @@ def _multiply(
             running = warpgroup_mma(rows.permute((1, 0)) if BY_DEPTH else rows, columns, sums, is_async=True)
             # One product stays in flight, so it is the step before whose stage is now free.
             sums = warpgroup_mma_wait(1, (running,))
-            mbarrier.arrive(empty.index(previous), pred=done > 0)
-            previous = stage
+            mbarrier.arrive(empty.index(previous(stage, full.shape[0])), pred=done > 0)
             stage, lap = advance(stage, lap, full.shape[0])
         sums = warpgroup_mma_wait(0, (sums,))
-        mbarrier.arrive(empty.index(previous), pred=length > 0)
+        mbarrier.arrive(empty.index(previous(stage, full.shape[0])), pred=length > 0)
         left, right = gl.split(sums.reshape([64, 2, 128]).permute((0, 2, 1)))
         write(left, out, staging, problem, place, HALF, 0, BY_DEPTH)
         write(right, out, staging, problem, place, HALF, 1, BY_DEPTH)

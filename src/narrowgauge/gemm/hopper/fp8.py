@@ -2,6 +2,8 @@
 
 Each step multiplies one panel into a fresh 64x128 partial sum, first for the tile's left side and then
 for its right, and adds it, scaled, to float32 sums. While one warpgroup adds, the other has the tensor cores.
+Finished sums are written while a product runs: the left ones in the tile's last step, the right ones in
+the next tile's first.
 """
 
 from typing import NamedTuple
@@ -22,6 +24,7 @@ from narrowgauge.gemm.hopper.ring import (
 from narrowgauge.gemm.schedule import Place, Problem, count_tiles, locate, summed_range
 
 _MMA = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 32]))
+_BY_ROW = gl.constexpr(gl.SliceLayout(1, _MMA.value))
 _LANES = gl.constexpr(gl.BlockedLayout([1], [32], [1], [0]))
 _FLAT = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
@@ -31,62 +34,81 @@ class Ring(NamedTuple):
     b_tiles: gl.shared_memory_descriptor
     a_scales: gl.shared_memory_descriptor
     b_scales: gl.shared_memory_descriptor
+    labels: gl.shared_memory_descriptor  # the tile's place and steps, so that only the loader works them out
     full: gl.shared_memory_descriptor
     empty: gl.shared_memory_descriptor
+
+
+@gluon.jit
+def _make_label(place: Place, steps: gl.tensor) -> gl.tensor:
+    slot = gl.arange(0, 8, _LANES)
+    label = gl.full([8], steps, gl.int32, _LANES)
+    for field in gl.static_range(4):
+        label = gl.where(slot == field, place[field], label)
+    return label
+
+
+@gluon.jit
+def _read_field(label: gl.shared_memory_descriptor, FIELD: gl.constexpr) -> gl.tensor:
+    return gl.sum(label.slice(FIELD, 1).load(_BY_ROW), 0)
+
+
+@gluon.jit
+def _read_place(label: gl.shared_memory_descriptor) -> Place:
+    return Place(_read_field(label, 0), _read_field(label, 1), _read_field(label, 2), _read_field(label, 3))
 
 
 @gluon.jit
 def _load(
     a: tma.tensor_descriptor,
     b: tma.tensor_descriptor,
-    scales: gl.tuple,
+    a_scale: gl.tensor,
+    b_scale: gl.tensor,
     ring: Ring,
     problem: Problem,
-    panels: gl.tensor,
     BAND: gl.constexpr,
     BY_DEPTH: gl.constexpr,
 ) -> None:
-    a_tiles, b_tiles, a_scales, b_scales, full, empty = ring
-    a_scale, a_scale_panel, a_scale_row, b_scale, b_scale_group, b_scale_panel, b_scale_row = scales
-    columns = problem.columns
+    matrices, panels, a_rows = b.shape[0], a.shape[1], a.shape[2]
+    b_squares = gl.cdiv(problem.columns, 128)
+    lane, side = gl.arange(0, 128, _LANES), gl.arange(0, 2, _LANES)
     stage, lap = 0, 1
     for tile in range(gl.program_id(0), count_tiles(problem, TILE_WIDTH, BY_DEPTH), gl.num_programs(0)):
-        group, row, row_end, column = locate(tile, problem, TILE_WIDTH, BAND, BY_DEPTH)
+        place = locate(tile, problem, TILE_WIDTH, BAND, BY_DEPTH)
+        group, row, row_end, column = place
         start, steps = summed_range(problem, group, panels, BY_DEPTH, True)
+        label = _make_label(place, steps)
         matrix = 0 if BY_DEPTH else group
-        # Scales come by cp.async, since TMA cannot start at a group's unaligned first row.
-        lane = gl.arange(0, 128, _LANES)
-        side = gl.arange(0, 2, _LANES)
-        a_from = a_scale + start * a_scale_panel + (row + lane) * a_scale_row
-        b_from = (
-            b_scale + matrix * b_scale_group + start * b_scale_panel + (column // 128 + side) * b_scale_row
-        )
+        a_from = a_scale + start.to(gl.int64) * a_rows + row
+        b_from = b_scale + (start * matrices + matrix) * b_squares + column // 128
         # The multipliers always take a first and a last step. Missing ones read out of bounds, as zeros.
         for step in range(gl.maximum(steps, 2)):
             real = step < steps
             panel = gl.where(real, start + step, panels)
-            mbarrier.wait(empty.index(stage), lap)
-            ready = full.index(stage)
+            height, width = gl.where(real, row_end - row, 0), gl.where(real, problem.columns - column, 0)
+            mbarrier.wait(ring.empty.index(stage), lap)
+            ring.labels.index(stage).store(label)
+            ready = ring.full.index(stage)
             mbarrier.expect(ready, a.block_type.nbytes + b.block_type.nbytes)
-            tma.async_copy_global_to_shared(a, [0, panel, row, 0], ready, a_tiles.index(stage))
-            tma.async_copy_global_to_shared(b, [matrix, panel, column, 0], ready, b_tiles.index(stage))
+            tma.async_copy_global_to_shared(a, [0, panel, row, 0], ready, ring.a_tiles.index(stage))
+            tma.async_copy_global_to_shared(b, [matrix, panel, column, 0], ready, ring.b_tiles.index(stage))
+            # Scales come by cp.async, since TMA cannot start at a group's unaligned first row.
+            async_copy.async_copy_global_to_shared(ring.a_scales.index(stage), a_from + lane, lane < height)
             async_copy.async_copy_global_to_shared(
-                a_scales.index(stage), a_from, real & (lane < row_end - row)
-            )
-            async_copy.async_copy_global_to_shared(
-                b_scales.index(stage), b_from, real & (side * 128 < columns - column)
+                ring.b_scales.index(stage), b_from + side, side * 128 < width
             )
             async_copy.mbarrier_arrive(ready, increment_count=False)
-            a_from += a_scale_panel
-            b_from += b_scale_panel
-            stage, lap = advance(stage, lap, full.shape[0])
+            a_from += a_rows
+            b_from += matrices * b_squares
+            stage, lap = advance(stage, lap, ring.full.shape[0])
 
 
 @gluon.jit
-def _open(ring, stage, lap, HALF: gl.constexpr, RS: gl.constexpr):
-    a_tiles, _, _, _, full, _ = ring
-    mbarrier.wait(full.index(stage), lap)
-    rows = a_tiles.index(stage).reshape([128, 128]).slice(HALF * 64, 64)
+def _await_rows(
+    ring: Ring, stage: gl.tensor, lap: gl.tensor, HALF: gl.constexpr, RS: gl.constexpr
+) -> gl.tensor:
+    mbarrier.wait(ring.full.index(stage), lap)
+    rows = ring.a_tiles.index(stage).reshape([128, 128]).slice(HALF * 64, 64)
     if RS:
         return rows.load(gl.DotOperandLayout(0, _MMA, 4))
     else:
@@ -94,115 +116,89 @@ def _open(ring, stage, lap, HALF: gl.constexpr, RS: gl.constexpr):
 
 
 @gluon.jit
-def _start(rows, ring, stage, partial, SIDE: gl.constexpr):
-    _, b_tiles, _, _, _, _ = ring
-    columns = b_tiles.index(stage).reshape([256, 128]).slice(SIDE * 128, 128)
+def _start_product(
+    rows: gl.tensor, ring: Ring, stage: gl.tensor, partial: gl.tensor, SIDE: gl.constexpr
+) -> gl.tensor:
+    columns = ring.b_tiles.index(stage).reshape([256, 128]).slice(SIDE * 128, 128)
     return warpgroup_mma(rows, columns.permute((1, 0)), partial, use_acc=False, is_async=True)
 
 
 @gluon.jit
-def _scale(ring, stage, HALF: gl.constexpr, SIDE: gl.constexpr):
-    _, _, a_scales, b_scales, _, _ = ring
-    by_row: gl.constexpr = gl.SliceLayout(1, _MMA)
-    return (
-        a_scales.index(stage).slice(HALF * 64, 64).load(by_row)
-        * b_scales.index(stage).slice(SIDE, 1).load(by_row)
-    )[:, None]
-
-
-@gluon.jit
-def _finish(running, rows, RS: gl.constexpr):
-    partial = warpgroup_mma_wait(0, (running,))
-    return partial, rows
+def _read_scales(ring: Ring, stage: gl.tensor, HALF: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+    by_row, sides = ring.a_scales.index(stage).slice(HALF * 64, 64).load(_BY_ROW), ring.b_scales.index(stage)
+    return (by_row * sides.slice(0, 1).load(_BY_ROW))[:, None], (by_row * sides.slice(1, 1).load(_BY_ROW))[
+        :, None
+    ]
 
 
 @gluon.jit
 def _multiply(
-    out,
-    staging,
-    bias,
-    ring,
-    problem,
-    panels,
-    BAND: gl.constexpr,
+    out: tma.tensor_descriptor,
+    staging: gl.shared_memory_descriptor,
+    bias: gl.tensor,
+    ring: Ring,
+    problem: Problem,
     BY_DEPTH: gl.constexpr,
     HALF: gl.constexpr,
     RS: gl.constexpr,
-    OVERLAP: gl.constexpr,
 ) -> None:
-    full, empty = ring.full, ring.empty
-    STAGES: gl.constexpr = full.shape[0]
+    STAGES: gl.constexpr = ring.full.shape[0]
     stage, lap = 0, 0
     partial = gl.zeros([64, 128], gl.float32, _MMA)
     right = gl.zeros([64, 128], gl.float32, _MMA)
-    group, row, row_end, column = 0, 0, 0, 0
-    for tile in range(gl.program_id(0), count_tiles(problem, TILE_WIDTH, BY_DEPTH), gl.num_programs(0)):
-        rows = _open(ring, stage, lap, HALF, RS)
-        running = _start(rows, ring, stage, partial, 0)
-        if OVERLAP:
-            write(right, out, staging, problem, Place(group, row, row_end, column), HALF, 1, BY_DEPTH)
-        scale = _scale(ring, stage, HALF, 0)
-        group, row, row_end, column = locate(tile, problem, TILE_WIDTH, BAND, BY_DEPTH)
-        _, steps = summed_range(problem, group, panels, BY_DEPTH, True)
-        left = initial_sums(bias, problem, group, column, 128, _MMA)
-        partial, rows = _finish(running, rows, RS)
-        left += partial * scale
-        running = _start(rows, ring, stage, partial, 1)
-        scale = _scale(ring, stage, HALF, 1)
-        right = initial_sums(bias, problem, group, column + 128, 128, _MMA)
-        partial, rows = _finish(running, rows, RS)
-        mbarrier.arrive(empty.index(stage))
-        right += partial * scale
+    zero = gl.to_tensor(0)
+    place = Place(zero, zero, zero, zero)  # no rows, so the first write stores nothing
+    for _tile in range(gl.program_id(0), count_tiles(problem, TILE_WIDTH, BY_DEPTH), gl.num_programs(0)):
+        rows = _await_rows(ring, stage, lap, HALF, RS)
+        running = _start_product(rows, ring, stage, partial, 0)
+        write(right, out, staging, problem, place, HALF, 1, BY_DEPTH)
+        left_scale, right_scale = _read_scales(ring, stage, HALF)
+        place, steps = _read_place(ring.labels.index(stage)), _read_field(ring.labels.index(stage), 4)
+        left = initial_sums(bias, problem, place.group, place.column, 128, _MMA)
+        partial = warpgroup_mma_wait(0, (running,))
+        left += partial * left_scale
+        running = _start_product(rows, ring, stage, partial, 1)
+        right = initial_sums(bias, problem, place.group, place.column + 128, 128, _MMA)
+        partial = warpgroup_mma_wait(0, (running,))
+        mbarrier.arrive(ring.empty.index(stage))
+        right += partial * right_scale
         stage, lap = advance(stage, lap, STAGES)
 
         for _step in range(steps - 2):
-            rows = _open(ring, stage, lap, HALF, RS)
-            running = _start(rows, ring, stage, partial, 0)
-            scale, right_scale = _scale(ring, stage, HALF, 0), _scale(ring, stage, HALF, 1)
-            partial, rows = _finish(running, rows, RS)
-            left += partial * scale
-            running = _start(rows, ring, stage, partial, 1)
-            partial, rows = _finish(running, rows, RS)
-            mbarrier.arrive(empty.index(stage))
+            rows = _await_rows(ring, stage, lap, HALF, RS)
+            running = _start_product(rows, ring, stage, partial, 0)
+            left_scale, right_scale = _read_scales(ring, stage, HALF)
+            partial = warpgroup_mma_wait(0, (running,))
+            left += partial * left_scale
+            partial = warpgroup_mma_wait(0, (_start_product(rows, ring, stage, partial, 1),))
+            mbarrier.arrive(ring.empty.index(stage))
             right += partial * right_scale
             stage, lap = advance(stage, lap, STAGES)
 
-        rows = _open(ring, stage, lap, HALF, RS)
-        running = _start(rows, ring, stage, partial, 0)
-        scale, right_scale = _scale(ring, stage, HALF, 0), _scale(ring, stage, HALF, 1)
-        partial, rows = _finish(running, rows, RS)
-        left += partial * scale
-        running = _start(rows, ring, stage, partial, 1)
-        write(left, out, staging, problem, Place(group, row, row_end, column), HALF, 0, BY_DEPTH)
-        partial, rows = _finish(running, rows, RS)
-        mbarrier.arrive(empty.index(stage))
+        rows = _await_rows(ring, stage, lap, HALF, RS)
+        running = _start_product(rows, ring, stage, partial, 0)
+        left_scale, right_scale = _read_scales(ring, stage, HALF)
+        # Read again, so that it holds no registers during the loop.
+        place = _read_place(ring.labels.index(stage))
+        partial = warpgroup_mma_wait(0, (running,))
+        left += partial * left_scale
+        running = _start_product(rows, ring, stage, partial, 1)
+        write(left, out, staging, problem, place, HALF, 0, BY_DEPTH)
+        partial = warpgroup_mma_wait(0, (running,))
+        mbarrier.arrive(ring.empty.index(stage))
         right += partial * right_scale
         stage, lap = advance(stage, lap, STAGES)
-        if not OVERLAP:
-            write(right, out, staging, problem, Place(group, row, row_end, column), HALF, 1, BY_DEPTH)
-    if OVERLAP:
-        write(right, out, staging, problem, Place(group, row, row_end, column), HALF, 1, BY_DEPTH)
+    write(right, out, staging, problem, place, HALF, 1, BY_DEPTH)
     tma.store_wait(0)
 
 
-@gluon.jit(
-    do_not_specialize=[
-        *("a_scale_panel", "a_scale_row", "b_scale_group", "b_scale_panel", "b_scale_row"),
-        *("groups", "rows", "columns", "panels"),
-    ]
-)
+@gluon.jit(do_not_specialize=["groups", "rows", "columns"])
 def hopper_fp8_gemm(
     a: tma.tensor_descriptor,
     b: tma.tensor_descriptor,
     out: tma.tensor_descriptor,
     a_scale: gl.tensor,
-    a_scale_panel: gl.int64,
-    a_scale_row: gl.int64,
     b_scale: gl.tensor,
-    b_scale_group: gl.int64,
-    b_scale_panel: gl.int64,
-    b_scale_row: gl.int64,
-    panels: gl.tensor,
     bias: gl.tensor,
     table: gl.tensor,
     groups: gl.tensor,
@@ -212,9 +208,11 @@ def hopper_fp8_gemm(
     BAND: gl.constexpr,
     BY_DEPTH: gl.constexpr,
     RS: gl.constexpr = False,
-    OVERLAP: gl.constexpr = True,
 ) -> None:
-    """`a @ b.T`, with a scale for each row of `a` and each 128 rows of `b` in every panel."""
+    """`a @ b.T`, with a scale for each row of `a` and each 128 rows of `b` in every panel.
+
+    Scales are dense, and run panel by panel.
+    """
     # The loader arrives once for its TMA copies, and once from each lane for the scales.
     full, empty = make_barriers(STAGES, 1 + 32)
     ring = Ring(
@@ -222,48 +220,18 @@ def hopper_fp8_gemm(
         gl.allocate_shared_memory(b.dtype, [STAGES, 1, 1, 256, 128], b.layout),
         gl.allocate_shared_memory(gl.float32, [STAGES, 128], _FLAT),
         gl.allocate_shared_memory(gl.float32, [STAGES, 2], _FLAT),
+        gl.allocate_shared_memory(gl.int32, [STAGES, 8], _FLAT),
         full,
         empty,
     )
     staging = make_staging(out)
-    scales = (a_scale, a_scale_panel, a_scale_row, b_scale, b_scale_group, b_scale_panel, b_scale_row)
     problem = Problem(table, groups, rows, columns)
     gl.warp_specialize(
         [
-            (
-                _multiply,
-                (
-                    out,
-                    staging.index(0),
-                    bias,
-                    ring,
-                    problem,
-                    panels,
-                    BAND,
-                    BY_DEPTH,
-                    gl.constexpr(0),
-                    RS,
-                    OVERLAP,
-                ),
-            ),
-            (
-                _multiply,
-                (
-                    out,
-                    staging.index(1),
-                    bias,
-                    ring,
-                    problem,
-                    panels,
-                    BAND,
-                    BY_DEPTH,
-                    gl.constexpr(1),
-                    RS,
-                    OVERLAP,
-                ),
-            ),
-            (_load, (a, b, scales, ring, problem, panels, BAND, BY_DEPTH)),
+            (_multiply, (out, staging.index(0), bias, ring, problem, BY_DEPTH, gl.constexpr(0), RS)),
+            (_multiply, (out, staging.index(1), bias, ring, problem, BY_DEPTH, gl.constexpr(1), RS)),
+            (_load, (a, b, a_scale, b_scale, ring, problem, BAND, BY_DEPTH)),
         ],
         [4, 1],
-        [240 if RS else 232, 24 if RS else 40],
+        [240 if RS == 2 else MULTIPLIER_REGISTERS, 24 if RS == 2 else LOADER_REGISTERS],
     )

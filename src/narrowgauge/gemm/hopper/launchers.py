@@ -60,8 +60,8 @@ def _launch_fp8(
     a: Panels, b: Panels, blocks: RowBlocks, bias: torch.Tensor | None, out: torch.Tensor
 ) -> None:
     left, right = tiled(addressable(a.data), BLOCK, BLOCK), tiled(addressable(b.data), _WIDTH, BLOCK)
-    arguments = (a.scale, *a.scale.stride()[1:], b.scale, *b.scale.stride(), a.data.shape[1])
-    _launch(hopper_fp8_gemm, left, right, arguments, blocks, bias, out)
+    scales = (a.scale.transpose(0, 1).contiguous(), b.scale.transpose(0, 1).contiguous())
+    _launch(hopper_fp8_gemm, left, right, scales, blocks, bias, out)
 
 
 def _launch(

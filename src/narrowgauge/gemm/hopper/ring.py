@@ -29,3 +29,9 @@ def make_barriers(STAGES: gl.constexpr, FILLERS: gl.constexpr) -> gl.tuple:
 def advance(stage: gl.tensor, lap: gl.tensor, STAGES: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
     wraps = stage == STAGES - 1
     return gl.where(wraps, 0, stage + 1), gl.where(wraps, lap ^ 1, lap)
+
+
+@gluon.jit
+def previous(stage: gl.tensor, STAGES: gl.constexpr) -> gl.tensor:
+    """Computed, not remembered: Triton 3.6 does not carry a mere copy of another variable round a loop."""
+    return gl.where(stage == 0, STAGES, stage) - 1

@@ -1,0 +1,3 @@
+from narrowgauge.cli import main
+
+main()

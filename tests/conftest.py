@@ -1,0 +1,84 @@
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+HAS_GPU = torch.cuda.is_available()
+HAS_HOPPER = HAS_GPU and torch.cuda.get_device_capability() == (9, 0)
+
+if not HAS_GPU:
+    # Triton reads this when it is imported.
+    os.environ["TRITON_INTERPRET"] = "1"
+    from support import interpreter
+
+    interpreter.repair()
+
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=12,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("hopper") and not HAS_HOPPER:
+        pytest.skip("needs a Hopper GPU (sm_90)")
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("needs a CUDA GPU")
+
+
+@pytest.fixture
+def device():
+    return torch.device("cuda", 0) if HAS_GPU else torch.device("cpu")
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """The name of every kernel launched during the test, from any thread."""
+    from triton.runtime.jit import KernelInterface
+
+    names = []
+    with_grid = KernelInterface.__getitem__
+
+    def record(kernel, grid):
+        names.append(kernel.fn.__name__)
+        return with_grid(kernel, grid)
+
+    monkeypatch.setattr(KernelInterface, "__getitem__", record)
+    return names
+
+
+@pytest.fixture
+def dirty_memory():
+    """Every new tensor starts as NaN, or as its largest integer, so that nothing unwritten passes for zero."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    torch.utils.deterministic.fill_uninitialized_memory = True
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture(params=["reference", "triton", pytest.param("hopper", marks=pytest.mark.hopper)])
+def backend(request, launches, dirty_memory):
+    """Run the test on each back end, with dirty memory, and fail it if that back end did not do the work."""
+    import narrowgauge as ng
+
+    name = request.param
+    if name == "triton" and not HAS_GPU and request.node.get_closest_marker("large"):
+        pytest.skip("too large for Triton's interpreter")
+    with ng.backend(name):
+        yield name
+    families = {kernel.split("_")[0] for kernel in launches} & {"portable", "hopper"}
+    if name == "reference":
+        assert not launches
+    elif not request.node.get_closest_marker("any_kernel"):
+        assert "hopper" in families if name == "hopper" else families == {"portable"}
+    if name == "hopper" and not request.node.get_closest_marker("any_kernel"):
+        assert "portable_gemm" not in launches

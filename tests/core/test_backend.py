@@ -1,0 +1,66 @@
+import subprocess
+import sys
+from unittest import mock
+
+import pytest
+import torch
+
+import narrowgauge as ng
+from narrowgauge.core import backend as backends
+from narrowgauge.core.launch import launch
+from support.problems import Problem
+
+CPU = torch.device("cpu")
+
+
+@pytest.mark.parametrize(
+    ("arch", "name"),
+    [(0, "reference"), (75, "reference"), (80, "triton"), (89, "triton"), (90, "hopper"), (100, "triton")],
+)
+def test_each_architecture_gets_its_fastest_backend(arch, name, monkeypatch):
+    monkeypatch.setattr(backends, "capability", lambda device: arch)
+    assert backends.fastest_backend.__wrapped__(torch.device("cuda", 0)).backend == name
+
+
+def test_forcing_nests_and_ends_even_after_an_error():
+    with ng.backend("hopper"):
+        with ng.backend("reference"):
+            assert backends.choose_backend(CPU) == "reference"
+        with pytest.raises(RuntimeError, match="'hopper' back end cannot run here: cpu is not an NVIDIA GPU"):
+            ng.quantize(torch.ones(4), "fp8_1x128")
+    assert backends.choose_backend(CPU) == "reference"
+
+
+def test_an_unknown_backend_lists_the_known_ones():
+    with pytest.raises(ValueError, match="'reference', 'triton', 'hopper'; got 'cuda'"), ng.backend("cuda"):
+        pass
+
+
+def test_backward_keeps_the_backend_of_its_forward(device, launches):
+    def multiply(*args, **options):
+        with ng.backend("triton"):
+            return ng.grouped_mm(*args, **options)
+
+    Problem.draw([20], 32, 32, device).run(multiply)
+    assert launches.count("portable_gemm") == 3
+
+
+def test_a_launch_happens_on_the_tensors_device_and_restores_the_current_one(monkeypatch):
+    current, seen = [0], []
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: current[-1])
+    monkeypatch.setattr(torch.cuda, "set_device", current.append)
+    kernel = mock.MagicMock()
+    kernel.__getitem__.return_value = lambda: seen.append(current[-1])
+    launch(kernel, 1, torch.device("cuda", 1))
+    assert (seen, current[-1]) == ([1], 0)
+
+
+def test_the_package_works_without_triton_or_any_extra():
+    script = """
+import sys
+sys.modules["triton"] = sys.modules["transformers"] = None
+import torch, narrowgauge as ng, narrowgauge.cli
+print(ng.quantize(torch.full((2, 128), 448.0), "fp8_1x128").scale.sum().item())
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.stdout == "2.0\n", done.stderr

@@ -1,0 +1,47 @@
+"""The conversions that GPUs without FP8 instructions do in software."""
+
+import pytest
+import torch
+
+import narrowgauge as ng
+from narrowgauge.core import e4m3
+from support.compare import assert_near, assert_same_bits
+from support.problems import Problem, ends_of
+
+
+@pytest.fixture(autouse=True)
+def without_fp8(monkeypatch):
+    monkeypatch.setattr(e4m3, "has_fp8", lambda device: False)
+
+
+def test_encoding_matches_the_reference_on_every_bfloat16_and_its_float32_neighbours(device):
+    bits = torch.arange(2**16, device=device) << 16
+    values = torch.cat([bits - 1, bits, bits + 1]).int().view(torch.float32)
+    values = values[values.abs().le(448) & values.abs().ge(2**-12) | (values == 0)]
+    # 448 in every block makes the scale 1, so that the values meet the conversion unchanged.
+    x = torch.nn.functional.pad(values, (0, -len(values) % 127)).view(-1, 127)
+    x = torch.cat([x, torch.full_like(x[:, :1], 448)], 1)
+    x[0, 0], x[1, 0] = torch.nan, -torch.inf
+    with ng.backend("triton"):
+        got = ng.quantize(x, "fp8_1x128")
+    assert torch.equal(
+        got.data.view(torch.uint8).cpu(), ng.quantize(x.cpu(), "fp8_1x128").data.view(torch.uint8)
+    )
+
+
+def test_decoding_is_exact_for_all_256_codes(device):
+    codes = torch.arange(256, device=device).byte().view(torch.float8_e4m3fn)[:, None]
+    qx = ng.Quantized(data=codes, scale=torch.ones(256, 1, device=device), format="fp8_1x128")
+    qw = ng.quantize(torch.full((1, 1, 1), 448.0, device=device), "fp8_128x128", dim=-2)
+    with ng.backend("triton"):
+        got = ng.scaled_grouped_mm(qx, qw, ends_of([256], device), out_dtype=torch.float32)
+    assert_same_bits(got, codes.float() * 448 + 0)
+
+
+def test_training_matches_the_reference(device):
+    problem = Problem.draw([130, 0, 40], 144, 80, device, tail=5)
+    with ng.backend("triton"):
+        results = problem.run()
+    with ng.backend("reference"):
+        for got, want in zip(results, problem.run(), strict=True):
+            assert_near(got, want, 0.002)

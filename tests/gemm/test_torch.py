@@ -1,0 +1,168 @@
+"""Working inside PyTorch: the compiler, graphs, checkpointing, threads and devices."""
+
+import concurrent.futures
+import functools
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils.checkpoint import checkpoint
+
+import narrowgauge as ng
+from narrowgauge.core.backend import choose_backend
+from support.compare import assert_same_bits
+from support.problems import RECIPES, Problem
+
+each_recipe = pytest.mark.parametrize("recipe", RECIPES)
+
+
+@pytest.fixture
+def problem(device):
+    torch.compiler.reset()
+    return Problem.draw([70, 0, 131], 144, 80, device, tail=7, bias=True)
+
+
+def assert_all_same(results, wanted):
+    for got, want in zip(results, wanted, strict=True):
+        assert_same_bits(got, want)
+
+
+@each_recipe
+def test_inductor_compiles_one_graph_with_eagers_bits(recipe, problem):
+    compiled = torch.compile(ng.grouped_mm, fullgraph=True)
+    assert_all_same(problem.run(compiled, recipe=recipe), problem.run(recipe=recipe))
+
+
+@each_recipe
+def test_one_dynamic_graph_serves_every_token_count(recipe, problem):
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(lambda x, w: ng.linear(x, w, recipe=recipe), fullgraph=True, backend=counter)
+    weight = problem.w[0].T.requires_grad_()
+    for rows in (5, 128, 201):
+        x = problem.x[:rows].clone().requires_grad_()
+        torch._dynamo.mark_dynamic(x, 0)
+        outs = compiled(x, weight), ng.linear(x, weight, recipe=recipe)
+        assert_all_same(*((out, *torch.autograd.grad(out, (x, weight), problem.grad[:rows])) for out in outs))
+    assert counter.frame_count == 1
+
+
+def test_compiled_code_follows_a_forced_backend(problem, launches):
+    compiled = torch.compile(ng.grouped_mm, fullgraph=True, backend="aot_eager")
+    for name, products in (("reference", 0), ("triton", 3)):
+        with ng.backend(name):
+            problem.run(compiled)
+        assert launches.count("portable_gemm") == products
+
+
+def test_scaled_grouped_mm_compiles_with_its_casts(problem):
+    def multiply(x, w, offs):
+        return ng.scaled_grouped_mm(ng.quantize(x, "fp8_1x128"), ng.quantize(w, "fp8_128x128", dim=-2), offs)
+
+    assert_same_bits(torch.compile(multiply, fullgraph=True)(*problem[:3]), multiply(*problem[:3]))
+
+
+def test_opcheck(device):
+    x, w, offs, grad, bias = Problem.draw([70, 0, 131], 144, 80, device, bias=True)
+    ops, name, bf16 = torch.ops.narrowgauge, choose_backend(device), torch.bfloat16
+    qx, qw = ng.quantize(x, "fp8_1x128"), ng.quantize(w.mT, "fp8_128x128")
+    x_bytes, w_bytes = qx.data.view(torch.uint8), qw.data.view(torch.uint8)
+    _, table, *kept = ops.fp8_grouped_mm(x, w, bias, offs, bf16, bf16, True, True, name)
+    leaves = [tensor.detach().requires_grad_() for tensor in (x, w, bias)]
+    for op, arguments in (
+        (ops.fp8_grouped_mm, (*leaves, offs, bf16, bf16, True, True, name)),
+        (ops.fp8_grouped_mm_backward, (grad, table, *kept, bf16, bf16, None, True, name)),
+        (ops.bf16_grouped_mm, (*leaves, offs, bf16, name)),
+        (ops.bf16_grouped_mm_backward, (grad, table, x, w, None, bf16, bf16, False, name)),
+        (ops.scaled_grouped_mm, (x_bytes, qx.scale, 1, w_bytes, qw.scale, 128, offs, bf16, name)),
+    ):
+        assert set(torch.library.opcheck(op, arguments).values()) == {"SUCCESS"}
+
+
+@each_recipe
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_activation_checkpointing_gives_the_same_gradients(recipe, reentrant, problem):
+    leaves = [tensor.clone().requires_grad_() for tensor in (problem.x, problem.w, problem.bias)]
+    out = checkpoint(
+        lambda x, w, bias: ng.grouped_mm(x, w, problem.offs, recipe=recipe, bias=bias),
+        *leaves,
+        use_reentrant=reentrant,
+    )
+    out.backward(problem.grad)
+    assert_all_same([out, *(leaf.grad for leaf in leaves)], problem.run(recipe=recipe))
+
+
+@each_recipe
+def test_the_output_may_be_changed_in_place(recipe, problem):
+    doubled = problem.run(lambda *args, **options: ng.grouped_mm(*args, **options).mul_(2), recipe=recipe)
+    assert_all_same(doubled, [2 * result for result in problem.run(recipe=recipe)])
+
+
+def test_warm_up_changes_no_gradient_or_random_state(problem):
+    w, bias = problem.w.requires_grad_(), problem.bias.requires_grad_()
+    state = torch.get_rng_state()
+    ng.warm_up(w, bias=bias)
+    assert (w.grad, bias.grad) == (None, None)
+    assert torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.gpu
+@each_recipe
+def test_nothing_waits_for_the_gpu(recipe, problem):
+    want = problem.run(recipe=recipe)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        got = problem.run(recipe=recipe)
+        ng.linear(problem.x, problem.w[0].T, recipe=recipe)
+        ng.quantize(problem.x, "fp8_1x128", dim=-2, offs=problem.offs)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert_all_same(got, want)
+
+
+@pytest.mark.gpu
+@each_recipe
+def test_a_cuda_graph_replays_with_new_groups(recipe, problem):
+    problem.run(recipe=recipe)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = problem.run(recipe=recipe)
+    problem.offs.copy_(problem.offs.new_tensor([1, 130, 150]))
+    graph.replay()
+    assert_all_same(results, problem.run(recipe=recipe))
+
+
+@pytest.mark.gpu
+@each_recipe
+def test_a_new_thread_works_and_the_users_triton_allocator_survives(recipe, problem):
+    import triton
+    from triton.runtime import _allocation
+
+    def allocator(size, alignment, stream):
+        raise AssertionError("our kernels need no scratch memory")
+
+    def in_thread(work):
+        triton.set_allocator(allocator)
+        return work(), _allocation._allocator.get()
+
+    want = problem.run(recipe=recipe)
+    leaves = [tensor.requires_grad_() for tensor in (problem.x, problem.w)]
+    out = ng.grouped_mm(*leaves, problem.offs, recipe=recipe)
+
+    def backward_alone():
+        # On this thread, where the first thing that happens is the making of a TMA descriptor.
+        with torch.autograd.set_multithreading_enabled(False):
+            return torch.autograd.grad(out, leaves, problem.grad)
+
+    for work, wanted in ((backward_alone, want[1:3]), (functools.partial(problem.run, recipe=recipe), want)):
+        with concurrent.futures.ThreadPoolExecutor(1) as pool:
+            results, surviving = pool.submit(in_thread, work).result()
+        assert_all_same(results, wanted)
+        assert surviving is allocator
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@each_recipe
+def test_tensors_on_a_gpu_that_is_not_current(recipe, problem):
+    elsewhere = Problem(*(tensor.to("cuda:1") for tensor in problem))
+    assert_all_same(elsewhere.run(recipe=recipe), problem.run(recipe=recipe))
+    assert torch.cuda.current_device() == 0

@@ -1,0 +1,26 @@
+"""Comparisons that say where and by how much."""
+
+import torch
+
+_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def assert_same_bits(got, want):
+    """Bit for bit, except that any NaN equals any other."""
+    assert (got.dtype, got.shape) == (want.dtype, want.shape)
+    got, want = got.detach(), want.detach().to(got.device)
+    bits = _BITS[got.element_size()]
+    wrong = (got.view(bits) != want.view(bits)) & ~(got.float().isnan() & want.float().isnan())
+    if wrong.any():
+        first = tuple(wrong.nonzero()[0].tolist())
+        raise AssertionError(
+            f"{int(wrong.sum())} of {wrong.numel()} differ; at {first}, {got[first].item()} != {want[first].item()}"
+        )
+
+
+def assert_near(got, want, tolerance):
+    """The norm of the error is within `tolerance` of the norm. NaN never passes."""
+    assert got.shape == want.shape
+    got, want = got.detach().double(), want.detach().double().to(got.device)
+    error, norm = (got - want).norm().item(), want.norm().item()
+    assert error <= tolerance * norm, f"error {error:.3g} against norm {norm:.3g}, over {tolerance:.3g} of it"

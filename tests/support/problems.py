@@ -1,0 +1,65 @@
+"""Grouped products to test on, and their float64 answers."""
+
+import itertools
+from typing import NamedTuple
+
+import torch
+
+import narrowgauge as ng
+
+RECIPES = ["bf16", "fp8"]
+# Against float64 on Gaussian data: e4m3 keeps 4 bits of each operand, and bfloat16 8 bits of the result.
+TOLERANCE = {"bf16": 0.003, "fp8": 0.045}
+
+
+def gaussian(*shape, device, dtype=torch.bfloat16, seed=0):
+    return torch.randn(shape, device=device, generator=torch.Generator(device).manual_seed(seed)).to(dtype)
+
+
+def ends_of(sizes, device):
+    return torch.tensor(list(itertools.accumulate(sizes)), dtype=torch.int32, device=device)
+
+
+class Problem(NamedTuple):
+    x: torch.Tensor
+    w: torch.Tensor
+    offs: torch.Tensor
+    grad: torch.Tensor
+    bias: torch.Tensor | None
+
+    @classmethod
+    def draw(
+        cls, sizes, inputs, outputs, device, *, tail=0, bias=False, transposed=True, dtype=torch.bfloat16
+    ):
+        """The tail's rows are NaN in both x and the gradient, since nothing may read them."""
+        rows, groups = sum(sizes) + tail, len(sizes)
+        shapes = [(rows, inputs), (groups, outputs, inputs), (rows, outputs), (groups, outputs)]
+        x, w, grad, b = (
+            gaussian(*shape, device=device, dtype=dtype, seed=i) for i, shape in enumerate(shapes)
+        )
+        x[sum(sizes) :] = grad[sum(sizes) :] = torch.nan
+        return cls(
+            x, w.mT if transposed else w.mT.contiguous(), ends_of(sizes, device), grad, b if bias else None
+        )
+
+    def run(self, multiply=ng.grouped_mm, **options):
+        """The output, then the gradients of x, w and any bias."""
+        leaves = [t.detach().requires_grad_() for t in (self.x, self.w, self.bias) if t is not None]
+        out = multiply(
+            leaves[0], leaves[1], self.offs, bias=None if self.bias is None else leaves[2], **options
+        )
+        return out, *torch.autograd.grad(out, leaves, self.grad.to(out.dtype))
+
+    def exact(self):
+        x, w, grad = self.x.double(), self.w.double(), self.grad.double()
+        out, dx, dw = torch.zeros_like(grad), torch.zeros_like(x), torch.zeros_like(w)
+        dbias = w.new_zeros(w.shape[0], w.shape[2])
+        for group, (start, end) in enumerate(itertools.pairwise([0, *self.offs.tolist()])):
+            rows = slice(start, end)
+            out[rows] = x[rows] @ w[group] + (0 if self.bias is None else self.bias[group])
+            dx[rows], dw[group], dbias[group] = (
+                grad[rows] @ w[group].T,
+                x[rows].T @ grad[rows],
+                grad[rows].sum(0),
+            )
+        return (out, dx, dw) if self.bias is None else (out, dx, dw, dbias)

@@ -1,0 +1,103 @@
+"""Every kernel compiles for its GPUs, without one being present."""
+
+import importlib
+import pkgutil
+import re
+
+import pytest
+import torch
+
+import narrowgauge as ng
+from support import offline
+from support.problems import RECIPES, Problem, ends_of
+
+CPU = torch.device("cpu")
+SHARED_MEMORY_KIB = {80: 163, 89: 99, 90: 227, 100: 227}
+
+
+def compile_training(arch):
+    with offline.compiling_for(arch) as kernels:
+        for recipe in RECIPES:
+            Problem.draw([70, 131], 256, 256, CPU).run(recipe=recipe)
+        Problem.draw([70, 131], 256, 256, CPU, bias=True).run(recipe="bf16")
+    return [offline.report(kernel) for kernel in kernels]
+
+
+def compile_every_hopper_variant():
+    with offline.compiling_for(90) as kernels:
+        for recipe in RECIPES:
+            for dtype in (torch.bfloat16, torch.float16, torch.float32):
+                for transposed in (True, False):
+                    problem = Problem.draw(
+                        [70, 131], 256, 256, CPU, bias=not transposed, transposed=transposed, dtype=dtype
+                    )
+                    problem.run(recipe=recipe)
+            with ng.backend("triton"):
+                Problem.draw([70, 131], 256, 256, CPU).run(recipe=recipe)
+        for rule in ("deepgemm", "ue8m0", "divide"):
+            for width in (256, 255):
+                ng.quantize(torch.ones(256, width), "fp8_1x128", rule=rule, dim=-2)
+    return [offline.report(kernel) for kernel in kernels], entry_points()
+
+
+def entry_points():
+    """The package's jit functions that no other one calls."""
+    from triton.runtime.jit import JITFunction
+
+    functions = {}
+    for module in pkgutil.walk_packages(ng.__path__, "narrowgauge."):
+        if module.name.split(".")[1] in ("core", "quant", "gemm"):
+            members = vars(importlib.import_module(module.name)).values()
+            functions |= {f: f.src for f in members if isinstance(f, JITFunction) and f.module == module.name}
+    return {
+        f.__name__
+        for f in functions
+        if not any(
+            re.search(rf"\b{f.__name__}\b", source) for other, source in functions.items() if other is not f
+        )
+    }
+
+
+def count_compiles(backend, recipe):
+    weight = torch.ones(128, 128, dtype=torch.bfloat16, requires_grad=True)
+    with offline.compiling_for(90) as kernels, ng.backend(backend):
+        ng.warm_up(weight.mT[None], recipe=recipe)
+        warmed = len(kernels)
+        for rows in (1, 16, 128, *range(4000, 4100)):
+            x = weight.new_empty(rows, 128, requires_grad=True)
+            out = ng.grouped_mm(x, weight.mT[None], ends_of([rows], CPU), recipe=recipe)
+            out.backward(torch.empty_like(out))
+    return warmed, len(kernels)
+
+
+def test_every_kernel_compiles_for_hopper_and_no_gemm_spills():
+    reports, kernels = offline.in_compiler_process(compile_every_hopper_variant)
+    assert {report.name for report in reports} == kernels
+    for name, _, stack_bytes, shared_bytes, sass in reports:
+        assert shared_bytes <= SHARED_MEMORY_KIB[90] * 1024, name
+        if "gemm" in name:
+            assert stack_bytes == 0, name
+        if name in ("hopper_fp8_gemm", "hopper_bf16_gemm"):
+            products = sass.count("QGMMA.64x128x32" if "fp8" in name else "HGMMA.64x256x16")
+            # ptxas may put a wait after every product, which silently halves the speed.
+            assert 0 < sass.count("WARPGROUP.DEPBAR") <= products / 2, name
+            assert "UTMALDG" in sass, name
+
+
+@pytest.mark.parametrize(
+    ("arch", "fp8_product"), [(80, r"HMMA\.16816\.F32 "), (89, r"QMMA\.\S*E4M3"), (100, "UTCQMMA")]
+)
+def test_the_portable_kernels_compile_for_other_gpus(arch, fp8_product):
+    reports = offline.in_compiler_process(compile_training, arch)
+    assert not any(report.name.startswith("hopper") for report in reports)
+    assert max(report.shared_bytes for report in reports) <= SHARED_MEMORY_KIB[arch] * 1024
+    gemms = [report for report in reports if report.name == "portable_gemm"]
+    assert not any(report.stack_bytes for report in gemms)
+    assert any(re.search(fp8_product, report.sass) for report in gemms)
+
+
+@pytest.mark.parametrize(("recipe", "most"), [("bf16", 4), ("fp8", 6)])
+@pytest.mark.parametrize("backend", ["triton", "hopper"])
+def test_no_token_count_compiles_anything_after_the_warm_up(backend, recipe, most):
+    warmed, in_the_end = offline.in_compiler_process(count_compiles, backend, recipe)
+    assert 0 < warmed == in_the_end <= most

@@ -1,0 +1,66 @@
+"""Tensors of more than 2^31 elements, and grids taller than 65,535. The last rows are what wraps."""
+
+import pytest
+import torch
+
+import narrowgauge as ng
+from support.compare import assert_near, assert_same_bits
+from support.problems import RECIPES, TOLERANCE, Problem, ends_of, gaussian
+
+pytestmark = [pytest.mark.gpu, pytest.mark.xdist_group("huge")]
+
+
+@pytest.fixture(params=["triton", pytest.param("hopper", marks=pytest.mark.hopper)], autouse=True)
+def kernels(request, dirty_memory):
+    if torch.cuda.get_device_properties(0).total_memory < 60 * 2**30:
+        pytest.skip("needs 60 GiB of GPU memory")
+    with ng.backend(request.param):
+        yield
+    torch.cuda.empty_cache()
+
+
+def zeros_ending_in(last, rows):
+    tensor = last.new_zeros(rows, *last.shape[1:])
+    tensor[-len(last) :] = last
+    return tensor
+
+
+@pytest.mark.parametrize("dim", [-1, -2])
+@pytest.mark.parametrize(("rows", "columns"), [(524_288 + 200, 4096), (1_079_839, 2048), (262_141, 128)])
+def test_casting_many_rows(rows, columns, dim, device):
+    last = gaussian(128 + rows % 128, columns, device=device)
+    got, want = (
+        ng.quantize(zeros_ending_in(last, rows), "fp8_1x128", dim=dim),
+        ng.quantize(last, "fp8_1x128", dim=dim),
+    )
+    assert_same_bits(got.data[-len(last) :], want.data)
+    assert_same_bits(got.scale[-len(last) :] if dim == -1 else got.scale[:, -2:], want.scale)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_casting_a_narrow_view_of_a_huge_buffer(transposed, device):
+    view = torch.empty(144, 2**24 + 16, dtype=torch.bfloat16, device=device)[:, -128:]
+    view.copy_(gaussian(144, 128, device=device))
+    view = view.T if transposed else view
+    assert_same_bits(ng.quantize(view, "fp8_1x128").data, ng.quantize(view.contiguous(), "fp8_1x128").data)
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_multiplying_many_rows(recipe, device):
+    rows, small = 1_079_839, Problem.draw([0, 300], 2048, 2048, device, bias=True)
+    x, grad = zeros_ending_in(small.x, rows), zeros_ending_in(small.grad, rows)
+    out, dx, dw, dbias = Problem(x, small.w, ends_of([rows - 300, 300], device), grad, small.bias).run(
+        recipe=recipe
+    )
+    for got, want in zip((out[-300:], dx[-300:], dw, dbias), small.exact(), strict=True):
+        assert_near(got, want, TOLERANCE[recipe])
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_multiplying_by_many_experts(recipe, device):
+    small = Problem.draw([300], 7168, 2048, device)
+    w = zeros_ending_in(small.w.mT, 256).mT
+    out, dx, dw = small._replace(w=w, offs=ends_of([0] * 255 + [300], device)).run(recipe=recipe)
+    for got, want in zip((out, dx, dw[-1:]), small.exact(), strict=True):
+        assert_near(got, want, TOLERANCE[recipe])
+    assert not dw[:-1].any()
