@@ -43,22 +43,22 @@ def device():
 @pytest.fixture
 def launches(monkeypatch):
     """The name of every kernel launched during the test, from any thread."""
-    from triton.runtime.jit import KernelInterface
+    from narrowgauge.core import launch
 
     names = []
-    with_grid = KernelInterface.__getitem__
+    run = launch._run
 
-    def record(kernel, grid):
-        names.append(kernel.fn.__name__)
-        return with_grid(kernel, grid)
+    def record(call, gpu):
+        names.append(call.kernel.fn.__name__)
+        run(call, gpu)
 
-    monkeypatch.setattr(KernelInterface, "__getitem__", record)
+    monkeypatch.setattr(launch, "_run", record)
     return names
 
 
 @pytest.fixture
 def dirty_memory():
-    """Every new tensor starts as NaN, or as its largest integer, so that nothing unwritten passes for zero."""
+    """Every new tensor starts as NaN, or as its largest integer, so nothing unwritten passes for zero."""
     torch.use_deterministic_algorithms(True, warn_only=True)
     torch.utils.deterministic.fill_uninitialized_memory = True
     yield

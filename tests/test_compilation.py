@@ -91,6 +91,8 @@ def test_the_portable_kernels_compile_for_other_gpus(arch, fp8_product):
     reports = offline.in_compiler_process(compile_training, arch)
     assert not any(report.name.startswith("hopper") for report in reports)
     assert max(report.shared_bytes for report in reports) <= SHARED_MEMORY_KIB[arch] * 1024
+    # Triton would reach e4m3 on sm_89 by way of a truncated float16.
+    assert not any(".F16.F32.PACK_AB.RZ" in report.sass for report in reports)
     gemms = [report for report in reports if report.name == "portable_gemm"]
     assert not any(report.stack_bytes for report in gemms)
     assert any(re.search(fp8_product, report.sass) for report in gemms)

@@ -1,13 +1,11 @@
 import subprocess
 import sys
-from unittest import mock
 
 import pytest
 import torch
 
 import narrowgauge as ng
 from narrowgauge.core import backend as backends
-from narrowgauge.core.launch import launch
 from support.problems import Problem
 
 CPU = torch.device("cpu")
@@ -43,16 +41,6 @@ def test_backward_keeps_the_backend_of_its_forward(device, launches):
 
     Problem.draw([20], 32, 32, device).run(multiply)
     assert launches.count("portable_gemm") == 3
-
-
-def test_a_launch_happens_on_the_tensors_device_and_restores_the_current_one(monkeypatch):
-    current, seen = [0], []
-    monkeypatch.setattr(torch.cuda, "current_device", lambda: current[-1])
-    monkeypatch.setattr(torch.cuda, "set_device", current.append)
-    kernel = mock.MagicMock()
-    kernel.__getitem__.return_value = lambda: seen.append(current[-1])
-    launch(kernel, 1, torch.device("cuda", 1))
-    assert (seen, current[-1]) == ([1], 0)
 
 
 def test_the_package_works_without_triton_or_any_extra():

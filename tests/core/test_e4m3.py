@@ -11,7 +11,7 @@ from support.problems import Problem, ends_of
 
 @pytest.fixture(autouse=True)
 def without_fp8(monkeypatch):
-    monkeypatch.setattr(e4m3, "has_fp8", lambda device: False)
+    monkeypatch.setattr(e4m3, "capability", lambda device: 80)
 
 
 def test_encoding_matches_the_reference_on_every_bfloat16_and_its_float32_neighbours(device):

@@ -6,6 +6,7 @@ import functools
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import narrowgauge as ng
@@ -61,21 +62,48 @@ def test_scaled_grouped_mm_compiles_with_its_casts(problem):
     assert_same_bits(torch.compile(multiply, fullgraph=True)(*problem[:3]), multiply(*problem[:3]))
 
 
-def test_opcheck(device):
+@each_recipe
+def test_opcheck_of_the_differentiable_product(recipe, device):
     x, w, offs, grad, bias = Problem.draw([70, 0, 131], 144, 80, device, bias=True)
     ops, name, bf16 = torch.ops.narrowgauge, choose_backend(device), torch.bfloat16
-    qx, qw = ng.quantize(x, "fp8_1x128"), ng.quantize(w.mT, "fp8_128x128")
-    x_bytes, w_bytes = qx.data.view(torch.uint8), qw.data.view(torch.uint8)
-    _, table, *kept = ops.fp8_grouped_mm(x, w, bias, offs, bf16, bf16, True, True, name)
-    leaves = [tensor.detach().requires_grad_() for tensor in (x, w, bias)]
-    for op, arguments in (
-        (ops.fp8_grouped_mm, (*leaves, offs, bf16, bf16, True, True, name)),
-        (ops.fp8_grouped_mm_backward, (grad, table, *kept, bf16, bf16, None, True, name)),
-        (ops.bf16_grouped_mm, (*leaves, offs, bf16, name)),
-        (ops.bf16_grouped_mm_backward, (grad, table, x, w, None, bf16, bf16, False, name)),
-        (ops.scaled_grouped_mm, (x_bytes, qx.scale, 1, w_bytes, qw.scale, 128, offs, bf16, name)),
-    ):
-        assert set(torch.library.opcheck(op, arguments).values()) == {"SUCCESS"}
+    options = (offs, recipe, bf16, bf16, True, True, name)
+    torch.library.opcheck(ops.grouped_mm, (*(t.detach().requires_grad_() for t in (x, w, bias)), *options))
+    saved = ops.grouped_mm(x, w, bias, *options)[1:] + ([x, w] if recipe == "bf16" else [])
+    torch.library.opcheck(
+        ops.grouped_mm_backward, (grad, saved, recipe, name, 3, 144, True, None, bf16, bf16)
+    )
+
+
+def test_opcheck_of_the_scaled_product(problem):
+    qx, qw = ng.quantize(problem.x, "fp8_1x128"), ng.quantize(problem.w.mT, "fp8_128x128")
+    operands = (qx.data.view(torch.uint8), qx.scale.nan_to_num(), 1, qw.data.view(torch.uint8), qw.scale, 128)
+    options = (problem.offs, torch.bfloat16, choose_backend(problem.x.device))
+    torch.library.opcheck(torch.ops.narrowgauge.scaled_grouped_mm, (*operands, *options))
+
+
+@each_recipe
+def test_a_dispatch_mode_sees_whole_ops_and_changes_no_bit(recipe, problem):
+    seen = []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            seen.append(op.name())
+            return op(*args, **kwargs or {})
+
+    with Watch():
+        results = problem.run(recipe=recipe)
+    assert [name for name in seen if "narrow" in name] == [
+        "narrowgauge::grouped_mm",
+        "narrowgauge::grouped_mm_backward",
+    ]
+    assert_all_same(results, problem.run(recipe=recipe))
+
+
+@each_recipe
+def test_a_second_derivative_is_refused_not_dropped(recipe, problem):
+    out = ng.grouped_mm(problem.x.requires_grad_(), problem.w, problem.offs, recipe=recipe)
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.autograd.grad(out, problem.x, problem.grad, create_graph=True)
 
 
 @each_recipe

@@ -126,13 +126,15 @@ def test_one_launch_writes_both_orientations(height, backend, device, launches):
     blocks = plan_blocks(offs, 300, backend)
     rows, columns = empty_panels(x, 1, 300, 256, 1), empty_panels(x, 1, 256, blocks.capacity * 128, height)
     before = len(launches)
-    cast_fp8(x[None], rows, columns, backend=backend, blocks=blocks)
+    cast_fp8(x, rows, columns, backend=backend, blocks=blocks)
     assert len(launches) - before == (backend != "reference")
 
     for panels, dim in ((rows, -1), (columns, -2)):
         want = ng.quantize(x, f"fp8_{panels.height}x128", dim=dim, offs=offs)
-        assert_same_bits(panels.data[0].transpose(0, 1).flatten(1), want.data if dim == -1 else want.data.T)
-        assert_same_bits(panels.scale[0].T, want.scale)
+        assert_same_bits(
+            panels.data[:, 0].transpose(0, 1).flatten(1), want.data if dim == -1 else want.data.T
+        )
+        assert_same_bits(panels.scale[:, 0].T, want.scale)
 
 
 @each_format

@@ -14,7 +14,8 @@ def assert_same_bits(got, want):
     if wrong.any():
         first = tuple(wrong.nonzero()[0].tolist())
         raise AssertionError(
-            f"{int(wrong.sum())} of {wrong.numel()} differ; at {first}, {got[first].item()} != {want[first].item()}"
+            f"{int(wrong.sum())} of {wrong.numel()} differ; "
+            f"at {first}, {got[first].item()} != {want[first].item()}"
         )
 
 

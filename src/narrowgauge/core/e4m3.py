@@ -1,6 +1,6 @@
 """Conversions to and from e4m3 inside kernels.
 
-GPUs without FP8 instructions hold the same bytes as uint8, since Triton refuses the type there.
+Where the hardware cannot be used, kernels get the same bytes as uint8 and convert them in software.
 """
 
 import torch
@@ -10,13 +10,14 @@ import triton.language as tl
 from narrowgauge.core.backend import capability
 
 
-def has_fp8(device: torch.device) -> bool:
-    return not 0 < capability(device) < 89
+def for_reading(data: torch.Tensor) -> torch.Tensor:
+    """FP8 tensor cores begin with sm_89; before that, Triton refuses the type."""
+    return data.view(torch.uint8) if 0 < capability(data.device) < 89 else data
 
 
-def kernel_view(data: torch.Tensor) -> torch.Tensor:
-    """FP8 elements in the type that kernels on their device can take."""
-    return data if has_fp8(data.device) else data.view(torch.uint8)
+def for_writing(data: torch.Tensor) -> torch.Tensor:
+    """On sm_89 Triton converts by way of float16, which rounds twice."""
+    return data.view(torch.uint8) if 0 < capability(data.device) < 90 else data
 
 
 @triton.jit

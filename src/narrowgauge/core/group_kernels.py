@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from narrowgauge.core import formats, groups
-from narrowgauge.core.launch import launch
+from narrowgauge.core.launch import Launch, launch
 
 BLOCK = tl.constexpr(formats.BLOCK)
 _START_ROW = tl.constexpr(groups.START_ROW)
@@ -77,4 +77,7 @@ def fill_table(offs: torch.Tensor, blocks: groups.RowBlocks) -> None:
     table, rows, group_count = blocks
     lines = table.shape[0]
     programs = formats.ceil_div(lines, _LINES.value)
-    launch(plan_row_blocks, programs, offs.device, offs, offs.stride(0), table, rows, group_count, lines)
+    launch(
+        offs.device,
+        Launch(plan_row_blocks, programs, (offs, offs.stride(0), table, rows, group_count, lines)),
+    )

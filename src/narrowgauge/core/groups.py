@@ -59,14 +59,15 @@ def check_offs(offs: torch.Tensor, rows: torch.Tensor, groups: int | None) -> No
     check_device("offs", offs, rows.device)
     if rows.shape[0] + BLOCK * offs.shape[0] > MAX_ROWS:
         raise ValueError(
-            f"rows + 128 * groups must be at most {MAX_ROWS}; got {rows.shape[0]} rows, {offs.shape[0]} groups"
+            f"rows + 128 * groups must be at most {MAX_ROWS}; "
+            f"got {rows.shape[0]} rows, {offs.shape[0]} groups"
         )
 
 
 def empty_blocks(offs: torch.Tensor, rows: int) -> RowBlocks:
-    unfilled = RowBlocks(offs, rows, offs.shape[0])
-    lines = torch.sym_max(unfilled.capacity + 1, unfilled.groups + 2)
-    return unfilled._replace(table=offs.new_empty((lines, 3)))
+    groups = offs.shape[0]
+    # More than the blocks and more than the groups, each with a line to close the last.
+    return RowBlocks(offs.new_empty((rows // BLOCK + groups + 3, 3)), rows, groups)
 
 
 def plan_blocks(offs: torch.Tensor, rows: int, backend: str) -> RowBlocks:

@@ -1,23 +1,81 @@
-"""The one place where kernels are launched."""
+"""The one place where kernels are launched.
+
+Triton's own dispatch takes longer than many of our kernels run, so each compiled kernel is remembered under
+a key that is quicker to build and at least as fine as Triton's.
+"""
+
+import threading
+from typing import Any, NamedTuple
 
 import torch
 import triton
+from triton.runtime import driver
 
 
-def launch(
-    kernel: triton.KernelInterface, programs: int, device: torch.device, *args: object, **options: object
-) -> None:
-    """Run a kernel on `device`'s current stream. Grids are flat, since the other axes stop at 65,535."""
-    if programs == 0:
+class Launch(NamedTuple):
+    """A kernel takes `arguments` (tensors, integers, TMA descriptors or None), then `constants`."""
+
+    kernel: triton.KernelInterface
+    programs: int  # the grid is flat, since its other axes stop at 65,535
+    arguments: tuple[Any, ...]
+    constants: tuple[Any, ...] = ()
+    warps: int = 4
+    stages: int = 3
+    registers: int | None = None
+
+
+_compiled: dict[tuple[Any, ...], Any] = {}
+_thread = threading.local()
+
+
+def launch(device: torch.device, call: Launch) -> None:
+    """Run a kernel on `device`'s current stream."""
+    if call.programs == 0:
         return
-    if device.type != "cuda":
-        kernel[(programs,)](*args, **options)
-        return
-    previous = torch.cuda.current_device()
-    # Set even when it is current: a new thread has no CUDA context, and encoding a TMA descriptor needs one.
-    torch.cuda.set_device(device.index)
-    try:
-        kernel[(programs,)](*args, **options)
-    finally:
-        if previous != device.index:
-            torch.cuda.set_device(previous)
+    index = device.index
+    if index is None:
+        _run(call, None)
+    elif (previous := torch.cuda.current_device()) == index and hasattr(_thread, "has_context"):
+        _run(call, index)
+    else:
+        # Set even when it is current: a new thread has no CUDA context, and TMA descriptors need one.
+        torch.cuda.set_device(index)
+        _thread.has_context = True
+        try:
+            _run(call, index)
+        finally:
+            if previous != index:
+                torch.cuda.set_device(previous)
+
+
+def specialization(arguments: tuple[Any, ...]) -> list[Any]:
+    """All that Triton learns from arguments when it compiles."""
+    facts: list[Any] = []
+    for value in arguments:
+        if type(value) is int:
+            facts.append(1 if value == 1 else (value % 16 == 0, -(2**31) <= value < 2**31))
+        elif value is None:
+            facts.append(None)
+        elif isinstance(value, torch.Tensor):
+            facts.append((value.dtype, value.data_ptr() % 16 == 0))
+        else:
+            # Our descriptors' layouts follow from their dtype.
+            facts.append((value.base.dtype, *value.block_shape))
+    return facts
+
+
+def _run(call: Launch, gpu: int | None) -> None:
+    kernel, programs, arguments, constants, warps, stages, registers = call
+    key = (id(kernel), gpu, constants, warps, stages, registers, *specialization(arguments))
+    compiled = _compiled.get(key)
+    # Profilers that hook Triton's launches need its own path.
+    if compiled is None or getattr(triton.knobs.runtime.launch_enter_hook, "calls", None):
+        compiled = kernel[(programs,)](
+            *arguments, *constants, num_warps=warps, num_stages=stages, maxnreg=registers
+        )
+        if gpu is not None:
+            _compiled[key] = compiled
+    else:
+        stream = driver.active.get_current_stream(gpu)
+        function, metadata = compiled.function, compiled.packed_metadata
+        compiled.run(programs, 1, 1, stream, function, metadata, None, None, None, *arguments, *constants)

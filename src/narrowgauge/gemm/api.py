@@ -9,10 +9,9 @@ from narrowgauge.core.errors import check_choice, check_device, check_dtype, che
 from narrowgauge.core.formats import FORMATS
 from narrowgauge.core.groups import MAX_ROWS, check_offs
 from narrowgauge.core.quantized import Quantized, plain_scale
-from narrowgauge.gemm import recipe_bf16, recipe_fp8, scaled
+from narrowgauge.gemm import autograd, recipes, scaled
 
-_RECIPES = {"bf16": recipe_bf16.grouped_mm, "fp8": recipe_fp8.grouped_mm}
-RECIPES = tuple(_RECIPES)
+RECIPES = tuple(recipes.RECIPES)
 
 
 def grouped_mm(
@@ -45,15 +44,14 @@ def grouped_mm(
         check_tensor("bias", bias)
         check_shape("bias", bias, G=w.shape[0], N=w.shape[2])
         check_device("bias", bias, x.device)
-    if x.device.type != "meta" and torch.is_autocast_enabled(x.device.type):
-        dtype = torch.get_autocast_dtype(x.device.type)
+    if (dtype := _autocast_dtype(x.device)) is not None:
         bias = None if bias is None else bias.to(dtype)
     else:
         dtype = x.dtype
         check_dtype("w, like x outside autocast,", w.dtype, [dtype])
     out_dtype = dtype if out_dtype is None else out_dtype
     check_dtype("out_dtype", out_dtype)
-    return _RECIPES[recipe](x, w, offs, bias, dtype, out_dtype, choose_backend(x.device))
+    return autograd.grouped_mm(x, w, bias, offs, recipe, dtype, out_dtype, choose_backend(x.device))
 
 
 def linear(
@@ -126,19 +124,22 @@ def warm_up(
     """
     check_tensor("w", w)
     check_shape("w", w, G=None, K=None, N=None)
-    autocast = w.device.type != "meta" and torch.is_autocast_enabled(w.device.type)
+    w = w.detach().requires_grad_(w.requires_grad)
+    if isinstance(bias, torch.Tensor):
+        bias = bias.detach().requires_grad_(bias.requires_grad)
+    offs = w.new_full(w.shape[:1], 2, dtype=torch.int32)
+    autocast = _autocast_dtype(w.device)
     # Under autocast, activations arrive in either dtype.
-    for dtype in {torch.float32, torch.get_autocast_dtype(w.device.type)} if autocast else {w.dtype}:
+    for dtype in (w.dtype,) if autocast is None else (autocast, torch.float32):
         x = w.new_zeros((2, w.shape[1]), dtype=dtype, requires_grad=True)
-        leaves = [
-            t.detach().requires_grad_(t.requires_grad) for t in (w, bias) if isinstance(t, torch.Tensor)
-        ]
-        offs = w.new_full(w.shape[:1], 2, dtype=torch.int32)
-        out = grouped_mm(
-            x, leaves[0], offs, recipe=recipe, bias=leaves[1] if leaves[1:] else bias, out_dtype=out_dtype
-        )
+        out = grouped_mm(x, w, offs, recipe=recipe, bias=bias, out_dtype=out_dtype)
         if out.requires_grad:
             out.backward(torch.zeros_like(out))
+
+
+def _autocast_dtype(device: torch.device) -> torch.dtype | None:
+    kind = device.type
+    return torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else None
 
 
 def _check_operands(

@@ -7,7 +7,7 @@ import triton.language as tl
 from narrowgauge.core.formats import ceil_div
 from narrowgauge.core.group_kernels import first_block, group_of, start_row
 from narrowgauge.core.groups import RowBlocks
-from narrowgauge.core.launch import launch
+from narrowgauge.core.launch import Launch, launch
 
 _ROWS, _COLUMNS = tl.constexpr(32), tl.constexpr(128)
 
@@ -48,5 +48,5 @@ def sum_groups(x: torch.Tensor, blocks: RowBlocks, out: torch.Tensor) -> None:
     block_sums = x.new_empty((blocks.capacity, width), dtype=torch.float32)
     for source, target, of_blocks in ((x, block_sums, False), (block_sums, out, True)):
         programs = target.shape[0] * ceil_div(width, _COLUMNS.value)
-        arguments = (source, *source.stride(), target, blocks.table, blocks.groups, width, of_blocks)
-        launch(sum_row_segments, programs, x.device, *arguments)
+        arguments = (source, *source.stride(), target, blocks.table, blocks.groups, width)
+        launch(x.device, Launch(sum_row_segments, programs, arguments, (of_blocks,)))

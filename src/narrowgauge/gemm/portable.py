@@ -9,7 +9,7 @@ from narrowgauge.core.backend import capability
 from narrowgauge.core.formats import ceil_div
 from narrowgauge.core.group_kernels import BLOCK
 from narrowgauge.core.groups import RowBlocks
-from narrowgauge.core.launch import launch
+from narrowgauge.core.launch import Launch, launch
 from narrowgauge.core.panels import Panels
 from narrowgauge.gemm import tiles
 from narrowgauge.gemm.group_sums import sum_groups
@@ -38,7 +38,6 @@ def portable_gemm(
     b_scale_group: tl.int64,
     b_scale_step: tl.int64,
     b_scale_row: tl.int64,
-    B_HEIGHT: tl.constexpr,
     bias: tl.tensor,
     out: tl.tensor,
     out_group: tl.int64,
@@ -49,11 +48,12 @@ def portable_gemm(
     rows: tl.tensor,
     columns: tl.tensor,
     depth: tl.tensor,
+    B_HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
     BAND: tl.constexpr,
     BY_DEPTH: tl.constexpr,
 ) -> None:
-    """One tile of `a @ b.T`. Arguments named `tensor_dimension` are strides; a step is one turn of the loop."""
+    """One tile of `a @ b.T`. Arguments like `a_row` are strides; a step is a turn of the loop."""
     SCALED: tl.constexpr = a_scale is not None
     STEP: tl.constexpr = BLOCK if SCALED else _BF16_STEP
     problem = Problem(table, groups, rows, columns)
@@ -101,11 +101,11 @@ def portable_gemm(
 
 
 def fp8_mm(a: Panels, b: Panels, blocks: RowBlocks, bias: torch.Tensor | None, out: torch.Tensor) -> None:
-    _launch(_fp8_operands(a, b, stacked=True), a.data.shape[1], blocks, bias, out)
+    _launch(_fp8_operands(a, b, stacked=True), a.data.shape[0], blocks, bias, out, b.height)
 
 
 def fp8_weight_grad(a: Panels, b: Panels, blocks: RowBlocks, out: torch.Tensor) -> None:
-    _launch(_fp8_operands(a, b, stacked=False), 0, blocks, None, out)
+    _launch(_fp8_operands(a, b, stacked=False), 0, blocks, None, out, b.height)
 
 
 def bf16_mm(
@@ -120,10 +120,10 @@ def bf16_weight_grad(a: torch.Tensor, b: torch.Tensor, blocks: RowBlocks, out: t
 
 def _fp8_operands(a: Panels, b: Panels, stacked: bool) -> tuple[object, ...]:
     return (
-        *(e4m3.kernel_view(a.data), *a.data.stride()[1:]),
-        *(e4m3.kernel_view(b.data), b.data.stride(0) * stacked, *b.data.stride()[1:]),
-        *(a.scale, *a.scale.stride()[1:]),
-        *(b.scale, b.scale.stride(0) * stacked, *b.scale.stride()[1:], b.height),
+        *(e4m3.for_reading(a.data), a.data.stride(0), *a.data.stride()[2:]),
+        *(e4m3.for_reading(b.data), b.data.stride(1) * stacked, b.data.stride(0), *b.data.stride()[2:]),
+        *(a.scale, a.scale.stride(0), a.scale.stride(2)),
+        *(b.scale, b.scale.stride(1) * stacked, b.scale.stride(0), b.scale.stride(2)),
     )
 
 
@@ -131,26 +131,28 @@ def _bf16_operands(a: torch.Tensor, b: torch.Tensor, b_group: int) -> tuple[obje
     return (
         *(a, a.stride(1) * _BF16_STEP.value, *a.stride()),
         *(b, b_group, b.stride(-1) * _BF16_STEP.value, *b.stride()[-2:]),
-        *(None, 0, 0, None, 0, 0, 0, 0),
+        *(None, 0, 0, None, 0, 0, 0),
     )
 
 
 def _launch(
-    operands: tuple[object, ...], depth: int, blocks: RowBlocks, bias: torch.Tensor | None, out: torch.Tensor
+    operands: tuple[object, ...],
+    depth: int,
+    blocks: RowBlocks,
+    bias: torch.Tensor | None,
+    out: torch.Tensor,
+    b_height: int = 0,
 ) -> None:
     by_depth = out.dim() == 3
     rows, columns = out.shape[-2:]
     config = tiles.portable_tiles(capability(out.device))
     row_tiles = blocks.groups * ceil_div(rows, BLOCK.value) if by_depth else blocks.capacity
-    launch(
-        portable_gemm,
-        row_tiles * ceil_div(columns, config.width),
-        out.device,
+    arguments = (
         *operands,
         None if bias is None else bias.contiguous(),
         *(out, out.stride(0) if by_depth else 0, *out.stride()[-2:]),
         *(blocks.table, blocks.groups, rows if by_depth else 0, columns, depth),
-        *(config.width, config.band, by_depth),
-        num_warps=config.warps,
-        num_stages=config.stages,
     )
+    programs = row_tiles * ceil_div(columns, config.width)
+    constants = (b_height, config.width, config.band, by_depth)
+    launch(out.device, Launch(portable_gemm, programs, arguments, constants, config.warps, config.stages))

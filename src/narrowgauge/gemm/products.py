@@ -18,7 +18,7 @@ class Products(Protocol):
         """`out[rows of g] = a[rows of g] @ b[g].T + bias[g]`, and zeros in the tail."""
 
     def fp8_weight_grad(self, a: Panels, b: Panels, blocks: RowBlocks, out: torch.Tensor) -> None:
-        """`out[g] = a[panels of g] @ b[panels of g].T`. The last two dimensions of `out` may be transposed."""
+        """`out[g] = a[panels of g] @ b[panels of g].T`. The matrices of `out` may be column-major."""
 
     def bf16_mm(
         self,

@@ -38,7 +38,7 @@ def sum_groups(x: torch.Tensor, blocks: RowBlocks, out: torch.Tensor) -> None:
 def _decode(operand: Panels) -> torch.Tensor:
     """float32 values, shaped (matrices, rows, panels, 128)."""
     scale = operand.scale.repeat_interleave(operand.height, 2)[:, :, : operand.data.shape[2], None]
-    return (operand.data.float() * scale).transpose(1, 2)
+    return (operand.data.float() * scale).permute(1, 2, 0, 3)
 
 
 def _matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:

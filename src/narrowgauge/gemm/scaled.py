@@ -1,5 +1,7 @@
 """The custom op behind `scaled_grouped_mm`."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -33,15 +35,6 @@ def grouped_mm(
 
 
 @grouped_mm.register_fake
-def _(
-    x: Tensor,
-    x_scale: Tensor,
-    x_height: int,
-    w: Tensor,
-    w_scale: Tensor,
-    w_height: int,
-    offs: Tensor,
-    out_dtype: torch.dtype,
-    backend: str,
-) -> Tensor:
+def _(x: Tensor, x_scale: Tensor, x_height: int, w: Tensor, *others: Any) -> Tensor:
+    *_, out_dtype, _backend = others
     return x.new_empty((x.shape[0], w.shape[1]), dtype=out_dtype)

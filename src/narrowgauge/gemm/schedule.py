@@ -53,7 +53,7 @@ def _walk_bands(
 def locate(
     tile: tl.tensor, problem: Problem, WIDTH: tl.constexpr, BAND: tl.constexpr, BY_DEPTH: tl.constexpr
 ) -> Place:
-    table, groups, rows, columns = problem
+    table, rows, columns = problem.table, problem.rows, problem.columns
     column_tiles = (columns + WIDTH - 1) // WIDTH
     if BY_DEPTH:
         row_tiles = (rows + BLOCK - 1) // BLOCK

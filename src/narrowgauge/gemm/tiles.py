@@ -28,7 +28,7 @@ def hopper_tiles(out_element_bytes: int) -> HopperTiles:
 
 
 def portable_tiles(arch: int) -> PortableTiles:
-    """Cards other than the A100 and the data-centre Hoppers and Blackwells have 99 KiB of shared memory."""
+    """Cards other than the data-centre Hoppers and Blackwells may have only 99 KiB of shared memory."""
     if arch in (90, 100, 103):
         return PortableTiles(width=128, warps=8, stages=4, band=16)
     return PortableTiles(width=64, warps=8, stages=3, band=8)

@@ -17,11 +17,11 @@ def cast_fp8(
     rule: str = "torchao",
     via: torch.dtype | None = None,
 ) -> None:
-    """Read a stack of matrices once, and cast it into `rows` and its transpose into `columns`.
+    """Read a matrix, or a stack of them, once, and cast it into `rows` and its transpose into `columns`.
 
-    With `blocks` the stack holds one matrix, `columns` has one panel for each block, and the tail counts
+    With `blocks`, x is one matrix, `columns` has one panel for each block, and the tail counts
     as zeros. `via` is a dtype to round to first, which stands in for autocast's copy.
     """
-    if blocks is None and x.stride(2) != 1 and x.stride(1) == 1:
+    if blocks is None and x.stride(-1) != 1 and x.stride(-2) == 1:
         x, rows, columns = x.mT, columns, rows
     implementation("narrowgauge.quant", backend).cast_fp8(x, rows, columns, blocks, rule, via or x.dtype)

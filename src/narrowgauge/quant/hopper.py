@@ -9,15 +9,15 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
-
 from narrowgauge.core.group_kernels import BLOCK
 from narrowgauge.core.groups import RowBlocks
 from narrowgauge.core.panels import Panels
 from narrowgauge.quant import portable
 from narrowgauge.quant.rules import apply_factor, choose_scale
-from narrowgauge.quant.tiling import UNSPECIALIZED, Span, Target, launch_cast, line_index, locate
+from narrowgauge.quant.tiling import UNSPECIALIZED, Span, Target, launch_cast, line_index, locate, stacking
 
-OPTIONS = {"num_warps": 8, "maxnreg": 64}
+# Few enough registers for four programs, and so four tiles, on each SM.
+_WARPS, _REGISTERS = 8, 64
 
 
 # Swizzled by row bits 4 and 5, which are what differs between the rows of one transposing load.
@@ -103,14 +103,19 @@ def hopper_fp8_cast(
     matrix_stride: gl.int64,
     row_stride: gl.tensor,
     column_stride: gl.tensor,
-    rows: Target,
-    columns: Target,
+    rows: gl.tensor,
+    row_scales: gl.tensor,
+    columns: gl.tensor,
+    column_scales: gl.tensor,
     table: gl.tensor,
     groups: gl.tensor,
     matrices: gl.tensor,
     height: gl.tensor,
     width: gl.tensor,
     row_tiles: gl.tensor,
+    ROW_HEIGHT: gl.constexpr,
+    COLUMN_HEIGHT: gl.constexpr,
+    PANEL_MAJOR: gl.constexpr,
     RULE: gl.constexpr,
     VIA: gl.constexpr,
 ) -> None:
@@ -125,9 +130,21 @@ def hopper_fp8_cast(
     async_copy.commit_group()
     async_copy.wait_group(0)
 
-    amax = None if rows is None else _cast(tile, None, rows, row_span, False, RULE, VIA)
+    amax = (
+        None
+        if rows is None
+        else _cast(tile, None, Target(rows, row_scales, ROW_HEIGHT, PANEL_MAJOR), row_span, False, RULE, VIA)
+    )
     if columns is not None:
-        _cast(tile, amax, columns, column_span, True, RULE, VIA)
+        _cast(
+            tile,
+            amax,
+            Target(columns, column_scales, COLUMN_HEIGHT, PANEL_MAJOR),
+            column_span,
+            True,
+            RULE,
+            VIA,
+        )
 
 
 def cast_fp8(
@@ -139,13 +156,12 @@ def cast_fp8(
     via: torch.dtype,
 ) -> None:
     if _has_aligned_rows(x):
-        launch_cast(hopper_fp8_cast, x, rows, columns, blocks, rule, via, **OPTIONS)
+        launch_cast(hopper_fp8_cast, x, rows, columns, blocks, rule, via, _WARPS, _REGISTERS)
     else:
         portable.cast_fp8(x, rows, columns, blocks, rule, via)
 
 
 def _has_aligned_rows(x: torch.Tensor) -> bool:
     """Whether the compiler will know that 16-byte copies are safe. It only learns of multiples of 16."""
-    matrices, _, width = x.shape
-    multiples = (x.data_ptr(), width, x.stride(1), x.stride(0) if matrices > 1 else 0)
-    return x.stride(2) == 1 and all(value % 16 == 0 for value in multiples)
+    row_stride, column_stride = x.stride()[-2:]
+    return column_stride == 1 and (x.data_ptr() | x.shape[-1] | row_stride | stacking(x)[1]) % 16 == 0

@@ -34,14 +34,19 @@ def portable_fp8_cast(
     matrix_stride: tl.int64,
     row_stride: tl.tensor,
     column_stride: tl.tensor,
-    rows: Target,
-    columns: Target,
+    rows: tl.tensor,
+    row_scales: tl.tensor,
+    columns: tl.tensor,
+    column_scales: tl.tensor,
     table: tl.tensor,
     groups: tl.tensor,
     matrices: tl.tensor,
     height: tl.tensor,
     width: tl.tensor,
     row_tiles: tl.tensor,
+    ROW_HEIGHT: tl.constexpr,
+    COLUMN_HEIGHT: tl.constexpr,
+    PANEL_MAJOR: tl.constexpr,
     RULE: tl.constexpr,
     VIA: tl.constexpr,
 ) -> None:
@@ -50,9 +55,11 @@ def portable_fp8_cast(
     x += row_span.matrix * matrix_stride + (row_span.first + row) * row_stride + column * column_stride
     tile = tl.load(x, (row < readable) & (column < width), other=0.0).to(VIA).to(tl.float32)
     if rows is not None:
-        _cast_rows(tile, rows, row_span, RULE)
+        _cast_rows(tile, Target(rows, row_scales, ROW_HEIGHT, PANEL_MAJOR), row_span, RULE)
     if columns is not None:
-        _cast_rows(tl.trans(tile), columns, column_span, RULE)
+        _cast_rows(
+            tl.trans(tile), Target(columns, column_scales, COLUMN_HEIGHT, PANEL_MAJOR), column_span, RULE
+        )
 
 
 def cast_fp8(
@@ -63,4 +70,4 @@ def cast_fp8(
     rule: str,
     via: torch.dtype,
 ) -> None:
-    launch_cast(portable_fp8_cast, x, rows, columns, blocks, rule, via, num_warps=8)
+    launch_cast(portable_fp8_cast, x, rows, columns, blocks, rule, via, warps=8)

@@ -16,7 +16,7 @@ def cast_fp8(
     rule: str,
     via: torch.dtype,
 ) -> None:
-    x = padded = x.to(via).float()
+    x = padded = (x if x.dim() == 3 else x[None]).to(via).float()
     if blocks is not None:
         x, padded = _split_groups(x, blocks)
     if rows is not None:
@@ -37,14 +37,14 @@ def _split_groups(x: torch.Tensor, blocks: RowBlocks) -> tuple[torch.Tensor, tor
 
 
 def _cast_rows(x: torch.Tensor, out: Panels, rule: str) -> None:
-    matrices, panels, rows, _ = out.data.shape
+    panels, matrices, rows, _ = out.data.shape
     x = pad(x, (0, -x.shape[2] % BLOCK, 0, -rows % out.height))
     tiles = x.reshape(matrices, out.scale.shape[2], out.height, panels, BLOCK)
     scaled, scale = _apply_rule(tiles, tiles.abs().amax((2, 4), keepdim=True), rule)
     # abs() gives every NaN the sign that the hardware's conversion does.
     codes = torch.where(scaled.isnan(), scaled.abs(), scaled.clamp(-E4M3_MAX, E4M3_MAX)).to(E4M3)
-    out.data.copy_(codes.flatten(1, 2)[:, :rows].transpose(1, 2))
-    out.scale.copy_(scale[:, :, 0, :, 0].mT)
+    out.data.copy_(codes.flatten(1, 2)[:, :rows].permute(2, 0, 1, 3))
+    out.scale.copy_(scale[:, :, 0, :, 0].permute(2, 0, 1))
 
 
 def _apply_rule(x: torch.Tensor, amax: torch.Tensor, rule: str) -> tuple[torch.Tensor, torch.Tensor]:

@@ -9,7 +9,7 @@ import triton.language as tl
 from narrowgauge.core import e4m3, formats
 from narrowgauge.core.group_kernels import BLOCK, group_of, start_row
 from narrowgauge.core.groups import RowBlocks
-from narrowgauge.core.launch import launch
+from narrowgauge.core.launch import Launch, launch
 from narrowgauge.core.panels import Panels
 
 # Sizes that follow the token count, which must not pick the kernel.
@@ -72,7 +72,7 @@ def locate(
 
 @triton.jit
 def line_index(target: Target, span: Span, offset: tl.tensor, HEIGHT: tl.constexpr) -> tl.tensor:
-    """Where the span's row `offset` lies among the target's scales or, with a height of 1, its 128-byte lines."""
+    """The index of row `offset` among the target's scales or, with a height of 1, its 128-byte lines."""
     row, rows = span.first // HEIGHT + offset, (span.rows + (HEIGHT - 1)) // HEIGHT
     if target.PANEL_MAJOR:
         index = (span.panel.to(tl.int64) * span.matrices + span.matrix) * rows + row
@@ -89,26 +89,26 @@ def launch_cast(
     blocks: RowBlocks | None,
     rule: str,
     via: torch.dtype,
-    **options: int,
+    warps: int,
+    registers: int | None = None,
 ) -> None:
-    matrices, height, width = x.shape
+    matrices, matrix_stride = stacking(x)
+    height, width = x.shape[-2:]
     row_tiles = formats.ceil_div(height, formats.BLOCK) if blocks is None else blocks.capacity
-    launch(
-        kernel,
-        matrices * row_tiles * formats.ceil_div(width, formats.BLOCK),
-        x.device,
-        # A lone matrix's stride follows the token count too.
-        *(x, x.stride(0) if matrices > 1 else 0, x.stride(1), x.stride(2)),
-        *(_target(rows), _target(columns)),
+    arguments = (
+        *(x, matrix_stride, *x.stride()[-2:]),
+        *((None, None) if rows is None else (e4m3.for_writing(rows.data), rows.scale)),
+        *((None, None) if columns is None else (e4m3.for_writing(columns.data), columns.scale)),
         *((None, 0) if blocks is None else (blocks.table, blocks.groups)),
-        *(matrices, height, width, row_tiles, rule, _DTYPES[via]),
-        **options,
+        *(matrices, height, width, row_tiles),
     )
+    panel_major = (rows is None or rows.panel_major) and (columns is None or columns.panel_major)
+    constants = (rows and rows.height, columns and columns.height, panel_major, rule, _DTYPES[via])
+    programs = matrices * row_tiles * formats.ceil_div(width, formats.BLOCK)
+    launch(x.device, Launch(kernel, programs, arguments, constants, warps, registers=registers))
 
 
-def _target(out: Panels | None) -> Target | None:
-    if out is None:
-        return None
-    return Target(
-        e4m3.kernel_view(out.data), out.scale, tl.constexpr(out.height), tl.constexpr(out.panel_major)
-    )
+def stacking(x: torch.Tensor) -> tuple[int, int]:
+    """How many matrices there are, and their stride. A lone one's follows the token count, so we say 0."""
+    matrices = x.shape[0] if x.dim() == 3 else 1
+    return matrices, x.stride(0) if matrices > 1 else 0

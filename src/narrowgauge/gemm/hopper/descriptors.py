@@ -9,19 +9,26 @@ from triton.tools.ragged_tma import create_ragged_descriptor
 
 from narrowgauge.core.formats import round_up
 
-_ALIGNMENT = 16
+ALIGNMENT = 16
+_LAYOUTS = {size: gl.NVMMASharedLayout(128, element_bitwidth=8 * size, rank=4) for size in (1, 2, 4)}
+
+
+class _Descriptor(TensorDescriptor):
+    def __post_init__(self) -> None:
+        """Callers pass addressable tensors. Checking again would take longer than the launch."""
 
 
 def is_addressable(tensor: torch.Tensor) -> bool:
     """Whether TMA can read or write the tensor where it lies."""
     *outer, inner = tensor.stride()
-    aligned = all(stride > 0 and stride * tensor.element_size() % _ALIGNMENT == 0 for stride in outer)
-    return inner == 1 and aligned and tensor.data_ptr() % _ALIGNMENT == 0
+    multiple = ALIGNMENT // tensor.element_size()
+    aligned = all(stride > 0 and stride % multiple == 0 for stride in outer)
+    return inner == 1 and aligned and tensor.data_ptr() % ALIGNMENT == 0
 
 
 def empty_addressable(like: torch.Tensor) -> torch.Tensor:
     *outer, inner = like.shape
-    return like.new_empty((*outer, round_up(inner, _ALIGNMENT)))[..., :inner]
+    return like.new_empty((*outer, round_up(inner, ALIGNMENT)))[..., :inner]
 
 
 def addressable(tensor: torch.Tensor) -> torch.Tensor:
@@ -30,19 +37,18 @@ def addressable(tensor: torch.Tensor) -> torch.Tensor:
 
 def tiled(tensor: torch.Tensor, rows: int, columns: int) -> TensorDescriptor:
     """Boxes of the last two dimensions. Like a ragged descriptor, it takes four coordinates."""
-    missing = 4 - tensor.dim()
-    shape, strides = [*[1] * missing, *tensor.shape], [*[_ALIGNMENT] * missing, *tensor.stride()]
-    return TensorDescriptor(tensor, shape, strides, [1, 1, rows, columns], _layout(tensor.element_size()))
+    shape, strides = [1, 1, *tensor.shape][-4:], [ALIGNMENT, ALIGNMENT, *tensor.stride()][-4:]
+    return _Descriptor(tensor, shape, strides, [1, 1, rows, columns], _LAYOUTS[tensor.element_size()])
 
 
-def ragged(matrix: torch.Tensor, rows: int, columns: int) -> TensorDescriptor:
-    """Boxes that the hardware clips to any run of rows the kernel names."""
-    plan = create_ragged_descriptor(matrix, [rows, columns])
-    return TensorDescriptor(
-        matrix, plan.shape, plan.strides, plan.block_shape, _layout(matrix.element_size())
-    )
+def ragged(base: torch.Tensor, width: int, row_stride: int, rows: int, columns: int) -> TensorDescriptor:
+    """Boxes that the hardware clips to any run of rows the kernel names, and to `width` columns."""
+    shape, strides = _ragged_geometry(width, row_stride)
+    return _Descriptor(base, shape, strides, [1, 1, rows, columns], _LAYOUTS[base.element_size()])
 
 
-@functools.cache
-def _layout(element_bytes: int) -> gl.NVMMASharedLayout:
-    return gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=8 * element_bytes, rank=4)
+@functools.lru_cache(maxsize=1024)
+def _ragged_geometry(width: int, row_stride: int) -> tuple[list[int], list[int]]:
+    row = torch.empty_strided((1, width), (row_stride, 1), dtype=torch.float32, device="meta")
+    descriptor = create_ragged_descriptor(row, [1, 1])
+    return descriptor.shape, descriptor.strides

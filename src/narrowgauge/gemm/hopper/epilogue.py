@@ -44,7 +44,7 @@ def write(
     SIDE: gl.constexpr,
     BY_DEPTH: gl.constexpr,
 ) -> None:
-    """Store one 64x128 quarter of the tile at `place`. TMA drops what lies outside the group or the matrix."""
+    """Store one 64x128 quarter of the tile at `place`. TMA drops what lies outside the group or matrix."""
     rows, columns = problem.rows, problem.columns
     group, row, row_end, column = place
     tma.store_wait(0)

@@ -2,8 +2,8 @@
 
 Each step multiplies one panel into a fresh 64x128 partial sum, first for the tile's left side and then
 for its right, and adds it, scaled, to float32 sums. While one warpgroup adds, the other has the tensor cores.
-Finished sums are written while a product runs: the left ones in the tile's last step, the right ones in
-the next tile's first.
+Any further delay between two products leaves them idle, so barriers, scales and the writing of finished
+sums are all handled while a product of the warpgroup's own is running.
 """
 
 from typing import NamedTuple
@@ -11,7 +11,13 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import (
+    mbarrier,
+    tma,
+    warpgroup_mma,
+    warpgroup_mma_accumulator,
+    warpgroup_mma_wait,
+)
 
 from narrowgauge.gemm.hopper.epilogue import initial_sums, make_staging, write
 from narrowgauge.gemm.hopper.ring import (
@@ -20,6 +26,7 @@ from narrowgauge.gemm.hopper.ring import (
     TILE_WIDTH,
     advance,
     make_barriers,
+    previous,
 )
 from narrowgauge.gemm.schedule import Place, Problem, count_tiles, locate, summed_range
 
@@ -69,7 +76,7 @@ def _load(
     BAND: gl.constexpr,
     BY_DEPTH: gl.constexpr,
 ) -> None:
-    matrices, panels, a_rows = b.shape[0], a.shape[1], a.shape[2]
+    panels, matrices, a_rows = a.shape[0], b.shape[1], a.shape[2]
     b_squares = gl.cdiv(problem.columns, 128)
     lane, side = gl.arange(0, 128, _LANES), gl.arange(0, 2, _LANES)
     stage, lap = 0, 1
@@ -90,8 +97,8 @@ def _load(
             ring.labels.index(stage).store(label)
             ready = ring.full.index(stage)
             mbarrier.expect(ready, a.block_type.nbytes + b.block_type.nbytes)
-            tma.async_copy_global_to_shared(a, [0, panel, row, 0], ready, ring.a_tiles.index(stage))
-            tma.async_copy_global_to_shared(b, [matrix, panel, column, 0], ready, ring.b_tiles.index(stage))
+            tma.async_copy_global_to_shared(a, [panel, 0, row, 0], ready, ring.a_tiles.index(stage))
+            tma.async_copy_global_to_shared(b, [panel, matrix, column, 0], ready, ring.b_tiles.index(stage))
             # Scales come by cp.async, since TMA cannot start at a group's unaligned first row.
             async_copy.async_copy_global_to_shared(ring.a_scales.index(stage), a_from + lane, lane < height)
             async_copy.async_copy_global_to_shared(
@@ -104,23 +111,28 @@ def _load(
 
 
 @gluon.jit
-def _await_rows(
-    ring: Ring, stage: gl.tensor, lap: gl.tensor, HALF: gl.constexpr, RS: gl.constexpr
-) -> gl.tensor:
-    mbarrier.wait(ring.full.index(stage), lap)
+def _start_product(
+    ring: Ring, stage: gl.tensor, partial: gl.tensor, HALF: gl.constexpr, SIDE: gl.constexpr
+) -> warpgroup_mma_accumulator:
     rows = ring.a_tiles.index(stage).reshape([128, 128]).slice(HALF * 64, 64)
-    if RS:
-        return rows.load(gl.DotOperandLayout(0, _MMA, 4))
-    else:
-        return rows
+    columns = ring.b_tiles.index(stage).reshape([256, 128]).slice(SIDE * 128, 128)
+    return warpgroup_mma(rows, columns.permute((1, 0)), partial, use_acc=False, is_async=True)
 
 
 @gluon.jit
-def _start_product(
-    rows: gl.tensor, ring: Ring, stage: gl.tensor, partial: gl.tensor, SIDE: gl.constexpr
-) -> gl.tensor:
-    columns = ring.b_tiles.index(stage).reshape([256, 128]).slice(SIDE * 128, 128)
-    return warpgroup_mma(rows, columns.permute((1, 0)), partial, use_acc=False, is_async=True)
+def _add_product(
+    sums: gl.tensor, running: warpgroup_mma_accumulator, scale: gl.tensor
+) -> tuple[gl.tensor, gl.tensor]:
+    """The new sums, and the partial sum, whose registers the next product takes."""
+    partial = warpgroup_mma_wait(0, (running,))
+    return sums + partial * scale, partial
+
+
+@gluon.jit
+def _await_next(ring: Ring, stage: gl.tensor, lap: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    stage, lap = advance(stage, lap, ring.full.shape[0])
+    mbarrier.wait(ring.full.index(stage), lap)
+    return stage, lap
 
 
 @gluon.jit
@@ -140,53 +152,45 @@ def _multiply(
     problem: Problem,
     BY_DEPTH: gl.constexpr,
     HALF: gl.constexpr,
-    RS: gl.constexpr,
 ) -> None:
     STAGES: gl.constexpr = ring.full.shape[0]
-    stage, lap = 0, 0
+    stage, lap, zero = 0, 0, 0
     partial = gl.zeros([64, 128], gl.float32, _MMA)
     right = gl.zeros([64, 128], gl.float32, _MMA)
-    zero = gl.to_tensor(0)
     place = Place(zero, zero, zero, zero)  # no rows, so the first write stores nothing
     for _tile in range(gl.program_id(0), count_tiles(problem, TILE_WIDTH, BY_DEPTH), gl.num_programs(0)):
-        rows = _await_rows(ring, stage, lap, HALF, RS)
-        running = _start_product(rows, ring, stage, partial, 0)
+        # The first step also writes the right side of the tile before.
+        mbarrier.wait(ring.full.index(stage), lap)
+        running = _start_product(ring, stage, partial, HALF, 0)
         write(right, out, staging, problem, place, HALF, 1, BY_DEPTH)
         left_scale, right_scale = _read_scales(ring, stage, HALF)
         place, steps = _read_place(ring.labels.index(stage)), _read_field(ring.labels.index(stage), 4)
         left = initial_sums(bias, problem, place.group, place.column, 128, _MMA)
-        partial = warpgroup_mma_wait(0, (running,))
-        left += partial * left_scale
-        running = _start_product(rows, ring, stage, partial, 1)
+        left, partial = _add_product(left, running, left_scale)
+        running = _start_product(ring, stage, partial, HALF, 1)
         right = initial_sums(bias, problem, place.group, place.column + 128, 128, _MMA)
-        partial = warpgroup_mma_wait(0, (running,))
-        mbarrier.arrive(ring.empty.index(stage))
-        right += partial * right_scale
-        stage, lap = advance(stage, lap, STAGES)
+        stage, lap = _await_next(ring, stage, lap)
+        right, partial = _add_product(right, running, right_scale)
 
         for _step in range(steps - 2):
-            rows = _await_rows(ring, stage, lap, HALF, RS)
-            running = _start_product(rows, ring, stage, partial, 0)
+            running = _start_product(ring, stage, partial, HALF, 0)
+            mbarrier.arrive(ring.empty.index(previous(stage, STAGES)))
             left_scale, right_scale = _read_scales(ring, stage, HALF)
-            partial = warpgroup_mma_wait(0, (running,))
-            left += partial * left_scale
-            partial = warpgroup_mma_wait(0, (_start_product(rows, ring, stage, partial, 1),))
-            mbarrier.arrive(ring.empty.index(stage))
-            right += partial * right_scale
-            stage, lap = advance(stage, lap, STAGES)
+            left, partial = _add_product(left, running, left_scale)
+            running = _start_product(ring, stage, partial, HALF, 1)
+            stage, lap = _await_next(ring, stage, lap)
+            right, partial = _add_product(right, running, right_scale)
 
-        rows = _await_rows(ring, stage, lap, HALF, RS)
-        running = _start_product(rows, ring, stage, partial, 0)
+        # The last step writes the left side. It reads the place again, to spare the loop four registers.
+        running = _start_product(ring, stage, partial, HALF, 0)
+        mbarrier.arrive(ring.empty.index(previous(stage, STAGES)))
         left_scale, right_scale = _read_scales(ring, stage, HALF)
-        # Read again, so that it holds no registers during the loop.
         place = _read_place(ring.labels.index(stage))
-        partial = warpgroup_mma_wait(0, (running,))
-        left += partial * left_scale
-        running = _start_product(rows, ring, stage, partial, 1)
+        left, partial = _add_product(left, running, left_scale)
+        running = _start_product(ring, stage, partial, HALF, 1)
         write(left, out, staging, problem, place, HALF, 0, BY_DEPTH)
-        partial = warpgroup_mma_wait(0, (running,))
+        right, partial = _add_product(right, running, right_scale)
         mbarrier.arrive(ring.empty.index(stage))
-        right += partial * right_scale
         stage, lap = advance(stage, lap, STAGES)
     write(right, out, staging, problem, place, HALF, 1, BY_DEPTH)
     tma.store_wait(0)
@@ -207,7 +211,6 @@ def hopper_fp8_gemm(
     STAGES: gl.constexpr,
     BAND: gl.constexpr,
     BY_DEPTH: gl.constexpr,
-    RS: gl.constexpr = False,
 ) -> None:
     """`a @ b.T`, with a scale for each row of `a` and each 128 rows of `b` in every panel.
 
@@ -228,10 +231,10 @@ def hopper_fp8_gemm(
     problem = Problem(table, groups, rows, columns)
     gl.warp_specialize(
         [
-            (_multiply, (out, staging.index(0), bias, ring, problem, BY_DEPTH, gl.constexpr(0), RS)),
-            (_multiply, (out, staging.index(1), bias, ring, problem, BY_DEPTH, gl.constexpr(1), RS)),
+            (_multiply, (out, staging.index(0), bias, ring, problem, BY_DEPTH, gl.constexpr(0))),
+            (_multiply, (out, staging.index(1), bias, ring, problem, BY_DEPTH, gl.constexpr(1))),
             (_load, (a, b, a_scale, b_scale, ring, problem, BAND, BY_DEPTH)),
         ],
         [4, 1],
-        [240 if RS == 2 else MULTIPLIER_REGISTERS, 24 if RS == 2 else LOADER_REGISTERS],
+        [MULTIPLIER_REGISTERS, LOADER_REGISTERS],
     )

@@ -6,16 +6,15 @@ import triton
 from narrowgauge.core.backend import multiprocessors
 from narrowgauge.core.formats import BLOCK, ceil_div
 from narrowgauge.core.groups import RowBlocks
-from narrowgauge.core.launch import launch
+from narrowgauge.core.launch import Launch, launch
 from narrowgauge.core.panels import Panels
 from narrowgauge.gemm import portable, tiles
 from narrowgauge.gemm.hopper.bf16 import STEP, hopper_bf16_gemm
-from narrowgauge.gemm.hopper.descriptors import addressable, empty_addressable, is_addressable, ragged, tiled
+from narrowgauge.gemm.hopper.descriptors import ALIGNMENT, addressable, empty_addressable, ragged, tiled
 from narrowgauge.gemm.hopper.fp8 import hopper_fp8_gemm
 from narrowgauge.gemm.hopper.ring import LAUNCH_REGISTERS, TILE_WIDTH
 
 _WIDTH, _STEP = TILE_WIDTH.value, STEP.value
-EXTRA = {}
 
 
 def fp8_mm(a: Panels, b: Panels, blocks: RowBlocks, bias: torch.Tensor | None, out: torch.Tensor) -> None:
@@ -47,20 +46,24 @@ def bf16_weight_grad(a: torch.Tensor, b: torch.Tensor, blocks: RowBlocks, out: t
     if _any_empty(a, b, out):
         out.zero_()
     else:
-        left, right = ragged(addressable(a), _STEP, 64), ragged(addressable(b), _STEP, _WIDTH)
+        a, b = addressable(a), addressable(b)
+        left, right = (
+            ragged(a, a.shape[1], a.stride(0), _STEP, 64),
+            ragged(b, b.shape[1], b.stride(0), _STEP, _WIDTH),
+        )
         _launch(hopper_bf16_gemm, left, right, (0,), blocks, None, out)
 
 
 def _any_empty(*tensors: torch.Tensor) -> bool:
     """TMA cannot describe a tensor without elements."""
-    return any(tensor.numel() == 0 for tensor in tensors)
+    return not all(map(torch.Tensor.numel, tensors))
 
 
 def _launch_fp8(
     a: Panels, b: Panels, blocks: RowBlocks, bias: torch.Tensor | None, out: torch.Tensor
 ) -> None:
-    left, right = tiled(addressable(a.data), BLOCK, BLOCK), tiled(addressable(b.data), _WIDTH, BLOCK)
-    scales = (a.scale.transpose(0, 1).contiguous(), b.scale.transpose(0, 1).contiguous())
+    left, right = tiled(a.data, BLOCK, BLOCK), tiled(b.data, _WIDTH, BLOCK)
+    scales = (a.scale.contiguous(), b.scale.contiguous())
     _launch(hopper_fp8_gemm, left, right, scales, blocks, bias, out)
 
 
@@ -76,22 +79,18 @@ def _launch(
     by_depth = out.dim() == 3
     rows, columns = out.shape[-2:]
     transposed = not out.is_contiguous()
-    stored = (out.mT if transposed else out).flatten(0, -2)
-    target = stored if is_addressable(stored) else empty_addressable(stored)
-    config = tiles.hopper_tiles(out.element_size())
+    width = rows if transposed else columns
+    if width * out.element_size() % ALIGNMENT:
+        target = empty_addressable(out.mT if transposed else out)
+        row_stride = target.stride(-2)
+    else:
+        target, row_stride = out, width
+    boxes = ragged(target, width, row_stride, *((128, 64) if transposed else (64, 128)))
     row_tiles = blocks.groups * ceil_div(rows, BLOCK) if by_depth else blocks.capacity
-    launch(
-        kernel,
-        min(row_tiles * ceil_div(columns, _WIDTH), multiprocessors(out.device)),
-        out.device,
-        *(a, b, ragged(target, 128, 64) if transposed else ragged(target, 64, 128)),
-        *arguments,
-        None if bias is None else bias.contiguous(),
-        *(blocks.table, blocks.groups, rows, columns),
-        *(config.stages, config.band, by_depth),
-        num_warps=4,
-        maxnreg=LAUNCH_REGISTERS,
-        **EXTRA,
-    )
-    if target is not stored:
-        stored.copy_(target)
+    programs = min(row_tiles * ceil_div(columns, _WIDTH), multiprocessors(out.device))
+    bias = None if bias is None else bias.contiguous()
+    arguments = (a, b, boxes, *arguments, bias, blocks.table, blocks.groups, rows, columns)
+    constants = (*tiles.hopper_tiles(out.element_size()), by_depth)
+    launch(out.device, Launch(kernel, programs, arguments, constants, registers=LAUNCH_REGISTERS))
+    if target is not out:
+        out.copy_(target.mT if transposed else target)

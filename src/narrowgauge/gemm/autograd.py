@@ -1,0 +1,138 @@
+"""The differentiable grouped product, for any recipe: as custom ops, and directly for plain eager calls."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from narrowgauge.core.groups import RowBlocks, empty_blocks, plan_blocks
+from narrowgauge.core.tracing import is_observed
+from narrowgauge.gemm.products import products
+from narrowgauge.gemm.recipes import RECIPES
+
+
+def grouped_mm(
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor | None,
+    offs: Tensor,
+    recipe: str,
+    dtype: torch.dtype,
+    out_dtype: torch.dtype,
+    backend: str,
+) -> Tensor:
+    if (input_dtype := RECIPES[recipe].INPUT_DTYPE) is not None:
+        x, w = x.to(input_dtype), w.to(input_dtype)
+    training = torch.is_grad_enabled()
+    keep_x, keep_w = training and w.requires_grad, training and x.requires_grad
+    arguments = (x, w, bias, offs, recipe, dtype, out_dtype, keep_x, keep_w, backend)
+    return _forward_op(*arguments)[0] if is_observed(x, w, bias, offs) else _Direct.apply(*arguments)
+
+
+def _forward(
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor | None,
+    offs: Tensor,
+    recipe: str,
+    dtype: torch.dtype,
+    out_dtype: torch.dtype,
+    keep_x: bool,
+    keep_w: bool,
+    backend: str,
+) -> list[Tensor]:
+    """The output, the table of row blocks, and the recipe's copies for backward."""
+    blocks = plan_blocks(offs, x.shape[0], backend)
+    out = x.new_empty((blocks.rows, w.shape[2]), dtype=out_dtype)
+    kept = RECIPES[recipe].empty_kept(x, w, blocks, keep_x, keep_w)
+    RECIPES[recipe].forward(x, w, bias, blocks, dtype, out, kept, backend)
+    return [out, blocks.table, *kept]
+
+
+def _forward_shapes(x: Tensor, w: Tensor, bias: Tensor | None, offs: Tensor, *options: Any) -> list[Tensor]:
+    recipe, _, out_dtype, keep_x, keep_w, _ = options
+    blocks = empty_blocks(offs, x.shape[0])
+    out = x.new_empty((blocks.rows, w.shape[2]), dtype=out_dtype)
+    return [out, blocks.table, *RECIPES[recipe].empty_kept(x, w, blocks, keep_x, keep_w)]
+
+
+def _backward(
+    grad: Tensor,
+    saved: list[Tensor],
+    recipe: str,
+    backend: str,
+    groups: int,
+    inputs: int,
+    transposed: bool,
+    x_dtype: torch.dtype | None,
+    w_dtype: torch.dtype | None,
+    bias_dtype: torch.dtype | None,
+) -> list[Tensor]:
+    """The gradients of those among x, w and bias that have a dtype."""
+    blocks = RowBlocks(saved[0], grad.shape[0], groups)
+    dx, dw, dbias = _empty_gradients(grad, groups, inputs, transposed, x_dtype, w_dtype, bias_dtype)
+    if dx is not None or dw is not None:
+        RECIPES[recipe].backward(grad, blocks, saved[1:], dx, dw, backend)
+    if dbias is not None:
+        products(backend).sum_groups(grad, blocks, dbias)
+    return [gradient for gradient in (dx, dw, dbias) if gradient is not None]
+
+
+def _backward_shapes(
+    grad: Tensor, saved: list[Tensor], recipe: str, backend: str, *wanted: Any
+) -> list[Tensor]:
+    return [gradient for gradient in _empty_gradients(grad, *wanted) if gradient is not None]
+
+
+def _empty_gradients(
+    grad: Tensor, groups: int, inputs: int, transposed: bool, *dtypes: torch.dtype | None
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    rows, outputs = grad.shape
+    # In w's own layout, or autograd would copy it.
+    w_shape = (groups, outputs, inputs) if transposed else (groups, inputs, outputs)
+    dx, dw, dbias = [
+        None if dtype is None else grad.new_empty(shape, dtype=dtype)
+        for shape, dtype in zip(((rows, inputs), w_shape, (groups, outputs)), dtypes, strict=True)
+    ]
+    return dx, dw.mT if transposed and dw is not None else dw, dbias
+
+
+def _save(ctx: Any, arguments: tuple[Any, ...], results: list[Tensor]) -> None:
+    x, w, bias, _, recipe, *_, backend = arguments
+    ctx.save_for_backward(*results[1:], *(() if RECIPES[recipe].INPUT_DTYPE is None else (x, w)))
+    ctx.options = (recipe, backend, w.shape[0], w.shape[1], bool(w.stride(1) < w.stride(2)))
+    ctx.dtypes = [t.dtype if t is not None and t.requires_grad else None for t in (x, w, bias)]
+
+
+def _differentiate(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+    if grad is None:
+        return (None,) * 10
+    if torch.is_grad_enabled():
+        raise RuntimeError("grouped_mm has no second derivative, so its backward needs create_graph=False")
+    backward = _backward_op if is_observed(grad) else _backward
+    gradients = iter(backward(grad, list(ctx.saved_tensors), *ctx.options, *ctx.dtypes))
+    return (*[None if dtype is None else next(gradients) for dtype in ctx.dtypes], *(None,) * 7)
+
+
+class _Direct(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        results = _forward(*arguments)
+        _save(ctx, arguments, results)
+        return results[0]
+
+    backward = staticmethod(_differentiate)
+
+
+def _set_up_op(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    _save(ctx, inputs, output)
+    ctx.mark_non_differentiable(*output[1:])
+    # Otherwise autograd would fill a gradient of zeros for each kept tensor.
+    ctx.set_materialize_grads(False)
+
+
+_forward_op = torch.library.custom_op("narrowgauge::grouped_mm", _forward, mutates_args=())
+_forward_op.register_fake(_forward_shapes)
+_forward_op.register_autograd(lambda ctx, grads: _differentiate(ctx, grads[0]), setup_context=_set_up_op)
+_backward_op = torch.library.custom_op("narrowgauge::grouped_mm_backward", _backward, mutates_args=())
+_backward_op.register_fake(_backward_shapes)

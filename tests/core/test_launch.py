@@ -1,0 +1,70 @@
+import itertools
+
+import pytest
+import torch
+from triton._C.libtriton import native_specialize_impl
+from triton.backends.nvidia.compiler import CUDABackend
+
+from narrowgauge.core import launch
+from narrowgauge.gemm.hopper.descriptors import ragged, tiled
+from support.problems import Problem
+
+
+def test_arguments_that_share_a_key_share_tritons_kernel():
+    buffers = [torch.empty(64, 64, dtype=dtype) for dtype in (torch.bfloat16, torch.float16, torch.float32)]
+    values = [
+        *(
+            None,
+            0,
+            1,
+            2,
+            4,
+            8,
+            16,
+            17,
+            32,
+            -1,
+            -16,
+            2**31 - 16,
+            2**31 - 1,
+            2**31,
+            2**31 + 1,
+            2**32,
+            2**40 + 1,
+        ),
+        *(buffer[0, start:] for buffer in buffers for start in (0, 1, 2, 4, 8)),
+        *(tiled(buffer, rows, 64) for buffer in buffers for rows in (64, 128)),
+        *(ragged(buffer, 64, 64, 64, 64) for buffer in buffers),
+    ]
+    for a, b in itertools.combinations(values, 2):
+        if launch.specialization((a,)) == launch.specialization((b,)):
+            first, second = (
+                native_specialize_impl(CUDABackend, value, False, True, True) for value in (a, b)
+            )
+            assert first == second, (a, b)
+
+
+def test_a_launch_happens_on_the_tensors_device_and_restores_the_current_one(monkeypatch):
+    current, seen = [0], []
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: current[-1])
+    monkeypatch.setattr(torch.cuda, "set_device", current.append)
+    monkeypatch.setattr(launch, "_thread", launch.threading.local())
+    monkeypatch.setattr(launch, "_run", lambda call, gpu: seen.append((gpu, current[-1])))
+    for gpu in (1, 1, 0, 1):
+        launch.launch(torch.device("cuda", gpu), launch.Launch(None, 1, ()))
+        assert current[-1] == 0
+    assert seen == [(1, 1), (1, 1), (0, 0), (1, 1)]
+
+
+@pytest.mark.gpu
+def test_a_profilers_hook_sees_every_launch(device, launches):
+    import triton
+
+    problem, seen = Problem.draw([70], 144, 80, device), []
+    problem.run()
+    triton.knobs.runtime.launch_enter_hook.add(seen.append)
+    try:
+        problem.run()
+    finally:
+        triton.knobs.runtime.launch_enter_hook.remove(seen.append)
+    assert 2 * len(seen) == len(launches) == 14
