@@ -6,24 +6,14 @@ from pathlib import Path
 
 import pytest
 
-from narrowgauge.cli import main
-
 TEXT = "Größe, 幅 and gauge\nare all text.\n" * 40
 
 
 @pytest.fixture
-def train(tmp_path, monkeypatch, capsys):
+def train(command):
     """Runs the command on the CPU, in a folder that holds text.txt. Returns (status, stdout, stderr)."""
-    monkeypatch.chdir(tmp_path)
     Path("text.txt").write_text(TEXT, encoding="utf-8")
-
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["narrowgauge", "train", "--device", "cpu", *arguments])
-        with pytest.raises(SystemExit) as stop:
-            main()
-        return stop.value.code, *capsys.readouterr()
-
-    return run
+    return lambda *arguments: command("train", "--device", "cpu", *arguments)
 
 
 def assert_refused(result, message):
@@ -139,7 +129,7 @@ def test_names_are_shown_as_they_are_on_a_terminal(train, monkeypatch):
 
 def test_a_missing_extra_says_what_to_install(train, monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
-    assert_refused(train(), "pip install 'narrowgauge[train]'")
+    assert_refused(train(), "pip install 'transformers>=5.17'")
 
 
 def test_other_commands_do_not_pay_for_the_training_imports():

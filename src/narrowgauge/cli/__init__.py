@@ -4,8 +4,8 @@ import sys
 
 import typer
 
-from narrowgauge.cli import train
-from narrowgauge.core.errors import UserError
+from narrowgauge.cli import bench, doctor, train
+from narrowgauge.core.errors import UserError, printable
 
 app = typer.Typer(
     help="Train mixture-of-experts models in narrow number formats.",
@@ -14,18 +14,13 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command()(train.train)
-
-
-@app.callback()
-def _commands() -> None:
-    pass
+app.add_typer(bench.app, name="bench")
+app.command()(doctor.doctor)
 
 
 def main() -> None:
     try:
         app(prog_name="narrowgauge")
     except UserError as error:
-        # A file name may hold newlines or terminal escapes; show them instead of obeying them.
-        line = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(error))
-        print(f"error: {line}", file=sys.stderr)
+        print(f"error: {printable(str(error))}", file=sys.stderr)
         sys.exit(1)

@@ -72,7 +72,7 @@ def train(
     if overwrite and out is None:
         raise UserError("--overwrite needs --out, to name the run to replace")
     if importlib.util.find_spec("transformers") is None:
-        raise UserError("training needs transformers; install it with: pip install 'narrowgauge[train]'")
+        raise UserError("training needs transformers; install it with: pip install 'transformers>=5.17'")
     # transformers and matplotlib take seconds to import, which no other command should pay.
     from narrowgauge.train.run import resume_run, start_run
 

@@ -39,3 +39,8 @@ def check_shape(name: str, tensor: torch.Tensor, **sizes: int | None) -> None:
 def check_device(name: str, tensor: torch.Tensor, device: torch.device) -> None:
     if tensor.device != device:
         raise ValueError(f"{name} must be on {device}, with the first operand; got {tensor.device}")
+
+
+def printable(text: str) -> str:
+    """A file name may hold newlines or terminal escapes; show them instead of obeying them."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from narrowgauge.core.errors import UserError
-from narrowgauge.train.folder import replacing
+from narrowgauge.core.files import replacing
 from narrowgauge.train.metrics import Metrics
 
 VERSION = "1"

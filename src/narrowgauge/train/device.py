@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.utils.deterministic
 
+from narrowgauge.core.environment import device_name
 from narrowgauge.core.errors import UserError
 
 
@@ -26,10 +27,6 @@ def choose_device(name: str | None) -> torch.device:
     return torch.device("cuda", index)
 
 
-def describe_device(device: torch.device) -> str:
-    return torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
-
-
 @contextlib.contextmanager
 def running_on(device: torch.device) -> Iterator[None]:
     """Make `device` current, with deterministic algorithms: attention's backward needs them to resume."""
@@ -42,7 +39,7 @@ def running_on(device: torch.device) -> Iterator[None]:
         with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
             yield
     except torch.OutOfMemoryError:
-        raise UserError(f"{describe_device(device)} ran out of memory; try a smaller --preset") from None
+        raise UserError(f"{device_name(device)} ran out of memory; try a smaller --preset") from None
     finally:
         torch.set_deterministic_debug_mode(was_deterministic)
         flags.fill_uninitialized_memory = was_filling

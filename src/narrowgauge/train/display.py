@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from narrowgauge.core.errors import printable
 from narrowgauge.train.metrics import Metrics
 
 
@@ -24,10 +25,10 @@ class Display:
         self._task = self._progress.add_task("warming up")
 
     def say(self, line: str) -> None:
-        # A file name may hold newlines or terminal escapes.
-        shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line)
         encoding = self._console.encoding
-        self._console.print(shown.encode(encoding, "backslashreplace").decode(encoding), soft_wrap=True)
+        self._console.print(
+            printable(line).encode(encoding, "backslashreplace").decode(encoding), soft_wrap=True
+        )
 
     @contextlib.contextmanager
     def live(self, metrics: Metrics) -> Iterator[None]:

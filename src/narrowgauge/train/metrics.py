@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from narrowgauge.core.errors import UserError
-from narrowgauge.train.folder import replacing
+from narrowgauge.core.files import replacing
 from narrowgauge.train.settings import Settings
 from narrowgauge.train.text import Source
 

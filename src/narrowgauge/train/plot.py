@@ -9,7 +9,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from narrowgauge.train.folder import METRICS, replacing
+from narrowgauge.core.files import replacing
+from narrowgauge.train.folder import METRICS
 from narrowgauge.train.metrics import Metrics, read_metrics
 
 __all__ = ["plot_runs"]

@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 
+from narrowgauge.core import environment
 from narrowgauge.core.backend import choose_backend
 from narrowgauge.core.errors import UserError
 from narrowgauge.train import checkpoint
-from narrowgauge.train.device import choose_device, describe_device, running_on
+from narrowgauge.train.device import choose_device, running_on
 from narrowgauge.train.display import Display
 from narrowgauge.train.folder import (
     CHECKPOINT,
@@ -112,4 +113,4 @@ def _show_result(metrics: Metrics, folder: Path, display: Display) -> None:
 
 def _describe_hardware(settings: Settings, device: torch.device) -> dict[str, Any]:
     backend = choose_backend(device) if settings.experts == "narrowgauge" else "transformers"
-    return {"device": device.type, "device_name": describe_device(device), "backend": backend}
+    return {"device": device.type, "device_name": environment.device_name(device), "backend": backend}

@@ -1,0 +1,1 @@
+"""Benchmarks: each checks its results first, then times them beside the peers."""

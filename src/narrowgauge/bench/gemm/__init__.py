@@ -1,0 +1,1 @@
+"""`narrowgauge bench gemm`: the grouped GEMM, its kernels and its cast."""

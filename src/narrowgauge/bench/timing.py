@@ -1,0 +1,22 @@
+"""Timing contenders fairly on a card whose clocks drift."""
+
+import statistics
+from collections.abc import Callable, Mapping
+
+Call = Callable[[], object]
+
+
+def time_call(call: Call) -> float:
+    """Median milliseconds between CUDA events, with L2 flushed before each call."""
+    from triton.testing import do_bench
+
+    return float(do_bench(call, return_mode="median"))
+
+
+def alternate(calls: Mapping[str, Call], rounds: int) -> dict[str, float]:
+    """Each contender's median over the rounds. The order turns round, so none always meets a hot card."""
+    times: dict[str, list[float]] = {name: [] for name in calls}
+    for index in range(rounds):
+        for name in reversed(times) if index % 2 else times:
+            times[name].append(time_call(calls[name]))
+    return {name: statistics.median(samples) for name, samples in times.items()}

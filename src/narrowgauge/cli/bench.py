@@ -1,0 +1,42 @@
+"""`narrowgauge bench`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import torch
+import typer
+
+from narrowgauge.core.backend import fastest_backend
+from narrowgauge.core.errors import UserError
+
+app = typer.Typer(help="Check results, then time them beside the peers.", no_args_is_help=True)
+
+
+@app.command()
+def gemm(
+    shape: Annotated[
+        list[str] | None,
+        typer.Option(metavar="M,N,K,G", help="A shape to time; may be repeated.", show_default="24 shapes"),
+    ] = None,
+    rounds: Annotated[int, typer.Option(min=1, help="Alternating rounds, whose median is reported.")] = 3,
+    peers: Annotated[bool, typer.Option(help="Time DeepGEMM and torchao too, where installed.")] = True,
+    json: Annotated[Path | None, typer.Option(metavar="FILE", help="Write every figure here.")] = None,
+    plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw the speed-ups here.")] = None,
+) -> None:
+    """The grouped GEMM forward and backward, its kernels alone, and its cast."""
+    # matplotlib is slow to import, which no other command should pay.
+    from narrowgauge.bench.gemm.cases import SHAPES, Shape
+    from narrowgauge.bench.gemm.run import run
+
+    shapes = [Shape.parse(text) for text in shape] if shape else SHAPES
+    run(shapes, _gpu(), rounds=rounds, with_peers=peers, json=json, plot=plot)
+
+
+def _gpu() -> torch.device:
+    if not torch.cuda.is_available():
+        raise UserError("benchmarks need an NVIDIA GPU, and torch sees none")
+    device = torch.device("cuda", torch.cuda.current_device())
+    backend, reason = fastest_backend(device)
+    if backend == "reference":
+        raise UserError(f"benchmarks need the kernels, but {reason}")
+    return device

@@ -1,0 +1,59 @@
+"""`narrowgauge doctor`."""
+
+import torch
+import typer
+
+from narrowgauge.core.backend import capability, fastest_backend
+from narrowgauge.core.environment import device_name, versions
+from narrowgauge.core.errors import printable
+from narrowgauge.gemm import RECIPES, grouped_mm
+
+
+def doctor() -> None:
+    """Show the back end that each operation takes on each device, and why, and try it."""
+    print("  ".join(f"{name} {version}" for name, version in versions().items()))
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if not gpus:
+        print(
+            "No GPU: " + ("torch sees none." if torch.version.cuda else "this torch was built without CUDA.")
+        )
+    failed = False
+    for device in [*(torch.device("cuda", index) for index in range(gpus)), torch.device("cpu")]:
+        print(f"\n{device}: {device_name(device)}")
+        for operation, backend, reason in _paths(device):
+            print(f"  {operation:<40}{backend:<11}{reason}")
+        for recipe in RECIPES:
+            problem = _try(device, recipe)
+            print(f"  {f'check of {recipe}, forward and backward':<40}{printable(problem or 'passed')}")
+            failed |= problem is not None
+    raise typer.Exit(1 if failed else 0)
+
+
+def _paths(device: torch.device) -> list[tuple[str, str, str]]:
+    backend, reason = fastest_backend(device)
+    if backend == "triton" and capability(device) < 89:
+        reason += "; it has no FP8 tensor cores, so fp8 saves memory but not time"
+    paths = [(name, backend, reason) for name in ("quantize", "grouped_mm, linear", "scaled_grouped_mm")]
+    if backend == "hopper":
+        paths += [
+            ("casts of rows not aligned to 16", "triton", "the Gluon cast copies 16 bytes at a time"),
+            (
+                "scaled_grouped_mm, fp8_1x128 weights",
+                "triton",
+                "the Gluon GEMM takes square blocks of weights",
+            ),
+        ]
+    return paths
+
+
+def _try(device: torch.device, recipe: str) -> str | None:
+    """What went wrong, if anything. With ones for inputs, every result is a count that we know."""
+    try:
+        x = torch.ones(200, 128, dtype=torch.bfloat16, device=device, requires_grad=True)
+        w = torch.ones(2, 256, 128, dtype=torch.bfloat16, device=device, requires_grad=True)
+        out = grouped_mm(x, w.mT, torch.tensor([100, 200], dtype=torch.int32, device=device), recipe=recipe)
+        results = (out, *torch.autograd.grad(out, (x, w), torch.ones_like(out)))
+        right = all((result == count).all() for result, count in zip(results, (128, 256, 100), strict=True))
+    except Exception as error:
+        return f"FAILED: {type(error).__name__}: {error}"
+    return None if right else "FAILED: wrong result"

@@ -1,0 +1,56 @@
+"""Writing files so that a crash loses nothing, and a failure is one clear line."""
+
+import contextlib
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from narrowgauge.core.errors import UserError
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a path to write to, then move it onto `path`. A crash leaves the old file or the new one."""
+    # A folder, so that the next save also clears whatever temporary files a killed writer left.
+    scratch = path.with_name(f".{path.name}.partial")
+    partial = scratch / path.name
+    with explaining_failure(path):
+        scratch.mkdir(exist_ok=True)
+        try:
+            yield partial
+            # safetensors ignores the umask; the folder has followed it.
+            with contextlib.suppress(PermissionError):
+                partial.chmod(scratch.stat().st_mode & 0o666)
+            _flush_to_disk(partial)
+            partial.replace(path)
+            _flush_to_disk(path.parent)
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+
+
+def check_writable(path: Path) -> None:
+    """Refuse now what would otherwise fail after minutes of work."""
+    if path.is_dir():
+        raise UserError(f"cannot write to {path}: it is a directory")
+    with explaining_failure(path), tempfile.TemporaryFile(dir=path.parent):
+        pass
+
+
+def _flush_to_disk(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextlib.contextmanager
+def explaining_failure(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except FileExistsError:
+        raise UserError(f"cannot write to {path}: it is not a directory") from None
+    except OSError as error:
+        raise UserError(f"cannot write to {path}: {error.strerror or error}") from None

@@ -1,0 +1,69 @@
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+from narrowgauge.bench import timing
+from narrowgauge.cli import bench
+from narrowgauge.gemm import reference
+
+SHAPE = ("bench", "gemm", "--no-peers", "--shape", "384,128,256,2")
+
+
+@pytest.fixture
+def timed(monkeypatch):
+    """Stands in for the GPU and its clock: the nth call that is timed takes n milliseconds."""
+    calls = []
+    monkeypatch.setattr(bench, "_gpu", lambda: torch.device("cpu"))
+    monkeypatch.setattr(timing, "time_call", lambda call: (call(), calls.append(call), len(calls))[-1])
+    return calls
+
+
+def test_it_writes_a_table_json_and_a_plot(command, timed):
+    status, output, _ = command(*SHAPE, "--rounds", "1", "--json", "a.json", "--plot", "a.png")
+    assert status == 0
+    assert "384, 128, 256, 2" in output
+    assert Path("a.png").read_bytes().startswith(b"\x89PNG")
+    document = json.loads(Path("a.json").read_text())
+    assert (document["format"], document["version"], document["card"]) == ("narrowgauge.bench.gemm", 1, "CPU")
+    assert "torch" in document["versions"]
+    (result,) = document["results"]
+    assert result["ratios"] == {"fp8": 1 / 2, "bf16": 1 / 3, "cast x": 7 / 6, "cast grad": 9 / 8}
+    assert document["summary"]["geometric mean"] == pytest.approx(result["ratios"])
+    assert all(0.03 < error < 0.045 for error in result["errors"]["fp8"].values())
+
+
+def test_rounds_alternate_and_give_medians(timed):
+    first, second = (lambda: 1), (lambda: 2)
+    assert timing.alternate({"first": first, "second": second}, 3) == {"first": 4, "second": 3}
+    assert timed == [first, second, second, first, first, second]
+
+
+@pytest.mark.parametrize("wrong", [0.0, torch.nan])
+def test_a_wrong_result_is_not_timed(command, timed, monkeypatch, wrong):
+    monkeypatch.setattr(reference, "fp8_weight_grad", lambda *args: args[-1].fill_(wrong))
+    status, _, error = command(*SHAPE)
+    assert (status, timed) == (1, [])
+    assert error.startswith("error: fp8: dw is ")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (("--shape", "1,2,3"), "four whole numbers, M,N,K,G; got '1,2,3'"),
+        (("--shape", "100,128,128,1"), "multiples of 128"),
+        (("--json", "absent/a.json"), "cannot write to absent/a.json"),
+        (("--json", "."), "it is a directory"),
+        (("--plot", "a.doc"), "must end in .png, .svg, .pdf; got 'a.doc'"),
+    ],
+)
+def test_bad_arguments_are_refused_before_any_work(command, timed, arguments, message):
+    status, _, error = command(*SHAPE, *arguments)
+    assert (status, timed, len(error.splitlines())) == (1, [], 1)
+    assert message in error
+
+
+def test_it_says_so_when_there_is_no_gpu(command, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert command(*SHAPE) == (1, "", "error: benchmarks need an NVIDIA GPU, and torch sees none\n")
