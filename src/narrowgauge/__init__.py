@@ -1,6 +1,6 @@
 """Train mixture-of-experts models in narrow number formats.
 
-The names below, and `narrowgauge.integrations`, are the public interface. Every other module is private.
+The names below are public. Of the submodules, only those that the manual shows are.
 """
 
 from narrowgauge.core.backend import backend
