@@ -29,6 +29,15 @@ def test_forcing_nests_and_ends_even_after_an_error():
     assert backends.choose_backend(CPU) == "reference"
 
 
+def test_blocks_of_different_threads_may_close_in_any_order():
+    first, second = ng.backend("hopper"), ng.backend("triton")
+    first.__enter__(), second.__enter__()
+    first.__exit__(None, None, None)
+    assert backends._forced == "triton"
+    second.__exit__(None, None, None)
+    assert backends._forced is None
+
+
 def test_an_unknown_backend_lists_the_known_ones():
     with pytest.raises(ValueError, match="'reference', 'triton', 'hopper'; got 'cuda'"), ng.backend("cuda"):
         pass

@@ -13,6 +13,7 @@ QX, QW = ng.quantize(X, "fp8_1x128"), ng.quantize(W, "fp8_128x128", dim=-2)
     [
         ({"x": X[None]}, ValueError, r"x must have shape \(M, K\); got \(1, 6, 16\)"),
         ({"x": X.int()}, TypeError, "x must be torch.bfloat16 or .*; got torch.int32"),
+        ({"x": X.to_sparse()}, TypeError, "x must be a dense tensor; got a sparse"),
         ({"x": QX}, TypeError, "x must be a tensor; got Quantized"),
         ({"w": W[0]}, ValueError, r"w must have shape \(G, K=16, N\); got \(16, 8\)"),
         ({"w": W.mT}, ValueError, r"w must have shape \(G, K=16, N\); got \(2, 8, 16\)"),

@@ -6,6 +6,7 @@ import functools
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
@@ -104,6 +105,24 @@ def test_a_second_derivative_is_refused_not_dropped(recipe, problem):
     out = ng.grouped_mm(problem.x.requires_grad_(), problem.w, problem.offs, recipe=recipe)
     with pytest.raises(RuntimeError, match="no second derivative"):
         torch.autograd.grad(out, problem.x, problem.grad, create_graph=True)
+
+
+def test_a_forward_mode_derivative_is_refused_not_zero(problem):
+    x, w, offs, *_ = problem
+    with pytest.raises(NotImplementedError, match="needs reverse-mode autograd"):
+        torch.func.jvp(lambda x: ng.grouped_mm(x, w, offs), (x,), (x,))
+    with torch.device(x.device), forward_ad.dual_level(), pytest.raises(NotImplementedError):
+        ng.grouped_mm(forward_ad.make_dual(x, x), w, offs)
+
+
+def test_lazy_and_sparse_tensors_count_by_their_values(backend, device):
+    problem = Problem.draw([20], 32, 32, device)
+    negated = problem._replace(x=torch._neg_view(-problem.x), grad=torch._neg_view(-problem.grad))
+    assert_all_same(negated.run(), problem.run())
+    assert_all_same(problem._replace(grad=problem.grad.to_sparse()).run(), problem.run())
+    # The derivative of sgn is a zero tensor without storage.
+    ng.grouped_mm(problem.x.requires_grad_(), problem.w, problem.offs).sgn().sum().backward()
+    assert not problem.x.grad.any()
 
 
 @each_recipe

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib.util
+import threading
 from collections.abc import Iterator
 from types import ModuleType
 from typing import NamedTuple
@@ -17,6 +18,9 @@ BACKENDS = tuple(_MODULES)
 
 # Process-wide, like torch's own back-end flags: autograd recomputes checkpointed blocks in its own threads.
 _forced: str | None = None
+# The blocks that are open, oldest first. Those of different threads may close in any order.
+_open_blocks: dict[object, str] = {}
+_lock = threading.Lock()
 
 
 class Choice(NamedTuple):
@@ -28,16 +32,20 @@ class Choice(NamedTuple):
 def backend(name: str) -> Iterator[None]:
     """Force "reference", "triton" or "hopper" inside the block, in every thread.
 
-    A backward pass takes the back end of its forward pass. An operation raises if the forced back end
-    cannot run on its tensors' device.
+    A backward pass takes the back end of its forward pass, except for what checkpointing recomputes. An
+    operation raises if the forced back end cannot run on its tensors' device.
     """
     global _forced
     check_choice("backend", name, BACKENDS)
-    previous, _forced = _forced, name
+    block = object()
+    with _lock:
+        _open_blocks[block] = _forced = name
     try:
         yield
     finally:
-        _forced = previous
+        with _lock:
+            del _open_blocks[block]
+            _forced = next(reversed(_open_blocks.values()), None)
 
 
 def choose_backend(device: torch.device) -> str:

@@ -24,6 +24,8 @@ def check_dtype(name: str, dtype: object, dtypes: Collection[torch.dtype] = FLOA
 def check_tensor(name: str, value: object, dtypes: Collection[torch.dtype] = FLOAT_DTYPES) -> None:
     if not isinstance(value, torch.Tensor):
         raise TypeError(f"{name} must be a tensor; got {type(value).__name__}")
+    if value.layout != torch.strided or value.is_nested:
+        raise TypeError(f"{name} must be a dense tensor; got a sparse or nested one")
     check_dtype(name, value.dtype, dtypes)
 
 

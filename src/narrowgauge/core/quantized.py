@@ -4,7 +4,14 @@ from dataclasses import dataclass
 
 import torch
 
-from narrowgauge.core.errors import FLOAT_DTYPES, check_choice, check_device, check_dtype, check_tensor
+from narrowgauge.core.errors import (
+    FLOAT_DTYPES,
+    check_choice,
+    check_device,
+    check_dtype,
+    check_shape,
+    check_tensor,
+)
 from narrowgauge.core.formats import E4M3, FORMATS, ceil_div, round_up
 
 
@@ -36,6 +43,11 @@ class Quantized:
         check_tensor("scale", self.scale, [torch.float32])
         check_device("scale", self.scale, self.data.device)
         check_cast_dim(self.data, self.format, self.dim)
+        if self.offs is not None:
+            check_shape("data, when offs is given,", self.data, M=None, K=None)
+            check_tensor("offs", self.offs, [torch.int32])
+            check_shape("offs", self.offs, G=None)
+            check_device("offs", self.offs, self.data.device)
         if self.decode_scale is not None:
             raise ValueError(f"{self.format} has no tensor-wide scale, so decode_scale must be None")
         needed = _scale_shape(oriented_data(self).shape, self.format, self.swizzled)

@@ -62,6 +62,8 @@ def linear(
     check_tensor("weight", weight)
     check_shape("weight", weight, N=None, K=None)
     check_device("weight", weight, x.device)
+    if _autocast_dtype(x.device) is None:
+        check_dtype("weight, like x outside autocast,", weight.dtype, [x.dtype])
     outputs, inputs = weight.shape
     if x.dim() == 0 or x.shape[-1] != inputs:
         raise ValueError(f"x must have shape (..., K={inputs}); got {tuple(x.shape)}")
@@ -120,7 +122,8 @@ def warm_up(
 ) -> None:
     """Compile what `grouped_mm` needs for these arguments, forward and backward, at any token count.
 
-    Call it under the autocast and gradient mode of the real calls. No `.grad` or random state changes.
+    Call it under the autocast and gradient mode of the real calls. It assumes contiguous rows and, in
+    gradient mode, an x that needs a gradient. No `.grad` or random state changes.
     """
     check_tensor("w", w)
     check_shape("w", w, G=None, K=None, N=None)

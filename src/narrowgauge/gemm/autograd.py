@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from narrowgauge.core.groups import RowBlocks, empty_blocks, plan_blocks
-from narrowgauge.core.tracing import is_observed
+from narrowgauge.core.tracing import is_observed, refuse_transforms
 from narrowgauge.gemm.products import products
 from narrowgauge.gemm.recipes import RECIPES
 
@@ -26,7 +26,10 @@ def grouped_mm(
     training = torch.is_grad_enabled()
     keep_x, keep_w = training and w.requires_grad, training and x.requires_grad
     arguments = (x, w, bias, offs, recipe, dtype, out_dtype, keep_x, keep_w, backend)
-    return _forward_op(*arguments)[0] if is_observed(x, w, bias, offs) else _Direct.apply(*arguments)
+    if not is_observed(x, w, bias, offs):
+        return _Direct.apply(*arguments)
+    refuse_transforms("grouped_mm", x, w, bias)
+    return _forward_op(*arguments)[0]
 
 
 def _forward(
@@ -110,7 +113,7 @@ def _differentiate(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
     if torch.is_grad_enabled():
         raise RuntimeError("grouped_mm has no second derivative, so its backward needs create_graph=False")
     backward = _backward_op if is_observed(grad) else _backward
-    gradients = iter(backward(grad, list(ctx.saved_tensors), *ctx.options, *ctx.dtypes))
+    gradients = iter(backward(grad.to_dense(), list(ctx.saved_tensors), *ctx.options, *ctx.dtypes))
     return (*[None if dtype is None else next(gradients) for dtype in ctx.dtypes], *(None,) * 7)
 
 

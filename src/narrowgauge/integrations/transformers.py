@@ -15,7 +15,7 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from narrowgauge.gemm import RECIPES, grouped_mm
 from narrowgauge.integrations._routing import combine, dispatch, sort_by_expert
 
-__all__ = ["IMPLEMENTATIONS"]
+__all__: list[str] = []
 
 # The name that transformers knows each recipe by.
 IMPLEMENTATIONS = {

@@ -40,9 +40,8 @@ def latest_folder() -> Path:
 def check_unused(folder: Path) -> None:
     for name in (CHECKPOINT, METRICS, PLOT):
         if os.path.lexists(folder / name):
-            raise UserError(
-                f"{folder} already holds a run ({name}); use --resume, --overwrite or another --out"
-            )
+            ways = "--resume, --overwrite" if name == CHECKPOINT else "--overwrite"
+            raise UserError(f"{folder} already holds a run ({name}); use {ways} or another --out")
 
 
 def check_resumable(folder: Path) -> None:
