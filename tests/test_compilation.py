@@ -9,7 +9,7 @@ import torch
 
 import narrowgauge as ng
 from support import offline
-from support.problems import RECIPES, Problem, ends_of
+from support.problems import Problem, ends_of
 
 CPU = torch.device("cpu")
 SHARED_MEMORY_KIB = {80: 163, 89: 99, 90: 227, 100: 227}
@@ -17,15 +17,22 @@ SHARED_MEMORY_KIB = {80: 163, 89: 99, 90: 227, 100: 227}
 
 def compile_training(arch):
     with offline.compiling_for(arch) as kernels:
-        for recipe in RECIPES:
+        for recipe in ("bf16", "fp8"):
             Problem.draw([70, 131], 256, 256, CPU).run(recipe=recipe)
+        x, offs = torch.ones(256, 256, dtype=torch.bfloat16), ends_of([70, 131], CPU)
+        for format, dim in (("mxfp8", -2), ("mxfp8_e5m2", -1), ("nvfp4", -1)):
+            q = ng.quantize(x, format, dim=dim, offs=offs, swizzle=True)
+        ng.scaled_grouped_mm(q, ng.quantize(x.expand(2, -1, -1), "mxfp4").mT, offs)
         Problem.draw([70, 131], 256, 256, CPU, bias=True).run(recipe="bf16")
     return [offline.report(kernel) for kernel in kernels]
 
 
 def compile_every_hopper_variant():
     with offline.compiling_for(90) as kernels:
-        for recipe in RECIPES:
+        Problem.draw([70, 131], 256, 256, CPU, bias=True).run(recipe="nvfp4")
+        Problem.draw([70, 131], 256, 256, CPU).run(recipe="mxfp8", exact=True)
+        ng.quantize(torch.ones(32, 1), "nvfp4", dim=-2, rule="torchao")
+        for recipe in ("bf16", "fp8"):
             for dtype in (torch.bfloat16, torch.float16, torch.float32):
                 for transposed in (True, False):
                     problem = Problem.draw(
@@ -37,6 +44,7 @@ def compile_every_hopper_variant():
         for rule in ("deepgemm", "ue8m0", "divide"):
             for width in (256, 255):
                 ng.quantize(torch.ones(256, width), "fp8_1x128", rule=rule, dim=-2)
+        Problem.draw([70, 131], 256, 256, CPU).run(recipe="mxfp8")
     return [offline.report(kernel) for kernel in kernels], entry_points()
 
 
@@ -98,7 +106,7 @@ def test_the_portable_kernels_compile_for_other_gpus(arch, fp8_product):
     assert any(re.search(fp8_product, report.sass) for report in gemms)
 
 
-@pytest.mark.parametrize(("recipe", "most"), [("bf16", 4), ("fp8", 6)])
+@pytest.mark.parametrize(("recipe", "most"), [("bf16", 4), ("fp8", 6), ("nvfp4", 11)])
 @pytest.mark.parametrize("backend", ["triton", "hopper"])
 def test_no_token_count_compiles_anything_after_the_warm_up(backend, recipe, most):
     warmed, in_the_end = offline.in_compiler_process(count_compiles, backend, recipe)

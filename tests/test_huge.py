@@ -37,12 +37,27 @@ def test_casting_many_rows(rows, columns, dim, device):
     assert_same_bits(got.scale[-len(last) :] if dim == -1 else got.scale[:, -2:], want.scale)
 
 
+@pytest.mark.parametrize(("format", "dim"), [("mxfp8", -1), ("nvfp4", -2)])
+@pytest.mark.parametrize(("rows", "columns"), [(524_288 + 160, 4096), (1_079_840, 4096), (8_388_640, 32)])
+def test_microscaling_many_rows(rows, columns, format, dim, device):
+    last = gaussian(128 + rows % 128, columns, device=device)
+    x = zeros_ending_in(last, rows)
+    got, want = (ng.quantize(tensor, format, dim=dim) for tensor in (x, last))
+    assert_same_bits(got.data.view(torch.uint8)[-len(want.data) :], want.data.view(torch.uint8))
+    assert_same_bits(got.scale[-len(want.scale) :, -want.scale.shape[1] :], want.scale)
+    if dim == -1:
+        got, want = (ng.quantize(tensor, format, swizzle=True).scale for tensor in (x, last))
+        assert_same_bits(got[-len(want) :], want)
+
+
+@pytest.mark.parametrize("format", ["fp8_1x128", "mxfp8"])
+@pytest.mark.parametrize("stride", [2**24 - 16, 2**24 + 16])
 @pytest.mark.parametrize("transposed", [False, True])
-def test_casting_a_narrow_view_of_a_huge_buffer(transposed, device):
-    view = torch.empty(144, 2**24 + 16, dtype=torch.bfloat16, device=device)[:, -128:]
-    view.copy_(gaussian(144, 128, device=device))
+def test_casting_a_narrow_view_of_a_huge_buffer(transposed, stride, format, device):
+    view = torch.empty(160, stride, dtype=torch.bfloat16, device=device)[:, -128:]
+    view.copy_(gaussian(160, 128, device=device))
     view = view.T if transposed else view
-    assert_same_bits(ng.quantize(view, "fp8_1x128").data, ng.quantize(view.contiguous(), "fp8_1x128").data)
+    assert_same_bits(ng.quantize(view, format).data, ng.quantize(view.contiguous(), format).data)
 
 
 @pytest.mark.parametrize("recipe", RECIPES)

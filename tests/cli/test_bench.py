@@ -1,3 +1,4 @@
+import itertools
 import json
 from pathlib import Path
 
@@ -7,8 +8,10 @@ import torch
 from narrowgauge.bench import timing
 from narrowgauge.cli import bench
 from narrowgauge.gemm import reference
+from narrowgauge.quant import rounding
 
 SHAPE = ("bench", "gemm", "--no-peers", "--shape", "384,128,256,2")
+QUANT = ("bench", "quant", "--no-peers", "--shape", "256,64")
 
 
 @pytest.fixture
@@ -29,9 +32,36 @@ def test_it_writes_a_table_json_and_a_plot(command, timed):
     assert (document["format"], document["version"], document["card"]) == ("narrowgauge.bench.gemm", 1, "CPU")
     assert "torch" in document["versions"]
     (result,) = document["results"]
-    assert result["ratios"] == {"fp8": 1 / 2, "bf16": 1 / 3, "cast x": 7 / 6, "cast grad": 9 / 8}
+    steps = {"fp8": 1 / 2, "mxfp8": 1 / 3, "bf16": 1 / 4}
+    assert result["ratios"] == steps | {"nvfp4": 7 / 8, "cast x": 10 / 9, "cast grad": 12 / 11}
     assert document["summary"]["geometric mean"] == pytest.approx(result["ratios"])
     assert all(0.03 < error < 0.045 for error in result["errors"]["fp8"].values())
+
+
+def test_casts_are_reported_as_a_share_of_a_copy(command, timed):
+    status, output, _ = command(*QUANT, "--rounds", "1", "--json", "a.json", "--plot", "a.svg")
+    assert status == 0
+    assert "nvfp4 128 groups" in output
+    assert "<svg" in Path("a.svg").read_text()
+    document = json.loads(Path("a.json").read_text())
+    assert (document["format"], document["version"]) == ("narrowgauge.bench.quant", 1)
+    shares = {result["name"]: result["share_of_copy"] for result in document["results"]}
+    assert shares["mxfp8 both"] == pytest.approx((2 + 2 * 33 / 32) / 4 / 5)
+    assert shares["nvfp4 rows"] == pytest.approx((2 + 9 / 16) / 4 / 9)
+
+
+def test_a_wrong_cast_is_not_timed(command, timed, monkeypatch):
+    calls, encode = itertools.count(), rounding.encode
+    monkeypatch.setattr(rounding, "encode", lambda *args: encode(*args) ^ (next(calls) == 2))
+    assert command(*QUANT)[::2] == (1, "error: mxfp8 rows gives a wrong result, so it is not timed\n")
+    assert not timed
+
+
+@pytest.mark.parametrize(("shape", "message"), [("64", "two whole numbers"), ("64,48", "multiples of 32")])
+def test_a_bad_shape_to_cast_is_refused(command, timed, shape, message):
+    status, _, error = command(*QUANT, "--shape", shape)
+    assert status == 1
+    assert message in error
 
 
 def test_rounds_alternate_and_give_medians(timed):

@@ -21,7 +21,7 @@ def test_parts_from_elsewhere_decode_block_by_block():
         ({"scale": torch.ones(130, 2).half()}, TypeError, "scale must be torch.float32; got torch.float16"),
         ({"scale": torch.ones(130, 2, device="meta")}, ValueError, "scale must be on cpu.*got meta"),
         ({"data": ONES.float()}, TypeError, "data must be torch.float8_e4m3fn; got torch.float32"),
-        ({"format": "fp8"}, ValueError, "'fp8_1x128', 'fp8_128x128'; got 'fp8'"),
+        ({"format": "fp8"}, ValueError, "'fp8_1x128', 'fp8_128x128', .*'nvfp4'; got 'fp8'"),
         ({"offs": [130]}, TypeError, "offs must be a tensor; got list"),
         ({"decode_scale": torch.ones(())}, ValueError, "no tensor-wide scale"),
     ],

@@ -98,8 +98,10 @@ def test_awkward_tile_counts_under_every_config(
 
 @pytest.mark.parametrize("inputs", [384, 200])
 def test_each_scale_block_along_k_keeps_its_own_scale(recipe, inputs, backend, device):
+    # NVFP4's block scales span only 2^18, so it gets a narrower spread.
+    loud = 30 if recipe == "nvfp4" else 1000
     problem = Problem.draw([70], inputs, 48, device)
-    scales = torch.tensor([1, 1000, 0.001], device=device).repeat_interleave(128)[:inputs]
+    scales = torch.tensor([1, loud, 1 / loud], device=device).repeat_interleave(128)[:inputs]
     # The weights undo the scales, so that every block matters equally to the output.
     problem.x.mul_(scales)
     problem.w.div_(scales[:, None])

@@ -90,6 +90,8 @@ def test_float32_output_is_not_rounded_on_the_way(recipe, backend, device):
     out = ng.grouped_mm(x, w, offs, recipe=recipe, out_dtype=torch.float32)
     if recipe == "fp8":
         x, w = ng.quantize(x, "fp8_1x128").dequantize(), ng.quantize(w, "fp8_128x128").dequantize()
+    elif recipe == "nvfp4":
+        x, w = ng.quantize(x, "nvfp4").dequantize(), ng.quantize(w, "nvfp4", dim=-2).dequantize()
     # Rounding to bfloat16 would cost 1.7e-3. Within a panel, FP8 tensor cores cost about 1e-4.
     assert_near(out, x.double() @ w[0].double(), 4e-4)
 

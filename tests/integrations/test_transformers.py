@@ -97,8 +97,14 @@ def test_every_layout_matches_eager_experts(layout, implementation, device):
 
 def test_the_names_select_different_recipes():
     inputs = make_inputs("cpu")
-    fp8, bf16 = (make_experts("default", name, "cpu")(*inputs) for name in TOLERANCES)
-    assert (fp8 - bf16).norm() / bf16.norm() > 0.02
+    names = ["narrowgauge_bf16", "narrowgauge", "narrowgauge_mxfp8", "narrowgauge_nvfp4"]
+    bf16, fp8, mxfp8, nvfp4 = (make_experts("default", name, "cpu")(*inputs) for name in names)
+    for first, second, least, most in (
+        (fp8, bf16, 0.02, 0.12),
+        (mxfp8, fp8, 0.02, 0.15),
+        (nvfp4, bf16, 0.12, 0.4),
+    ):
+        assert least < (first - second).norm() / second.norm() < most
 
 
 @pytest.mark.parametrize("device", DEVICES)

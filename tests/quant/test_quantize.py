@@ -10,7 +10,7 @@ import narrowgauge as ng
 from narrowgauge.core.formats import FP8_RULES
 from narrowgauge.core.groups import plan_blocks
 from narrowgauge.core.panels import empty_panels
-from narrowgauge.quant.cast import cast_fp8
+from narrowgauge.quant.blockwise.cast import cast_fp8
 from support.compare import assert_near, assert_same_bits
 from support.problems import ends_of, gaussian
 
@@ -226,7 +226,13 @@ X, OFFS = torch.ones(4, 128), torch.tensor([2, 4], dtype=torch.int32)
     [
         ([1.0], "fp8_1x128", {}, TypeError, "x must be a tensor; got list"),
         (X.double(), "fp8_1x128", {}, TypeError, "torch.float32; got torch.float64"),
-        (X, "fp8", {}, ValueError, "'fp8_1x128', 'fp8_128x128'; got 'fp8'"),
+        (
+            X,
+            "fp8",
+            {},
+            ValueError,
+            "'fp8_1x128', 'fp8_128x128', 'mxfp8', 'mxfp8_e5m2', 'mxfp4', 'nvfp4'; got 'fp8'",
+        ),
         (
             X,
             "fp8_1x128",

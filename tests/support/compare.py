@@ -19,6 +19,18 @@ def assert_same_bits(got, want):
         )
 
 
+def assert_same_cast(got, want):
+    """Two `Quantized` are the same in every field and every byte."""
+    assert (got.format, got.dim, got.swizzled) == (want.format, want.dim, want.swizzled)
+    for field in ("data", "scale", "offs", "decode_scale"):
+        parts = getattr(got, field), getattr(want, field)
+        if parts[0] is None or parts[1] is None:
+            assert parts[0] is parts[1], field
+        else:
+            assert parts[0].dtype == parts[1].dtype, field
+            assert_same_bits(*(part.view(torch.uint8) if part.itemsize == 1 else part for part in parts))
+
+
 def assert_near(got, want, tolerance):
     """The norm of the error is within `tolerance` of the norm. NaN never passes."""
     assert got.shape == want.shape

@@ -1,7 +1,8 @@
 """Repairs to Triton's interpreter, so that kernels need no branches of their own to run in it.
 
-As shipped it misrounds casts to e4m3, truncates casts to bfloat16, multiplies the raw bits of bfloat16
-matrices, and cannot use a run-time loop bound under numpy 2.4. torch does the conversions here instead.
+As shipped it misrounds casts to FP8, truncates casts to bfloat16, multiplies the raw bits of bfloat16
+matrices, gives a NaN product a sign where a GPU does not, and cannot use a run-time loop bound under
+numpy 2.4.
 """
 
 import functools
@@ -13,7 +14,11 @@ from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 # numpy has neither type, so the interpreter keeps their bits in unsigned integers.
-_NARROW = {"bf16": (torch.bfloat16, torch.uint16), "fp8e4nv": (torch.float8_e4m3fn, torch.uint8)}
+_NARROW = {
+    "bf16": (torch.bfloat16, torch.uint16),
+    "fp8e4nv": (torch.float8_e4m3fn, torch.uint8),
+    "fp8e5": (torch.float8_e5m2, torch.uint8),
+}
 
 
 def _widen(handle):
@@ -28,9 +33,11 @@ def _narrow(values, target):
         return values.astype(interpreter._get_np_dtype(target))
     dtype, bits = _NARROW[target.name]
     tensor = torch.from_numpy(np.array(values, dtype=np.float32))
-    if dtype == torch.float8_e4m3fn:
+    if dtype.itemsize == 1:
         # As cvt.rn.satfinite does: saturate, and give NaN no sign.
-        tensor = torch.where(tensor.isnan(), tensor.abs(), tensor.clamp(-448, 448))
+        tensor = torch.where(
+            tensor.isnan(), tensor.abs(), tensor.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max)
+        )
     return tensor.to(dtype).view(bits).numpy()
 
 
@@ -44,8 +51,14 @@ def _dot(self, a, b, total, *precision):
     )
 
 
+def _multiply(self, a, b):
+    product = a.data * b.data
+    return TensorHandle(np.where(np.isnan(product), np.abs(product), product), a.dtype.scalar)
+
+
 @functools.cache
 def repair():
+    InterpreterBuilder.create_fmul = _multiply
     InterpreterBuilder.cast_impl = InterpreterBuilder.create_fp_to_fp = _convert
     InterpreterBuilder.create_dot = _dot
 

@@ -55,12 +55,22 @@ def compiling_for(arch):
         if kernel not in kernels:
             kernels.append(kernel)
 
-    import narrowgauge.gemm.hopper  # noqa: F401  (loads every module that asks about the device)
-    from narrowgauge.core import backend
+    # These load every module that asks about the device.
+    import narrowgauge.gemm.hopper
+    import narrowgauge.quant.micro.hopper  # noqa: F401
+    from narrowgauge.core import backend, group_kernels, groups
+
+    launch_fill = group_kernels.fill_table
+
+    def fill_table(offs, blocks):
+        # The host's own operations index with the table, so it must be real.
+        launch_fill(offs, blocks)
+        groups.fill_table(offs, blocks)
 
     triton.runtime.driver.set_active(_AbsentGpu(arch))
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(JITFunction, "run", compile_only))
+        stack.enter_context(mock.patch.object(group_kernels, "fill_table", fill_table))
         for name, module in list(sys.modules.items()):
             for query, answer in (("capability", arch), ("multiprocessors", 132)):
                 if name.startswith("narrowgauge.") and hasattr(module, query):

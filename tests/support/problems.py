@@ -7,9 +7,11 @@ import torch
 
 import narrowgauge as ng
 
-RECIPES = ["bf16", "fp8"]
-# Against float64 on Gaussian data: e4m3 keeps 4 bits of each operand, and bfloat16 8 bits of the result.
-TOLERANCE = {"bf16": 0.003, "fp8": 0.045}
+# "mxfp8" differs from "fp8" only in its scale rule, and has tests of its own.
+RECIPES = ["bf16", "fp8", "nvfp4"]
+# Against float64 on Gaussian data: e4m3 keeps 4 bits of each operand, e2m1 2,
+# and bfloat16 8 bits of the result.
+TOLERANCE = {"bf16": 0.003, "fp8": 0.045, "mxfp8": 0.045, "nvfp4": 0.16}
 
 
 def gaussian(*shape, device, dtype=torch.bfloat16, seed=0):

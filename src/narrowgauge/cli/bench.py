@@ -11,6 +11,11 @@ from narrowgauge.core.errors import UserError
 
 app = typer.Typer(help="Check results, then time them beside the peers.", no_args_is_help=True)
 
+Rounds = Annotated[int, typer.Option(min=1, help="Alternating rounds, whose median is reported.")]
+Peers = Annotated[bool, typer.Option(help="Time DeepGEMM and torchao too, where installed.")]
+Json = Annotated[Path | None, typer.Option(metavar="FILE", help="Write every figure here.")]
+Plot = Annotated[Path | None, typer.Option(metavar="FILE", help="Draw the results here.")]
+
 
 @app.command()
 def gemm(
@@ -18,10 +23,10 @@ def gemm(
         list[str] | None,
         typer.Option(metavar="M,N,K,G", help="A shape to time; may be repeated.", show_default="24 shapes"),
     ] = None,
-    rounds: Annotated[int, typer.Option(min=1, help="Alternating rounds, whose median is reported.")] = 3,
-    peers: Annotated[bool, typer.Option(help="Time DeepGEMM and torchao too, where installed.")] = True,
-    json: Annotated[Path | None, typer.Option(metavar="FILE", help="Write every figure here.")] = None,
-    plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw the speed-ups here.")] = None,
+    rounds: Rounds = 3,
+    peers: Peers = True,
+    json: Json = None,
+    plot: Plot = None,
 ) -> None:
     """The grouped GEMM forward and backward, its kernels alone, and its cast."""
     # matplotlib is slow to import, which no other command should pay.
@@ -30,6 +35,20 @@ def gemm(
 
     shapes = [Shape.parse(text) for text in shape] if shape else SHAPES
     run(shapes, _gpu(), rounds=rounds, with_peers=peers, json=json, plot=plot)
+
+
+@app.command()
+def quant(
+    shape: Annotated[str, typer.Option(metavar="M,K", help="The bf16 matrix to cast.")] = "16384,7168",
+    rounds: Rounds = 3,
+    peers: Peers = True,
+    json: Json = None,
+    plot: Plot = None,
+) -> None:
+    """The casts to every format, beside a copy."""
+    from narrowgauge.bench.quant.run import parse_shape, run
+
+    run(parse_shape(shape), _gpu(), rounds=rounds, with_peers=peers, json=json, plot=plot)
 
 
 def _gpu() -> torch.device:

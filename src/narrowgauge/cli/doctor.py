@@ -6,7 +6,7 @@ import typer
 from narrowgauge.core.backend import capability, fastest_backend
 from narrowgauge.core.environment import device_name, versions
 from narrowgauge.core.errors import printable
-from narrowgauge.gemm import RECIPES, grouped_mm
+from narrowgauge.gemm import RECIPES, blackwell, grouped_mm
 
 
 def doctor() -> None:
@@ -34,6 +34,12 @@ def _paths(device: torch.device) -> list[tuple[str, str, str]]:
     if backend == "triton" and capability(device) < 89:
         reason += "; it has no FP8 tensor cores, so fp8 saves memory but not time"
     paths = [(name, backend, reason) for name in ("quantize", "grouped_mm, linear", "scaled_grouped_mm")]
+    if blackwell.is_available(device, backend):
+        paths.append(("MX and NVFP4 products", "torch", "its own grouped GEMM takes our casts; never tested"))
+    elif backend != "reference":
+        paths.append(
+            ("MX and NVFP4 products", backend, "in bf16, but for the mxfp8 recipe, which folds to FP8")
+        )
     if backend == "hopper":
         paths += [
             ("casts of rows not aligned to 16", "triton", "the Gluon cast copies 16 bytes at a time"),

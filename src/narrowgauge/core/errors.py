@@ -1,10 +1,21 @@
 """Errors, and the checks that word them the same way everywhere: what was needed, then what came."""
 
 from collections.abc import Collection
+from typing import Protocol
 
 import torch
 
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+
+
+class Shaped(Protocol):
+    """A tensor, quantized or not."""
+
+    @property
+    def shape(self) -> torch.Size: ...
+
+    @property
+    def device(self) -> torch.device: ...
 
 
 class UserError(Exception):
@@ -29,16 +40,16 @@ def check_tensor(name: str, value: object, dtypes: Collection[torch.dtype] = FLO
     check_dtype(name, value.dtype, dtypes)
 
 
-def check_shape(name: str, tensor: torch.Tensor, **sizes: int | None) -> None:
+def check_shape(name: str, tensor: Shaped, **sizes: int | None) -> None:
     """Require one dimension for each keyword, of that size unless it is None."""
-    if tensor.dim() != len(sizes) or any(
+    if len(tensor.shape) != len(sizes) or any(
         size is not None and size != actual for size, actual in zip(sizes.values(), tensor.shape, strict=True)
     ):
         needed = ", ".join(label if size is None else f"{label}={size}" for label, size in sizes.items())
         raise ValueError(f"{name} must have shape ({needed}); got {tuple(tensor.shape)}")
 
 
-def check_device(name: str, tensor: torch.Tensor, device: torch.device) -> None:
+def check_device(name: str, tensor: Shaped, device: torch.device) -> None:
     if tensor.device != device:
         raise ValueError(f"{name} must be on {device}, with the first operand; got {tensor.device}")
 

@@ -11,23 +11,29 @@ from narrowgauge.core.errors import UserError
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def atomically(path: Path) -> Iterator[Path]:
     """Yield a path to write to, then move it onto `path`. A crash leaves the old file or the new one."""
     # A folder, so that the next save also clears whatever temporary files a killed writer left.
     scratch = path.with_name(f".{path.name}.partial")
     partial = scratch / path.name
-    with explaining_failure(path):
-        scratch.mkdir(exist_ok=True)
-        try:
-            yield partial
-            # safetensors ignores the umask; the folder has followed it.
-            with contextlib.suppress(PermissionError):
-                partial.chmod(scratch.stat().st_mode & 0o666)
-            _flush_to_disk(partial)
-            partial.replace(path)
-            _flush_to_disk(path.parent)
-        finally:
-            shutil.rmtree(scratch, ignore_errors=True)
+    scratch.mkdir(exist_ok=True)
+    try:
+        yield partial
+        # safetensors ignores the umask; the folder has followed it.
+        with contextlib.suppress(PermissionError):
+            partial.chmod(scratch.stat().st_mode & 0o666)
+        _flush_to_disk(partial)
+        partial.replace(path)
+        _flush_to_disk(path.parent)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """`atomically`, for commands."""
+    with explaining_failure(path), atomically(path) as partial:
+        yield partial
 
 
 def check_writable(path: Path) -> None:

@@ -34,6 +34,26 @@ def _larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return tl.maximum(a, b)
 
 
+@triton.jit
+def clamped_bounds(
+    offs: tl.tensor,
+    stride: tl.tensor,
+    index: tl.tensor,
+    group_count: tl.tensor,
+    least: tl.tensor,
+    rows: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The starts and ends of a run of groups. Group `group_count` is the tail, and later ones are empty."""
+    offset = offs + index.to(tl.int64) * stride
+    ends = tl.load(offset, index < group_count, other=rows)
+    starts = tl.load(offset - stride, (index > 0) & (index <= group_count), other=rows)
+    starts = tl.where(index == 0, 0, starts)
+    return (
+        tl.minimum(tl.maximum(tl.associative_scan(starts, 0, _larger), least), rows),
+        tl.minimum(tl.maximum(tl.associative_scan(ends, 0, _larger), least), rows),
+    )
+
+
 @triton.jit(do_not_specialize=["offs", "stride", "rows", "group_count", "lines"])
 def plan_row_blocks(
     offs: tl.tensor,
@@ -52,12 +72,7 @@ def plan_row_blocks(
     blocks_seen = 0
     for chunk in range(0, group_count + 1, _CHUNK):
         index = chunk + tl.arange(0, _CHUNK)
-        offset = offs + index.to(tl.int64) * stride
-        ends = tl.load(offset, index < group_count, other=rows)
-        starts = tl.load(offset - stride, (index > 0) & (index <= group_count), other=rows)
-        starts = tl.where(index == 0, 0, starts)
-        ends = tl.minimum(tl.maximum(tl.associative_scan(ends, 0, _larger), rows_seen), rows)
-        starts = tl.minimum(tl.maximum(tl.associative_scan(starts, 0, _larger), rows_seen), rows)
+        starts, ends = clamped_bounds(offs, stride, index, group_count, rows_seen, rows)
         counts = (ends - starts + BLOCK - 1) // BLOCK
         block_ends = blocks_seen + tl.cumsum(counts, 0)
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from narrowgauge.core.errors import check_device, check_shape, check_tensor
+from narrowgauge.core.errors import Shaped, check_device, check_shape, check_tensor
 from narrowgauge.core.formats import BLOCK
 
 # Row numbers are int32, and TMA's ragged addressing spends one more bit.
@@ -39,20 +39,23 @@ class RowBlocks(NamedTuple):
 
     def row_slices(self) -> list[slice]:
         """Each group's rows, without the tail. This waits for the device, so only references call it."""
-        bounds = self.table[self.table[: self.groups + 1, FIRST_BLOCK], START_ROW].tolist()
-        return list(itertools.starmap(slice, itertools.pairwise(bounds)))
+        return list(itertools.starmap(slice, itertools.pairwise([0, *self.ends().tolist()])))
 
     def block_slices(self) -> list[slice]:
         """Each group's blocks, without the tail. This waits for the device too."""
         bounds = self.table[: self.groups + 1, FIRST_BLOCK].tolist()
         return list(itertools.starmap(slice, itertools.pairwise(bounds)))
 
+    def ends(self) -> torch.Tensor:
+        """The offsets, once clamped."""
+        return self.table[self.table[1 : self.groups + 1, FIRST_BLOCK], START_ROW]
+
     def padded_ends(self) -> torch.Tensor:
         """Where each group would end if every block were full."""
         return self.table[1 : self.groups + 1, FIRST_BLOCK] * BLOCK
 
 
-def check_offs(offs: torch.Tensor, rows: torch.Tensor, groups: int | None) -> None:
+def check_offs(offs: torch.Tensor, rows: Shaped, groups: int | None) -> None:
     """Check all that can be known of group ends without reading them."""
     check_tensor("offs", offs, [torch.int32])
     check_shape("offs", offs, G=groups)
@@ -72,8 +75,7 @@ def empty_blocks(offs: torch.Tensor, rows: int) -> RowBlocks:
 
 def plan_blocks(offs: torch.Tensor, rows: int, backend: str) -> RowBlocks:
     """Cut groups into blocks. Bad offsets raise on the CPU; a GPU clamps each to [the one before, rows]."""
-    if offs.is_cpu:
-        _check_ends(offs.tolist(), rows)
+    check_ends(offs, rows)
     blocks = empty_blocks(offs, rows)
     if backend == "reference":
         fill_table(offs, blocks)
@@ -86,9 +88,8 @@ def plan_blocks(offs: torch.Tensor, rows: int, backend: str) -> RowBlocks:
 
 def fill_table(offs: torch.Tensor, blocks: RowBlocks) -> None:
     table, rows, groups = blocks
-    ends = offs.long().clamp(0, rows).cummax(0).values
-    bounds = torch.cat([ends.new_zeros(1), ends, ends.new_full((1,), rows)])
-    first_block = torch.cat([ends.new_zeros(1), ((bounds.diff() + BLOCK - 1) // BLOCK).cumsum(0)])
+    bounds = group_bounds(offs, rows)
+    first_block = pad_bounds(bounds, BLOCK) // BLOCK
     line = torch.arange(table.shape[0], device=table.device)
     group = torch.searchsorted(first_block[1:-1], line, right=True)
     table[:, START_ROW] = (bounds[group] + (line - first_block[group]) * BLOCK).clamp(max=rows)
@@ -96,8 +97,29 @@ def fill_table(offs: torch.Tensor, blocks: RowBlocks) -> None:
     table[:, FIRST_BLOCK] = first_block[line.clamp(max=groups + 1)]
 
 
-def _check_ends(ends: list[int], rows: int) -> None:
-    for index, (start, end) in enumerate(itertools.pairwise([0, *ends])):
+def group_bounds(offs: torch.Tensor, length: int) -> torch.Tensor:
+    """0, the clamped ends, and `length`, which ends the tail."""
+    ends = offs.long().clamp(0, length).cummax(0).values
+    return torch.cat([ends.new_zeros(1), ends, ends.new_full((1,), length)])
+
+
+def pad_bounds(bounds: torch.Tensor, multiple: int) -> torch.Tensor:
+    """The bounds if every group were padded to a multiple."""
+    return torch.cat([bounds[:1], ((bounds.diff() + multiple - 1) // multiple).cumsum(0) * multiple])
+
+
+def group_of_each(bounds: torch.Tensor, length: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """For each index below `length`, its group and its place in that group."""
+    index = torch.arange(length, device=bounds.device)
+    group = torch.searchsorted(bounds[1:-1], index, right=True)
+    return group, index - bounds[group]
+
+
+def check_ends(offs: torch.Tensor, rows: int) -> None:
+    """Only on the CPU, where reading them waits for nothing."""
+    if not offs.is_cpu:
+        return
+    for index, (start, end) in enumerate(itertools.pairwise([0, *offs.tolist()])):
         if end < start:
             raise ValueError(
                 f"offs must hold group ends that never fall; got offs[{index}] = {end} after {start}"

@@ -1,9 +1,11 @@
 """The quantized tensor that users hold."""
 
-from dataclasses import dataclass
+import dataclasses
+import os
 
 import torch
 
+from narrowgauge.core import micro, micro_values
 from narrowgauge.core.errors import (
     FLOAT_DTYPES,
     check_choice,
@@ -12,21 +14,21 @@ from narrowgauge.core.errors import (
     check_shape,
     check_tensor,
 )
-from narrowgauge.core.formats import E4M3, FORMATS, ceil_div, round_up
+from narrowgauge.core.formats import FORMATS, ceil_div, round_up
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Quantized:
     """Narrow elements and the scales that decode them. `ng.quantize` makes one; so can you, from parts.
 
     Attributes:
-        data: The elements, in the shape of the tensor that was cast.
+        data: The elements, in the shape of the tensor that was cast. FP4 halves the cast dimension.
         scale: Decode scales, one for each block. With `dim=-2` they are the scales of the transpose.
         format: The format's name.
         dim: -1 or -2, the dimension that the blocks run along.
         swizzled: Whether `scale` is laid out for torch's scaled matmuls.
-        offs: The ends of the groups of rows in `data`, if it was cast with groups.
-        decode_scale: A second, tensor-wide scale. The FP8 formats have none.
+        offs: The ends of the groups of rows, in elements, if it was cast with groups.
+        decode_scale: NVFP4's second, float32 scale: one for each matrix of a stack, or for each group.
     """
 
     data: torch.Tensor
@@ -39,34 +41,75 @@ class Quantized:
 
     def __post_init__(self) -> None:
         check_choice("format", self.format, FORMATS)
-        check_tensor("data", self.data, [E4M3])
-        check_tensor("scale", self.scale, [torch.float32])
+        spec = FORMATS[self.format]
+        check_tensor("data", self.data, [spec.element.dtype])
+        check_tensor("scale", self.scale, [spec.scale])
         check_device("scale", self.scale, self.data.device)
         check_cast_dim(self.data, self.format, self.dim)
+        check_whole_blocks(self.shape, self.format, self.dim)
         if self.offs is not None:
             check_shape("data, when offs is given,", self.data, M=None, K=None)
             check_tensor("offs", self.offs, [torch.int32])
             check_shape("offs", self.offs, G=None)
             check_device("offs", self.offs, self.data.device)
-        if self.decode_scale is not None:
-            raise ValueError(f"{self.format} has no tensor-wide scale, so decode_scale must be None")
-        needed = _scale_shape(oriented_data(self).shape, self.format, self.swizzled)
-        if self.scale.shape != needed:
+        _check_decode_scale(self)
+        if self.scale.shape != (needed := _scale_shape(self)):
             raise ValueError(
                 f"scale must have shape {needed} for {self.format} data of shape {tuple(self.data.shape)} "
                 f"cast along dim {self.dim}; got {tuple(self.scale.shape)}"
             )
 
+    @property
+    def shape(self) -> torch.Size:
+        """The shape in elements, which `dequantize` returns."""
+        sizes = list(self.data.shape)
+        sizes[self.dim] *= FORMATS[self.format].element.per_byte
+        return torch.Size(sizes)
+
+    @property
+    def device(self) -> torch.device:
+        return self.data.device
+
+    @property
+    def mT(self) -> "Quantized":
+        """The last two dimensions swapped, without a copy."""
+        if self.offs is not None or self.data.dim() < 2:
+            raise ValueError(
+                "mT needs 2 or more dimensions and no groups; "
+                f"got shape {tuple(self.shape)}{'' if self.offs is None else ' with offs'}"
+            )
+        return dataclasses.replace(self, data=self.data.mT, dim=-3 - self.dim)
+
     def dequantize(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
-        """Each element times its scale, computed in float32, in the shape of `data`."""
+        """Each element times its scales, computed in float32."""
         check_dtype("dtype", dtype, (*FLOAT_DTYPES, torch.float64))
-        height, length, _ = FORMATS[self.format]
-        data = oriented_data(self)
-        scale = plain_scale(self)
-        if height > 1:
-            scale = scale.repeat_interleave(height, -2)[..., : data.shape[-2], :]
-        values = (data.float() * scale.repeat_interleave(length, -1)[..., : data.shape[-1]]).to(dtype)
-        return values if self.dim == -1 else values.mT
+        spec = FORMATS[self.format]
+        if spec.is_micro:
+            values = micro_values.dequantize(as_micro_cast(self), self.dim, self.offs)
+        else:
+            data, scale = oriented_data(self), plain_scale(self)
+            if spec.height > 1:
+                scale = scale.repeat_interleave(spec.height, -2)[..., : data.shape[-2], :]
+            values = data.float() * scale.repeat_interleave(spec.length, -1)[..., : data.shape[-1]]
+        return (values if self.dim == -1 else values.mT).to(dtype)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a safetensors file. It replaces any file at `path`, atomically."""
+        from narrowgauge.core import quantized_files
+
+        quantized_files.save(self, path)
+
+    @staticmethod
+    def load(
+        path: str | os.PathLike[str], name: str | None = None, *, device: torch.device | str = "cpu"
+    ) -> "Quantized":
+        """Read what `save` wrote, or the FP8 weight `name` and its `name_scale_inv` from a checkpoint.
+
+        A checkpoint is a safetensors file, or a model's folder with or without shards.
+        """
+        from narrowgauge.core import quantized_files
+
+        return quantized_files.load(path, name, torch.device(device))
 
 
 def check_cast_dim(x: torch.Tensor, format: str, dim: int) -> None:
@@ -79,21 +122,35 @@ def check_cast_dim(x: torch.Tensor, format: str, dim: int) -> None:
         )
 
 
+def check_whole_blocks(shape: torch.Size, format: str, dim: int) -> None:
+    spec = FORMATS[format]
+    if spec.is_micro and shape[dim] % spec.length:
+        raise ValueError(
+            f"{format} needs a multiple of {spec.length} elements along dim {dim}; got shape {tuple(shape)}"
+        )
+
+
 def oriented_data(q: Quantized) -> torch.Tensor:
     """The elements, with the cast dimension last."""
     return q.data if q.dim == -1 else q.data.mT
 
 
+def as_micro_cast(q: Quantized) -> micro.MicroCast:
+    data, scale = oriented_data(q).view(torch.uint8), q.scale.view(torch.uint8)
+    decode_scale = None if q.decode_scale is None else q.decode_scale.detach().contiguous()
+    return micro.MicroCast(data.contiguous(), scale.contiguous(), decode_scale, q.format, q.swizzled)
+
+
 def plain_scale(q: Quantized) -> torch.Tensor:
-    """The scales, indexed like `oriented_data` whether or not they are swizzled."""
-    height, length, _ = FORMATS[q.format]
-    if q.swizzled and height > 1:
-        return q.scale.mT[..., : ceil_div(oriented_data(q).shape[-1], length)]
+    """A blockwise format's scales, indexed like `oriented_data` whether or not they are swizzled."""
+    spec = FORMATS[q.format]
+    if q.swizzled and spec.height > 1:
+        return q.scale.mT[..., : ceil_div(q.data.shape[q.dim], spec.length)]
     return q.scale
 
 
 def swizzle_scale(scale: torch.Tensor, format: str) -> torch.Tensor:
-    """Plain scales, rearranged into what torch's `scaled_mm` takes on Hopper."""
+    """A blockwise format's plain scales, rearranged into what torch's `scaled_mm` takes on Hopper."""
     if FORMATS[format].height > 1:
         return torch.nn.functional.pad(scale, (0, -scale.shape[-1] % 4)).mT
     if scale.dim() < 2:
@@ -101,10 +158,27 @@ def swizzle_scale(scale: torch.Tensor, format: str) -> torch.Tensor:
     return scale.mT.clone(memory_format=torch.contiguous_format).mT
 
 
-def _scale_shape(oriented_shape: torch.Size, format: str, swizzled: bool) -> tuple[int, ...]:
-    height, length, _ = FORMATS[format]
-    along = ceil_div(oriented_shape[-1], length)
-    if height == 1:
-        return (*oriented_shape[:-1], along)
-    across = ceil_div(oriented_shape[-2], height)
-    return (*oriented_shape[:-2], *((round_up(along, 4), across) if swizzled else (across, along)))
+def _check_decode_scale(q: Quantized) -> None:
+    if q.decode_scale is None:
+        return
+    if not FORMATS[q.format].has_tensor_scale:
+        raise ValueError(f"{q.format} has no tensor-wide scale, so decode_scale must be None")
+    check_tensor("decode_scale", q.decode_scale, [torch.float32])
+    check_device("decode_scale", q.decode_scale, q.data.device)
+    if q.decode_scale.shape != (needed := micro.decode_scale_shape(q.shape, _group_count(q))):
+        raise ValueError(f"decode_scale must have shape {needed}; got {tuple(q.decode_scale.shape)}")
+
+
+def _group_count(q: Quantized) -> int | None:
+    return None if q.offs is None else q.offs.shape[0]
+
+
+def _scale_shape(q: Quantized) -> tuple[int, ...]:
+    spec, lines = FORMATS[q.format], oriented_data(q).shape[:-1]
+    along = ceil_div(q.shape[q.dim], spec.length)
+    if spec.is_micro:
+        return micro.scale_shape((*lines, along), q.dim, _group_count(q), q.swizzled)
+    if spec.height == 1:
+        return (*lines, along)
+    across = ceil_div(lines[-1], spec.height)
+    return (*lines[:-1], *((round_up(along, 4), across) if q.swizzled else (across, along)))

@@ -8,10 +8,10 @@ from narrowgauge.core.backend import choose_backend
 from narrowgauge.core.errors import check_choice, check_device, check_dtype, check_shape, check_tensor
 from narrowgauge.core.formats import FORMATS
 from narrowgauge.core.groups import MAX_ROWS, check_offs
-from narrowgauge.core.quantized import Quantized, plain_scale
-from narrowgauge.gemm import autograd, recipes, scaled
+from narrowgauge.core.quantized import Quantized
+from narrowgauge.gemm import autograd, blackwell, recipes, scaled
 
-RECIPES = tuple(recipes.RECIPES)
+RECIPES = recipes.NAMES
 
 
 def grouped_mm(
@@ -22,6 +22,7 @@ def grouped_mm(
     recipe: str = "fp8",
     bias: torch.Tensor | None = None,
     out_dtype: torch.dtype | None = None,
+    exact: bool = False,
 ) -> torch.Tensor:
     """Multiply each group of rows by its own matrix: `out[rows of g] = x[rows of g] @ w[g] + bias[g]`.
 
@@ -32,9 +33,12 @@ def grouped_mm(
         x: (M, K), bfloat16, float16 or float32, with any strides.
         w: (G, K, N), in x's dtype unless autocast is on. Pass `weight.mT` for a (G, N, K) parameter.
         offs: (G,) int32 group ends on x's device. Groups may have any size, zero included.
-        recipe: "fp8" or "bf16": the format of the operands in all three products.
+        recipe: "fp8", "mxfp8" or "bf16": the format of the operands in all three products. "nvfp4" rounds
+            x and w, and passes gradients straight through.
         bias: (G, N), added in float32.
         out_dtype: Defaults to x's dtype, or to autocast's.
+        exact: Multiply MXFP8's own values, in bfloat16, rather than fold its scales for FP8 tensor cores.
+            No other recipe folds.
     """
     check_choice("recipe", recipe, RECIPES)
     check_tensor("x", x)
@@ -51,11 +55,19 @@ def grouped_mm(
         check_dtype("w, like x outside autocast,", w.dtype, [dtype])
     out_dtype = dtype if out_dtype is None else out_dtype
     check_dtype("out_dtype", out_dtype)
-    return autograd.grouped_mm(x, w, bias, offs, recipe, dtype, out_dtype, choose_backend(x.device))
+    backend = choose_backend(x.device)
+    if recipe == "mxfp8" and (exact or blackwell.is_available(x.device, backend)):
+        recipe = recipes.UNFOLDED_MXFP8
+    return autograd.grouped_mm(x, w, bias, offs, recipe, dtype, out_dtype, backend)
 
 
 def linear(
-    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None, *, recipe: str = "fp8"
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    *,
+    recipe: str = "fp8",
+    exact: bool = False,
 ) -> torch.Tensor:
     """`torch.nn.functional.linear` in a recipe: (..., K) by (N, K), plus (N,), gives (..., N)."""
     check_tensor("x", x)
@@ -74,7 +86,7 @@ def linear(
     rows = math.prod(x.shape[:-1])
     # Capped so that too many rows get grouped_mm's error, not an overflow here.
     offs = x.new_full((1,), torch.sym_min(rows, MAX_ROWS), dtype=torch.int32)
-    out = grouped_mm(x.reshape(rows, inputs), weight.mT[None], offs, recipe=recipe, bias=bias)
+    out = grouped_mm(x.reshape(rows, inputs), weight.mT[None], offs, recipe=recipe, bias=bias, exact=exact)
     return out.view(*x.shape[:-1], outputs)
 
 
@@ -82,6 +94,8 @@ def scaled_grouped_mm(
     qx: Quantized, qw: Quantized, offs: torch.Tensor, *, out_dtype: torch.dtype = torch.bfloat16
 ) -> torch.Tensor:
     """`grouped_mm` on operands that are already cast along K. Not differentiable.
+
+    The two FP8 formats mix with each other, and so do the MX formats and NVFP4, which are never folded.
 
     Args:
         qx: (M, K), cast with `dim=-1`.
@@ -98,19 +112,14 @@ def scaled_grouped_mm(
             raise ValueError(f"{name} must be cast along K, with dim={dim}; got dim={operand.dim}")
         if operand.dim == -2 and operand.offs is not None:
             raise ValueError(f"{name} was padded by a cast with offs and dim=-2; cast it along K instead")
-    _check_operands(qx.data, qw.data, offs, names=("qx", "qw"))
+    if FORMATS[qx.format].is_micro != FORMATS[qw.format].is_micro:
+        raise ValueError(
+            "qx and qw must both be blockwise FP8, or both MX or NVFP4, for their blocks to line up; "
+            f"got {qx.format} and {qw.format}"
+        )
+    _check_operands(qx, qw, offs, names=("qx", "qw"))
     check_dtype("out_dtype", out_dtype)
-    return scaled.grouped_mm(
-        qx.data.view(torch.uint8),
-        (plain_scale(qx) if qx.dim == -1 else plain_scale(qx).mT).detach(),
-        FORMATS[qx.format].height,
-        qw.data.view(torch.uint8).mT,
-        (plain_scale(qw) if qw.dim == -2 else plain_scale(qw).mT).detach(),
-        FORMATS[qw.format].height,
-        offs,
-        out_dtype,
-        choose_backend(offs.device),
-    )
+    return scaled.grouped_mm(qx, qw, offs, out_dtype, choose_backend(offs.device))
 
 
 def warm_up(
@@ -119,6 +128,7 @@ def warm_up(
     recipe: str = "fp8",
     bias: torch.Tensor | None = None,
     out_dtype: torch.dtype | None = None,
+    exact: bool = False,
 ) -> None:
     """Compile what `grouped_mm` needs for these arguments, forward and backward, at any token count.
 
@@ -135,7 +145,7 @@ def warm_up(
     # Under autocast, activations arrive in either dtype.
     for dtype in (w.dtype,) if autocast is None else (autocast, torch.float32):
         x = w.new_zeros((2, w.shape[1]), dtype=dtype, requires_grad=True)
-        out = grouped_mm(x, w, offs, recipe=recipe, bias=bias, out_dtype=out_dtype)
+        out = grouped_mm(x, w, offs, recipe=recipe, bias=bias, out_dtype=out_dtype, exact=exact)
         if out.requires_grad:
             out.backward(torch.zeros_like(out))
 
@@ -146,7 +156,10 @@ def _autocast_dtype(device: torch.device) -> torch.dtype | None:
 
 
 def _check_operands(
-    x: torch.Tensor, w: torch.Tensor, offs: torch.Tensor, names: tuple[str, str] = ("x", "w")
+    x: torch.Tensor | Quantized,
+    w: torch.Tensor | Quantized,
+    offs: torch.Tensor,
+    names: tuple[str, str] = ("x", "w"),
 ) -> None:
     check_shape(names[0], x, M=None, K=None)
     check_shape(names[1], w, G=None, K=x.shape[1], N=None)

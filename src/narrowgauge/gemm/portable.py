@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from narrowgauge.core import e4m3
+from narrowgauge.core import elements
 from narrowgauge.core.backend import capability
 from narrowgauge.core.formats import ceil_div
 from narrowgauge.core.group_kernels import BLOCK
@@ -13,6 +13,7 @@ from narrowgauge.core.launch import Launch, launch
 from narrowgauge.core.panels import Panels
 from narrowgauge.gemm import tiles
 from narrowgauge.gemm.group_sums import sum_groups
+from narrowgauge.gemm.products import NO_FACTORS, Factors
 from narrowgauge.gemm.schedule import Problem, count_tiles, locate, summed_range
 
 __all__ = ["bf16_mm", "bf16_weight_grad", "fp8_mm", "fp8_weight_grad", "sum_groups"]
@@ -38,6 +39,8 @@ def portable_gemm(
     b_scale_group: tl.int64,
     b_scale_step: tl.int64,
     b_scale_row: tl.int64,
+    row_factors: tl.tensor,
+    group_factors: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
     out_group: tl.int64,
@@ -76,8 +79,8 @@ def portable_gemm(
         a_scale += start * a_scale_step + row * a_scale_row
         b_scale += group * b_scale_group + start * b_scale_step
         for _ in range(length):
-            left = e4m3.dot_operand(tl.load(a + a_tile, in_rows[:, None], other=0.0))
-            right = e4m3.dot_operand(tl.load(b + b_tile, in_columns[None, :], other=0.0))
+            left = elements.dot_operand(tl.load(a + a_tile, in_rows[:, None], other=0.0))
+            right = elements.dot_operand(tl.load(b + b_tile, in_columns[None, :], other=0.0))
             scale = tl.load(a_scale, in_rows, other=0.0)[:, None]
             if B_HEIGHT == 1:
                 scale = scale * tl.load(b_scale + column * b_scale_row, in_columns, other=0.0)[None, :]
@@ -94,6 +97,10 @@ def portable_gemm(
             total = tl.dot(left, right, total)
             a, b = a + a_step, b + b_step
 
+    if row_factors is not None:
+        total *= tl.load(row_factors + row, in_rows & (group < groups), other=0.0)[:, None]
+    if group_factors is not None:
+        total *= tl.load(group_factors + group, group < groups, other=0.0)
     if bias is not None:
         total += tl.load(bias + group * columns + column, in_columns & (group < groups), other=0.0)[None, :]
     out += group * out_group + row[:, None] * out_row + column[None, :] * out_column
@@ -109,29 +116,38 @@ def fp8_weight_grad(a: Panels, b: Panels, blocks: RowBlocks, out: torch.Tensor) 
 
 
 def bf16_mm(
-    x: torch.Tensor, w: torch.Tensor, blocks: RowBlocks, bias: torch.Tensor | None, out: torch.Tensor
+    x: torch.Tensor,
+    w: torch.Tensor,
+    blocks: RowBlocks,
+    bias: torch.Tensor | None,
+    out: torch.Tensor,
+    factors: Factors = NO_FACTORS,
 ) -> None:
-    _launch(_bf16_operands(x, w.mT, w.stride(0)), x.shape[1], blocks, bias, out)
+    _launch(_bf16_operands(x, w.mT, w.stride(0), factors), x.shape[1], blocks, bias, out)
 
 
-def bf16_weight_grad(a: torch.Tensor, b: torch.Tensor, blocks: RowBlocks, out: torch.Tensor) -> None:
-    _launch(_bf16_operands(a.T, b.T, 0), 0, blocks, None, out)
+def bf16_weight_grad(
+    a: torch.Tensor, b: torch.Tensor, blocks: RowBlocks, out: torch.Tensor, factors: Factors = NO_FACTORS
+) -> None:
+    _launch(_bf16_operands(a.T, b.T, 0, factors), 0, blocks, None, out)
 
 
 def _fp8_operands(a: Panels, b: Panels, stacked: bool) -> tuple[object, ...]:
     return (
-        *(e4m3.for_reading(a.data), a.data.stride(0), *a.data.stride()[2:]),
-        *(e4m3.for_reading(b.data), b.data.stride(1) * stacked, b.data.stride(0), *b.data.stride()[2:]),
+        *(elements.for_reading(a.data), a.data.stride(0), *a.data.stride()[2:]),
+        *(elements.for_reading(b.data), b.data.stride(1) * stacked, b.data.stride(0), *b.data.stride()[2:]),
         *(a.scale, a.scale.stride(0), a.scale.stride(2)),
         *(b.scale, b.scale.stride(1) * stacked, b.scale.stride(0), b.scale.stride(2)),
+        *NO_FACTORS,
     )
 
 
-def _bf16_operands(a: torch.Tensor, b: torch.Tensor, b_group: int) -> tuple[object, ...]:
+def _bf16_operands(a: torch.Tensor, b: torch.Tensor, b_group: int, factors: Factors) -> tuple[object, ...]:
     return (
         *(a, a.stride(1) * _BF16_STEP.value, *a.stride()),
         *(b, b_group, b.stride(-1) * _BF16_STEP.value, *b.stride()[-2:]),
         *(None, 0, 0, None, 0, 0, 0),
+        *factors,
     )
 
 

@@ -1,12 +1,22 @@
 """The products that recipes are made of, and the back end that supplies them."""
 
-from typing import Protocol, cast
+from typing import NamedTuple, Protocol, cast
 
 import torch
 
 from narrowgauge.core.backend import implementation
 from narrowgauge.core.groups import RowBlocks
 from narrowgauge.core.panels import Panels
+
+
+class Factors(NamedTuple):
+    """Dense float32 multipliers for the finished sums, before any bias: for each row, and for each group."""
+
+    rows: torch.Tensor | None = None
+    groups: torch.Tensor | None = None
+
+
+NO_FACTORS = Factors()
 
 
 class Products(Protocol):
@@ -27,13 +37,19 @@ class Products(Protocol):
         blocks: RowBlocks,
         bias: torch.Tensor | None,
         out: torch.Tensor,
+        factors: Factors = NO_FACTORS,
     ) -> None:
         """`out[rows of g] = x[rows of g] @ w[g] + bias[g]`, and zeros in the tail."""
 
     def bf16_weight_grad(
-        self, a: torch.Tensor, b: torch.Tensor, blocks: RowBlocks, out: torch.Tensor
+        self,
+        a: torch.Tensor,
+        b: torch.Tensor,
+        blocks: RowBlocks,
+        out: torch.Tensor,
+        factors: Factors = NO_FACTORS,
     ) -> None:
-        """`out[g] = a[rows of g].T @ b[rows of g]`."""
+        """`out[g] = a[rows of g].T @ b[rows of g]`. It takes no factors for rows."""
 
     def sum_groups(self, x: torch.Tensor, blocks: RowBlocks, out: torch.Tensor) -> None:
         """`out[g] = x[rows of g].sum(0)`."""

@@ -4,6 +4,7 @@ import torch
 
 from narrowgauge.core.groups import RowBlocks
 from narrowgauge.core.panels import Panels
+from narrowgauge.gemm.products import NO_FACTORS, Factors
 
 
 def fp8_mm(a: Panels, b: Panels, blocks: RowBlocks, bias: torch.Tensor | None, out: torch.Tensor) -> None:
@@ -17,17 +18,29 @@ def fp8_weight_grad(a: Panels, b: Panels, blocks: RowBlocks, out: torch.Tensor) 
 
 
 def bf16_mm(
-    x: torch.Tensor, w: torch.Tensor, blocks: RowBlocks, bias: torch.Tensor | None, out: torch.Tensor
+    x: torch.Tensor,
+    w: torch.Tensor,
+    blocks: RowBlocks,
+    bias: torch.Tensor | None,
+    out: torch.Tensor,
+    factors: Factors = NO_FACTORS,
 ) -> None:
     out.zero_()
     for group, rows in enumerate(blocks.row_slices()):
         product = _matmul(x[rows], w[group])
+        if factors.rows is not None:
+            product *= factors.rows[rows, None]
+        if factors.groups is not None:
+            product *= factors.groups[group]
         out[rows] = product if bias is None else product + bias[group]
 
 
-def bf16_weight_grad(a: torch.Tensor, b: torch.Tensor, blocks: RowBlocks, out: torch.Tensor) -> None:
+def bf16_weight_grad(
+    a: torch.Tensor, b: torch.Tensor, blocks: RowBlocks, out: torch.Tensor, factors: Factors = NO_FACTORS
+) -> None:
     for group, rows in enumerate(blocks.row_slices()):
-        out[group] = _matmul(a[rows].T, b[rows])
+        product = _matmul(a[rows].T, b[rows])
+        out[group] = product if factors.groups is None else product * factors.groups[group]
 
 
 def sum_groups(x: torch.Tensor, blocks: RowBlocks, out: torch.Tensor) -> None:

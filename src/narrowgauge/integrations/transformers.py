@@ -2,7 +2,7 @@
 
 import narrowgauge.integrations.transformers
 
-model.set_experts_implementation("narrowgauge")  # or "narrowgauge_bf16"
+model.set_experts_implementation("narrowgauge")  # FP8; "narrowgauge_mxfp8" and so on for the others
 """
 
 import functools

@@ -2,18 +2,18 @@
 
 import contextlib
 import json
-import zlib
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
 from narrowgauge.core.errors import UserError
 from narrowgauge.core.files import replacing
+from narrowgauge.core.tensor_files import checksum, open_tensors
 from narrowgauge.train.metrics import Metrics
 
 VERSION = "1"
@@ -26,7 +26,7 @@ def save_checkpoint(path: Path, metrics: Metrics, state: dict[str, Tensor]) -> N
     tensors = {name: tensor.cpu().contiguous() for name, tensor in state.items()}
     tensors[_METRICS] = torch.frombuffer(bytearray(metrics.to_json()), dtype=torch.uint8)
     with ThreadPoolExecutor() as pool:
-        checksums = dict(zip(tensors, pool.map(_checksum, tensors.values()), strict=True))
+        checksums = dict(zip(tensors, pool.map(checksum, tensors.values()), strict=True))
     with replacing(path) as partial:
         try:
             save_file(tensors, partial, {_VERSION_KEY: VERSION, "crc32": json.dumps(checksums)})
@@ -52,8 +52,7 @@ def load_state(path: Path) -> Iterator[tuple[str, Tensor]]:
 def _opened(path: Path) -> Iterator[tuple[list[str], Callable[[str], Tensor]]]:
     """Yield the tensors' names, and a function that reads and verifies one."""
     try:
-        # Opened here first, because safetensors reports every failure to open as a missing file.
-        with path.open("rb") as opened, safe_open(_utf8_name(path, opened.fileno()), framework="pt") as file:
+        with open_tensors(path) as file:
             header = file.metadata() or {}
             version = header[_VERSION_KEY]
             if version != VERSION:
@@ -64,7 +63,7 @@ def _opened(path: Path) -> Iterator[tuple[list[str], Callable[[str], Tensor]]]:
 
             def read(name: str) -> Tensor:
                 tensor = file.get_tensor(name)
-                if _checksum(tensor) != checksums[name]:
+                if checksum(tensor) != checksums[name]:
                     raise UserError(f"{path} is damaged: {name} does not match its checksum")
                 return tensor
 
@@ -73,16 +72,3 @@ def _opened(path: Path) -> Iterator[tuple[list[str], Callable[[str], Tensor]]]:
         raise UserError(f"cannot read {path}: {error.strerror or error}") from None
     except (SafetensorError, KeyError, TypeError, ValueError):
         raise UserError(f"{path} is damaged, cut short or not a narrowgauge checkpoint") from None
-
-
-def _utf8_name(path: Path, descriptor: int) -> str:
-    """safetensors reads only from a name that is valid UTF-8, which a folder's need not be."""
-    try:
-        return str(path).encode().decode()
-    except UnicodeEncodeError:
-        return f"/dev/fd/{descriptor}"
-
-
-def _checksum(tensor: Tensor) -> int:
-    layout = f"{tensor.dtype}{list(tensor.shape)}".encode()
-    return zlib.crc32(tensor.reshape(-1).view(torch.uint8).numpy().data, zlib.crc32(layout))

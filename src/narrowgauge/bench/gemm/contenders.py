@@ -1,6 +1,5 @@
 """What is timed: narrowgauge and its peers, each behind the same small interface."""
 
-import importlib.util
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
@@ -11,12 +10,10 @@ from narrowgauge.core.backend import choose_backend
 from narrowgauge.core.formats import BLOCK
 from narrowgauge.core.groups import plan_blocks
 from narrowgauge.core.panels import Panels, empty_panels
-from narrowgauge.gemm import grouped_mm
+from narrowgauge.gemm import grouped_mm, scaled_grouped_mm
 from narrowgauge.gemm.products import products
 from narrowgauge.quant import quantize
-from narrowgauge.quant.cast import cast_fp8
-
-PEERS = {"deepgemm": "deep_gemm", "torchao": "torchao"}
+from narrowgauge.quant.blockwise.cast import cast_fp8
 
 
 class Contender(NamedTuple):
@@ -26,16 +23,13 @@ class Contender(NamedTuple):
     call: Callable[[], Mapping[str, torch.Tensor]]  # returns any of "out", "dx" and "dw"
 
 
-def installed_peers() -> list[str]:
-    return [peer for peer, module in PEERS.items() if importlib.util.find_spec(module) is not None]
-
-
 def training_steps(case: Case, peers: list[str]) -> Iterator[Contender]:
     """Forward and backward from bf16 tensors, with every cast counted."""
     yield _step(
         "torch bf16", case, BF16_TOLERANCE, lambda x, w, offs: torch.nn.functional.grouped_mm(x, w, offs=offs)
     )
     yield _step("fp8", case, FP8_TOLERANCE, lambda x, w, offs: grouped_mm(x, w, offs, recipe="fp8"))
+    yield _step("mxfp8", case, FP8_TOLERANCE, lambda x, w, offs: grouped_mm(x, w, offs, recipe="mxfp8"))
     yield _step("bf16", case, BF16_TOLERANCE, lambda x, w, offs: grouped_mm(x, w, offs, recipe="bf16"))
     if "torchao" in peers:
         from torchao.prototype.moe_training.fp8_grouped_mm import (
@@ -88,6 +82,20 @@ def kernels(case: Case, peers: list[str]) -> Iterator[Contender]:
     if "deepgemm" in peers:
         yield _deepgemm_forward(case)
         yield _deepgemm_weight_grad(case)
+
+
+def nvfp4_products(case: Case, peers: list[str]) -> Iterator[Contender]:
+    """`scaled_grouped_mm`, decoding included, held to the product of its own operands."""
+    x, w, offs = case.x.detach(), case.w.detach(), case.offs()
+    qx, qw = quantize(x, "nvfp4", offs=offs, swizzle=True), quantize(w, "nvfp4", dim=-2, swizzle=True)
+    yield Contender(
+        "torch forward",
+        case,
+        BF16_TOLERANCE,
+        lambda: {"out": torch.nn.functional.grouped_mm(x, w, offs=offs)},
+    )
+    decoded = case._replace(x=qx.dequantize(), w=qw.dequantize())
+    yield Contender("nvfp4", decoded, BF16_TOLERANCE, lambda: {"out": scaled_grouped_mm(qx, qw, offs)})
 
 
 def casts(case: Case) -> dict[str, Callable[[], object]]:

@@ -23,7 +23,7 @@ def measure(shape: Shape, device: torch.device, peers: list[str], rounds: int) -
     case = Case.draw(shape, device)
     milliseconds: dict[str, float] = {}
     errors: dict[str, dict[str, float]] = {}
-    for entrants in (contenders.training_steps, contenders.kernels):
+    for entrants in (contenders.training_steps, contenders.kernels, contenders.nvfp4_products):
         _race(entrants(case, peers), rounds, milliseconds, errors)
     milliseconds |= timing.alternate(contenders.casts(case), rounds)
     return Result(shape, milliseconds, errors, _kept_bytes(case) / (case.x.numel() + case.w.numel()))

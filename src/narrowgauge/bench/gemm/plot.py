@@ -4,17 +4,10 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
+from narrowgauge.bench import output
 from narrowgauge.bench.gemm.report import Report, ratios
-from narrowgauge.core.errors import UserError
-from narrowgauge.core.files import replacing
 
-_FORMATS = (".png", ".svg", ".pdf")
-_LABELS = {"fp8": "narrowgauge fp8", "bf16": "narrowgauge bf16", "torchao": "torchao FP8 rowwise"}
-
-
-def check_format(path: Path) -> None:
-    if path.suffix.lower() not in _FORMATS:
-        raise UserError(f"--plot must end in {', '.join(_FORMATS)}; got {path.name!r}")
+_LABELS = {"fp8": "fp8", "mxfp8": "mxfp8", "bf16": "bf16", "torchao": "torchao FP8 rowwise"}
 
 
 def draw(report: Report, path: Path) -> None:
@@ -37,9 +30,5 @@ def draw(report: Report, path: Path) -> None:
     panel.grid(axis="y", alpha=0.25)
     panel.spines[["top", "right"]].set_visible(False)
     panel.legend(frameon=False, ncols=len(names), loc="upper left")
-    software = ", ".join(
-        f"{name} {report.versions[name]}" for name in ("torch", "triton") if name in report.versions
-    )
-    panel.set_title(f"Forward + backward, every cast included: {report.card}, {software}", parse_math=False)
-    with replacing(path) as partial:
-        figure.savefig(partial)
+    panel.set_title(f"Forward + backward, every cast included: {report.setup.caption()}", parse_math=False)
+    output.write_plot(path, figure)

@@ -1,40 +1,33 @@
 """Results as ratios, as a table and as JSON."""
 
-import json
 import statistics
 from pathlib import Path
 from typing import NamedTuple
 
-from rich import box
 from rich.table import Table
 
+from narrowgauge.bench import output
 from narrowgauge.bench.gemm.measure import Result
-from narrowgauge.core.files import replacing
 
 FORMAT, VERSION = "narrowgauge.bench.gemm", 1
 
 # Each ratio is the baseline's time over the contender's.
 BASELINES = {
     "fp8": "torch bf16",
+    "mxfp8": "torch bf16",
     "bf16": "torch bf16",
     "torchao": "torch bf16",
     "forward": "DeepGEMM forward",
     "wgrad": "DeepGEMM wgrad",
+    "nvfp4": "torch forward",
     "cast x": "copy x",
     "cast grad": "copy grad",
 }
 
 
 class Report(NamedTuple):
-    card: str
-    backend: str
-    versions: dict[str, str]
-    rounds: int
+    setup: output.Setup
     results: list[Result]
-
-    def heading(self) -> str:
-        software = ", ".join(f"{name} {version}" for name, version in self.versions.items())
-        return f"{self.card}, {self.backend} back end; {software}"
 
     def summary(self) -> dict[str, dict[str, float]]:
         by_shape = [ratios(result) for result in self.results]
@@ -56,9 +49,8 @@ def table(report: Report) -> Table:
     summary = report.summary()
     names = list(summary["lowest"])
     plain = ["torch bf16\nms", "fp8\nms", "forward\nTFLOP/s", "wgrad\nTFLOP/s", "fp8\nerror", "kept\nB/elem"]
-    grid = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    for header in ["M, N, K, G", *plain, *(f"{name} vs\n{BASELINES[name].split()[0]}" for name in names)]:
-        grid.add_column(header, justify="right", overflow="fold")
+    compared = [f"{name} vs\n{BASELINES[name].split()[0]}" for name in names]
+    grid = output.make_table(["M, N, K, G", *plain, *compared])
     for result in report.results:
         (rows, outputs, inputs, _), times = result.shape, result.milliseconds
         grid.add_row(
@@ -80,12 +72,4 @@ def write_json(report: Report, path: Path) -> None:
         result._asdict() | {"shape": result.shape._asdict(), "ratios": ratios(result)}
         for result in report.results
     ]
-    document = {
-        "format": FORMAT,
-        "version": VERSION,
-        **report._asdict(),
-        "results": results,
-        "summary": report.summary(),
-    }
-    with replacing(path) as partial:
-        partial.write_text(json.dumps(document, indent=1) + "\n", encoding="utf-8")
+    output.write_json(path, FORMAT, VERSION, report.setup, results=results, summary=report.summary())

@@ -3,16 +3,13 @@
 from pathlib import Path
 
 import torch
-from rich.console import Console
 
-from narrowgauge.bench.gemm import contenders, report
+from narrowgauge.bench import output
+from narrowgauge.bench.gemm import report
 from narrowgauge.bench.gemm.cases import Shape
 from narrowgauge.bench.gemm.measure import measure
-from narrowgauge.bench.gemm.plot import check_format, draw
-from narrowgauge.core.backend import choose_backend
-from narrowgauge.core.environment import device_name, versions
+from narrowgauge.bench.gemm.plot import draw
 from narrowgauge.core.errors import UserError
-from narrowgauge.core.files import check_writable
 
 
 def run(
@@ -24,22 +21,17 @@ def run(
     json: Path | None,
     plot: Path | None,
 ) -> None:
-    if plot is not None:
-        check_format(plot)
-    for path in filter(None, (json, plot)):
-        check_writable(path)
-    console = Console(markup=False, highlight=False)
-    if not console.is_terminal:
-        console.width = 160
-    peers = contenders.installed_peers() if with_peers else []
-    results = report.Report(device_name(device), choose_backend(device), versions(), rounds, [])
-    console.print(results.heading(), soft_wrap=True)
+    output.check_files(json, plot)
+    console = output.make_console()
+    peers = output.installed_peers() if with_peers else []
+    results = report.Report(output.Setup.of(device, rounds), [])
+    console.print(results.setup.heading(), soft_wrap=True)
     for index, shape in enumerate(shapes, start=1):
         try:
             result = measure(shape, device, peers, rounds)
         except torch.OutOfMemoryError:
             raise UserError(
-                f"{results.card} has too little free memory for {shape}; choose others with --shape"
+                f"{results.setup.card} has too little free memory for {shape}; choose others with --shape"
             ) from None
         results.results.append(result)
         console.print(

@@ -8,7 +8,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma, warpgroup_mma_wait
 from triton.tools.ragged_tma import to_ragged_indices
 
-from narrowgauge.gemm.hopper.epilogue import initial_sums, make_staging, write
+from narrowgauge.gemm.hopper.epilogue import initial_sums, load_factors, make_staging, write
 from narrowgauge.gemm.hopper.ring import (
     LOADER_REGISTERS,
     MULTIPLIER_REGISTERS,
@@ -59,6 +59,8 @@ def _load(
 def _multiply(
     out: tma.tensor_descriptor,
     staging: gl.shared_memory_descriptor,
+    row_factors: gl.tensor,
+    group_factors: gl.tensor,
     bias: gl.tensor,
     ring: gl.tuple,
     problem: Problem,
@@ -67,12 +69,16 @@ def _multiply(
     BY_DEPTH: gl.constexpr,
     HALF: gl.constexpr,
 ) -> None:
+    SCALED: gl.constexpr = row_factors is not None or group_factors is not None
     a_tiles, b_tiles, full, empty = ring
     stage, lap = 0, 0
     for tile in range(gl.program_id(0), count_tiles(problem, TILE_WIDTH, BY_DEPTH), gl.num_programs(0)):
         place = locate(tile, problem, TILE_WIDTH, BAND, BY_DEPTH)
         length = summed_range(problem, place.group, depth, BY_DEPTH, False)[1]
-        sums = initial_sums(bias, problem, place.group, place.column, TILE_WIDTH, _MMA)
+        if SCALED:
+            # Loaded now, so that the main loop hides the wait.
+            by_row, by_group = load_factors(row_factors, group_factors, problem, place, HALF, _MMA)
+        sums = initial_sums(None if SCALED else bias, problem, place.group, place.column, TILE_WIDTH, _MMA)
         for done in range(0, length, STEP):
             mbarrier.wait(full.index(stage), lap)
             rows = a_tiles.index(2 * stage + HALF).reshape([64, 64])
@@ -87,6 +93,10 @@ def _multiply(
             stage, lap = advance(stage, lap, full.shape[0])
         sums = warpgroup_mma_wait(0, (sums,))
         mbarrier.arrive(empty.index(previous(stage, full.shape[0])), pred=length > 0)
+        if SCALED:
+            sums = sums * by_row[:, None] * by_group
+            if bias is not None:
+                sums += initial_sums(bias, problem, place.group, place.column, TILE_WIDTH, _MMA)
         left, right = gl.split(sums.reshape([64, 2, 128]).permute((0, 2, 1)))
         write(left, out, staging, problem, place, HALF, 0, BY_DEPTH)
         write(right, out, staging, problem, place, HALF, 1, BY_DEPTH)
@@ -99,6 +109,8 @@ def hopper_bf16_gemm(
     b: tma.tensor_descriptor,
     out: tma.tensor_descriptor,
     depth: gl.tensor,
+    row_factors: gl.tensor,
+    group_factors: gl.tensor,
     bias: gl.tensor,
     table: gl.tensor,
     groups: gl.tensor,
@@ -120,8 +132,38 @@ def hopper_bf16_gemm(
     problem = Problem(table, groups, rows, columns)
     gl.warp_specialize(
         [
-            (_multiply, (out, staging.index(0), bias, ring, problem, depth, BAND, BY_DEPTH, gl.constexpr(0))),
-            (_multiply, (out, staging.index(1), bias, ring, problem, depth, BAND, BY_DEPTH, gl.constexpr(1))),
+            (
+                _multiply,
+                (
+                    out,
+                    staging.index(0),
+                    row_factors,
+                    group_factors,
+                    bias,
+                    ring,
+                    problem,
+                    depth,
+                    BAND,
+                    BY_DEPTH,
+                    gl.constexpr(0),
+                ),
+            ),
+            (
+                _multiply,
+                (
+                    out,
+                    staging.index(1),
+                    row_factors,
+                    group_factors,
+                    bias,
+                    ring,
+                    problem,
+                    depth,
+                    BAND,
+                    BY_DEPTH,
+                    gl.constexpr(1),
+                ),
+            ),
             (_load, (a, b, ring, problem, depth, BAND, BY_DEPTH)),
         ],
         [4, 1],

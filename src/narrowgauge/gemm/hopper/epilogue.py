@@ -28,6 +28,26 @@ def initial_sums(
 
 
 @gluon.jit
+def load_factors(
+    row_factors: gl.tensor,
+    group_factors: gl.tensor,
+    problem: Problem,
+    place: Place,
+    HALF: gl.constexpr,
+    MMA: gl.constexpr,
+) -> tuple[gl.tensor, gl.tensor]:
+    """What a warpgroup's sums are multiplied by: for each row, and for the group."""
+    row = place.row + HALF * 64 + gl.arange(0, 64, gl.SliceLayout(1, MMA))
+    in_group = place.group < problem.groups
+    by_row, by_group = gl.full([64], 1, gl.float32, gl.SliceLayout(1, MMA)), 1.0
+    if row_factors is not None:
+        by_row = gl.load(row_factors + row, (row < place.row_end) & in_group, other=0.0)
+    if group_factors is not None:
+        by_group = gl.load(group_factors + place.group, in_group, other=0.0)
+    return by_row, by_group
+
+
+@gluon.jit
 def make_staging(out: tma.tensor_descriptor) -> gl.shared_memory_descriptor:
     """One buffer for each warpgroup."""
     return gl.allocate_shared_memory(out.dtype, [2, 1, 1, out.block_shape[2], out.block_shape[3]], out.layout)

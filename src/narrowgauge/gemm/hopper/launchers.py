@@ -13,6 +13,7 @@ from narrowgauge.gemm.hopper.bf16 import STEP, hopper_bf16_gemm
 from narrowgauge.gemm.hopper.descriptors import ALIGNMENT, addressable, empty_addressable, ragged, tiled
 from narrowgauge.gemm.hopper.fp8 import hopper_fp8_gemm
 from narrowgauge.gemm.hopper.ring import LAUNCH_REGISTERS, TILE_WIDTH
+from narrowgauge.gemm.products import NO_FACTORS, Factors
 
 _WIDTH, _STEP = TILE_WIDTH.value, STEP.value
 
@@ -33,16 +34,23 @@ def fp8_weight_grad(a: Panels, b: Panels, blocks: RowBlocks, out: torch.Tensor) 
 
 
 def bf16_mm(
-    x: torch.Tensor, w: torch.Tensor, blocks: RowBlocks, bias: torch.Tensor | None, out: torch.Tensor
+    x: torch.Tensor,
+    w: torch.Tensor,
+    blocks: RowBlocks,
+    bias: torch.Tensor | None,
+    out: torch.Tensor,
+    factors: Factors = NO_FACTORS,
 ) -> None:
     if _any_empty(x, w):
-        portable.bf16_mm(x, w, blocks, bias, out)
+        portable.bf16_mm(x, w, blocks, bias, out, factors)
         return
     b = tiled(addressable(w.mT), _WIDTH, _STEP) if w.stride(1) == 1 else tiled(addressable(w), _STEP, _WIDTH)
-    _launch(hopper_bf16_gemm, tiled(addressable(x), 64, _STEP), b, (x.shape[1],), blocks, bias, out)
+    _launch(hopper_bf16_gemm, tiled(addressable(x), 64, _STEP), b, (x.shape[1], *factors), blocks, bias, out)
 
 
-def bf16_weight_grad(a: torch.Tensor, b: torch.Tensor, blocks: RowBlocks, out: torch.Tensor) -> None:
+def bf16_weight_grad(
+    a: torch.Tensor, b: torch.Tensor, blocks: RowBlocks, out: torch.Tensor, factors: Factors = NO_FACTORS
+) -> None:
     if _any_empty(a, b, out):
         out.zero_()
     else:
@@ -51,7 +59,7 @@ def bf16_weight_grad(a: torch.Tensor, b: torch.Tensor, blocks: RowBlocks, out: t
             ragged(a, a.shape[1], a.stride(0), _STEP, 64),
             ragged(b, b.shape[1], b.stride(0), _STEP, _WIDTH),
         )
-        _launch(hopper_bf16_gemm, left, right, (0,), blocks, None, out)
+        _launch(hopper_bf16_gemm, left, right, (0, *factors), blocks, None, out)
 
 
 def _any_empty(*tensors: torch.Tensor) -> bool:

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from narrowgauge.core.groups import RowBlocks
-from narrowgauge.gemm import recipe_bf16, recipe_fp8
+from narrowgauge.gemm.recipes import bf16, mxfp8, nvfp4
+from narrowgauge.gemm.recipes.fp8 import Fp8Recipe
 
 
 class Recipe(Protocol):
-    """A module that says in which formats the three products of a step run."""
+    """Says in which formats the three products of a step run."""
 
     @property
     def INPUT_DTYPE(self) -> torch.dtype | None:
@@ -45,4 +46,12 @@ class Recipe(Protocol):
         """Fill the gradients that are given. There is at least one."""
 
 
-RECIPES: dict[str, Recipe] = {"bf16": recipe_bf16, "fp8": recipe_fp8}
+NAMES = ("bf16", "fp8", "mxfp8", "nvfp4")
+UNFOLDED_MXFP8 = "unfolded mxfp8"
+RECIPES: dict[str, Recipe] = {
+    "bf16": bf16,
+    "fp8": Fp8Recipe("torchao"),
+    "mxfp8": Fp8Recipe("mxfp8"),
+    UNFOLDED_MXFP8: mxfp8,
+    "nvfp4": nvfp4,
+}

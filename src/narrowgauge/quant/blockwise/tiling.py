@@ -6,15 +6,15 @@ import torch
 import triton
 import triton.language as tl
 
-from narrowgauge.core import e4m3, formats
+from narrowgauge.core import elements, formats
 from narrowgauge.core.group_kernels import BLOCK, group_of, start_row
 from narrowgauge.core.groups import RowBlocks
-from narrowgauge.core.launch import Launch, launch
+from narrowgauge.core.launch import TRITON_DTYPES, Launch, launch
 from narrowgauge.core.panels import Panels
+from narrowgauge.quant.stacks import stacking
 
 # Sizes that follow the token count, which must not pick the kernel.
 UNSPECIALIZED = ["groups", "matrices", "height", "row_tiles"]
-_DTYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
 
 
 class Target(NamedTuple):
@@ -97,18 +97,12 @@ def launch_cast(
     row_tiles = formats.ceil_div(height, formats.BLOCK) if blocks is None else blocks.capacity
     arguments = (
         *(x, matrix_stride, *x.stride()[-2:]),
-        *((None, None) if rows is None else (e4m3.for_writing(rows.data), rows.scale)),
-        *((None, None) if columns is None else (e4m3.for_writing(columns.data), columns.scale)),
+        *((None, None) if rows is None else (elements.for_writing(rows.data), rows.scale)),
+        *((None, None) if columns is None else (elements.for_writing(columns.data), columns.scale)),
         *((None, 0) if blocks is None else (blocks.table, blocks.groups)),
         *(matrices, height, width, row_tiles),
     )
     panel_major = (rows is None or rows.panel_major) and (columns is None or columns.panel_major)
-    constants = (rows and rows.height, columns and columns.height, panel_major, rule, _DTYPES[via])
+    constants = (rows and rows.height, columns and columns.height, panel_major, rule, TRITON_DTYPES[via])
     programs = matrices * row_tiles * formats.ceil_div(width, formats.BLOCK)
     launch(x.device, Launch(kernel, programs, arguments, constants, warps, registers=registers))
-
-
-def stacking(x: torch.Tensor) -> tuple[int, int]:
-    """How many matrices there are, and their stride. A lone one's follows the token count, so we say 0."""
-    matrices = x.shape[0] if x.dim() == 3 else 1
-    return matrices, x.stride(0) if matrices > 1 else 0

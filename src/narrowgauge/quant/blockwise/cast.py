@@ -5,6 +5,7 @@ import torch
 from narrowgauge.core.backend import implementation
 from narrowgauge.core.groups import RowBlocks
 from narrowgauge.core.panels import Panels
+from narrowgauge.quant.stacks import is_column_major
 
 
 def cast_fp8(
@@ -21,7 +22,13 @@ def cast_fp8(
 
     With `blocks`, x is one matrix, `columns` has one panel for each block, and the tail counts
     as zeros. `via` is a dtype to round to first, which stands in for autocast's copy.
+
+    Besides the public rules there is "mxfp8": MXFP8's scales, folded into the largest one of each block.
+    There a NaN or inf becomes a NaN element and leaves the scale alone, so it spreads no further in a product
+    than it would in MXFP8.
     """
-    if blocks is None and x.stride(-1) != 1 and x.stride(-2) == 1:
+    if blocks is None and is_column_major(x):
         x, rows, columns = x.mT, columns, rows
-    implementation("narrowgauge.quant", backend).cast_fp8(x, rows, columns, blocks, rule, via or x.dtype)
+    implementation("narrowgauge.quant.blockwise", backend).cast_fp8(
+        x, rows, columns, blocks, rule, via or x.dtype
+    )

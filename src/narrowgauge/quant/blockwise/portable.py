@@ -4,19 +4,22 @@ import torch
 import triton
 import triton.language as tl
 
-from narrowgauge.core import e4m3
+from narrowgauge.core import elements
 from narrowgauge.core.group_kernels import BLOCK
 from narrowgauge.core.groups import RowBlocks
 from narrowgauge.core.panels import Panels
-from narrowgauge.quant.rules import apply_factor, choose_scale
-from narrowgauge.quant.tiling import UNSPECIALIZED, Span, Target, launch_cast, line_index, locate
+from narrowgauge.quant.blockwise.rules import apply_factor, choose_scale
+from narrowgauge.quant.blockwise.tiling import UNSPECIALIZED, Span, Target, launch_cast, line_index, locate
 
 
 @triton.jit
 def _cast_rows(tile: tl.tensor, target: Target, span: Span, RULE: tl.constexpr) -> None:
     row = tl.arange(0, BLOCK)[:, None]
-    # Magnitudes order as integers do, with NaN on top; a floating-point maximum would drop it.
-    amax = tl.max(tile.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1)
+    if RULE == "mxfp8":
+        amax = tl.max(elements.finite_magnitude_bits(tile), 1)
+        tile = elements.inf_to_nan(tile)
+    else:
+        amax = tl.max(elements.magnitude_bits(tile), 1)
     if target.HEIGHT == 1:
         scale, factor = choose_scale(amax.to(tl.float32, bitcast=True)[:, None], RULE)
         tl.store(target.scale + line_index(target, span, row, 1), scale, row < span.count)
@@ -24,8 +27,9 @@ def _cast_rows(tile: tl.tensor, target: Target, span: Span, RULE: tl.constexpr) 
         scale, factor = choose_scale(tl.max(amax, 0).to(tl.float32, bitcast=True), RULE)
         tl.store(target.scale + line_index(target, span, 0, BLOCK), scale)
     lines = target.data + line_index(target, span, row, 1) * BLOCK
-    codes = e4m3.encode(apply_factor(tile, factor, RULE), target.data.dtype.element_ty)
-    tl.store(lines + tl.arange(0, BLOCK)[None, :], codes, row < span.count)
+    STORED: tl.constexpr = target.data.dtype.element_ty
+    codes = elements.encode(apply_factor(tile, factor, RULE), "e4m3", STORED.is_fp8())
+    tl.store(lines + tl.arange(0, BLOCK)[None, :], codes.to(STORED, bitcast=True), row < span.count)
 
 
 @triton.jit(do_not_specialize=UNSPECIALIZED)

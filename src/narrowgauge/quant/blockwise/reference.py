@@ -3,9 +3,10 @@
 import torch
 from torch.nn.functional import pad
 
-from narrowgauge.core.formats import BLOCK, E4M3, E4M3_MAX
+from narrowgauge.core.formats import BLOCK, E4M3, E4M3_MAX, ELEMENTS
 from narrowgauge.core.groups import GROUP, START_ROW, RowBlocks
 from narrowgauge.core.panels import Panels
+from narrowgauge.quant import rounding
 
 
 def cast_fp8(
@@ -40,9 +41,9 @@ def _cast_rows(x: torch.Tensor, out: Panels, rule: str) -> None:
     panels, matrices, rows, _ = out.data.shape
     x = pad(x, (0, -x.shape[2] % BLOCK, 0, -rows % out.height))
     tiles = x.reshape(matrices, out.scale.shape[2], out.height, panels, BLOCK)
-    scaled, scale = _apply_rule(tiles, tiles.abs().amax((2, 4), keepdim=True), rule)
-    # abs() gives every NaN the sign that the hardware's conversion does.
-    codes = torch.where(scaled.isnan(), scaled.abs(), scaled.clamp(-E4M3_MAX, E4M3_MAX)).to(E4M3)
+    magnitudes = tiles.abs().nan_to_num(0, 0) if rule == "mxfp8" else tiles.abs()
+    scaled, scale = _apply_rule(tiles, magnitudes.amax((2, 4), keepdim=True), rule)
+    codes = rounding.encode(scaled, ELEMENTS["e4m3"]).view(E4M3)
     out.data.copy_(codes.flatten(1, 2)[:, :rows].permute(2, 0, 1, 3))
     out.scale.copy_(scale[:, :, 0, :, 0].permute(2, 0, 1))
 
@@ -54,6 +55,9 @@ def _apply_rule(x: torch.Tensor, amax: torch.Tensor, rule: str) -> tuple[torch.T
     if rule == "torchao":
         multiplier = largest / amax.clamp(min=1e-12)
         return x * multiplier, one / multiplier
+    if rule == "mxfp8":
+        _, multiplier = rounding.choose_power(amax, ELEMENTS["e4m3"], "rceil")
+        return x.masked_fill(x.isinf(), torch.nan) * multiplier, one / multiplier
     if rule == "divide":
         scale = amax / largest
         return x / torch.where(scale == 0, one, scale), scale

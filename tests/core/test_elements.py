@@ -4,14 +4,14 @@ import pytest
 import torch
 
 import narrowgauge as ng
-from narrowgauge.core import e4m3
-from support.compare import assert_near, assert_same_bits
+from narrowgauge.core import elements
+from support.compare import assert_near, assert_same_bits, assert_same_cast
 from support.problems import Problem, ends_of
 
 
 @pytest.fixture(autouse=True)
 def without_fp8(monkeypatch):
-    monkeypatch.setattr(e4m3, "capability", lambda device: 80)
+    monkeypatch.setattr(elements, "capability", lambda device: 80)
 
 
 def test_encoding_matches_the_reference_on_every_bfloat16_and_its_float32_neighbours(device):
@@ -27,6 +27,20 @@ def test_encoding_matches_the_reference_on_every_bfloat16_and_its_float32_neighb
     assert torch.equal(
         got.data.view(torch.uint8).cpu(), ng.quantize(x.cpu(), "fp8_1x128").data.view(torch.uint8)
     )
+
+
+@pytest.mark.parametrize("format", ["mxfp8", "mxfp8_e5m2", "nvfp4"])
+def test_microscaled_casts_and_products_match_the_reference(format, device):
+    every = torch.arange(2**16).short().view(torch.bfloat16)
+    # Strided, so that a block holds many binades and its small values become subnormal.
+    x = torch.cat([every.view(-1, 32, 128).mT.reshape(512, 128), every.view(512, 128)])
+    ones = ng.quantize(torch.eye(128, device=device)[None], "mxfp8", dim=-2)
+    with ng.backend("triton"):
+        got = ng.quantize(x.to(device), format)
+        product = ng.scaled_grouped_mm(got, ones, ends_of([1024], device))
+    assert_same_cast(got, ng.quantize(x, format))
+    with ng.backend("reference"):
+        assert_same_bits(product + 0, ng.scaled_grouped_mm(got, ones, ends_of([1024], device)) + 0)
 
 
 def test_decoding_is_exact_for_all_256_codes(device):

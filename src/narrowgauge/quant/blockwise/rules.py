@@ -3,7 +3,9 @@
 import triton
 import triton.language as tl
 
+from narrowgauge.core.elements import decode_e8m0
 from narrowgauge.core.formats import E4M3_MAX
+from narrowgauge.quant.powers import choose_power
 
 _LARGEST = tl.constexpr(E4M3_MAX)
 
@@ -14,6 +16,9 @@ def choose_scale(amax: tl.tensor, RULE: tl.constexpr) -> tuple[tl.tensor, tl.ten
     if RULE == "torchao":
         factor = tl.div_rn(_LARGEST, tl.where(amax < 1e-12, 1e-12, amax))
         scale = tl.div_rn(1.0, factor)
+    elif RULE == "mxfp8":
+        code, factor = choose_power(tl.where(amax == amax, amax, 0.0), "e4m3", "rceil")
+        scale = decode_e8m0(code)
     elif RULE == "divide":
         scale = tl.div_rn(amax, _LARGEST)
         factor = tl.where(scale == 0, 1.0, scale)

@@ -1,0 +1,136 @@
+"""A `Quantized` in a safetensors file: our own format, and the weights of FP8 checkpoints."""
+
+import json
+import os
+import zlib
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+
+from narrowgauge.core.files import atomically
+from narrowgauge.core.formats import E4M3, FORMATS
+from narrowgauge.core.quantized import Quantized, oriented_data
+from narrowgauge.core.tensor_files import checksum, open_tensors
+
+VERSION = "1"
+_VERSION_KEY = "narrowgauge_quantized"
+_SCALE_SUFFIX = "_scale_inv"
+_WHOLE_MODEL, _SHARD_INDEX = "model.safetensors", "model.safetensors.index.json"
+
+
+def save(q: Quantized, path: str | os.PathLike[str]) -> None:
+    data, scale = oriented_data(q), q.scale
+    if FORMATS[q.format].is_micro:
+        # Older safetensors know neither FP4 nor e8m0.
+        data, scale = data.view(torch.uint8), scale.view(torch.uint8)
+    parts = {"data": data, "scale": scale, "offs": q.offs, "decode_scale": q.decode_scale}
+    tensors = {
+        name: part.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+        for name, part in parts.items()
+        if part is not None
+    }
+    layout = json.dumps({"format": q.format, "dim": q.dim, "swizzled": bool(q.swizzled)})
+    header = {_VERSION_KEY: VERSION, "layout": layout, "crc32": _checksum(layout, tensors)}
+    try:
+        with atomically(Path(path)) as partial:
+            save_file(tensors, partial, header)
+    except SafetensorError as error:
+        raise OSError(f"cannot write to {os.fspath(path)!r}: {error}") from None
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+
+
+def load(path: str | os.PathLike[str], name: str | None, device: torch.device) -> Quantized:
+    path = Path(path)
+    if name is None and not path.is_dir() and _VERSION_KEY in (header := _read(path, [])[0]):
+        return _load_ours(path, header, device)
+    return _load_weight(path, "weight" if name is None else name, device)
+
+
+def _read(path: Path, names: list[str] | None) -> tuple[dict[str, str], list[str], dict[str, Tensor]]:
+    """The header, every tensor's name, and those of `names` that are there, or all of them."""
+    try:
+        with open_tensors(path) as file:
+            present = list(file.keys())
+            # Copies, since the originals are mapped from a file that may change.
+            tensors = {
+                name: file.get_tensor(name).clone() for name in present if names is None or name in names
+            }
+            return file.metadata() or {}, present, tensors
+    except SafetensorError as error:
+        raise ValueError(f"{str(path)!r} is cut short, damaged or not a safetensors file: {error}") from None
+
+
+def _checksum(layout: str, tensors: dict[str, Tensor]) -> str:
+    sums = [(name, checksum(tensors[name])) for name in sorted(tensors)]
+    return str(zlib.crc32(json.dumps([layout, sums]).encode()))
+
+
+def _load_ours(path: Path, header: dict[str, str], device: torch.device) -> Quantized:
+    if header[_VERSION_KEY] != VERSION:
+        raise ValueError(
+            f"{str(path)!r} has format version {header[_VERSION_KEY]!r}; this narrowgauge reads {VERSION}"
+        )
+    tensors = _read(path, None)[2]
+    if header.get("crc32") != _checksum(header.get("layout", ""), tensors):
+        raise ValueError(f"{str(path)!r} is damaged: it does not match its checksum")
+    layout = json.loads(header["layout"])
+    if (spec := FORMATS.get(layout["format"])) is None:
+        raise ValueError(f"{str(path)!r} holds {layout['format']!r}, which needs a newer narrowgauge")
+    parts: dict[str, Any] = {name: tensor.to(device) for name, tensor in tensors.items()}
+    data, scale = parts.pop("data").view(spec.element.dtype), parts.pop("scale").view(spec.scale)
+    if layout["swizzled"] and not spec.is_micro and scale.dim() > 1:
+        scale = scale.mT.contiguous().mT
+    return Quantized(data=data if layout["dim"] == -1 else data.mT, scale=scale, **layout, **parts)
+
+
+def _load_weight(path: Path, name: str, device: torch.device) -> Quantized:
+    weight = _find_tensor(path, name)
+    if weight.dtype != E4M3:
+        raise ValueError(f"{name!r} in {str(path)!r} must be {E4M3}; got {weight.dtype}")
+    # Despite its name, this is the scale that the elements are multiplied by.
+    scale = _find_tensor(path, name + _SCALE_SUFFIX)
+    if not scale.is_floating_point():
+        raise ValueError(
+            f"{name + _SCALE_SUFFIX!r} in {str(path)!r} must be floating-point; got {scale.dtype}"
+        )
+    try:
+        return Quantized(data=weight.to(device), scale=scale.float().to(device), format="fp8_128x128")
+    except ValueError as error:
+        raise ValueError(f"{name!r} in {str(path)!r} is not in 128x128 blocks: {error}") from None
+
+
+def _find_tensor(path: Path, name: str) -> Tensor:
+    """A weight and its scale may lie in different shards, so the index beside a file counts too."""
+    file = path / _WHOLE_MODEL if path.is_dir() else path
+    index = file.with_name(_SHARD_INDEX)
+    present: list[str] = []
+    if file.exists() or file == path or not index.exists():
+        _, present, tensors = _read(file, [name])
+        if tensors:
+            return tensors[name]
+    if index.exists():
+        shards = _read_index(index)
+        present = list(shards)
+        if name in shards:
+            _, present, tensors = _read(index.parent / shards[name], [name])
+            if tensors:
+                return tensors[name]
+    weights = [key.removesuffix(_SCALE_SUFFIX) for key in present if key.endswith(_SCALE_SUFFIX)]
+    found = (
+        f"it has {len(weights)} FP8 weights, such as {weights[0]!r}" if weights else "it has no FP8 weights"
+    )
+    raise ValueError(f"{str(path)!r} has no tensor {name!r}; {found}")
+
+
+def _read_index(index: Path) -> dict[str, str]:
+    try:
+        return {
+            name: os.fspath(shard) for name, shard in json.loads(index.read_bytes())["weight_map"].items()
+        }
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise ValueError(f"{str(index)!r} is cut short, damaged or not an index of shards") from None

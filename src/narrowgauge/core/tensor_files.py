@@ -1,0 +1,33 @@
+"""Reading safetensors files, and the checksums that ours carry."""
+
+import contextlib
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+
+
+@contextlib.contextmanager
+def open_tensors(path: Path) -> Iterator[Any]:
+    # Opened here first, because safetensors reports every failure to open as a missing file.
+    with path.open("rb") as opened, safe_open(_utf8_name(path, opened.fileno()), framework="pt") as file:
+        yield file
+
+
+def checksum(tensor: torch.Tensor) -> int:
+    """The CRC-32 of a dense CPU tensor's dtype, shape and bytes."""
+    layout = f"{tensor.dtype}{list(tensor.shape)}".encode()
+    if not tensor.numel():
+        return zlib.crc32(layout)
+    return zlib.crc32(tensor.reshape(-1).view(torch.uint8).numpy().data, zlib.crc32(layout))
+
+
+def _utf8_name(path: Path, descriptor: int) -> str:
+    """safetensors reads only from a name that is valid UTF-8, which a folder's need not be."""
+    try:
+        return str(path).encode().decode()
+    except UnicodeEncodeError:
+        return f"/dev/fd/{descriptor}"

@@ -1,0 +1,137 @@
+"""Which rows a program takes. A strip is up to 128 rows of one matrix or group.
+
+Programs find their strip from the offsets themselves, so that a grouped cast is one kernel. As in the table
+of row blocks, the offsets are clamped, and the rows past the last one form a tail. The tail's strips go on
+past the last row, to fill the ends of buffers whose size allows for any offsets.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from narrowgauge.core.formats import ceil_div
+from narrowgauge.core.group_kernels import BLOCK, clamped_bounds
+from narrowgauge.quant.stacks import stacking
+
+# Sizes that follow the token count, which must not pick the kernel.
+UNSPECIALIZED = ["offs", "groups", "height", "strips", "column_blocks"]
+# Looking at this many groups at a time needs no barrier.
+WARP = tl.constexpr(32)
+
+
+class Grid(NamedTuple):
+    offs: tl.tensor
+    groups: tl.tensor  # or matrices, without offs
+    height: tl.tensor
+    width: tl.tensor
+    strips: tl.tensor  # of one matrix
+
+
+class Strip(NamedTuple):
+    number: tl.tensor  # among all strips
+    matrix: tl.tensor
+    group: tl.tensor  # the matrix, without offs
+    index: tl.tensor  # among its group's strips
+    first: tl.tensor
+    count: tl.tensor  # rows that exist
+    live: tl.tensor  # rows that are read: none in the tail
+    size: tl.tensor  # of its group
+    # What earlier groups take up once they are padded to blocks, and to atoms of four blocks.
+    blocks_before: tl.tensor
+    atoms_before: tl.tensor
+
+
+def plan(
+    x: torch.Tensor, offs: torch.Tensor | None, covered: int, tile_width: int = BLOCK.value
+) -> tuple[int, tuple[object, ...]]:
+    """The number of programs and the fields of `Grid`, for strips that cover this many rows."""
+    matrices, (height, width) = stacking(x)[0], x.shape[-2:]
+    groups, strips = matrices, ceil_div(covered, BLOCK.value)
+    if offs is not None:
+        groups, offs = offs.shape[0], offs.contiguous()
+        strips += groups + 1
+    programs = matrices * strips * ceil_div(width, tile_width)
+    return programs, (offs, groups, height, width, strips)
+
+
+@triton.constexpr_function
+def _log2(power: int) -> int:
+    return int(power).bit_length() - 1
+
+
+@triton.jit
+def ceil_div_by(size: tl.tensor, UNIT: tl.constexpr) -> tl.tensor:
+    """For a power of two. A shift is much cheaper than a signed division."""
+    return (size + (UNIT - 1)) >> _log2(UNIT)
+
+
+@triton.jit
+def locate(
+    program: tl.tensor, grid: Grid, lane: tl.tensor, LENGTH: tl.constexpr, WIDTH: tl.constexpr = BLOCK
+) -> tuple[Strip, tl.tensor]:
+    """A program's strip, and its tile of columns. `lane` counts the groups that one step looks at."""
+    column_tiles = ceil_div_by(grid.width, WIDTH).to(tl.int32)
+    number = (program.to(tl.uint32) // column_tiles.to(tl.uint32)).to(tl.int32)
+    if grid.offs is None:
+        matrix = (number.to(tl.uint32) // grid.strips.to(tl.uint32)).to(tl.int32)
+        index = number - matrix * grid.strips
+        first = index.to(tl.int64) * BLOCK
+        count = tl.minimum(grid.height - first, BLOCK).to(tl.int32)
+        atoms_before = matrix.to(tl.int64) * ceil_div_by(grid.height, 4 * LENGTH)
+        strip = Strip(
+            number, matrix, matrix, index, first, count, count, grid.height, number * 0, atoms_before
+        )
+    else:
+        strip = _walk_groups(number, grid, lane, LENGTH)
+    return strip, program - number * column_tiles
+
+
+@triton.jit
+def _walk_groups(number: tl.tensor, grid: Grid, lane: tl.tensor, LENGTH: tl.constexpr) -> Strip:
+    group, start, strips_before, blocks_before, atoms_before = 0, 0, 0, 0, 0
+    end = grid.height
+    chunk = 0
+    # The walk ends with the first chunk in which some group does not lie wholly before the strip.
+    while (group == chunk) & (chunk < grid.groups):
+        index = chunk + lane
+        starts, ends = clamped_bounds(grid.offs, 1, index, grid.groups, start, grid.height)
+        sizes = ends - starts
+        strips = ceil_div_by(sizes, BLOCK)
+        before = (strips_before + tl.cumsum(strips, 0) <= number) & (index < grid.groups)
+        sizes = tl.where(before, sizes, 0)
+        group += tl.sum(before.to(tl.int32), 0)
+        start += tl.sum(sizes, 0)
+        end = tl.min(tl.where(before, grid.height, ends), 0)
+        strips_before += tl.sum(tl.where(before, strips, 0), 0)
+        blocks_before += tl.sum(ceil_div_by(sizes, LENGTH), 0)
+        atoms_before += tl.sum(ceil_div_by(sizes, 4 * LENGTH), 0)
+        chunk += lane.shape[0]
+    index = number - strips_before
+    first = start + index * BLOCK
+    count = tl.maximum(tl.minimum(end - first, BLOCK), 0)
+    live = tl.where(group < grid.groups, count, 0)
+    return Strip(
+        number,
+        number * 0,
+        group,
+        index,
+        first.to(tl.int64),
+        count,
+        live,
+        end - start,
+        blocks_before,
+        atoms_before,
+    )
+
+
+@triton.jit
+def write_padded_ends(padded_ends: tl.tensor, grid: Grid, lane: tl.tensor, LENGTH: tl.constexpr) -> None:
+    rows_seen, padded_seen = 0, 0
+    for chunk in range(0, grid.groups, lane.shape[0]):
+        index = chunk + lane
+        starts, ends = clamped_bounds(grid.offs, 1, index, grid.groups, rows_seen, grid.height)
+        padded = padded_seen + tl.cumsum(ceil_div_by(ends - starts, LENGTH), 0) * LENGTH
+        tl.store(padded_ends + index, padded, index < grid.groups)
+        rows_seen, padded_seen = tl.max(ends, 0), tl.max(padded, 0)

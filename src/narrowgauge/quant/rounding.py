@@ -1,0 +1,34 @@
+"""Rounding to elements and to powers of two, in plain PyTorch, for the references."""
+
+import math
+
+import torch
+
+from narrowgauge.core.formats import Element
+
+_E2M1_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+
+
+def encode(x: torch.Tensor, element: Element) -> torch.Tensor:
+    """Bytes of the nearest elements, ties to even, saturating. NaN gets the highest positive code."""
+    if element.per_byte == 1:
+        codes = x.clamp(-element.largest, element.largest).to(element.dtype).view(torch.uint8)
+        return codes.masked_fill(x.isnan(), 0x7F)
+    magnitude, codes = x.abs(), x.signbit().byte() << 3
+    for code in range(1, 8):
+        midpoint = (_E2M1_VALUES[code - 1] + _E2M1_VALUES[code]) / 2
+        codes += magnitude > midpoint if code % 2 else magnitude >= midpoint
+    codes = codes.masked_fill(x.isnan(), 7)
+    return codes[..., 0::2] | codes[..., 1::2] << 4
+
+
+def choose_power(amax: torch.Tensor, element: Element, rule: str) -> tuple[torch.Tensor, torch.Tensor]:
+    """The e8m0 code, as int32, and the reciprocal of its value. Both are NaN unless `amax` is finite."""
+    if rule == "floor":
+        code = ((amax.view(torch.int32) >> 23) - math.floor(math.log2(element.largest))).clamp(min=0)
+    else:
+        bits = (amax * (1 / element.largest)).view(torch.int32)
+        code = (bits >> 23) + ((bits & 0x7FFFFF) > torch.where(bits >> 23 == 0, 0x400000, 0))
+    broken = ~amax.isfinite()
+    factor = ((254 - code) << 23).view(torch.float32)
+    return code.masked_fill(broken, 255), factor.masked_fill(broken, torch.nan)

@@ -1,0 +1,50 @@
+"""How the Gluon casts read. A tile waits in shared memory, not in registers, so that many are in flight.
+
+It is read from there once for each orientation; `ldmatrix` does the transposing.
+"""
+
+import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.ampere import async_copy
+
+from narrowgauge.core.group_kernels import BLOCK
+
+# Swizzled by row bits 4 and 5, which are what differs between the rows of one transposing load.
+_SHARED = gl.constexpr(gl.SwizzledSharedLayout(vec=16, per_phase=16, max_phase=4, order=[1, 0]))
+
+
+@gluon.jit
+def stage(
+    corner: gl.tensor, row_stride: gl.tensor, rows: gl.tensor, first_column: gl.tensor, width: gl.tensor
+) -> gl.shared_memory_descriptor:
+    """The 128x128 tile at `first_column` of the rows from `corner`, with zeros past `rows` and `width`."""
+    VECTOR: gl.constexpr = 128 // corner.dtype.element_ty.primitive_bitwidth
+    layout: gl.constexpr = gl.BlockedLayout([1, VECTOR], [2, 16], [gl.num_warps(), 1], [1, 0])
+    row = gl.arange(0, BLOCK, gl.SliceLayout(1, layout))[:, None]
+    column = gl.arange(0, BLOCK, gl.SliceLayout(0, layout))[None, :]
+    tile = gl.allocate_shared_memory(corner.dtype.element_ty, [BLOCK, BLOCK], _SHARED)
+    source = corner + first_column + (row * row_stride + column)
+    columns = gl.minimum(width - first_column, BLOCK).to(gl.int32)
+    async_copy.async_copy_global_to_shared(tile, source, (row < rows) & (column < columns))
+    async_copy.commit_group()
+    async_copy.wait_group(0)
+    return tile
+
+
+@gluon.jit
+def read_half(
+    tile: gl.shared_memory_descriptor, HALF: gl.constexpr, TRANSPOSED: gl.constexpr, VIA: gl.constexpr
+) -> gl.tensor:
+    """64 rows, with four threads to a row and 16 neighbours, one store's worth, in each thread."""
+    layout: gl.constexpr = gl.BlockedLayout([1, 16], [8, 4], [gl.num_warps(), 1], [1, 0])
+    if TRANSPOSED:
+        half = tile.slice(HALF * 64, 64, dim=1).permute((1, 0)).load(layout)
+    else:
+        half = tile.slice(HALF * 64, 64).load(layout)
+    return half.to(VIA).to(gl.float32)
+
+
+@gluon.jit
+def larger(a: gl.tensor, b: gl.tensor) -> gl.tensor:
+    return gl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
