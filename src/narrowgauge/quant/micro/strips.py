@@ -90,7 +90,8 @@ def locate(
 
 @triton.jit
 def _walk_groups(number: tl.tensor, grid: Grid, lane: tl.tensor, LENGTH: tl.constexpr) -> Strip:
-    group, start, strips_before, blocks_before, atoms_before = 0, 0, 0, 0, 0
+    zero = number * 0
+    group, start, strips_before, blocks_before, atoms_before = zero, zero, zero, zero, zero
     end = grid.height
     chunk = 0
     # The walk ends with the first chunk in which some group does not lie wholly before the strip.
@@ -114,7 +115,7 @@ def _walk_groups(number: tl.tensor, grid: Grid, lane: tl.tensor, LENGTH: tl.cons
     live = tl.where(group < grid.groups, count, 0)
     return Strip(
         number,
-        number * 0,
+        zero,
         group,
         index,
         first.to(tl.int64),
