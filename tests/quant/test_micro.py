@@ -91,6 +91,7 @@ def test_empty_and_thin_tensors(shape, dim, format, swizzle, backend, device):
 @each_layout
 @given(sizes=st.lists(st.integers(0, 150), min_size=1, max_size=4), tail=st.integers(0, 140))
 @example(sizes=[1, 31, 33, 127, 129], tail=0)
+@example(sizes=[128, 0, 5, 123, 0], tail=1)
 @example(sizes=[0, 0], tail=0)
 def test_groups_are_cast_as_if_alone(format, dim, swizzle, sizes, tail, backend, device):
     x = gaussian(sum(sizes) + tail, 160, device=device)
@@ -114,9 +115,9 @@ def test_groups_are_cast_as_if_alone(format, dim, swizzle, sizes, tail, backend,
 
 @pytest.mark.any_kernel
 @each_dim
-@pytest.mark.parametrize("groups", [0, 32, 128, 129, 700])
+@pytest.mark.parametrize("groups", [0, 32, 33, 128, 129, 700])
 def test_any_number_of_groups(groups, dim, backend, device):
-    if groups > 129 and backend != "reference" and device.type == "cpu":
+    if groups > 33 and dim == -2 and backend != "reference" and device.type == "cpu":
         pytest.skip("too large for Triton's interpreter")
     sizes = torch.randint(-3, 4, (groups,), generator=torch.Generator().manual_seed(0)).clamp(min=0).tolist()
     x = gaussian(sum(sizes) + 3, 16, device=device)

@@ -10,6 +10,7 @@ import warnings
 
 import numpy as np
 import torch
+import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
@@ -70,9 +71,21 @@ def repair():
 
     interpreter._patch_lang_tensor = patch_tensor_and_index
 
+    # It patches the language anew for every call of a jit function, which takes a third of its time.
+    patch_language, patched = interpreter._patch_lang, set()
+
+    def patch_language_once(function):
+        has_core = any(value is tl.core for value in function.__globals__.values())
+        if has_core not in patched:
+            patched.add(has_core)
+            return patch_language(function)
+
+    interpreter._patch_lang = patch_language_once
+
     execute = interpreter.GridExecutor.__call__
 
     def execute_quietly(self, *args, **kwargs):
+        patched.clear()
         # A GPU does not warn of NaN or overflow either.
         with np.errstate(all="ignore"), warnings.catch_warnings(category=RuntimeWarning, action="ignore"):
             return execute(self, *args, **kwargs)

@@ -111,7 +111,8 @@ def pad_bounds(bounds: torch.Tensor, multiple: int) -> torch.Tensor:
 def group_of_each(bounds: torch.Tensor, length: int) -> tuple[torch.Tensor, torch.Tensor]:
     """For each index below `length`, its group and its place in that group."""
     index = torch.arange(length, device=bounds.device)
-    group = torch.searchsorted(bounds[1:-1], index, right=True)
+    # Not on a slice of the bounds: on a GPU, Inductor's searchsorted ignores where a slice starts.
+    group = torch.searchsorted(bounds, index, right=True) - 1
     return group, index - bounds[group]
 
 

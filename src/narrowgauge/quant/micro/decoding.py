@@ -12,7 +12,7 @@ from narrowgauge.core.micro import MicroCast
 from narrowgauge.quant.micro.spans import along_columns, along_rows, data_at, is_live, scales_at
 from narrowgauge.quant.micro.strips import UNSPECIALIZED, WARP, Grid, locate, plan
 
-_LINES, _WARPS = 32, 4
+_LINES, _WARPS = 128, 8
 
 
 @triton.jit(do_not_specialize=UNSPECIALIZED)

@@ -9,15 +9,22 @@ from narrowgauge.quant.micro import portable
 from narrowgauge.quant.micro.amax import find_amax
 from narrowgauge.quant.micro.cast import Job
 from narrowgauge.quant.micro.decoding import decode
-from narrowgauge.quant.micro.launching import UNSPECIALIZED, launch_cast, prepare
-from narrowgauge.quant.micro.rules import TensorScales, cast_blocks
-from narrowgauge.quant.micro.spans import Span, along_columns, along_rows, data_at, is_live, scales_at
-from narrowgauge.quant.micro.strips import Grid, locate
+from narrowgauge.quant.micro.launching import (
+    UNSPECIALIZED,
+    Tile,
+    find_tile,
+    launch_cast,
+    scales_for,
+    write_group_results,
+)
+from narrowgauge.quant.micro.rules import cast_blocks
+from narrowgauge.quant.micro.spans import Span, along_columns, data_at, is_live, scales_at
+from narrowgauge.quant.micro.strips import Grid
 from narrowgauge.quant.stacks import has_aligned_rows
 
 __all__ = ["cast", "decode", "find_amax"]
 
-_WARPS, _REGISTERS = 8, 64
+_WARPS, _REGISTERS = 4, 128
 
 
 @gluon.jit
@@ -29,29 +36,31 @@ def _indices(values: gl.tensor, HALF: gl.constexpr) -> tuple[gl.tensor, gl.tenso
 
 @gluon.jit
 def _cast_lines(
-    tile: gl.shared_memory_descriptor,
+    staged: gl.shared_memory_descriptor,
     data: gl.tensor,
     scales: gl.tensor,
     span: Span,
-    tensor_scales: TensorScales,
+    tile: Tile,
     METHOD: gl.constexpr,
     TRANSPOSED: gl.constexpr,
 ) -> None:
     PER_TILE: gl.constexpr = BLOCK // METHOD.length
     for half in gl.static_range(2):
         if half * 64 < span.lines:
-            blocks = staging.read_half(tile, half, TRANSPOSED, METHOD.via).reshape(
+            blocks = staging.read_half(staged, half, TRANSPOSED, METHOD.via).reshape(
                 [64, PER_TILE, METHOD.length]
             )
             amax = gl.reduce(gl.abs(blocks), 2, staging.larger)
+            line, block = _indices(amax, half)
+            tensor_scales, targets, wanted = scales_for(
+                tile, scales, span, line, block, half * 64 + 64, METHOD
+            )
             codes, scale_codes = cast_blocks(blocks, amax, tensor_scales, METHOD)
+            gl.store(targets, gl.where(is_live(span, line, block), scale_codes, 0), wanted)
             line, byte = _indices(codes, half)
             pointers, inside = data_at(data, span, line, byte, METHOD.length)
             gl.store(pointers, codes, inside)
-            line, block = _indices(scale_codes, half)
-            pointers, inside = scales_at(scales, span, line, block, METHOD.swizzled)
-            gl.store(pointers, gl.where(is_live(span, line, block), scale_codes, 0), inside)
-        elif METHOD.swizzled:
+        elif METHOD.swizzled and tile.cursor is None:
             layout: gl.constexpr = gl.BlockedLayout([1, 1], [8, 4], [gl.num_warps(), 1], [1, 0])
             zeros = gl.zeros([64, PER_TILE], gl.uint8, layout)
             padding_line, padding_block = _indices(zeros, half)
@@ -84,16 +93,18 @@ def hopper_micro_cast(
     grid = Grid(offs, groups, height, width, strips)
     # Each warp looks at all the groups, so that none waits for another.
     lane = gl.arange(0, BLOCK, gl.BlockedLayout([4], [32], [gl.num_warps()], [0]))
-    strip, column_tile = locate(gl.program_id(0), grid, lane, METHOD.length)
-    scales = prepare(given, given_stride, decode_scale, padded_ends, grid, strip, lane, METHOD)
+    word = gl.arange(0, BLOCK * 32 // METHOD.length, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
+    ACROSS_GROUPS: gl.constexpr = offs is not None and columns is None
+    strip, cursor, column_tile, row_span = find_tile(grid, row_scales, lane, word, ACROSS_GROUPS, METHOD)
+    tile = Tile(grid, given, given_stride, strip, cursor if ACROSS_GROUPS else None)
+    write_group_results(tile, decode_scale, padded_ends, lane, METHOD)
     corner = x + strip.matrix * matrix_stride + strip.first * row_stride
-    tile = staging.stage(corner, row_stride, strip.live, column_tile.to(gl.int64) * BLOCK, width)
+    staged = staging.stage(corner, row_stride, strip.live, column_tile.to(gl.int64) * BLOCK, width)
     if rows is not None:
-        span = along_rows(grid, strip, column_tile, METHOD.length)
-        _cast_lines(tile, rows, row_scales, span, scales, METHOD, False)
+        _cast_lines(staged, rows, row_scales, row_span, tile, METHOD, False)
     if columns is not None:
         span = along_columns(grid, strip, column_tile, column_blocks, METHOD.length)
-        _cast_lines(tile, columns, column_scales, span, scales, METHOD, True)
+        _cast_lines(staged, columns, column_scales, span, tile, METHOD, True)
 
 
 def cast(job: Job) -> None:

@@ -1,25 +1,48 @@
-"""What the portable and the Gluon cast share: their arguments, and the work of their first program."""
+"""What the portable and the Gluon cast share: their arguments, and all that depends on groups."""
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
 from narrowgauge.core import elements
 from narrowgauge.core.formats import FORMATS
+from narrowgauge.core.group_kernels import BLOCK
 from narrowgauge.core.launch import TRITON_DTYPES, Launch, launch
 from narrowgauge.quant.micro import strips
 from narrowgauge.quant.micro.cast import Job
+from narrowgauge.quant.micro.row_groups import Cursor, place_rows, seek, zero_padding
 from narrowgauge.quant.micro.rules import Method, TensorScales, tensor_scales
-from narrowgauge.quant.micro.strips import Grid, Strip, write_padded_ends
+from narrowgauge.quant.micro.spans import Span, along_rows, scales_at
+from narrowgauge.quant.micro.strips import (
+    Grid,
+    Strip,
+    ceil_div_by,
+    locate,
+    with_live_rows,
+    write_padded_ends,
+)
 from narrowgauge.quant.stacks import stacking
 
 UNSPECIALIZED = [*strips.UNSPECIALIZED, "given", "given_stride"]
+
+
+class Tile(NamedTuple):
+    """What a program casts."""
+
+    grid: Grid
+    given: tl.tensor
+    given_stride: tl.tensor
+    strip: Strip
+    cursor: Cursor  # None unless the strip runs across groups
 
 
 def launch_cast(kernel: triton.KernelInterface, job: Job, warps: int, registers: int | None = None) -> None:
     x, rows, columns, target = job.x, job.rows, job.columns, job.target
     spec = FORMATS[target.format]
     column_blocks = 0 if columns is None else columns.line_blocks
-    programs, grid = strips.plan(x, job.offs, max(x.shape[-2], column_blocks * spec.length))
+    covered = max(x.shape[-2], column_blocks * spec.length)
+    programs, grid = strips.plan(x, job.offs, covered, across_groups=columns is None)
     arguments = (
         *(x, stacking(x)[1], *x.stride()[-2:]),
         *((None, None) if rows is None else rows[:2]),
@@ -35,28 +58,79 @@ def launch_cast(kernel: triton.KernelInterface, job: Job, warps: int, registers:
 
 
 @triton.jit
-def prepare(
-    given: tl.tensor,
-    given_stride: tl.tensor,
-    decode_scale: tl.tensor,
-    padded_ends: tl.tensor,
+def find_tile(
     grid: Grid,
-    strip: Strip,
+    row_scales: tl.tensor,
     lane: tl.tensor,
+    word: tl.tensor,
+    ACROSS_GROUPS: tl.constexpr,
     METHOD: tl.constexpr,
-) -> TensorScales:
-    """The strip's tensor-wide scales. The first program also writes the results that each group has."""
+) -> tuple[Strip, Cursor, tl.tensor, Span]:
+    """Also the tile of columns, and the span of rows. Across groups, it writes the padding of the scales."""
+    if ACROSS_GROUPS:
+        dense = Grid(None, 1, grid.height, grid.width, grid.strips)
+        whole, column_tile = locate(tl.program_id(0), dense, lane, METHOD.length)
+        cursor, tail = seek(grid, whole.index * BLOCK, lane)
+        if METHOD.swizzled:
+            zero_padding(row_scales, grid, cursor, tail, whole.index, column_tile, word, METHOD.length)
+        strip = with_live_rows(whole, tl.minimum(tail.start - whole.index * BLOCK, whole.count))
+        span = along_rows(dense, strip, column_tile, METHOD.length)
+    else:
+        strip, column_tile = locate(tl.program_id(0), grid, lane, METHOD.length)
+        cursor = Cursor(strip.group, strip.first, strip.number)
+        span = along_rows(grid, strip, column_tile, METHOD.length)
+    return strip, cursor, column_tile, span
+
+
+@triton.jit
+def write_group_results(
+    tile: Tile, decode_scale: tl.tensor, padded_ends: tl.tensor, lane: tl.tensor, METHOD: tl.constexpr
+) -> None:
     if tl.program_id(0) == 0:
         if padded_ends is not None:
-            write_padded_ends(padded_ends, grid, lane, METHOD.length)
-        if given is not None:
-            for chunk in range(0, grid.groups, lane.shape[0]):
+            write_padded_ends(padded_ends, tile.grid, lane, METHOD.length)
+        if tile.given is not None:
+            for chunk in range(0, tile.grid.groups, lane.shape[0]):
                 group = chunk + lane
-                values = tl.load(given + group.to(tl.int64) * given_stride, group < grid.groups, other=1)
-                tl.store(decode_scale + group, tensor_scales(values, METHOD).decode, group < grid.groups)
-    if given is None:
+                tl.store(
+                    decode_scale + group, _scales_of(tile, group, METHOD).decode, group < tile.grid.groups
+                )
+
+
+@triton.jit
+def scales_for(
+    tile: Tile,
+    scales: tl.tensor,
+    span: Span,
+    line: tl.tensor,
+    block: tl.tensor,
+    END: tl.constexpr,
+    METHOD: tl.constexpr,
+) -> tuple[TensorScales, tl.tensor, tl.tensor]:
+    """For a tile's lines below `END`: their tensor-wide scales, and where their blocks' scales go."""
+    if tile.cursor is None:
+        group = tile.strip.group
+        pointers, inside = scales_at(scales, span, line, block, METHOD.swizzled)
+    else:
+        first = tile.strip.index * BLOCK
+        group, padded = place_rows(tile.grid, tile.cursor, first + line, first + END)
+        group = tl.where(line < span.live_lines, group, tile.grid.groups)
+        if METHOD.swizzled:
+            band = scales + ((padded >> 7) - tile.strip.index) * (ceil_div_by(span.line_blocks, 4) * 512)
+            pointers, inside = scales_at(band, span, padded & (BLOCK - 1), block, True)
+            inside &= line < span.live_lines
+        else:
+            pointers, inside = scales_at(scales, span, line, block, False)
+    return _scales_of(tile, group, METHOD), pointers, inside
+
+
+@triton.jit
+def _scales_of(tile: Tile, group: tl.tensor, METHOD: tl.constexpr) -> TensorScales:
+    if tile.given is None:
         scales = TensorScales(1.0, 1.0)
     else:
-        own = tl.load(given + strip.group.to(tl.int64) * given_stride, strip.group < grid.groups, other=1)
-        scales = tensor_scales(own, METHOD)
+        given = tl.load(
+            tile.given + group.to(tl.int64) * tile.given_stride, group < tile.grid.groups, other=1
+        )
+        scales = tensor_scales(given, METHOD)
     return scales

@@ -8,31 +8,52 @@ from narrowgauge.core.group_kernels import BLOCK
 from narrowgauge.quant.micro.amax import find_amax
 from narrowgauge.quant.micro.cast import Job
 from narrowgauge.quant.micro.decoding import decode
-from narrowgauge.quant.micro.launching import UNSPECIALIZED, launch_cast, prepare
-from narrowgauge.quant.micro.rules import TensorScales, cast_blocks
-from narrowgauge.quant.micro.spans import Span, along_columns, along_rows, data_at, is_live, scales_at
-from narrowgauge.quant.micro.strips import WARP, Grid, locate
+from narrowgauge.quant.micro.launching import (
+    UNSPECIALIZED,
+    Tile,
+    find_tile,
+    launch_cast,
+    scales_for,
+    write_group_results,
+)
+from narrowgauge.quant.micro.rules import cast_blocks
+from narrowgauge.quant.micro.spans import Span, along_columns, data_at, is_live
+from narrowgauge.quant.micro.strips import WARP, Grid
 
 __all__ = ["cast", "decode", "find_amax"]
 
 
 @triton.jit
+def _read(
+    x: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    row_stride: tl.tensor,
+    column_stride: tl.tensor,
+    rows: tl.tensor,
+    width: tl.tensor,
+    METHOD: tl.constexpr,
+) -> tl.tensor:
+    pointers = x + row.to(tl.int64) * row_stride + column * column_stride
+    return tl.load(pointers, (row < rows) & (column < width), other=0.0).to(METHOD.via).to(tl.float32)
+
+
+@triton.jit
 def _cast_lines(
-    tile: tl.tensor,
+    blocks: tl.tensor,
     data: tl.tensor,
     scales: tl.tensor,
     span: Span,
-    tensor_scales: TensorScales,
+    tile: Tile,
     METHOD: tl.constexpr,
 ) -> None:
-    blocks = tl.reshape(tile, (BLOCK, BLOCK // METHOD.length, METHOD.length))
     amax = tl.max(elements.magnitude_bits(blocks), 2).to(tl.float32, bitcast=True)
-    codes, scale_codes = cast_blocks(blocks, amax, tensor_scales, METHOD)
     line, block = tl.arange(0, BLOCK)[:, None], tl.arange(0, blocks.shape[1])[None, :]
+    tensor_scales, targets, wanted = scales_for(tile, scales, span, line, block, BLOCK, METHOD)
+    codes, scale_codes = cast_blocks(blocks, amax, tensor_scales, METHOD)
+    tl.store(targets, tl.where(is_live(span, line, block), scale_codes, 0), wanted)
     pointers, inside = data_at(data, span, line, tl.arange(0, codes.shape[1])[None, :], METHOD.length)
     tl.store(pointers, codes, inside)
-    pointers, inside = scales_at(scales, span, line, block, METHOD.swizzled)
-    tl.store(pointers, tl.where(is_live(span, line, block), scale_codes, 0), inside)
 
 
 @triton.jit(do_not_specialize=UNSPECIALIZED)
@@ -58,19 +79,30 @@ def portable_micro_cast(
     METHOD: tl.constexpr,
 ) -> None:
     grid = Grid(offs, groups, height, width, strips)
-    lane = tl.arange(0, BLOCK)
-    strip, column_tile = locate(tl.program_id(0), grid, tl.arange(0, WARP), METHOD.length)
-    scales = prepare(given, given_stride, decode_scale, padded_ends, grid, strip, lane, METHOD)
-    x += strip.matrix * matrix_stride + (strip.first + lane[:, None]) * row_stride
-    column = column_tile.to(tl.int64) * BLOCK + lane[None, :]
-    inside = (lane[:, None] < strip.live) & (column < width)
-    tile = tl.load(x + column * column_stride, inside, other=0.0).to(METHOD.via).to(tl.float32)
+    lane, word = tl.arange(0, BLOCK), tl.arange(0, BLOCK * 32 // METHOD.length)
+    ACROSS_GROUPS: tl.constexpr = offs is not None and columns is None
+    strip, cursor, column_tile, row_span = find_tile(
+        grid, row_scales, tl.arange(0, WARP), word, ACROSS_GROUPS, METHOD
+    )
+    tile = Tile(grid, given, given_stride, strip, cursor if ACROSS_GROUPS else None)
+    write_group_results(tile, decode_scale, padded_ends, lane, METHOD)
+    x += strip.matrix * matrix_stride + strip.first * row_stride
+    first_column = column_tile.to(tl.int64) * BLOCK
+    PER_TILE: tl.constexpr = BLOCK // METHOD.length
     if rows is not None:
-        span = along_rows(grid, strip, column_tile, METHOD.length)
-        _cast_lines(tile, rows, row_scales, span, scales, METHOD)
+        row, column = lane[:, None], first_column + lane[None, :]
+        values = _read(x, row, column, row_stride, column_stride, strip.live, width, METHOD)
+        blocks = tl.reshape(values, (BLOCK, PER_TILE, METHOD.length))
+        _cast_lines(blocks, rows, row_scales, row_span, tile, METHOD)
     if columns is not None:
+        # Read in this order, a block stays in few threads. After a mere transpose it would lie in all.
+        row = (
+            tl.arange(0, PER_TILE)[None, :, None] * METHOD.length + tl.arange(0, METHOD.length)[None, None, :]
+        )
+        column = first_column + lane[:, None, None]
+        values = _read(x, row, column, row_stride, column_stride, strip.live, width, METHOD)
         span = along_columns(grid, strip, column_tile, column_blocks, METHOD.length)
-        _cast_lines(tl.trans(tile), columns, column_scales, span, scales, METHOD)
+        _cast_lines(values, columns, column_scales, span, tile, METHOD)
 
 
 def cast(job: Job) -> None:

@@ -44,15 +44,18 @@ class Strip(NamedTuple):
 
 
 def plan(
-    x: torch.Tensor, offs: torch.Tensor | None, covered: int, tile_width: int = BLOCK.value
+    x: torch.Tensor, offs: torch.Tensor | None, covered: int, *, across_groups: bool = False
 ) -> tuple[int, tuple[object, ...]]:
-    """The number of programs and the fields of `Grid`, for strips that cover this many rows."""
+    """The number of programs and the fields of `Grid`, for strips that cover this many rows.
+
+    With `across_groups` the strips take no notice of the groups, which are left to `row_groups`.
+    """
     matrices, (height, width) = stacking(x)[0], x.shape[-2:]
     groups, strips = matrices, ceil_div(covered, BLOCK.value)
     if offs is not None:
         groups, offs = offs.shape[0], offs.contiguous()
-        strips += groups + 1
-    programs = matrices * strips * ceil_div(width, tile_width)
+        strips += 0 if across_groups else groups + 1
+    programs = matrices * strips * ceil_div(width, BLOCK.value)
     return programs, (offs, groups, height, width, strips)
 
 
@@ -68,11 +71,15 @@ def ceil_div_by(size: tl.tensor, UNIT: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def locate(
-    program: tl.tensor, grid: Grid, lane: tl.tensor, LENGTH: tl.constexpr, WIDTH: tl.constexpr = BLOCK
-) -> tuple[Strip, tl.tensor]:
+def with_live_rows(strip: Strip, live: tl.tensor) -> Strip:
+    number, matrix, group, index, first, count, _, size, blocks_before, atoms_before = strip
+    return Strip(number, matrix, group, index, first, count, live, size, blocks_before, atoms_before)
+
+
+@triton.jit
+def locate(program: tl.tensor, grid: Grid, lane: tl.tensor, LENGTH: tl.constexpr) -> tuple[Strip, tl.tensor]:
     """A program's strip, and its tile of columns. `lane` counts the groups that one step looks at."""
-    column_tiles = ceil_div_by(grid.width, WIDTH).to(tl.int32)
+    column_tiles = ceil_div_by(grid.width, BLOCK).to(tl.int32)
     number = (program.to(tl.uint32) // column_tiles.to(tl.uint32)).to(tl.int32)
     if grid.offs is None:
         matrix = (number.to(tl.uint32) // grid.strips.to(tl.uint32)).to(tl.int32)
