@@ -9,6 +9,7 @@ import torch
 
 import narrowgauge as ng
 from support import offline
+from support.layers import Layer
 from support.problems import Problem, ends_of
 
 CPU = torch.device("cpu")
@@ -24,6 +25,7 @@ def compile_training(arch):
             q = ng.quantize(x, format, dim=dim, offs=offs, swizzle=True)
         ng.scaled_grouped_mm(q, ng.quantize(x.expand(2, -1, -1), "mxfp4").mT, offs)
         Problem.draw([70, 131], 256, 256, CPU, bias=True).run(recipe="bf16")
+        Layer.draw(70, 256, 128, 2, 3, CPU).run()
     return [offline.report(kernel) for kernel in kernels]
 
 
@@ -45,6 +47,8 @@ def compile_every_hopper_variant():
             for width in (256, 255):
                 ng.quantize(torch.ones(256, width), "fp8_1x128", rule=rule, dim=-2)
         Problem.draw([70, 131], 256, 256, CPU).run(recipe="mxfp8")
+        for recipe in ("bf16", "fp8"):
+            Layer.draw(70, 256, 128, 2, 3, CPU).run(recipe=recipe)
     return [offline.report(kernel) for kernel in kernels], entry_points()
 
 
@@ -54,7 +58,7 @@ def entry_points():
 
     functions = {}
     for module in pkgutil.walk_packages(ng.__path__, "narrowgauge."):
-        if module.name.split(".")[1] in ("core", "quant", "gemm"):
+        if module.name.split(".")[1] in ("core", "quant", "gemm", "moe"):
             members = vars(importlib.import_module(module.name)).values()
             functions |= {f: f.src for f in members if isinstance(f, JITFunction) and f.module == module.name}
     return {
@@ -78,12 +82,27 @@ def count_compiles(backend, recipe):
     return warmed, len(kernels)
 
 
+def count_layer_compiles():
+    counts = []
+    with offline.compiling_for(90) as kernels:
+        for tokens in (70, 1, 16, 128, 333):
+            for recipe in ("bf16", "fp8"):
+                Layer.draw(tokens, 256, 128, 2, 3, CPU).run(recipe=recipe)
+            counts.append(len(kernels))
+    return counts
+
+
+def test_no_token_count_compiles_anything_new_in_a_layer():
+    first, *later = offline.in_compiler_process(count_layer_compiles)
+    assert set(later) == {first}
+
+
 def test_every_kernel_compiles_for_hopper_and_no_gemm_spills():
     reports, kernels = offline.in_compiler_process(compile_every_hopper_variant)
     assert {report.name for report in reports} == kernels
     for name, _, stack_bytes, shared_bytes, sass in reports:
         assert shared_bytes <= SHARED_MEMORY_KIB[90] * 1024, name
-        if "gemm" in name:
+        if "gemm" in name or "swiglu" in name:
             assert stack_bytes == 0, name
         if name in ("hopper_fp8_gemm", "hopper_bf16_gemm"):
             products = sass.count("QGMMA.64x128x32" if "fp8" in name else "HGMMA.64x256x16")

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import narrowgauge as ng
-from support.compare import assert_near, assert_same_bits
+from support import layers
+from support.compare import assert_all_near, assert_near, assert_same_bits
 from support.problems import RECIPES, TOLERANCE, Problem, ends_of, gaussian
 
 pytestmark = [pytest.mark.gpu, pytest.mark.xdist_group("huge")]
@@ -60,12 +61,12 @@ def test_casting_a_narrow_view_of_a_huge_buffer(transposed, stride, format, devi
     assert_same_bits(ng.quantize(view, format).data, ng.quantize(view.contiguous(), format).data)
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("recipe", [*RECIPES, "mxfp8"])
 def test_multiplying_many_rows(recipe, device):
     rows, small = 1_079_839, Problem.draw([0, 300], 2048, 2048, device, bias=True)
     x, grad = zeros_ending_in(small.x, rows), zeros_ending_in(small.grad, rows)
     out, dx, dw, dbias = Problem(x, small.w, ends_of([rows - 300, 300], device), grad, small.bias).run(
-        recipe=recipe
+        recipe=recipe, exact=True
     )
     for got, want in zip((out[-300:], dx[-300:], dw, dbias), small.exact(), strict=True):
         assert_near(got, want, TOLERANCE[recipe])
@@ -79,3 +80,11 @@ def test_multiplying_by_many_experts(recipe, device):
     for got, want in zip((out, dx, dw[-1:]), small.exact(), strict=True):
         assert_near(got, want, TOLERANCE[recipe])
     assert not dw[:-1].any()
+
+
+@pytest.mark.parametrize("recipe", ["bf16", "fp8"])
+def test_a_layer_of_many_rows(recipe, device):
+    small = layers.Layer.draw(300, 2048, 1024, 2, 4, device)
+    large = layers.Layer(*(zeros_ending_in(t, 270_000) if t.dim() == 2 else t for t in small))
+    results = [result[-300:] for result in large.run(recipe=recipe)]
+    assert_all_near(results, small.exact(), layers.TOLERANCE[recipe])

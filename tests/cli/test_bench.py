@@ -97,3 +97,43 @@ def test_bad_arguments_are_refused_before_any_work(command, timed, arguments, me
 def test_it_says_so_when_there_is_no_gpu(command, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     assert command(*SHAPE) == (1, "", "error: benchmarks need an NVIDIA GPU, and torch sees none\n")
+
+
+MOE = ("bench", "moe", "--shape", "128,128,8,2,256", "--rounds", "1", "--no-compiled")
+
+
+def test_the_moe_block_is_reported_beside_transformers(command, timed):
+    status, output, _ = command(*MOE, "--json", "a.json", "--plot", "a.png")
+    assert status == 0
+    assert "transformers eager" in output
+    assert Path("a.png").read_bytes().startswith(b"\x89PNG")
+    document = json.loads(Path("a.json").read_text())
+    assert (document["format"], document["version"]) == ("narrowgauge.bench.moe", 1)
+    (result,) = document["results"]
+    assert result["skewed_share"] == pytest.approx(0.9, abs=0.01)
+    rows = {row["name"]: row for row in result["rows"]}
+    assert list(rows["fp8"]["errors"]) == ["out", "x", "router", "gate_up", "down"]
+    assert all(0.04 < error < 0.09 for error in rows["fp8"]["errors"].values())
+    kept = {name: row["cast_weight_bytes"] for name, row in rows.items() if row["cast_weight_bytes"]}
+    assert kept == dict.fromkeys(["mxfp8", "fp8", "fp8, skewed"], 8 * 3 * (128 * 128 + 4))
+    assert (
+        256 * 128 * 2 * 5
+        < rows["fp8"]["activation_bytes"]
+        < rows["transformers eager"]["activation_bytes"] / 2
+    )
+
+
+def test_a_wrong_moe_block_is_not_timed(command, timed, monkeypatch):
+    monkeypatch.setattr(reference, "fp8_weight_grad", lambda *args: args[-1].zero_())
+    status, _, error = command(*MOE)
+    assert (status, timed) == (1, [])
+    assert error.startswith("error: mxfp8: gate_up is 100.00% from float64")
+
+
+@pytest.mark.parametrize(
+    ("shape", "message"), [("narrow", "fine, wide or five"), ("8,8,2,3,8", "k at most E")]
+)
+def test_a_bad_moe_shape_is_refused(command, timed, shape, message):
+    status, _, error = command(*MOE, "--shape", shape)
+    assert (status, timed) == (1, [])
+    assert message in error

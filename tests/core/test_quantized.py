@@ -2,6 +2,8 @@ import pytest
 import torch
 
 import narrowgauge as ng
+from support.compare import assert_same_cast
+from support.problems import gaussian
 
 ONES = torch.ones(130, 200).to(torch.float8_e4m3fn)
 
@@ -13,6 +15,24 @@ def test_parts_from_elsewhere_decode_block_by_block():
     assert [values[127, 127], values[0, 128], values[128, 0], values[129, 199]] == [1, 2, 3, 4]
 
 
+@pytest.mark.parametrize("format", ["fp8_1x128", "fp8_128x128", "mxfp8", "nvfp4"])
+@pytest.mark.parametrize("dim", [-1, -2])
+@pytest.mark.parametrize("swizzle", [False, True])
+def test_stacked_matrices_are_the_cast_of_their_stack(format, dim, swizzle, device):
+    x = gaussian(3, 160, 288, device="cpu")
+    got = ng.Quantized.stack([ng.quantize(matrix, format, dim=dim, swizzle=swizzle) for matrix in x]).to(
+        device
+    )
+    assert_same_cast(got, ng.quantize(x, format, dim=dim, swizzle=swizzle))
+    assert (got.device, got.to("meta").scale.device.type) == (device, "meta")
+
+
+@pytest.mark.parametrize("dims", [[], [-1, -2]])
+def test_unlike_matrices_do_not_stack(dims):
+    with pytest.raises(ValueError, match="one or more matrices of one shape, format, dim"):
+        ng.Quantized.stack([ng.quantize(torch.ones(32, 32), "mxfp8", dim=dim) for dim in dims])
+
+
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
@@ -22,6 +42,7 @@ def test_parts_from_elsewhere_decode_block_by_block():
         ({"scale": torch.ones(130, 2, device="meta")}, ValueError, "scale must be on cpu.*got meta"),
         ({"data": ONES.float()}, TypeError, "data must be torch.float8_e4m3fn; got torch.float32"),
         ({"format": "fp8"}, ValueError, "'fp8_1x128', 'fp8_128x128', .*'nvfp4'; got 'fp8'"),
+        ({"dim": -1.0}, ValueError, "dim must be the int -1 or -2; got -1.0"),
         ({"offs": [130]}, TypeError, "offs must be a tensor; got list"),
         ({"decode_scale": torch.ones(())}, ValueError, "no tensor-wide scale"),
     ],

@@ -1,3 +1,4 @@
+import concurrent.futures
 import json
 import re
 
@@ -60,6 +61,18 @@ def test_an_altered_file_is_refused(saved, alter):
         ng.Quantized.load(saved)
 
 
+def test_our_own_file_takes_no_name(saved):
+    with pytest.raises(ValueError, match="holds one Quantized, so name must be None"):
+        ng.Quantized.load(saved, NAME)
+
+
+def test_writers_of_one_path_take_turns(saved):
+    with concurrent.futures.ThreadPoolExecutor(3) as pool:
+        list(pool.map(WEIGHT.save, [saved] * 30))
+    assert_same_cast(ng.Quantized.load(saved), WEIGHT)
+    assert list(saved.parent.iterdir()) == [saved]
+
+
 def test_a_newer_version_is_named(saved, monkeypatch):
     with monkeypatch.context() as newer:
         newer.setattr(quantized_files, "VERSION", "2")
@@ -101,10 +114,16 @@ def test_a_pair_may_lie_in_two_shards(tmp_path):
         save_file({name: tensor}, tmp_path / file)
     index = tmp_path / "model.safetensors.index.json"
     index.write_text(json.dumps({"weight_map": shards}), encoding="utf-8-sig")
-    for path in (tmp_path, tmp_path / "a.safetensors"):
+    for path in (tmp_path, tmp_path / "a.safetensors", index):
         assert_same_cast(ng.Quantized.load(path, NAME), WEIGHT)
     with pytest.raises(ValueError, match=f"no tensor 'weight'; it has 1 FP8 weights, such as '{NAME}'"):
         ng.Quantized.load(tmp_path)
+    save_file({NAME: WEIGHT.data}, tmp_path / "tuned.safetensors")
+    with pytest.raises(ValueError, match=f"tuned.safetensors' has no tensor '{NAME}_scale_inv'"):
+        ng.Quantized.load(tmp_path / "tuned.safetensors", NAME)
+    (tmp_path / "config.json").write_text('{"quantization_config": {"weight_block_size": [96, 96]}}')
+    with pytest.raises(ValueError, match=r"must be \[128, 128\]; got \[96, 96\]"):
+        ng.Quantized.load(tmp_path, NAME)
     index.write_text('{"weight_map": ')
     with pytest.raises(ValueError, match="not an index of shards"):
         ng.Quantized.load(tmp_path, NAME)
@@ -113,7 +132,7 @@ def test_a_pair_may_lie_in_two_shards(tmp_path):
 @pytest.mark.parametrize(
     ("tensors", "message"),
     [
-        ({"weight": WEIGHT.data}, "no tensor 'weight_scale_inv'; it has no FP8 weights"),
+        ({"weight": WEIGHT.data}, "no tensor 'weight_scale_inv'; no name ends in _scale_inv"),
         ({"weight": X}, "must be torch.float8_e4m3fn; got torch.bfloat16"),
         ({"weight": WEIGHT.data, "weight_scale_inv": WEIGHT.scale.byte()}, "floating-point; got torch.uint8"),
         (

@@ -101,7 +101,10 @@ def test_scaled_grouped_mm_goes_to_torch_only_with_what_torch_takes(format, chan
     qx = ng.quantize(problem.x, format, offs=x_offs, swizzle=change != "plain")
     qw = ng.quantize(problem.w, format, dim=-2, swizzle=True)
     got = ng.scaled_grouped_mm(
-        qx, qw, problem.offs, out_dtype=torch.float32 if change == "float32" else torch.bfloat16
+        qx,
+        qw,
+        problem.offs if change == "other groups" else qx.offs,
+        out_dtype=torch.float32 if change == "float32" else torch.bfloat16,
     )
     assert calls == ([3] if change is None else [])
     assert_near(got, problem._replace(x=qx.dequantize(), w=qw.dequantize()).exact()[0], 0.002)

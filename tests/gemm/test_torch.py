@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import narrowgauge as ng
 from narrowgauge.core.backend import choose_backend
-from support.compare import assert_same_bits
+from support.compare import assert_all_same, assert_same_bits
 from support.problems import RECIPES, Problem
 
 each_recipe = pytest.mark.parametrize("recipe", RECIPES)
@@ -22,11 +22,6 @@ each_recipe = pytest.mark.parametrize("recipe", RECIPES)
 def problem(device):
     torch.compiler.reset()
     return Problem.draw([70, 0, 131], 144, 80, device, tail=7, bias=True)
-
-
-def assert_all_same(results, wanted):
-    for got, want in zip(results, wanted, strict=True):
-        assert_same_bits(got, want)
 
 
 @each_recipe
@@ -46,6 +41,12 @@ def test_one_dynamic_graph_serves_every_token_count(recipe, problem):
         outs = compiled(x, weight), ng.linear(x, weight, recipe=recipe)
         assert_all_same(*((out, *torch.autograd.grad(out, (x, weight), problem.grad[:rows])) for out in outs))
     assert counter.frame_count == 1
+
+
+def test_linear_compiles_with_static_shapes(problem):
+    operands = problem.x[:70], problem.w[0].T
+    compiled = torch.compile(ng.linear, fullgraph=True, backend="aot_eager", dynamic=False)
+    assert_same_bits(compiled(*operands), ng.linear(*operands))
 
 
 def test_compiled_code_follows_a_forced_backend(problem, launches):

@@ -13,6 +13,7 @@ from transformers.models.openai_privacy_filter.modeling_openai_privacy_filter im
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
 
 import narrowgauge.integrations.transformers  # noqa: F401
+from narrowgauge.moe import fused
 
 TOKENS, HIDDEN, WIDTH, EXPERTS, TOP_K = 75, 160, 96, 5, 3
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -23,6 +24,10 @@ LAYOUTS = {
     "default": (
         Qwen3MoeExperts,
         transformers.Qwen3MoeConfig(num_experts=EXPERTS, moe_intermediate_size=WIDTH),
+    ),
+    "gelu": (
+        Qwen3MoeExperts,
+        transformers.Qwen3MoeConfig(num_experts=EXPERTS, moe_intermediate_size=WIDTH, hidden_act="gelu"),
     ),
     "interleaved": (
         GptOssExperts,
@@ -95,6 +100,29 @@ def test_every_layout_matches_eager_experts(layout, implementation, device):
     assert_near(actual, expected, TOLERANCES[implementation])
 
 
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_only_plain_swiglu_is_fused(layout, monkeypatch):
+    calls, experts = [], fused.experts
+    monkeypatch.setattr(fused, "experts", lambda *args: calls.append(args) or experts(*args))
+    make_experts(layout, "narrowgauge", "cpu")(*make_inputs("cpu"))
+    assert len(calls) == (layout == "default")
+
+
+def test_a_gate_set_on_one_module_is_obeyed():
+    experts = make_experts("default", "narrowgauge", "cpu")
+    experts._apply_gate = lambda hidden: hidden[:, :WIDTH] * 0
+    assert not experts(*make_inputs("cpu")).any()
+
+
+def test_transposed_swiglu_weights_give_the_same_bits():
+    experts, inputs = make_experts("default", "narrowgauge", "cpu"), make_inputs("cpu")
+    expected = differentiate(experts, *inputs)
+    experts.is_transposed = True
+    for name, weight in experts.named_parameters():
+        weight.data, expected[name] = weight.data.mT.contiguous(), expected[name].mT
+    assert_same_bits(differentiate(experts, *inputs), expected)
+
+
 def test_the_names_select_different_recipes():
     inputs = make_inputs("cpu")
     names = ["narrowgauge_bf16", "narrowgauge", "narrowgauge_mxfp8", "narrowgauge_nvfp4"]
@@ -109,10 +137,11 @@ def test_the_names_select_different_recipes():
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("precision", ["autocast", "bf16 weights"])
-def test_the_output_has_the_input_dtype(precision, device):
+@pytest.mark.parametrize("layout", ["default", "interleaved"])
+def test_the_output_has_the_input_dtype(layout, precision, device):
     x, ids, weights = make_inputs(device)
-    expected = differentiate(make_experts("interleaved", "eager", device), x, ids, weights)
-    experts = make_experts("interleaved", "narrowgauge", device)
+    expected = differentiate(make_experts(layout, "eager", device), x, ids, weights)
+    experts = make_experts(layout, "narrowgauge", device)
     if precision == "bf16 weights":
         experts, x = experts.bfloat16(), x.bfloat16()
     else:
@@ -125,18 +154,17 @@ def test_the_output_has_the_input_dtype(precision, device):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("implementation", TOLERANCES)
 @pytest.mark.parametrize("sentinel", [EXPERTS, -1])
-def test_sentinel_slots_contribute_exact_zeros(sentinel, implementation, device):
+@pytest.mark.parametrize("layout", ["default", "interleaved", "ungated"])
+def test_sentinel_slots_contribute_exact_zeros(layout, sentinel, implementation, device):
     x, ids, weights = make_inputs(device)
     unrouted = torch.zeros_like(ids, dtype=torch.bool)
     unrouted[:10] = True
     unrouted[::2, 1] = True
-    expected = differentiate(
-        make_experts("interleaved", "eager", device), x, ids, weights.masked_fill(unrouted, 0)
-    )
+    expected = differentiate(make_experts(layout, "eager", device), x, ids, weights.masked_fill(unrouted, 0))
     expected["weights"].masked_fill_(unrouted, 0)
     x[:10] = torch.nan
     actual = differentiate(
-        make_experts("interleaved", implementation, device),
+        make_experts(layout, implementation, device),
         x,
         ids.masked_fill(unrouted, sentinel),
         weights.masked_fill(unrouted, torch.nan),
@@ -155,8 +183,9 @@ def test_no_tokens(device):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_compiles_as_one_graph(device):
-    experts, inputs = make_experts("interleaved", "narrowgauge", device), make_inputs(device)
+@pytest.mark.parametrize("layout", ["default", "interleaved"])
+def test_compiles_as_one_graph(layout, device):
+    experts, inputs = make_experts(layout, "narrowgauge", device), make_inputs(device)
     compiled = torch.compile(experts, fullgraph=True, backend="aot_eager")
     assert_near(differentiate(compiled, *inputs), differentiate(experts, *inputs), 1e-3)
 
@@ -187,6 +216,17 @@ def test_repeats_give_the_same_bits_without_waiting_for_the_gpu():
         (transformers.Qwen3MoeConfig, {"num_experts": 4, "moe_intermediate_size": 32}),
         (transformers.MixtralConfig, {"num_local_experts": 4, "intermediate_size": 32}),
         (transformers.GptOssConfig, {"num_local_experts": 4, "intermediate_size": 32, "head_dim": 16}),
+        (transformers.OlmoeConfig, {"num_experts": 4, "intermediate_size": 32, "eos_token_id": 0}),
+        (
+            transformers.DeepseekV3Config,
+            {"n_routed_experts": 4, "moe_intermediate_size": 32, "first_k_dense_replace": 0}
+            | {"n_group": 2, "topk_group": 1, "q_lora_rank": 16, "kv_lora_rank": 16},
+        ),
+        (
+            transformers.NemotronHConfig,
+            {"n_routed_experts": 4, "moe_intermediate_size": 32, "layers_block_type": ["moe"]}
+            | {"moe_shared_expert_intermediate_size": 32},
+        ),
     ],
 )
 def test_one_call_switches_a_whole_model(config_class, sizes, implementation):
@@ -196,7 +236,8 @@ def test_one_call_switches_a_whole_model(config_class, sizes, implementation):
         hidden_size=64,
         num_hidden_layers=1,
         num_attention_heads=4,
-        num_key_value_heads=2,
+        num_key_value_heads=4,
+        use_cache=False,
         num_experts_per_tok=2,
         **sizes,
     )

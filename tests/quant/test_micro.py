@@ -12,7 +12,7 @@ from narrowgauge.core.formats import FORMATS
 from narrowgauge.core.micro import empty_cast
 from narrowgauge.core.quantized import as_micro_cast
 from narrowgauge.quant.micro.cast import Job, cast_micro
-from support.compare import assert_near, assert_same_bits, assert_same_cast
+from support.compare import assert_all_same, assert_near, assert_same_bits, assert_same_cast
 from support.problems import ends_of, gaussian
 
 ERRORS = {"mxfp8": 0.035, "mxfp8_e5m2": 0.07, "mxfp4": 0.15, "nvfp4": 0.12}
@@ -184,6 +184,30 @@ def test_nvfp4_scales_stay_finite_on_zeros(rule, backend, device):
     assert not q.dequantize()[2].any()
 
 
+@pytest.mark.parametrize("rule", FORMATS["nvfp4"].rules)
+def test_zeros_stay_zeros_under_extreme_given_scales(rule, backend, device):
+    x = torch.zeros(4, 16, device=device)
+    of_an_empty_group = ng.quantize(x, "nvfp4", offs=ends_of([0], device)).decode_scale
+    for scale in ({"decode_scale": of_an_empty_group}, {"encode_scale": 3e38}):
+        assert not assert_matches_cpu_reference(x, "nvfp4", rule=rule, **scale).dequantize().any()
+
+
+@pytest.mark.parametrize("format", ["fp8_1x128", "nvfp4"])
+def test_the_callers_offsets_may_be_refilled(format, backend, device):
+    offs = ends_of([10, 54], device)
+    q = ng.quantize(gaussian(64, 32, device=device), format, offs=offs, swizzle=True)
+    offs.zero_()
+    assert q.offs.tolist() == [10, 64]
+
+
+def test_a_changing_float_scale_does_not_recompile_every_call(device):
+    torch.compiler.reset()
+    x = gaussian(4, 32, device=device)
+    cast = torch.compile(ng.quantize, fullgraph=True, backend="aot_eager")
+    for scale in [1.5**power for power in range(12)]:
+        assert_same_cast(cast(x, "nvfp4", encode_scale=scale), ng.quantize(x, "nvfp4", encode_scale=scale))
+
+
 @each_rule
 def test_tiny_blocks_stay_finite(format, rule, backend, device):
     rows = 2048 if device.type == "cuda" or backend == "reference" else 32
@@ -250,19 +274,18 @@ def test_opcheck(format, dim, grouped, device):
 
 @two_formats
 def test_inductor_compiles_one_graph_with_eagers_bits(format, device):
-    def cast(x, w, offs):
-        qx, qw = ng.quantize(x, format, offs=offs, swizzle=True), ng.quantize(w, format, dim=-2)
-        return qx, qx.dequantize(), ng.scaled_grouped_mm(qx, qw, offs)
+    def cast(x, qw, offs):
+        qx = ng.quantize(x, format, offs=offs, swizzle=True)
+        return qx, qx.dequantize(), qw.dequantize(), ng.scaled_grouped_mm(qx, qw, offs)
 
     arguments = (
         gaussian(200, 160, device=device),
-        gaussian(2, 160, 48, device=device),
+        ng.quantize(gaussian(2, 160, 48, device=device), format, dim=-2),
         ends_of([30, 140], device),
     )
     got, want = torch.compile(cast, fullgraph=True)(*arguments), cast(*arguments)
     assert_same_cast(got[0], want[0])
-    assert_same_bits(got[1], want[1])
-    assert_same_bits(got[2], want[2])
+    assert_all_same(got[1:], want[1:])
 
 
 X, OFFS = torch.ones(4, 64), torch.tensor([2, 4], dtype=torch.int32)

@@ -240,7 +240,7 @@ X, OFFS = torch.ones(4, 128), torch.tensor([2, 4], dtype=torch.int32)
             ValueError,
             "'torchao', 'deepgemm', 'ue8m0', 'divide'; got 'floor'",
         ),
-        (X, "fp8_1x128", {"dim": 2}, ValueError, "dim must be -1 or -2; got 2"),
+        (X, "fp8_1x128", {"dim": 2}, ValueError, "dim must be the int -1 or -2; got 2"),
         (X[0], "fp8_128x128", {}, ValueError, r"2 or more dimensions; got shape \(128,\)"),
         (X[0, 0], "fp8_1x128", {}, ValueError, r"1 or more dimensions; got shape \(\)"),
         (X, "fp8_1x128", {"decode_scale": X[0, 0]}, ValueError, "no tensor-wide scale"),

@@ -19,6 +19,16 @@ def assert_same_bits(got, want):
         )
 
 
+def assert_all_same(results, wanted):
+    for got, want in zip(results, wanted, strict=True):
+        assert_same_bits(got, want)
+
+
+def assert_all_near(results, wanted, tolerance):
+    for got, want in zip(results, wanted, strict=True):
+        assert_near(got, want, tolerance)
+
+
 def assert_same_cast(got, want):
     """Two `Quantized` are the same in every field and every byte."""
     assert (got.format, got.dim, got.swizzled) == (want.format, want.dim, want.swizzled)

@@ -10,14 +10,22 @@ import torch
 FOLDER = Path(os.environ.get("NARROWGAUGE_GOLDEN") or Path(__file__).parents[3] / "shared" / "golden")
 
 
+_ABSENT = "no golden data: set NARROWGAUGE_GOLDEN to the folder that holds {}"
+
+
+def path(file):
+    if not (FOLDER / file).exists():
+        pytest.skip(_ABSENT.format(file))
+    return FOLDER / file
+
+
 def cases(file):
     """A pytest parameter for each case in a file: its name, and its fields as tensors."""
-    path = FOLDER / file
-    if not path.exists():
-        reason = f"no golden data: set NARROWGAUGE_GOLDEN to the folder that holds {file}"
+    if not (FOLDER / file).exists():
+        reason = _ABSENT.format(file)
         return [pytest.param(None, None, marks=pytest.mark.skip(reason=reason), id="absent")]
     found = {}
-    with np.load(path) as arrays:
+    with np.load(FOLDER / file) as arrays:
         for key, array in arrays.items():
             name, field = key.split("/")
             tensor = torch.from_numpy(array)

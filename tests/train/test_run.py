@@ -1,4 +1,6 @@
+import contextlib
 import dataclasses
+import functools
 import json
 import signal
 
@@ -6,6 +8,7 @@ import matplotlib
 import pytest
 import torch
 from safetensors.torch import load_file
+from torch._dynamo.testing import CompileCounterWithBackend
 
 from narrowgauge.core.errors import UserError
 from narrowgauge.train import checkpoint, loop
@@ -117,11 +120,11 @@ def test_running_out_of_memory_is_explained_and_restores_torch(text_file, tmp_pa
     def exhaust(trainer):
         raise torch.OutOfMemoryError
 
-    before_step[0] = exhaust
+    before_step[0], handler = exhaust, signal.getsignal(signal.SIGINT)
     with pytest.raises(UserError, match="smaller --preset"):
         start(text_file, tmp_path / "run")
     assert not torch.are_deterministic_algorithms_enabled()
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert signal.getsignal(signal.SIGINT) is handler
 
 
 def test_two_runs_cannot_share_a_folder(text_file, tmp_path):
@@ -139,3 +142,19 @@ def test_runs_are_plotted_together_with_their_gap(text_file, tmp_path):
     with matplotlib.rc_context({"svg.fonttype": "none"}):
         plot_runs(folders, tmp_path / "both.svg")
     assert "second$': +5.00%" in (tmp_path / "both.svg").read_text()
+
+
+@pytest.mark.parametrize("experts", ["narrowgauge", "grouped_mm"])
+def test_a_compiled_run_is_one_graph_and_learns_as_an_eager_one(experts, text_file, tmp_path, monkeypatch):
+    torch.compiler.reset()
+    counter = CompileCounterWithBackend("aot_eager")
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=counter))
+    forward = torch.autocast("cpu", torch.bfloat16)(Trainer._forward)
+    monkeypatch.setattr(torch, "autocast", lambda *_, **__: contextlib.nullcontext())
+    monkeypatch.setattr(Trainer, "_forward", forward)
+    for name, compile in (("eager", False), ("compiled", True)):
+        start(text_file, tmp_path / name, steps=3, experts=experts, compile=compile)
+    assert counter.frame_count == 1
+    assert read_metrics(tmp_path / "compiled")["loss"] == pytest.approx(
+        read_metrics(tmp_path / "eager")["loss"], rel=1e-3
+    )

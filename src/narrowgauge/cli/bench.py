@@ -6,6 +6,7 @@ from typing import Annotated
 import torch
 import typer
 
+from narrowgauge.cli.extras import require_transformers
 from narrowgauge.core.backend import fastest_backend
 from narrowgauge.core.errors import UserError
 
@@ -49,6 +50,30 @@ def quant(
     from narrowgauge.bench.quant.run import parse_shape, run
 
     run(parse_shape(shape), _gpu(), rounds=rounds, with_peers=peers, json=json, plot=plot)
+
+
+@app.command()
+def moe(
+    shape: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="H,I,E,k,T",
+            help="A shape to time, or its name; may be repeated.",
+            show_default="fine, wide",
+        ),
+    ] = None,
+    rounds: Rounds = 3,
+    compiled: Annotated[bool, typer.Option(help="Time transformers' block under torch.compile too.")] = True,
+    json: Json = None,
+    plot: Plot = None,
+) -> None:
+    """A whole MoE block forward and backward, beside transformers' own."""
+    require_transformers("this benchmark")
+    from narrowgauge.bench.moe.cases import SHAPES, Shape
+    from narrowgauge.bench.moe.run import run
+
+    shapes = [Shape.parse(text) for text in shape or SHAPES]
+    run(shapes, _gpu(), rounds=rounds, with_compiled=compiled, json=json, plot=plot)
 
 
 def _gpu() -> torch.device:

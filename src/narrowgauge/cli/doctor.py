@@ -33,7 +33,10 @@ def _paths(device: torch.device) -> list[tuple[str, str, str]]:
     backend, reason = fastest_backend(device)
     if backend == "triton" and capability(device) < 89:
         reason += "; it has no FP8 tensor cores, so fp8 saves memory but not time"
-    paths = [(name, backend, reason) for name in ("quantize", "grouped_mm, linear", "scaled_grouped_mm")]
+    paths = [
+        (name, backend, reason)
+        for name in ("quantize", "grouped_mm, linear", "scaled_grouped_mm", "moe.experts, moe.MoE")
+    ]
     if blackwell.is_available(device, backend):
         paths.append(("MX and NVFP4 products", "torch", "its own grouped GEMM takes our casts; never tested"))
     elif backend != "reference":

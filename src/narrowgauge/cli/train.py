@@ -1,11 +1,11 @@
 """`narrowgauge train`."""
 
-import importlib.util
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from narrowgauge.cli.extras import require_transformers
 from narrowgauge.core.errors import UserError
 from narrowgauge.gemm import RECIPES
 from narrowgauge.train.presets import PRESETS
@@ -40,6 +40,7 @@ def train(
     freeze_experts: Annotated[
         bool, typer.Option("--freeze-experts", help="Leave the experts untrained, as a control.")
     ] = False,
+    compile: Annotated[bool, typer.Option("--compile", help="Run the model under torch.compile.")] = False,
     steps: Annotated[
         int | None, typer.Option(help="Steps in the whole run.", show_default="by preset")
     ] = None,
@@ -66,13 +67,13 @@ def train(
         freeze_experts=freeze_experts or None,
         steps=steps,
         seed=seed,
+        compile=compile or None,
     )
     if resume and overwrite:
         raise UserError("--resume continues a run and --overwrite replaces it; give only one")
     if overwrite and out is None:
         raise UserError("--overwrite needs --out, to name the run to replace")
-    if importlib.util.find_spec("transformers") is None:
-        raise UserError("training needs transformers; install it with: pip install 'transformers>=5.17'")
+    require_transformers("training")
     # transformers and matplotlib take seconds to import, which no other command should pay.
     from narrowgauge.train.run import resume_run, start_run
 

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import importlib.util
-import threading
 from collections.abc import Iterator
 from types import ModuleType
 from typing import NamedTuple
@@ -11,16 +10,13 @@ from typing import NamedTuple
 import torch
 
 from narrowgauge.core.errors import check_choice
+from narrowgauge.core.switch import Switch
 
 # Each back end, slowest first, and the name of its module in an operation's package.
 _MODULES = {"reference": "reference", "triton": "portable", "hopper": "hopper"}
 BACKENDS = tuple(_MODULES)
 
-# Process-wide, like torch's own back-end flags: autograd recomputes checkpointed blocks in its own threads.
-_forced: str | None = None
-# The blocks that are open, oldest first. Those of different threads may close in any order.
-_open_blocks: dict[object, str] = {}
-_lock = threading.Lock()
+_forced = Switch()
 
 
 class Choice(NamedTuple):
@@ -35,22 +31,14 @@ def backend(name: str) -> Iterator[None]:
     A backward pass takes the back end of its forward pass, except for what checkpointing recomputes. An
     operation raises if the forced back end cannot run on its tensors' device.
     """
-    global _forced
     check_choice("backend", name, BACKENDS)
-    block = object()
-    with _lock:
-        _open_blocks[block] = _forced = name
-    try:
+    with _forced.set_to(name):
         yield
-    finally:
-        with _lock:
-            del _open_blocks[block]
-            _forced = next(reversed(_open_blocks.values()), None)
 
 
 def choose_backend(device: torch.device) -> str:
     """The back end for tensors on `device`: the forced one, or else the fastest."""
-    return _resolve(device, _forced)
+    return _resolve(device, _forced.value)
 
 
 @functools.cache

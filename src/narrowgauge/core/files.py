@@ -1,6 +1,7 @@
 """Writing files so that a crash loses nothing, and a failure is one clear line."""
 
 import contextlib
+import fcntl
 import os
 import shutil
 import tempfile
@@ -16,8 +17,7 @@ def atomically(path: Path) -> Iterator[Path]:
     # A folder, so that the next save also clears whatever temporary files a killed writer left.
     scratch = path.with_name(f".{path.name}.partial")
     partial = scratch / path.name
-    scratch.mkdir(exist_ok=True)
-    try:
+    with _owning(scratch):
         yield partial
         # safetensors ignores the umask; the folder has followed it.
         with contextlib.suppress(PermissionError):
@@ -25,8 +25,30 @@ def atomically(path: Path) -> Iterator[Path]:
         _flush_to_disk(partial)
         partial.replace(path)
         _flush_to_disk(path.parent)
+
+
+@contextlib.contextmanager
+def _owning(folder: Path) -> Iterator[None]:
+    """Make a folder, and remove it afterwards. Writers of one path take turns."""
+    while True:
+        with contextlib.suppress(FileExistsError):
+            folder.mkdir()
+        try:
+            descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+        except FileNotFoundError:
+            continue
+        # Some network file systems have no locks.
+        with contextlib.suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        with contextlib.suppress(FileNotFoundError):
+            if os.path.samestat(os.fstat(descriptor), folder.stat()):
+                break
+        os.close(descriptor)
+    try:
+        yield
     finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+        shutil.rmtree(folder, ignore_errors=True)
+        os.close(descriptor)
 
 
 @contextlib.contextmanager

@@ -18,6 +18,11 @@ class Panels(NamedTuple):
     height: int  # rows that share a scale: 1 or 128
     panel_major: bool = True  # dense in the order above, or else in the order (matrices, rows, panels)
 
+    def split(self, parts: int) -> list["Panels"]:
+        """Equal runs of panels. So operands are joined along the summed dimension without a copy."""
+        pairs = zip(self.data.tensor_split(parts), self.scale.tensor_split(parts), strict=True)
+        return [self._replace(data=data, scale=scale) for data, scale in pairs]
+
 
 def empty_panels(like: torch.Tensor, matrices: int, rows: int, length: int, height: int) -> Panels:
     """Panels stored one after another, so that every tile a kernel moves is one run of memory."""
@@ -26,6 +31,16 @@ def empty_panels(like: torch.Tensor, matrices: int, rows: int, length: int, heig
     return Panels(
         data, like.new_empty((panels, matrices, ceil_div(rows, height)), dtype=torch.float32), height
     )
+
+
+def as_tensors(panels: Panels) -> list[torch.Tensor]:
+    """For an op to return. As bytes, since torch's tooling tries to sum any floating-point output."""
+    return [panels.data.view(torch.uint8), panels.scale]
+
+
+def squares(data: torch.Tensor, scale: torch.Tensor) -> Panels:
+    """The inverse of `as_tensors`, for square blocks."""
+    return Panels(data.view(E4M3), scale, BLOCK)
 
 
 def as_panels(data: torch.Tensor, scale: torch.Tensor, height: int) -> Panels:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+from collections.abc import Sequence
 
 import torch
 
@@ -80,12 +81,36 @@ class Quantized:
             )
         return dataclasses.replace(self, data=self.data.mT, dim=-3 - self.dim)
 
+    def to(self, device: torch.device | str | int) -> "Quantized":
+        device = torch.device(device)
+        parts = {name: part.to(device) for name, part in vars(self).items() if isinstance(part, torch.Tensor)}
+        return dataclasses.replace(self, **parts)  # type: ignore[arg-type]
+
+    @staticmethod
+    def stack(matrices: Sequence["Quantized"]) -> "Quantized":
+        """Join like matrices, such as each expert's weight, along a new first dimension."""
+        kinds = {(tuple(q.shape), q.format, q.dim, q.swizzled, q.decode_scale is None) for q in matrices}
+        if len(kinds) != 1 or any(q.data.dim() < 2 or q.offs is not None for q in matrices):
+            raise ValueError(
+                "stack needs one or more matrices of one shape, format, dim and layout, without groups; "
+                f"got {sorted(kind[:4] for kind in kinds)}"
+            )
+        first = matrices[0]
+        data = _stack([oriented_data(q) for q in matrices])
+        decode_scales = [q.decode_scale for q in matrices if q.decode_scale is not None]
+        return dataclasses.replace(
+            first,
+            data=data if first.dim == -1 else data.mT,
+            scale=_stack([q.scale for q in matrices]),
+            decode_scale=_stack(decode_scales) if decode_scales else None,
+        )
+
     def dequantize(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         """Each element times its scales, computed in float32."""
         check_dtype("dtype", dtype, (*FLOAT_DTYPES, torch.float64))
         spec = FORMATS[self.format]
         if spec.is_micro:
-            values = micro_values.dequantize(as_micro_cast(self), self.dim, self.offs)
+            values = micro_values.dequantize(as_micro_cast(self, fusable=True), self.dim, self.offs)
         else:
             data, scale = oriented_data(self), plain_scale(self)
             if spec.height > 1:
@@ -112,9 +137,17 @@ class Quantized:
         return quantized_files.load(path, name, torch.device(device))
 
 
+def _stack(parts: list[torch.Tensor]) -> torch.Tensor:
+    """As bytes, since torch cannot join every narrow dtype."""
+    dtype = parts[0].dtype
+    return torch.stack([part.view(torch.uint8) if dtype.itemsize == 1 else part for part in parts]).view(
+        dtype
+    )
+
+
 def check_cast_dim(x: torch.Tensor, format: str, dim: int) -> None:
-    if dim not in (-1, -2):
-        raise ValueError(f"dim must be -1 or -2; got {dim!r}")
+    if not isinstance(dim, int) or dim not in (-1, -2):
+        raise ValueError(f"dim must be the int -1 or -2; got {dim!r}")
     rank = 2 if dim == -2 or FORMATS[format].height > 1 else 1
     if x.dim() < rank:
         raise ValueError(
@@ -135,8 +168,18 @@ def oriented_data(q: Quantized) -> torch.Tensor:
     return q.data if q.dim == -1 else q.data.mT
 
 
-def as_micro_cast(q: Quantized) -> micro.MicroCast:
-    data, scale = oriented_data(q).view(torch.uint8), q.scale.view(torch.uint8)
+@torch.library.custom_op("narrowgauge::copy_as_bytes", mutates_args=())
+def _copy_as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.view(torch.uint8).clone(memory_format=torch.contiguous_format)
+
+
+_copy_as_bytes.register_fake(lambda tensor: tensor.new_empty(tensor.shape, dtype=torch.uint8))
+
+
+def as_micro_cast(q: Quantized, *, fusable: bool = False) -> micro.MicroCast:
+    """Inductor's kernels cannot read FP4 or e8m0, even through a view; `fusable` gives them a copy."""
+    copies = fusable and torch.compiler.is_compiling()
+    data, scale = (_copy_as_bytes(t) if copies else t.view(torch.uint8) for t in (oriented_data(q), q.scale))
     decode_scale = None if q.decode_scale is None else q.decode_scale.detach().contiguous()
     return micro.MicroCast(data.contiguous(), scale.contiguous(), decode_scale, q.format, q.swizzled)
 

@@ -46,7 +46,11 @@ def save(q: Quantized, path: str | os.PathLike[str]) -> None:
 
 def load(path: str | os.PathLike[str], name: str | None, device: torch.device) -> Quantized:
     path = Path(path)
-    if name is None and not path.is_dir() and _VERSION_KEY in (header := _read(path, [])[0]):
+    if path.name == _SHARD_INDEX:
+        path = path.parent
+    if not path.is_dir() and _VERSION_KEY in (header := _read(path, [])[0]):
+        if name is not None:
+            raise ValueError(f"{str(path)!r} holds one Quantized, so name must be None; got {name!r}")
         return _load_ours(path, header, device)
     return _load_weight(path, "weight" if name is None else name, device)
 
@@ -98,14 +102,26 @@ def _load_weight(path: Path, name: str, device: torch.device) -> Quantized:
         raise ValueError(
             f"{name + _SCALE_SUFFIX!r} in {str(path)!r} must be floating-point; got {scale.dtype}"
         )
+    _check_block_size(path)
     try:
         return Quantized(data=weight.to(device), scale=scale.float().to(device), format="fp8_128x128")
     except ValueError as error:
         raise ValueError(f"{name!r} in {str(path)!r} is not in 128x128 blocks: {error}") from None
 
 
+def _check_block_size(path: Path) -> None:
+    """The scales' shape cannot tell: other blocks may need just as many."""
+    config = (path if path.is_dir() else path.parent) / "config.json"
+    try:
+        size = json.loads(config.read_bytes())["quantization_config"]["weight_block_size"]
+    except (OSError, ValueError, KeyError, TypeError):
+        return
+    if size not in (None, [128, 128]):
+        raise ValueError(f"weight_block_size in {str(config)!r} must be [128, 128]; got {size!r}")
+
+
 def _find_tensor(path: Path, name: str) -> Tensor:
-    """A weight and its scale may lie in different shards, so the index beside a file counts too."""
+    """A weight and its scale may lie in different shards, so a shard's index counts too."""
     file = path / _WHOLE_MODEL if path.is_dir() else path
     index = file.with_name(_SHARD_INDEX)
     present: list[str] = []
@@ -113,8 +129,8 @@ def _find_tensor(path: Path, name: str) -> Tensor:
         _, present, tensors = _read(file, [name])
         if tensors:
             return tensors[name]
-    if index.exists():
-        shards = _read_index(index)
+    shards = _read_index(index) if index.exists() else {}
+    if shards and (file != path or file.name in shards.values()):
         present = list(shards)
         if name in shards:
             _, present, tensors = _read(index.parent / shards[name], [name])
@@ -122,7 +138,9 @@ def _find_tensor(path: Path, name: str) -> Tensor:
                 return tensors[name]
     weights = [key.removesuffix(_SCALE_SUFFIX) for key in present if key.endswith(_SCALE_SUFFIX)]
     found = (
-        f"it has {len(weights)} FP8 weights, such as {weights[0]!r}" if weights else "it has no FP8 weights"
+        f"it has {len(weights)} FP8 weights, such as {weights[0]!r}"
+        if weights
+        else f"no name ends in {_SCALE_SUFFIX}"
     )
     raise ValueError(f"{str(path)!r} has no tensor {name!r}; {found}")
 

@@ -1,4 +1,10 @@
-"""When an operation may skip its custom op, whose dispatch costs as much as several kernel launches."""
+"""What surrounds a call: autocast, transforms, and whether it may skip its custom op.
+
+An op's dispatch costs as much as several kernel launches.
+"""
+
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch.autograd import forward_ad
@@ -28,6 +34,25 @@ def refuse_transforms(name: str, *tensors: torch.Tensor | None) -> None:
         raise NotImplementedError(
             f"{name} needs reverse-mode autograd; got a torch.func transform or a forward-mode tangent"
         )
+
+
+def differentiate_first_result(
+    op: torch.library.CustomOpDef, save: Callable[..., None], differentiate: Callable[..., Any]
+) -> None:
+    """Register the backward pass of an op whose other results exist only to be saved for it."""
+
+    def set_up(ctx: Any, inputs: tuple[Any, ...], output: list[torch.Tensor]) -> None:
+        save(ctx, inputs, output)
+        ctx.mark_non_differentiable(*output[1:])
+        # Otherwise autograd would fill a gradient of zeros for each of them.
+        ctx.set_materialize_grads(False)
+
+    op.register_autograd(lambda ctx, grads: differentiate(ctx, grads[0]), setup_context=set_up)
+
+
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    kind = device.type
+    return torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else None
 
 
 def _is_as_stored(tensor: torch.Tensor) -> bool:

@@ -9,6 +9,7 @@ from narrowgauge.core.errors import check_choice, check_device, check_dtype, che
 from narrowgauge.core.formats import FORMATS
 from narrowgauge.core.groups import MAX_ROWS, check_offs
 from narrowgauge.core.quantized import Quantized
+from narrowgauge.core.tracing import autocast_dtype
 from narrowgauge.gemm import autograd, blackwell, recipes, scaled
 
 RECIPES = recipes.NAMES
@@ -48,7 +49,7 @@ def grouped_mm(
         check_tensor("bias", bias)
         check_shape("bias", bias, G=w.shape[0], N=w.shape[2])
         check_device("bias", bias, x.device)
-    if (dtype := _autocast_dtype(x.device)) is not None:
+    if (dtype := autocast_dtype(x.device)) is not None:
         bias = None if bias is None else bias.to(dtype)
     else:
         dtype = x.dtype
@@ -74,7 +75,7 @@ def linear(
     check_tensor("weight", weight)
     check_shape("weight", weight, N=None, K=None)
     check_device("weight", weight, x.device)
-    if _autocast_dtype(x.device) is None:
+    if autocast_dtype(x.device) is None:
         check_dtype("weight, like x outside autocast,", weight.dtype, [x.dtype])
     outputs, inputs = weight.shape
     if x.dim() == 0 or x.shape[-1] != inputs:
@@ -85,7 +86,7 @@ def linear(
         bias = bias[None]
     rows = math.prod(x.shape[:-1])
     # Capped so that too many rows get grouped_mm's error, not an overflow here.
-    offs = x.new_full((1,), torch.sym_min(rows, MAX_ROWS), dtype=torch.int32)
+    offs = x.new_full((1,), min(rows, MAX_ROWS), dtype=torch.int32)
     out = grouped_mm(x.reshape(rows, inputs), weight.mT[None], offs, recipe=recipe, bias=bias, exact=exact)
     return out.view(*x.shape[:-1], outputs)
 
@@ -100,7 +101,7 @@ def scaled_grouped_mm(
     Args:
         qx: (M, K), cast with `dim=-1`.
         qw: (G, K, N), cast with `dim=-2`. Square blocks serve either direction.
-        offs: (G,) int32 group ends on the operands' device.
+        offs: (G,) int32 group ends on the operands' device. On Blackwell, pass `qx.offs` itself.
         out_dtype: bfloat16, float16 or float32.
     """
     for name, operand, dim in (("qx", qx, -1), ("qw", qw, -2)):
@@ -141,18 +142,13 @@ def warm_up(
     if isinstance(bias, torch.Tensor):
         bias = bias.detach().requires_grad_(bias.requires_grad)
     offs = w.new_full(w.shape[:1], 2, dtype=torch.int32)
-    autocast = _autocast_dtype(w.device)
+    autocast = autocast_dtype(w.device)
     # Under autocast, activations arrive in either dtype.
     for dtype in (w.dtype,) if autocast is None else (autocast, torch.float32):
         x = w.new_zeros((2, w.shape[1]), dtype=dtype, requires_grad=True)
         out = grouped_mm(x, w, offs, recipe=recipe, bias=bias, out_dtype=out_dtype, exact=exact)
         if out.requires_grad:
             out.backward(torch.zeros_like(out))
-
-
-def _autocast_dtype(device: torch.device) -> torch.dtype | None:
-    kind = device.type
-    return torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else None
 
 
 def _check_operands(

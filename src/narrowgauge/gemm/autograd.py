@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from narrowgauge.core.groups import RowBlocks, empty_blocks, plan_blocks
-from narrowgauge.core.tracing import is_observed, refuse_transforms
+from narrowgauge.core.tracing import differentiate_first_result, is_observed, refuse_transforms
 from narrowgauge.gemm.products import products
 from narrowgauge.gemm.recipes import RECIPES
 
@@ -127,15 +127,8 @@ class _Direct(torch.autograd.Function):
     backward = staticmethod(_differentiate)
 
 
-def _set_up_op(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    _save(ctx, inputs, output)
-    ctx.mark_non_differentiable(*output[1:])
-    # Otherwise autograd would fill a gradient of zeros for each kept tensor.
-    ctx.set_materialize_grads(False)
-
-
 _forward_op = torch.library.custom_op("narrowgauge::grouped_mm", _forward, mutates_args=())
 _forward_op.register_fake(_forward_shapes)
-_forward_op.register_autograd(lambda ctx, grads: _differentiate(ctx, grads[0]), setup_context=_set_up_op)
+differentiate_first_result(_forward_op, _save, _differentiate)
 _backward_op = torch.library.custom_op("narrowgauge::grouped_mm_backward", _backward, mutates_args=())
 _backward_op.register_fake(_backward_shapes)

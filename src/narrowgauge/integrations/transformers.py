@@ -1,4 +1,4 @@
-"""Run the experts of a transformers model through `grouped_mm`.
+"""Run the experts of a transformers model through narrowgauge.
 
 import narrowgauge.integrations.transformers
 
@@ -8,12 +8,16 @@ model.set_experts_implementation("narrowgauge")  # FP8; "narrowgauge_mxfp8" and 
 import functools
 from typing import Any
 
-import torch
-from torch import Tensor
-from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+from torch import Tensor, nn
+from transformers.activations import SiLUActivation
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, _default_apply_gate
 
+from narrowgauge import moe
+from narrowgauge.core.tracing import autocast_dtype
 from narrowgauge.gemm import RECIPES, grouped_mm
-from narrowgauge.integrations._routing import combine, dispatch, sort_by_expert
+from narrowgauge.moe.api import check_slots
+from narrowgauge.moe.passes import combine, dispatch
+from narrowgauge.moe.routing import Routing, route
 
 __all__: list[str] = []
 
@@ -27,29 +31,50 @@ def _experts_forward(
     experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, *, recipe: str
 ) -> Tensor:
     """(T, H) -> (T, H), for any module that transformers' `use_experts_implementation` decorates."""
-    routing = sort_by_expert(top_k_index, experts.num_experts)
+    tokens = hidden_states.to(autocast_dtype(hidden_states.device) or hidden_states.dtype)
+    if _is_plain_swiglu(experts):
+        gate_up, down = _weight(experts, "gate_up_proj"), _weight(experts, "down_proj")
+        out = moe.experts(tokens, top_k_index, top_k_weights, gate_up, down, recipe=recipe)
+    else:
+        check_slots(tokens, top_k_index, top_k_weights, experts.num_experts)
+        out = _compose(experts, tokens, route(top_k_index, top_k_weights, experts.num_experts), recipe)
+    return out.to(hidden_states.dtype)
 
+
+def _is_plain_swiglu(experts: Any) -> bool:
+    return (
+        experts.has_gate
+        and not experts.has_bias
+        and type(experts)._apply_gate is _default_apply_gate
+        and "_apply_gate" not in experts.__dict__
+        and type(experts.act_fn) in (SiLUActivation, nn.SiLU)
+    )
+
+
+def _weight(experts: Any, name: str) -> Tensor:
+    """(experts, outputs, inputs)."""
+    weight = getattr(experts, name)
+    return weight.mT if experts.is_transposed else weight
+
+
+def _compose(experts: Any, tokens: Tensor, routing: Routing, recipe: str) -> Tensor:
     def project(rows: Tensor, name: str) -> Tensor:
-        weight = getattr(experts, name)
         bias = getattr(experts, f"{name}_bias") if experts.has_bias else None
-        w = weight if experts.is_transposed else weight.mT
-        return grouped_mm(rows, w, routing.offs, recipe=recipe, bias=bias)
+        return grouped_mm(rows, _weight(experts, name).mT, routing.offs, recipe=recipe, bias=bias)
 
-    rows = dispatch(_autocast(hidden_states), routing)
+    def weigh(rows: Tensor) -> Tensor:
+        return rows * routing.row_weights[:, None].to(rows.dtype)
+
+    rows = dispatch(tokens, routing)
     if experts.has_gate:
         # The module's own gate knows whether gate and up are interleaved, and any clamps.
         activations = experts._apply_gate(project(rows, "gate_up_proj"))
     else:
         activations = experts.act_fn(project(rows, "up_proj"))
-    return combine(project(activations, "down_proj"), top_k_weights, routing).to(hidden_states.dtype)
-
-
-def _autocast(tokens: Tensor) -> Tensor:
-    """Narrow each token once, before it is copied k times."""
-    device_type = tokens.device.type
-    if torch.is_autocast_enabled(device_type):
-        return tokens.to(torch.get_autocast_dtype(device_type))
-    return tokens
+    if experts.has_bias:
+        return combine(weigh(project(activations, "down_proj")), routing)
+    # Weighted first, the wider output need not be kept for backward.
+    return combine(project(weigh(activations), "down_proj"), routing)
 
 
 for _recipe, _name in IMPLEMENTATIONS.items():

@@ -69,6 +69,7 @@ def quantize(
         data, scale = data.view(spec.element.dtype), scale.view(spec.scale)
     else:
         data, scale, ends = blockwise.quantize(x, offs, spec.height, dim, rule, backend)
+        ends = ends if pads_groups or offs is None else offs.clone()
         scale, computed = swizzle_scale(scale, format) if swizzle else scale, None
     return Quantized(
         data=data if dim == -1 else data.mT,
@@ -76,7 +77,7 @@ def quantize(
         format=format,
         dim=dim,
         swizzled=swizzle,
-        offs=ends if pads_groups else offs,
+        offs=None if offs is None else ends,
         decode_scale=computed if spec.has_tensor_scale else None,
     )
 
@@ -99,7 +100,8 @@ def _given_scale(
     if isinstance(given, int | float):
         if not _FLOAT32.tiny <= given <= _FLOAT32.max:
             raise ValueError(f"{name} must be positive and within float32's range; got {given}")
-        given = x.new_full((), given, dtype=torch.float32)
+        # As a product, since torch.compile would make a fill value a constant of its graph.
+        given = x.new_ones((), dtype=torch.float32) * given
     check_tensor(name, given, [torch.float32])
     check_device(name, given, x.device)
     needed = decode_scale_shape(x.shape, None if offs is None else offs.shape[0])

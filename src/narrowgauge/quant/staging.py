@@ -15,21 +15,34 @@ _SHARED = gl.constexpr(gl.SwizzledSharedLayout(vec=16, per_phase=16, max_phase=4
 
 
 @gluon.jit
-def stage(
-    corner: gl.tensor, row_stride: gl.tensor, rows: gl.tensor, first_column: gl.tensor, width: gl.tensor
+def request(
+    corner: gl.tensor,
+    row_stride: gl.tensor,
+    rows: gl.tensor,
+    first_column: gl.tensor,
+    width: gl.tensor,
+    gather: gl.tensor = None,
 ) -> gl.shared_memory_descriptor:
-    """The 128x128 tile at `first_column` of the rows from `corner`, with zeros past `rows` and `width`."""
+    """The 128x128 tile at `first_column` of the rows from `corner`, with zeros past `rows` and `width`.
+
+    `gather` points to the rows' numbers. The tile has arrived once `wait` returns.
+    """
     VECTOR: gl.constexpr = 128 // corner.dtype.element_ty.primitive_bitwidth
     layout: gl.constexpr = gl.BlockedLayout([1, VECTOR], [2, 16], [gl.num_warps(), 1], [1, 0])
     row = gl.arange(0, BLOCK, gl.SliceLayout(1, layout))[:, None]
     column = gl.arange(0, BLOCK, gl.SliceLayout(0, layout))[None, :]
     tile = gl.allocate_shared_memory(corner.dtype.element_ty, [BLOCK, BLOCK], _SHARED)
-    source = corner + first_column + (row * row_stride + column)
+    source_row = row if gather is None else gl.load(gather + row, row < rows, other=0)
+    source = corner + first_column + (source_row * row_stride + column)
     columns = gl.minimum(width - first_column, BLOCK).to(gl.int32)
     async_copy.async_copy_global_to_shared(tile, source, (row < rows) & (column < columns))
+    return tile
+
+
+@gluon.jit
+def wait() -> None:
     async_copy.commit_group()
     async_copy.wait_group(0)
-    return tile
 
 
 @gluon.jit

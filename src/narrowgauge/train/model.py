@@ -7,6 +7,7 @@ from transformers import AttentionInterface, Qwen3MoeConfig, Qwen3MoeForCausalLM
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from narrowgauge.integrations.transformers import IMPLEMENTATIONS
+from narrowgauge.moe import load_balancing_loss
 from narrowgauge.train.settings import Settings
 
 # Under the name "sdpa", transformers waits for the GPU in every forward pass to look for packed
@@ -65,12 +66,7 @@ def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
 
 def balancing_loss(router_logits: tuple[Tensor, ...], top_k: int) -> Tensor:
     """The Switch Transformer loss, averaged over layers: 1 when the load is even, more when it is not."""
-    probabilities = torch.stack(router_logits).float().softmax(dim=-1)  # (layers, tokens, experts)
-    _, tokens, experts = probabilities.shape
-    chosen = probabilities.detach().topk(top_k, dim=-1).indices.flatten(1)
-    counts = (chosen.unsqueeze(1) == torch.arange(experts, device=chosen.device).unsqueeze(1)).sum(dim=-1)
-    load = counts / (tokens * top_k)
-    return experts * (load * probabilities.mean(dim=1)).sum(dim=-1).mean()
+    return torch.stack([load_balancing_loss(layer, top_k) for layer in router_logits]).mean() / top_k
 
 
 def _expert_weights(model: Qwen3MoeForCausalLM) -> dict[str, Tensor]:

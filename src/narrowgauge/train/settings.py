@@ -23,6 +23,7 @@ class Settings:
     seed: int
     # The preset's values, so that a checkpoint outlives a change to the preset.
     config: Preset
+    compile: bool = False
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Settings":
@@ -44,6 +45,7 @@ class Flags:
     freeze_experts: bool | None = None
     steps: int | None = None
     seed: int | None = None
+    compile: bool | None = None
 
     def __post_init__(self) -> None:
         _check_choice("--preset", self.preset, PRESETS)
@@ -60,6 +62,8 @@ class Flags:
         recipe = self.recipe or ("fp8" if experts == "narrowgauge" else "bf16")
         if experts != "narrowgauge" and recipe != "bf16":
             raise UserError(f"--recipe {recipe} needs --experts narrowgauge; got --experts {experts}")
+        if self.compile and experts == "eager":
+            raise UserError("--compile needs --experts narrowgauge or grouped_mm; got --experts eager")
         return Settings(
             preset=preset,
             recipe=recipe,
@@ -68,6 +72,7 @@ class Flags:
             steps=self.steps or PRESETS[preset].default_steps,
             seed=self.seed or 0,
             config=PRESETS[preset],
+            compile=bool(self.compile),
         )
 
     def check_agree_with(self, saved: Settings) -> None:

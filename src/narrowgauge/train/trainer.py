@@ -1,6 +1,7 @@
 """A model and its optimizer: one step, a validation pass, and their state as named tensors."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,6 +23,11 @@ class Trainer:
         self._settings = settings
         self._device = device
         self._model = build_model(settings, device)
+        self._predict: Callable[..., Any] = predict
+        if settings.compile:
+            # transformers installs hooks on the first call, which the compiler cannot follow.
+            self.validate([torch.zeros((1, 2), dtype=torch.int64)])
+            self._predict = torch.compile(predict, fullgraph=True)
         self._names: dict[Tensor, str] = {
             weight: name for name, weight in self._model.named_parameters() if weight.requires_grad
         }
@@ -36,7 +42,7 @@ class Trainer:
     def step(self, step: int, batch: Tensor) -> Tensor:
         """Update the weights. Returns (cross-entropy, gradient norm) on the device, without waiting."""
         config = self._settings.config
-        losses, router_logits = self._forward(batch)
+        losses, router_logits = self._forward(self._predict, batch)
         loss = losses.mean()
         (loss + config.balancing_weight * balancing_loss(router_logits, config.top_k)).backward()
         gradient_norm = torch.nn.utils.clip_grad_norm_(list(self._names), config.max_gradient_norm)
@@ -48,7 +54,7 @@ class Trainer:
 
     @torch.no_grad()
     def validate(self, batches: Iterable[Tensor]) -> float:
-        return torch.cat([self._forward(batch)[0] for batch in batches]).mean().item()
+        return torch.cat([self._forward(predict, batch)[0] for batch in batches]).mean().item()
 
     def state(self) -> dict[str, Tensor]:
         """Keyed by parameter name, so that it does not depend on how the optimizer groups them."""
@@ -67,11 +73,11 @@ class Trainer:
                     # A fused optimizer keeps all of its state on the device, the step count included.
                     self._optimizer.state[weights[name]][key] = tensor.to(self._device, copy=True)
 
-    def _forward(self, batch: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
+    def _forward(self, run: Callable[..., Any], batch: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
         on_gpu = self._device.type == "cuda"
         if on_gpu:
             # A copy from pageable memory would wait for the previous step.
             batch = batch.pin_memory().to(self._device, non_blocking=True)
         with torch.autocast(self._device.type, dtype=torch.bfloat16, enabled=on_gpu):
-            logits, router_logits = predict(self._model, batch[:, :-1])
+            logits, router_logits = run(self._model, batch[:, :-1])
         return cross_entropy(logits, batch[:, 1:]), router_logits

@@ -16,9 +16,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from narrowgauge.core.formats import BLOCK, E4M3
+from narrowgauge.core.formats import BLOCK
 from narrowgauge.core.groups import RowBlocks
-from narrowgauge.core.panels import Panels, empty_panels
+from narrowgauge.core.panels import Panels, as_tensors, empty_panels, squares
 from narrowgauge.gemm.products import products
 from narrowgauge.quant.blockwise.cast import cast_fp8
 
@@ -32,8 +32,7 @@ class Fp8Recipe:
         groups, inputs, outputs = w.shape
         x_kept = empty_panels(x, 1, inputs, blocks.capacity * BLOCK if keep_x else 0, BLOCK)
         w_kept = empty_panels(w, groups, inputs, outputs if keep_w else 0, BLOCK)
-        # As bytes, since torch's tooling takes any floating-point output for one that it can sum.
-        return [x_kept.data.view(torch.uint8), x_kept.scale, w_kept.data.view(torch.uint8), w_kept.scale]
+        return [*as_tensors(x_kept), *as_tensors(w_kept)]
 
     def forward(
         self,
@@ -67,15 +66,11 @@ class Fp8Recipe:
         by_channel = None if dw is None else empty_panels(grad, 1, outputs, blocks.capacity * BLOCK, 1)
         cast_fp8(grad, by_token, by_channel, backend=backend, rule=self.rule, blocks=blocks)
         if by_token is not None and dx is not None:
-            products(backend).fp8_mm(by_token, _squares(*kept[2:]), blocks, None, dx)
+            products(backend).fp8_mm(by_token, squares(*kept[2:]), blocks, None, dx)
         if by_channel is not None and dw is not None:
-            products(backend).fp8_weight_grad(by_channel, _squares(*kept[:2]), blocks, dw.mT)
-
-
-def _squares(data: Tensor, scale: Tensor) -> Panels:
-    return Panels(data.view(E4M3), scale, BLOCK)
+            products(backend).fp8_weight_grad(by_channel, squares(*kept[:2]), blocks, dw.mT)
 
 
 def _target(data: Tensor, scale: Tensor) -> Panels | None:
     """What is not to be kept has no panels."""
-    return _squares(data, scale) if data.shape[0] else None
+    return squares(data, scale) if data.shape[0] else None

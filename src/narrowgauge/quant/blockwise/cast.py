@@ -17,11 +17,13 @@ def cast_fp8(
     blocks: RowBlocks | None = None,
     rule: str = "torchao",
     via: torch.dtype | None = None,
+    gather: torch.Tensor | None = None,
 ) -> None:
     """Read a matrix, or a stack of them, once, and cast it into `rows` and its transpose into `columns`.
 
     With `blocks`, x is one matrix, `columns` has one panel for each block, and the tail counts
-    as zeros. `via` is a dtype to round to first, which stands in for autocast's copy.
+    as zeros. `via` is a dtype to round to first, which stands in for autocast's copy. With `gather`, which
+    needs `blocks`, what is cast is `x[gather]`.
 
     Besides the public rules there is "mxfp8": MXFP8's scales, folded into the largest one of each block.
     There a NaN or inf becomes a NaN element and leaves the scale alone, so it spreads no further in a product
@@ -30,5 +32,5 @@ def cast_fp8(
     if blocks is None and is_column_major(x):
         x, rows, columns = x.mT, columns, rows
     implementation("narrowgauge.quant.blockwise", backend).cast_fp8(
-        x, rows, columns, blocks, rule, via or x.dtype
+        x, rows, columns, blocks, rule, via or x.dtype, gather
     )

@@ -68,7 +68,7 @@ def _cast_half(
 
 
 @gluon.jit
-def _cast(
+def cast_staged(
     tile: gl.shared_memory_descriptor,
     tile_amax: gl.tensor,
     target: Target,
@@ -103,6 +103,7 @@ def hopper_fp8_cast(
     matrix_stride: gl.int64,
     row_stride: gl.tensor,
     column_stride: gl.tensor,
+    gather: gl.tensor,
     rows: gl.tensor,
     row_scales: gl.tensor,
     columns: gl.tensor,
@@ -119,16 +120,24 @@ def hopper_fp8_cast(
     RULE: gl.constexpr,
     VIA: gl.constexpr,
 ) -> None:
-    row_span, column_span, readable = locate(table, groups, matrices, height, width, row_tiles)
-    corner = x + row_span.matrix * matrix_stride + row_span.first * row_stride
-    tile = staging.stage(corner, row_stride, readable, column_span.first, width)
+    row_span, column_span, readable = locate(
+        table, groups, matrices, height, width, row_tiles, gather is not None
+    )
+    if gather is None:
+        corner = x + row_span.matrix * matrix_stride + row_span.first * row_stride
+        tile = staging.request(corner, row_stride, readable, column_span.first, width)
+    else:
+        tile = staging.request(x, row_stride, readable, column_span.first, width, gather + row_span.first)
+    staging.wait()
     amax = (
         None
         if rows is None
-        else _cast(tile, None, Target(rows, row_scales, ROW_HEIGHT, PANEL_MAJOR), row_span, False, RULE, VIA)
+        else cast_staged(
+            tile, None, Target(rows, row_scales, ROW_HEIGHT, PANEL_MAJOR), row_span, False, RULE, VIA
+        )
     )
     if columns is not None:
-        _cast(
+        cast_staged(
             tile,
             amax,
             Target(columns, column_scales, COLUMN_HEIGHT, PANEL_MAJOR),
@@ -146,8 +155,9 @@ def cast_fp8(
     blocks: RowBlocks | None,
     rule: str,
     via: torch.dtype,
+    gather: torch.Tensor | None,
 ) -> None:
     if has_aligned_rows(x):
-        launch_cast(hopper_fp8_cast, x, rows, columns, blocks, rule, via, _WARPS, _REGISTERS)
+        launch_cast(hopper_fp8_cast, x, rows, columns, blocks, rule, via, gather, _WARPS, _REGISTERS)
     else:
-        portable.cast_fp8(x, rows, columns, blocks, rule, via)
+        portable.cast_fp8(x, rows, columns, blocks, rule, via, gather)

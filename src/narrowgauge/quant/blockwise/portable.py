@@ -13,8 +13,8 @@ from narrowgauge.quant.blockwise.tiling import UNSPECIALIZED, Span, Target, laun
 
 
 @triton.jit
-def _cast_rows(tile: tl.tensor, target: Target, span: Span, RULE: tl.constexpr) -> None:
-    row = tl.arange(0, BLOCK)[:, None]
+def cast_rows(tile: tl.tensor, target: Target, span: Span, RULE: tl.constexpr) -> None:
+    row = tl.arange(0, tile.shape[0])[:, None]
     if RULE == "mxfp8":
         amax = tl.max(elements.finite_magnitude_bits(tile), 1)
         tile = elements.inf_to_nan(tile)
@@ -38,6 +38,7 @@ def portable_fp8_cast(
     matrix_stride: tl.int64,
     row_stride: tl.tensor,
     column_stride: tl.tensor,
+    gather: tl.tensor,
     rows: tl.tensor,
     row_scales: tl.tensor,
     columns: tl.tensor,
@@ -54,14 +55,19 @@ def portable_fp8_cast(
     RULE: tl.constexpr,
     VIA: tl.constexpr,
 ) -> None:
-    row_span, column_span, readable = locate(table, groups, matrices, height, width, row_tiles)
+    row_span, column_span, readable = locate(
+        table, groups, matrices, height, width, row_tiles, gather is not None
+    )
     row, column = tl.arange(0, BLOCK)[:, None], column_span.first + tl.arange(0, BLOCK)[None, :]
-    x += row_span.matrix * matrix_stride + (row_span.first + row) * row_stride + column * column_stride
+    source = row_span.first + row
+    if gather is not None:
+        source = tl.load(gather + source, row < readable, other=0)
+    x += row_span.matrix * matrix_stride + source * row_stride + column * column_stride
     tile = tl.load(x, (row < readable) & (column < width), other=0.0).to(VIA).to(tl.float32)
     if rows is not None:
-        _cast_rows(tile, Target(rows, row_scales, ROW_HEIGHT, PANEL_MAJOR), row_span, RULE)
+        cast_rows(tile, Target(rows, row_scales, ROW_HEIGHT, PANEL_MAJOR), row_span, RULE)
     if columns is not None:
-        _cast_rows(
+        cast_rows(
             tl.trans(tile), Target(columns, column_scales, COLUMN_HEIGHT, PANEL_MAJOR), column_span, RULE
         )
 
@@ -73,5 +79,6 @@ def cast_fp8(
     blocks: RowBlocks | None,
     rule: str,
     via: torch.dtype,
+    gather: torch.Tensor | None,
 ) -> None:
-    launch_cast(portable_fp8_cast, x, rows, columns, blocks, rule, via, warps=8)
+    launch_cast(portable_fp8_cast, x, rows, columns, blocks, rule, via, gather, warps=8)

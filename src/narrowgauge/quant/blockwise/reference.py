@@ -16,7 +16,9 @@ def cast_fp8(
     blocks: RowBlocks | None,
     rule: str,
     via: torch.dtype,
+    gather: torch.Tensor | None,
 ) -> None:
+    x = x if gather is None else x[gather]
     x = padded = (x if x.dim() == 3 else x[None]).to(via).float()
     if blocks is not None:
         x, padded = _split_groups(x, blocks)

@@ -14,7 +14,7 @@ from narrowgauge.core.panels import Panels
 from narrowgauge.quant.stacks import stacking
 
 # Sizes that follow the token count, which must not pick the kernel.
-UNSPECIALIZED = ["groups", "matrices", "height", "row_tiles"]
+UNSPECIALIZED = ["gather", "groups", "matrices", "height", "row_tiles"]
 
 
 class Target(NamedTuple):
@@ -46,11 +46,15 @@ def locate(
     height: tl.tensor,
     width: tl.tensor,
     row_tiles: tl.tensor,
+    GATHERS: tl.constexpr = False,
 ) -> tuple[Span, Span, tl.tensor]:
     """This program's span of rows, its span of columns, and how many of the rows to read rather than zero."""
     column_tiles = (width + BLOCK - 1) // BLOCK
-    column_tile = tl.program_id(0) % column_tiles
-    row_tile = tl.program_id(0) // column_tiles % row_tiles
+    if GATHERS:
+        # Down the rows first, so that one that is gathered again is still in L2.
+        column_tile, row_tile = tl.program_id(0) // row_tiles, tl.program_id(0) % row_tiles
+    else:
+        column_tile, row_tile = tl.program_id(0) % column_tiles, tl.program_id(0) // column_tiles % row_tiles
     matrix = tl.program_id(0) // column_tiles // row_tiles
     if table is None:
         row = row_tile.to(tl.int64) * BLOCK
@@ -89,14 +93,15 @@ def launch_cast(
     blocks: RowBlocks | None,
     rule: str,
     via: torch.dtype,
+    gather: torch.Tensor | None,
     warps: int,
     registers: int | None = None,
 ) -> None:
     matrices, matrix_stride = stacking(x)
-    height, width = x.shape[-2:]
+    height, width = x.shape[-2] if gather is None else len(gather), x.shape[-1]
     row_tiles = formats.ceil_div(height, formats.BLOCK) if blocks is None else blocks.capacity
     arguments = (
-        *(x, matrix_stride, *x.stride()[-2:]),
+        *(x, matrix_stride, *x.stride()[-2:], gather),
         *((None, None) if rows is None else (elements.for_writing(rows.data), rows.scale)),
         *((None, None) if columns is None else (elements.for_writing(columns.data), columns.scale)),
         *((None, 0) if blocks is None else (blocks.table, blocks.groups)),

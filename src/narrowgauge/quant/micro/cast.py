@@ -19,7 +19,7 @@ class Job(NamedTuple):
     rule: str
     via: torch.dtype  # rounded to first, which stands in for autocast's copy
     offs: Tensor | None = None  # groups of rows in one matrix; the tail counts as zeros
-    padded_ends: Tensor | None = None  # receives the groups' ends in `columns`
+    padded_ends: Tensor | None = None  # receives the groups' ends in `columns`, or without those in `rows`
     given: Tensor | None = None  # NVFP4's scale for each matrix or group, unless it is to be computed
     given_as: str = "encode_scale"  # or "decode_scale", or "amax" once computed
 

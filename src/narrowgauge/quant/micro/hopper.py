@@ -99,7 +99,8 @@ def hopper_micro_cast(
     tile = Tile(grid, given, given_stride, strip, cursor if ACROSS_GROUPS else None)
     write_group_results(tile, decode_scale, padded_ends, lane, METHOD)
     corner = x + strip.matrix * matrix_stride + strip.first * row_stride
-    staged = staging.stage(corner, row_stride, strip.live, column_tile.to(gl.int64) * BLOCK, width)
+    staged = staging.request(corner, row_stride, strip.live, column_tile.to(gl.int64) * BLOCK, width)
+    staging.wait()
     if rows is not None:
         _cast_lines(staged, rows, row_scales, row_span, tile, METHOD, False)
     if columns is not None:

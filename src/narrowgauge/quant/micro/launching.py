@@ -34,7 +34,7 @@ class Tile(NamedTuple):
     given: tl.tensor
     given_stride: tl.tensor
     strip: Strip
-    cursor: Cursor  # None unless the strip runs across groups
+    cursor: Cursor | None  # only if the strip runs across groups
 
 
 def launch_cast(kernel: triton.KernelInterface, job: Job, warps: int, registers: int | None = None) -> None:
@@ -88,7 +88,7 @@ def write_group_results(
 ) -> None:
     if tl.program_id(0) == 0:
         if padded_ends is not None:
-            write_padded_ends(padded_ends, tile.grid, lane, METHOD.length)
+            write_padded_ends(padded_ends, tile.grid, lane, METHOD.length if tile.cursor is None else 1)
         if tile.given is not None:
             for chunk in range(0, tile.grid.groups, lane.shape[0]):
                 group = chunk + lane

@@ -28,7 +28,7 @@ def _quantize(
     swizzle: bool,
     backend: str,
 ) -> list[Tensor]:
-    """Bytes of the elements and scales with the cast dimension last, decode scales, and padded group ends."""
+    """Bytes of the elements and scales with the cast dimension last, decode scales, and the groups' ends."""
     if offs is not None:
         check_ends(offs, x.shape[0])
     if given is not None and given.is_cpu and (bad := given[~(given.isfinite() & (given > 0))]).numel():
@@ -49,7 +49,7 @@ def _empty(
     x: Tensor, offs: Tensor | None, format: str, dim: int, swizzle: bool
 ) -> tuple[MicroCast, Tensor | None]:
     out = empty_cast(x, x.shape, format, dim, None if offs is None else offs.shape[0], swizzle)
-    return out, offs.new_empty(offs.shape) if offs is not None and dim == -2 else None
+    return out, offs.new_empty(offs.shape) if offs is not None else None
 
 
 def _results(out: MicroCast, padded_ends: Tensor | None) -> list[Tensor]:

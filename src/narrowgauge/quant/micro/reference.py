@@ -11,6 +11,8 @@ from narrowgauge.core.micro import MicroCast
 from narrowgauge.quant import rounding
 from narrowgauge.quant.micro.cast import NO_AMAX, Job
 
+_FLOAT32_MAX = torch.finfo(torch.float32).max
+
 
 def find_amax(x: Tensor, offs: Tensor | None, via: torch.dtype, amax: Tensor) -> None:
     """Raise `amax` to the bits of each matrix's or group's largest finite magnitude."""
@@ -39,6 +41,8 @@ def cast(job: Job) -> None:
         bounds = group_bounds(job.offs, height)
         ends, (group, place) = bounds[1:-1], group_of_each(bounds, height)
         x = x.masked_fill((group == len(ends))[:, None], 0)
+        if job.padded_ends is not None:
+            job.padded_ends.copy_(pad_bounds(bounds, 1 if job.columns is None else length)[1:-1])
     if job.rows is not None:
         _cast_lines(x, job.rows, job, scales, -1, ends)
     if job.columns is not None:
@@ -47,8 +51,6 @@ def cast(job: Job) -> None:
             columns = x.new_zeros(1, x.shape[2], job.columns.length)
             columns[..., padded[group] + place] = x.mT
             ends = padded[1:-1] // length
-            if job.padded_ends is not None:
-                job.padded_ends.copy_(padded[1:-1])
         _cast_lines(columns, job.columns, job, scales, -2, ends)
 
 
@@ -77,10 +79,11 @@ def _tensor_scales(given: Tensor, given_as: str, rule: str) -> tuple[Tensor, Ten
         amax = amax.clamp(min=formats.NVFP4_LEAST_AMAX).masked_fill(amax == 0, formats.NVFP4_ZERO_AMAX)
         span, empty = one * formats.NVFP4_RANGE, given == NO_AMAX
         if rule == "mslk":
-            given, given_as = (span / amax).masked_fill(empty, torch.finfo(amax.dtype).max), "encode_scale"
+            given, given_as = (span / amax).masked_fill(empty, _FLOAT32_MAX), "encode_scale"
         else:
             given, given_as = (amax / span).masked_fill(empty, 1), "decode_scale"
-    return (given, one / given) if given_as == "encode_scale" else (one / given, given)
+    inverse = (one / given).clamp(max=_FLOAT32_MAX)
+    return (given, inverse) if given_as == "encode_scale" else (inverse, given)
 
 
 def _cast_lines(
@@ -117,4 +120,4 @@ def _choose_nvfp4(amax: Tensor, encode: Tensor, decode: Tensor, rule: str) -> tu
     unit = amax / torch.full_like(amax, ELEMENTS["e2m1"].largest)
     wanted = (unit * encode).clamp(min=2**-9) if rule == "mslk" else (unit / decode).clamp(min=2**-6)
     codes = rounding.encode(wanted, ELEMENTS["e4m3"])
-    return codes, encode / codes.view(E4M3).float()
+    return codes, (encode / codes.view(E4M3).float()).clamp(max=_FLOAT32_MAX)

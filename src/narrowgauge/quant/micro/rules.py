@@ -38,6 +38,12 @@ class TensorScales(NamedTuple):
 
 
 @triton.jit
+def _finite(factor: tl.tensor) -> tl.tensor:
+    """An infinite factor would turn zeros into NaN."""
+    return tl.minimum(factor, _FLOAT32_MAX, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
 def tensor_scales(given: tl.tensor, METHOD: tl.constexpr) -> TensorScales:
     """Plain `/` is approximate, hence `div_rn`."""
     if METHOD.given_as == "amax":
@@ -51,7 +57,7 @@ def tensor_scales(given: tl.tensor, METHOD: tl.constexpr) -> TensorScales:
     ENCODES: tl.constexpr = (
         METHOD.rule == "mslk" if METHOD.given_as == "amax" else METHOD.given_as == "encode_scale"
     )
-    inverse = tl.div_rn(1.0, scale)
+    inverse = _finite(tl.div_rn(1.0, scale))
     return TensorScales(scale, inverse) if ENCODES else TensorScales(inverse, scale)
 
 
@@ -78,4 +84,4 @@ def _choose_nvfp4(
     wanted = unit * encode if METHOD.rule == "mslk" else tl.div_rn(unit, decode)
     LEAST: tl.constexpr = 2.0**-9 if METHOD.rule == "mslk" else 2.0**-6
     code = elements.encode(tl.where(wanted < LEAST, LEAST, wanted), "e4m3", METHOD.native)
-    return code, tl.div_rn(encode, elements.decode(code, "e4m3", METHOD.native))
+    return code, _finite(tl.div_rn(encode, elements.decode(code, "e4m3", METHOD.native)))

@@ -1,0 +1,1 @@
+"""`narrowgauge bench moe`: a whole MoE block, router included, beside transformers'."""

@@ -1,0 +1,10 @@
+"""The check for what only some commands need."""
+
+import importlib.util
+
+from narrowgauge.core.errors import UserError
+
+
+def require_transformers(purpose: str) -> None:
+    if importlib.util.find_spec("transformers") is None:
+        raise UserError(f"{purpose} needs transformers; install it with: pip install 'transformers>=5.17'")

@@ -1,0 +1,69 @@
+"""The passes between an expert layer's GEMMs, and the back end that supplies them."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol, cast
+
+from torch import Tensor
+
+from narrowgauge.core.backend import implementation
+from narrowgauge.core.groups import RowBlocks
+from narrowgauge.core.panels import Panels
+
+# What goes into SwiGLU, dense: one (R, 2I) matrix with the gate first, or a (gate, up) pair of (R, I).
+Hidden = Sequence[Tensor]
+
+
+class BackwardCasts(NamedTuple):
+    """The operands that SwiGLU's backward pass hands to three GEMMs. Those that are not needed are absent."""
+
+    by_token: Panels | None  # the gradient of `Hidden`, with its parts' panels one after another
+    by_channel: Sequence[Panels]  # its transpose, for each part
+    activations: Panels | None  # the transpose of the forward result, in squares
+
+
+class Kernels(Protocol):
+    """Each function writes every element of its outputs, which are dense, and computes in float32."""
+
+    def gather_rows(self, x: Tensor, index: Tensor, out: Tensor) -> None:
+        """`out = x[index]`."""
+
+    def gather_panels(self, x: Panels, index: Tensor, out: Panels) -> None:
+        """The same, for one matrix with a scale for each row."""
+
+    def sum_rows(self, parts: Sequence[Tensor], index: Tensor, out: Tensor) -> None:
+        """`out = sum(part[index].sum(1) for part in parts)`, for one or two dense parts."""
+
+    def swiglu(self, hidden: Hidden, row_weights: Tensor, out: Tensor) -> None:
+        """`out = silu(gate) * up * row_weights[:, None]`."""
+
+    def swiglu_fp8(self, hidden: Hidden, row_weights: Tensor, out: Panels, rule: str) -> None:
+        """The same, cast."""
+
+    def swiglu_backward(
+        self, grad: Tensor, hidden: Hidden, row_weights: Tensor, grad_hidden: Hidden, out: Tensor | None
+    ) -> Tensor:
+        """Returns the gradient of `row_weights`. `out` receives the forward result again."""
+
+    def swiglu_backward_fp8(
+        self,
+        grad: Tensor,
+        hidden: Hidden,
+        row_weights: Tensor,
+        blocks: RowBlocks,
+        out: BackwardCasts,
+        rule: str,
+    ) -> Tensor:
+        """The same, rounded to bfloat16 and then cast."""
+
+
+def kernels(backend: str) -> Kernels:
+    return cast(Kernels, implementation("narrowgauge.moe.kernels", backend))
+
+
+def gate_and_up(hidden: Hidden) -> Sequence[Tensor]:
+    return hidden[0].tensor_split(2, dim=1) if len(hidden) == 1 else hidden
+
+
+def empty_activations(hidden: Hidden) -> Tensor:
+    rows, width = hidden[0].shape
+    return hidden[0].new_empty((rows, width * len(hidden) // 2))

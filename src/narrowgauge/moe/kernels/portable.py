@@ -1,0 +1,11 @@
+"""The passes in portable Triton. `Kernels` describes each function."""
+
+import functools
+
+from narrowgauge.moe.kernels import two_passes
+from narrowgauge.moe.kernels.activation import swiglu, swiglu_backward, swiglu_fp8
+from narrowgauge.moe.kernels.gathers import gather_panels, gather_rows, sum_rows
+
+__all__ = ["gather_panels", "gather_rows", "sum_rows", "swiglu", "swiglu_backward", "swiglu_fp8"]
+
+swiglu_backward_fp8 = functools.partial(two_passes.swiglu_backward_fp8, "triton")

@@ -1,0 +1,56 @@
+"""The passes in plain PyTorch. `Kernels` describes each function."""
+
+import functools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from narrowgauge.core.panels import Panels
+from narrowgauge.moe.kernels import Hidden, empty_activations, gate_and_up, two_passes
+from narrowgauge.quant.blockwise.cast import cast_fp8
+
+
+def gather_rows(x: Tensor, index: Tensor, out: Tensor) -> None:
+    out.copy_(x[index])
+
+
+def gather_panels(x: Panels, index: Tensor, out: Panels) -> None:
+    out.data.view(torch.uint8).copy_(x.data.view(torch.uint8)[:, :, index])
+    out.scale.copy_(x.scale[:, :, index])
+
+
+def sum_rows(parts: Sequence[Tensor], index: Tensor, out: Tensor) -> None:
+    total = torch.zeros_like(out, dtype=torch.float32)
+    for rows in index.unbind(1):
+        for part in parts:
+            total += part[rows]
+    out.copy_(total)
+
+
+def swiglu(hidden: Hidden, row_weights: Tensor, out: Tensor) -> None:
+    gate, up = (part.float() for part in gate_and_up(hidden))
+    out.copy_(gate * gate.sigmoid() * up * row_weights[:, None])
+
+
+def swiglu_fp8(hidden: Hidden, row_weights: Tensor, out: Panels, rule: str) -> None:
+    activations = empty_activations(hidden).float()
+    swiglu(hidden, row_weights, activations)
+    cast_fp8(activations, out, None, backend="reference", rule=rule)
+
+
+def swiglu_backward(
+    grad: Tensor, hidden: Hidden, row_weights: Tensor, grad_hidden: Hidden, out: Tensor | None
+) -> Tensor:
+    gate, up = (part.float() for part in gate_and_up(hidden))
+    sigmoid, weighted = gate.sigmoid(), grad * row_weights[:, None]
+    silu = gate * sigmoid
+    grad_gate, grad_up = gate_and_up(grad_hidden)
+    grad_gate.copy_(weighted * up * (sigmoid + silu * (1 - sigmoid)))
+    grad_up.copy_(weighted * silu)
+    if out is not None:
+        out.copy_(silu * up * row_weights[:, None])
+    return (grad * (silu * up)).sum(1)
+
+
+swiglu_backward_fp8 = functools.partial(two_passes.swiglu_backward_fp8, "reference")

@@ -1,0 +1,134 @@
+"""The expert layer inside PyTorch: the compiler, graphs, checkpointing, and what it keeps."""
+
+import functools
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils.checkpoint import checkpoint
+
+import narrowgauge as ng
+from narrowgauge.core.backend import choose_backend
+from narrowgauge.moe.routing import route
+from support.compare import assert_all_same
+from support.layers import Layer
+
+each_recipe = pytest.mark.parametrize("recipe", ["bf16", "fp8", "nvfp4"])
+
+
+@pytest.fixture
+def layer(device):
+    torch.compiler.reset()
+    return Layer.draw(70, 144, 128, 3, 2, device)
+
+
+@pytest.mark.parametrize(("recipe", "pair"), [("bf16", False), ("fp8", True), ("nvfp4", False)])
+def test_inductor_compiles_one_graph_with_eagers_bits(recipe, pair, layer):
+    compiled = torch.compile(ng.moe.experts, fullgraph=True)
+    assert_all_same(layer.run(compiled, recipe=recipe, pair=pair), layer.run(recipe=recipe, pair=pair))
+
+
+@each_recipe
+def test_one_dynamic_graph_serves_every_token_count(recipe, layer):
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(ng.moe.experts, fullgraph=True, backend=counter)
+
+    def marking(x, ids, weights, *others, **options):
+        for tensor in (x, ids, weights):
+            torch._dynamo.mark_dynamic(tensor, 0)
+        return compiled(x, ids, weights, *others, **options)
+
+    for tokens in (5, 64, 70):
+        fewer = Layer(*(t[:tokens].clone() if t.dim() == 2 else t for t in layer))
+        assert_all_same(fewer.run(marking, recipe=recipe), fewer.run(recipe=recipe))
+    assert counter.frame_count == 1
+
+
+@pytest.mark.parametrize(
+    ("recipe", "width", "keep"), [("fp8", 128, True), ("fp8", 48, True), ("bf16", 48, False)]
+)
+def test_opcheck_of_the_fused_layer(recipe, width, keep, device):
+    x, ids, weights, gate_up, down, _ = Layer.draw(20, 32, width, 3, 2, device)
+    row_weights, *indices = route(ids, weights, 3)
+    x, row_weights, gate_up, down = (t.requires_grad_() for t in (x, row_weights, gate_up, down))
+    arguments = (x, row_weights, gate_up, None, down, *indices, recipe, choose_backend(device), keep)
+    torch.library.opcheck(torch.ops.narrowgauge.experts, arguments)
+
+
+def test_opcheck_of_the_passes(layer):
+    ops, name = torch.ops.narrowgauge, choose_backend(layer.x.device)
+    row_weights, *indices, _ = route(layer.ids, layer.weights, 3)
+    rows = ops.dispatch(layer.x, *indices, name).requires_grad_()
+    torch.library.opcheck(ops.sort_by_expert, (layer.ids, 3))
+    torch.library.opcheck(ops.dispatch, (layer.x.requires_grad_(), *indices, name))
+    torch.library.opcheck(ops.combine, (rows, *indices, name))
+    torch.library.opcheck(ops.weighted_swiglu, ([rows], row_weights.requires_grad_(), name))
+
+
+@each_recipe
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_activation_checkpointing_gives_the_same_gradients(recipe, reentrant, layer):
+    want = layer.run(recipe=recipe)
+    leaves = [tensor.requires_grad_() for tensor in (layer.x, *layer[2:5])]
+    out = checkpoint(functools.partial(ng.moe.experts, recipe=recipe), *layer[:5], use_reentrant=reentrant)
+    out.backward(layer.grad)
+    assert_all_same([out, *(leaf.grad for leaf in leaves)], want)
+
+
+@each_recipe
+def test_inputs_are_left_alone_and_backward_can_repeat(recipe, layer):
+    before = [tensor.clone() for tensor in layer]
+    out = ng.moe.experts(layer.x.requires_grad_(), *layer[1:5], recipe=recipe).mul_(2)
+    assert_all_same(*(torch.autograd.grad(out, layer.x, layer.grad, retain_graph=True) for _ in range(2)))
+    assert_all_same(layer, before)
+
+
+def test_other_derivatives_are_refused_not_dropped(layer):
+    with pytest.raises(NotImplementedError, match="needs reverse-mode autograd"):
+        torch.func.jvp(lambda x: ng.moe.experts(x, *layer[1:5]), (layer.x,), (layer.x,))
+    out = ng.moe.experts(layer.x.requires_grad_(), *layer[1:5])
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.autograd.grad(out, layer.x, layer.grad, create_graph=True)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "mode", "bytes_per_weight"), [("fp8", "keep", 1), ("fp8", "recast", 0), ("bf16", "keep", 0)]
+)
+def test_of_the_activations_only_x_and_swiglus_input_are_kept(recipe, mode, bytes_per_weight):
+    x, gate_up, down = (
+        torch.empty(shape, dtype=torch.bfloat16, device="meta", requires_grad=True)
+        for shape in [(16384, 2048), (128, 1536, 2048), (128, 2048, 768)]
+    )
+    weights = x.new_empty(16384, 8)
+    with ng.moe.cast_weights(mode):
+        out = ng.moe.experts(x, weights.long(), weights, gate_up, down, recipe=recipe)
+    kept = sum(t.nbytes for t in out.grad_fn.saved_tensors if t is not gate_up and t is not down)
+    least = x.nbytes + 16384 * 8 * 1536 * 2 + bytes_per_weight * (gate_up.numel() + down.numel())
+    assert least <= kept <= 1.01 * least
+
+
+@pytest.mark.gpu
+@each_recipe
+def test_a_hundred_repeats_give_the_same_bits_without_waiting_for_the_gpu(recipe, device):
+    layer = Layer.draw(2000, 512, 256, 16, 4, device)
+    first = layer.run(recipe=recipe)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        same = [
+            (a == b).all() for _ in range(100) for a, b in zip(layer.run(recipe=recipe), first, strict=True)
+        ]
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert torch.stack(same).all()
+
+
+@pytest.mark.gpu
+@each_recipe
+def test_a_cuda_graph_replays_with_new_routing(recipe, layer):
+    layer.run(recipe=recipe)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = layer.run(recipe=recipe)
+    layer.ids.copy_(layer.ids.flip(0) * 2 - 1)
+    graph.replay()
+    assert_all_same(results, layer.run(recipe=recipe))
