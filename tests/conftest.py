@@ -35,6 +35,14 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA GPU")
 
 
+@pytest.fixture(autouse=True)
+def no_tapes_from_other_tests():
+    """A test may change what a launch depends on."""
+    from narrowgauge.core import replay
+
+    replay.forget()
+
+
 @pytest.fixture
 def device():
     return torch.device("cuda", 0) if HAS_GPU else torch.device("cpu")
@@ -43,7 +51,7 @@ def device():
 @pytest.fixture
 def launches(monkeypatch):
     """The name of every kernel launched during the test, from any thread."""
-    from narrowgauge.core import launch
+    from narrowgauge.core import launch, replay
 
     names = []
     run = launch._run
@@ -53,6 +61,7 @@ def launches(monkeypatch):
         run(call, gpu)
 
     monkeypatch.setattr(launch, "_run", record)
+    monkeypatch.setattr(replay, "_can_launch_on", lambda tensor: False)
     return names
 
 

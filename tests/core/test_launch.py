@@ -48,7 +48,7 @@ def test_a_launch_happens_on_the_tensors_device_and_restores_the_current_one(mon
     current, seen = [0], []
     monkeypatch.setattr(torch.cuda, "current_device", lambda: current[-1])
     monkeypatch.setattr(torch.cuda, "set_device", current.append)
-    monkeypatch.setattr(launch, "_thread", launch.threading.local())
+    monkeypatch.setattr(launch.this_thread, "has_context", False)
     monkeypatch.setattr(launch, "_run", lambda call, gpu: seen.append((gpu, current[-1])))
     for gpu in (1, 1, 0, 1):
         launch.launch(torch.device("cuda", gpu), launch.Launch(None, 1, ()))

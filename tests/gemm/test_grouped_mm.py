@@ -4,7 +4,8 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import narrowgauge as ng
-from support.compare import assert_near, assert_same_bits
+from narrowgauge.gemm import tiles
+from support.compare import assert_all_same, assert_near, assert_same_bits
 from support.problems import RECIPES, TOLERANCE, Problem, ends_of, gaussian
 
 each_recipe = pytest.mark.parametrize("recipe", RECIPES)
@@ -175,3 +176,12 @@ def test_linear_follows_torchs(recipe, leading, backend, device):
     assert_near(out, want, TOLERANCE[recipe])
     for leaf, double in zip(leaves, doubles, strict=True):
         assert_near(leaf.grad, double.grad, TOLERANCE[recipe])
+
+
+@pytest.mark.hopper
+def test_a_product_in_several_launches_has_the_same_bits(device, monkeypatch, launches, dirty_memory):
+    problem = Problem.draw([1500, 0, 2077, 300], 1024, 2304, device, tail=200, bias=True)
+    want = problem.run()
+    monkeypatch.setattr(tiles, "_STEPS_PER_LAUNCH", 2)
+    assert_all_same(problem.run(), want)
+    assert launches.count("hopper_fp8_gemm") >= 3 + 3 * 2

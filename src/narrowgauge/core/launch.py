@@ -4,13 +4,15 @@ Triton's own dispatch takes longer than many of our kernels run, so each compile
 a key that is quicker to build and at least as fine as Triton's.
 """
 
-import threading
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from triton.runtime import driver
+
+from narrowgauge.core.replay import this_thread
 
 TRITON_DTYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
 
@@ -28,7 +30,6 @@ class Launch(NamedTuple):
 
 
 _compiled: dict[tuple[Any, ...], Any] = {}
-_thread = threading.local()
 
 
 def launch(device: torch.device, call: Launch) -> None:
@@ -38,12 +39,12 @@ def launch(device: torch.device, call: Launch) -> None:
     index = device.index
     if index is None:
         _run(call, None)
-    elif (previous := torch.cuda.current_device()) == index and hasattr(_thread, "has_context"):
+    elif (previous := torch.cuda.current_device()) == index and this_thread.has_context:
         _run(call, index)
     else:
         # Set even when it is current: a new thread has no CUDA context, and TMA descriptors need one.
         torch.cuda.set_device(index)
-        _thread.has_context = True
+        this_thread.has_context = True
         try:
             _run(call, index)
         finally:
@@ -71,14 +72,26 @@ def _run(call: Launch, gpu: int | None) -> None:
     kernel, programs, arguments, constants, warps, stages, registers = call
     key = (id(kernel), gpu, constants, warps, stages, registers, *specialization(arguments))
     compiled = _compiled.get(key)
-    # Profilers that hook Triton's launches need its own path.
-    if compiled is None or getattr(triton.knobs.runtime.launch_enter_hook, "calls", None):
+    if compiled is None or is_hooked():
         compiled = kernel[(programs,)](
             *arguments, *constants, num_warps=warps, num_stages=stages, maxnreg=registers
         )
         if gpu is not None:
             _compiled[key] = compiled
     else:
-        stream = driver.active.get_current_stream(gpu)
-        function, metadata = compiled.function, compiled.packed_metadata
-        compiled.run(programs, 1, 1, stream, function, metadata, None, None, None, *arguments, *constants)
+        run_compiled(compiled, programs, current_stream(gpu), (*arguments, *constants))
+    if this_thread.recorder is not None:
+        this_thread.recorder.add_launch(compiled, programs, (*arguments, *constants))
+
+
+def is_hooked() -> bool:
+    """Profilers that hook Triton's launches need its own path."""
+    return bool(getattr(triton.knobs.runtime.launch_enter_hook, "calls", None))
+
+
+def current_stream(gpu: int | None) -> int:
+    return driver.active.get_current_stream(gpu)
+
+
+def run_compiled(kernel: Any, programs: int, stream: int, arguments: Sequence[Any]) -> None:
+    kernel.run(programs, 1, 1, stream, kernel.function, kernel.packed_metadata, None, None, None, *arguments)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from narrowgauge.core.groups import RowBlocks, empty_blocks, plan_blocks
+from narrowgauge.core.replay import replayable
 from narrowgauge.core.tracing import differentiate_first_result, is_observed, refuse_transforms
 from narrowgauge.gemm.products import products
 from narrowgauge.gemm.recipes import RECIPES
@@ -112,7 +113,7 @@ def _differentiate(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
         return (None,) * 10
     if torch.is_grad_enabled():
         raise RuntimeError("grouped_mm has no second derivative, so its backward needs create_graph=False")
-    backward = _backward_op if is_observed(grad) else _backward
+    backward = _backward_op if is_observed(grad) else _replayed_backward
     gradients = iter(backward(grad.to_dense(), list(ctx.saved_tensors), *ctx.options, *ctx.dtypes))
     return (*[None if dtype is None else next(gradients) for dtype in ctx.dtypes], *(None,) * 7)
 
@@ -120,13 +121,14 @@ def _differentiate(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
 class _Direct(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
-        results = _forward(*arguments)
+        results = _replayed_forward(*arguments)
         _save(ctx, arguments, results)
         return results[0]
 
     backward = staticmethod(_differentiate)
 
 
+_replayed_forward, _replayed_backward = replayable(_forward), replayable(_backward)
 _forward_op = torch.library.custom_op("narrowgauge::grouped_mm", _forward, mutates_args=())
 _forward_op.register_fake(_forward_shapes)
 differentiate_first_result(_forward_op, _save, _differentiate)

@@ -2,9 +2,12 @@
 
 from typing import NamedTuple
 
+from narrowgauge.core.formats import ceil_div
+
 HOPPER_SHARED_BYTES = 227 * 1024
 HOPPER_STAGE_BYTES = (128 + 256) * 128
 _HOPPER_SCALES_AND_BARRIERS = 3 * 1024
+_STEPS_PER_LAUNCH = 1280
 
 
 class HopperTiles(NamedTuple):
@@ -25,6 +28,18 @@ def hopper_tiles(out_element_bytes: int) -> HopperTiles:
     """As many stages as fit beside the buffers that the output leaves through."""
     free = HOPPER_SHARED_BYTES - _HOPPER_SCALES_AND_BARRIERS - 2 * 64 * 128 * out_element_bytes
     return HopperTiles(stages=free // HOPPER_STAGE_BYTES, band=16)
+
+
+def hopper_shares(tiles: int, programs: int, steps: int) -> list[tuple[int, int]]:
+    """The first tile and the end of each launch.
+
+    In a long launch the programs drift apart, until they no longer find each other's operands in L2.
+    """
+    waves = ceil_div(tiles, max(programs, 1))
+    if waves * steps <= 3 * _STEPS_PER_LAUNCH:
+        return [(0, tiles)]
+    share = programs * max(_STEPS_PER_LAUNCH // steps, 1)
+    return [(first, min(first + share, tiles)) for first in range(0, tiles, share)]
 
 
 def portable_tiles(arch: int) -> PortableTiles:

@@ -27,16 +27,29 @@ def request(
 
     `gather` points to the rows' numbers. The tile has arrived once `wait` returns.
     """
+    tile = gl.allocate_shared_memory(corner.dtype.element_ty, [BLOCK, BLOCK], _SHARED)
+    refill(tile, corner, row_stride, rows, first_column, width, gather)
+    return tile
+
+
+@gluon.jit
+def refill(
+    tile: gl.shared_memory_descriptor,
+    corner: gl.tensor,
+    row_stride: gl.tensor,
+    rows: gl.tensor,
+    first_column: gl.tensor,
+    width: gl.tensor,
+    gather: gl.tensor = None,
+) -> None:
     VECTOR: gl.constexpr = 128 // corner.dtype.element_ty.primitive_bitwidth
     layout: gl.constexpr = gl.BlockedLayout([1, VECTOR], [2, 16], [gl.num_warps(), 1], [1, 0])
     row = gl.arange(0, BLOCK, gl.SliceLayout(1, layout))[:, None]
     column = gl.arange(0, BLOCK, gl.SliceLayout(0, layout))[None, :]
-    tile = gl.allocate_shared_memory(corner.dtype.element_ty, [BLOCK, BLOCK], _SHARED)
     source_row = row if gather is None else gl.load(gather + row, row < rows, other=0)
     source = corner + first_column + (source_row * row_stride + column)
     columns = gl.minimum(width - first_column, BLOCK).to(gl.int32)
     async_copy.async_copy_global_to_shared(tile, source, (row < rows) & (column < columns))
-    return tile
 
 
 @gluon.jit

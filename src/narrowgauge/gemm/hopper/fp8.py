@@ -46,6 +46,18 @@ class Ring(NamedTuple):
     empty: gl.shared_memory_descriptor
 
 
+class Share(NamedTuple):
+    """The tiles of one launch."""
+
+    first: gl.tensor
+    end: gl.tensor
+
+
+@gluon.jit
+def _own_tiles(problem: Problem, share: Share, BY_DEPTH: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+    return share.first + gl.program_id(0), gl.minimum(share.end, count_tiles(problem, TILE_WIDTH, BY_DEPTH))
+
+
 @gluon.jit
 def _make_label(place: Place, steps: gl.tensor) -> gl.tensor:
     slot = gl.arange(0, 8, _LANES)
@@ -73,6 +85,7 @@ def _load(
     b_scale: gl.tensor,
     ring: Ring,
     problem: Problem,
+    share: Share,
     BAND: gl.constexpr,
     BY_DEPTH: gl.constexpr,
 ) -> None:
@@ -80,7 +93,8 @@ def _load(
     b_squares = gl.cdiv(problem.columns, 128)
     lane, side = gl.arange(0, 128, _LANES), gl.arange(0, 2, _LANES)
     stage, lap = 0, 1
-    for tile in range(gl.program_id(0), count_tiles(problem, TILE_WIDTH, BY_DEPTH), gl.num_programs(0)):
+    first, end = _own_tiles(problem, share, BY_DEPTH)
+    for tile in range(first, end, gl.num_programs(0)):
         place = locate(tile, problem, TILE_WIDTH, BAND, BY_DEPTH)
         group, row, row_end, column = place
         start, steps = summed_range(problem, group, panels, BY_DEPTH, True)
@@ -150,6 +164,7 @@ def _multiply(
     bias: gl.tensor,
     ring: Ring,
     problem: Problem,
+    share: Share,
     BY_DEPTH: gl.constexpr,
     HALF: gl.constexpr,
 ) -> None:
@@ -158,7 +173,8 @@ def _multiply(
     partial = gl.zeros([64, 128], gl.float32, _MMA)
     right = gl.zeros([64, 128], gl.float32, _MMA)
     place = Place(zero, zero, zero, zero)  # no rows, so the first write stores nothing
-    for _tile in range(gl.program_id(0), count_tiles(problem, TILE_WIDTH, BY_DEPTH), gl.num_programs(0)):
+    first, end = _own_tiles(problem, share, BY_DEPTH)
+    for _tile in range(first, end, gl.num_programs(0)):
         # The first step also writes the right side of the tile before.
         mbarrier.wait(ring.full.index(stage), lap)
         running = _start_product(ring, stage, partial, HALF, 0)
@@ -196,7 +212,7 @@ def _multiply(
     tma.store_wait(0)
 
 
-@gluon.jit(do_not_specialize=["groups", "rows", "columns"])
+@gluon.jit(do_not_specialize=["groups", "rows", "columns", "first_tile", "end_tile"])
 def hopper_fp8_gemm(
     a: tma.tensor_descriptor,
     b: tma.tensor_descriptor,
@@ -208,6 +224,8 @@ def hopper_fp8_gemm(
     groups: gl.tensor,
     rows: gl.tensor,
     columns: gl.tensor,
+    first_tile: gl.tensor,
+    end_tile: gl.tensor,
     STAGES: gl.constexpr,
     BAND: gl.constexpr,
     BY_DEPTH: gl.constexpr,
@@ -228,12 +246,12 @@ def hopper_fp8_gemm(
         empty,
     )
     staging = make_staging(out)
-    problem = Problem(table, groups, rows, columns)
+    problem, share = Problem(table, groups, rows, columns), Share(first_tile, end_tile)
     gl.warp_specialize(
         [
-            (_multiply, (out, staging.index(0), bias, ring, problem, BY_DEPTH, gl.constexpr(0))),
-            (_multiply, (out, staging.index(1), bias, ring, problem, BY_DEPTH, gl.constexpr(1))),
-            (_load, (a, b, a_scale, b_scale, ring, problem, BAND, BY_DEPTH)),
+            (_multiply, (out, staging.index(0), bias, ring, problem, share, BY_DEPTH, gl.constexpr(0))),
+            (_multiply, (out, staging.index(1), bias, ring, problem, share, BY_DEPTH, gl.constexpr(1))),
+            (_load, (a, b, a_scale, b_scale, ring, problem, share, BAND, BY_DEPTH)),
         ],
         [4, 1],
         [MULTIPLIER_REGISTERS, LOADER_REGISTERS],

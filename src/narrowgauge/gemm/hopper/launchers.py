@@ -72,7 +72,8 @@ def _launch_fp8(
 ) -> None:
     left, right = tiled(a.data, BLOCK, BLOCK), tiled(b.data, _WIDTH, BLOCK)
     scales = (a.scale.contiguous(), b.scale.contiguous())
-    _launch(hopper_fp8_gemm, left, right, scales, blocks, bias, out)
+    steps = len(a.data) // (blocks.groups if out.dim() == 3 else 1)
+    _launch(hopper_fp8_gemm, left, right, scales, blocks, bias, out, steps)
 
 
 def _launch(
@@ -83,7 +84,9 @@ def _launch(
     blocks: RowBlocks,
     bias: torch.Tensor | None,
     out: torch.Tensor,
+    steps: int | None = None,
 ) -> None:
+    """`steps` is a tile's usual number, for a kernel that can take a share of the tiles."""
     by_depth = out.dim() == 3
     rows, columns = out.shape[-2:]
     transposed = not out.is_contiguous()
@@ -95,10 +98,14 @@ def _launch(
         target, row_stride = out, width
     boxes = ragged(target, width, row_stride, *((128, 64) if transposed else (64, 128)))
     row_tiles = blocks.groups * ceil_div(rows, BLOCK) if by_depth else blocks.capacity
-    programs = min(row_tiles * ceil_div(columns, _WIDTH), multiprocessors(out.device))
+    count = row_tiles * ceil_div(columns, _WIDTH)
+    programs = min(count, multiprocessors(out.device))
     bias = None if bias is None else bias.contiguous()
     arguments = (a, b, boxes, *arguments, bias, blocks.table, blocks.groups, rows, columns)
     constants = (*tiles.hopper_tiles(out.element_size()), by_depth)
-    launch(out.device, Launch(kernel, programs, arguments, constants, registers=LAUNCH_REGISTERS))
+    for share in [()] if steps is None else tiles.hopper_shares(count, programs, steps):
+        launch(
+            out.device, Launch(kernel, programs, (*arguments, *share), constants, registers=LAUNCH_REGISTERS)
+        )
     if target is not out:
         out.copy_(target.mT if transposed else target)

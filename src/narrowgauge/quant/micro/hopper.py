@@ -12,8 +12,9 @@ from narrowgauge.quant.micro.decoding import decode
 from narrowgauge.quant.micro.launching import (
     UNSPECIALIZED,
     Tile,
-    find_tile,
+    find_strip,
     launch_cast,
+    meet_groups,
     scales_for,
     write_group_results,
 )
@@ -95,12 +96,20 @@ def hopper_micro_cast(
     lane = gl.arange(0, BLOCK, gl.BlockedLayout([4], [32], [gl.num_warps()], [0]))
     word = gl.arange(0, BLOCK * 32 // METHOD.length, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
     ACROSS_GROUPS: gl.constexpr = offs is not None and columns is None
-    strip, cursor, column_tile, row_span = find_tile(grid, row_scales, lane, word, ACROSS_GROUPS, METHOD)
+    whole, column_tile = find_strip(grid, lane, ACROSS_GROUPS, METHOD)
+    corner = x + whole.matrix * matrix_stride + whole.first * row_stride
+    first_column = column_tile.to(gl.int64) * BLOCK
+    # The groups are looked at while the tile is on its way, so a tile that meets the tail is read again.
+    staged = staging.request(corner, row_stride, whole.live, first_column, width)
+    strip, cursor, row_span = meet_groups(
+        grid, whole, column_tile, row_scales, lane, word, ACROSS_GROUPS, METHOD
+    )
     tile = Tile(grid, given, given_stride, strip, cursor if ACROSS_GROUPS else None)
     write_group_results(tile, decode_scale, padded_ends, lane, METHOD)
-    corner = x + strip.matrix * matrix_stride + strip.first * row_stride
-    staged = staging.request(corner, row_stride, strip.live, column_tile.to(gl.int64) * BLOCK, width)
     staging.wait()
+    if ACROSS_GROUPS and strip.live < whole.live:
+        staging.refill(staged, corner, row_stride, strip.live, first_column, width)
+        staging.wait()
     if rows is not None:
         _cast_lines(staged, rows, row_scales, row_span, tile, METHOD, False)
     if columns is not None:

@@ -58,28 +58,38 @@ def launch_cast(kernel: triton.KernelInterface, job: Job, warps: int, registers:
 
 
 @triton.jit
-def find_tile(
+def find_strip(
+    grid: Grid, lane: tl.tensor, ACROSS_GROUPS: tl.constexpr, METHOD: tl.constexpr
+) -> tuple[Strip, tl.tensor]:
+    """Also the tile of columns."""
+    own = Grid(None, 1, grid.height, grid.width, grid.strips) if ACROSS_GROUPS else grid
+    return locate(tl.program_id(0), own, lane, METHOD.length)
+
+
+@triton.jit
+def meet_groups(
     grid: Grid,
+    strip: Strip,
+    column_tile: tl.tensor,
     row_scales: tl.tensor,
     lane: tl.tensor,
     word: tl.tensor,
     ACROSS_GROUPS: tl.constexpr,
     METHOD: tl.constexpr,
-) -> tuple[Strip, Cursor, tl.tensor, Span]:
-    """Also the tile of columns, and the span of rows. Across groups, it writes the padding of the scales."""
+) -> tuple[Strip, Cursor, Span]:
+    """The strip without the tail, its first group and its rows. Across groups, this pads the scales too."""
     if ACROSS_GROUPS:
-        dense = Grid(None, 1, grid.height, grid.width, grid.strips)
-        whole, column_tile = locate(tl.program_id(0), dense, lane, METHOD.length)
-        cursor, tail = seek(grid, whole.index * BLOCK, lane)
+        cursor, tail = seek(grid, strip.index * BLOCK, lane)
         if METHOD.swizzled:
-            zero_padding(row_scales, grid, cursor, tail, whole.index, column_tile, word, METHOD.length)
-        strip = with_live_rows(whole, tl.minimum(tail.start - whole.index * BLOCK, whole.count))
-        span = along_rows(dense, strip, column_tile, METHOD.length)
+            zero_padding(row_scales, grid, cursor, tail, strip.index, column_tile, word, METHOD.length)
+        strip = with_live_rows(strip, tl.minimum(tail.start - strip.index * BLOCK, strip.count))
+        span = along_rows(
+            Grid(None, 1, grid.height, grid.width, grid.strips), strip, column_tile, METHOD.length
+        )
     else:
-        strip, column_tile = locate(tl.program_id(0), grid, lane, METHOD.length)
         cursor = Cursor(strip.group, strip.first, strip.number)
         span = along_rows(grid, strip, column_tile, METHOD.length)
-    return strip, cursor, column_tile, span
+    return strip, cursor, span
 
 
 @triton.jit

@@ -11,8 +11,9 @@ from narrowgauge.quant.micro.decoding import decode
 from narrowgauge.quant.micro.launching import (
     UNSPECIALIZED,
     Tile,
-    find_tile,
+    find_strip,
     launch_cast,
+    meet_groups,
     scales_for,
     write_group_results,
 )
@@ -81,8 +82,10 @@ def portable_micro_cast(
     grid = Grid(offs, groups, height, width, strips)
     lane, word = tl.arange(0, BLOCK), tl.arange(0, BLOCK * 32 // METHOD.length)
     ACROSS_GROUPS: tl.constexpr = offs is not None and columns is None
-    strip, cursor, column_tile, row_span = find_tile(
-        grid, row_scales, tl.arange(0, WARP), word, ACROSS_GROUPS, METHOD
+    few = tl.arange(0, WARP)
+    strip, column_tile = find_strip(grid, few, ACROSS_GROUPS, METHOD)
+    strip, cursor, row_span = meet_groups(
+        grid, strip, column_tile, row_scales, few, word, ACROSS_GROUPS, METHOD
     )
     tile = Tile(grid, given, given_stride, strip, cursor if ACROSS_GROUPS else None)
     write_group_results(tile, decode_scale, padded_ends, lane, METHOD)

@@ -1,0 +1,79 @@
+"""Repeating an operation's launches without running the Python that worked them out.
+
+On a slow host that Python takes longer than a mid-sized product's kernels. So the second call with the same
+sizes is recorded on a tape, and later ones only allocate and launch.
+"""
+
+import functools
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+if TYPE_CHECKING:
+    from narrowgauge.core.tape import Recorder, Tape
+
+_MAX_KEYS = 512
+
+
+class _ThreadState(threading.local):
+    has_context = False
+    recorder: "Recorder | None" = None
+
+
+this_thread = _ThreadState()
+_seen: set[Hashable] = set()
+# None for calls that cannot be replayed.
+_tapes: dict[Hashable, "Tape | None"] = {}
+
+
+def replayable(function: Callable[..., list[Tensor]]) -> Callable[..., list[Tensor]]:
+    """For a function of tensors on one device, lists of them, and hashable values.
+
+    What it does may depend on those values and on the tensors' layouts and alignment, and on nothing else.
+    """
+
+    @functools.wraps(function)
+    def call(*arguments: Any) -> list[Tensor]:
+        if not _can_launch_on(arguments[0]):
+            return function(*arguments)
+        tensors: list[Tensor] = []
+        key = (function, arguments[0].get_device(), _describe(arguments, tensors))
+        if (tape := _tapes.get(key)) is not None:
+            return tape.play(tensors) or function(*arguments)
+        if key in _tapes:
+            return function(*arguments)
+        if key not in _seen:
+            if len(_seen) >= _MAX_KEYS:
+                forget()
+            _seen.add(key)
+            return function(*arguments)
+        from narrowgauge.core.tape import record
+
+        results, _tapes[key] = record(function, arguments, tensors)
+        return results
+
+    return call
+
+
+def forget() -> None:
+    _seen.clear()
+    _tapes.clear()
+
+
+def _can_launch_on(tensor: Tensor) -> bool:
+    return this_thread.has_context and tensor.is_cuda and tensor.get_device() == torch.cuda.current_device()
+
+
+def _describe(arguments: Sequence[Any], tensors: list[Tensor]) -> Hashable:
+    """Gathers the tensors too."""
+    facts: list[Hashable] = []
+    for value in arguments:
+        if isinstance(value, Tensor):
+            tensors.append(value)
+            facts.append((value.shape, value.stride(), value.dtype, value.data_ptr() % 16))
+        else:
+            facts.append(_describe(value, tensors) if type(value) is list else value)
+    return tuple(facts)

@@ -1,0 +1,152 @@
+"""A call's allocations and launches, with each address relative to an input, a result or the scratch memory.
+
+A call that does anything else with its tensors, such as a copy, gets no tape.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from narrowgauge.core import launch
+from narrowgauge.core.formats import round_up
+from narrowgauge.core.replay import this_thread
+
+# A tape holds all temporaries at once. A call that needs more than this is long enough to hide the host.
+_MAX_SCRATCH_BYTES = 2**29
+_ALIGNMENT = 512
+
+
+class _Place(NamedTuple):
+    buffer: int
+    offset: int
+
+
+class _Pointer(NamedTuple):
+    """All that Triton's launcher reads of the tensor behind a TMA descriptor."""
+
+    address: int
+    dtype: torch.dtype
+
+    def data_ptr(self) -> int:
+        return self.address
+
+
+class _Launch(NamedTuple):
+    kernel: Any
+    programs: int
+    # In place of a tensor there is None, and in place of a descriptor its class, dtype and other fields.
+    arguments: list[Any]
+    places: list[tuple[int, _Place]]  # by the argument's index
+
+
+class Tape(NamedTuple):
+    """Buffers are numbered: the inputs, then the results, then the scratch memory."""
+
+    results: list[tuple[torch.Size, tuple[int, ...], torch.dtype]]
+    scratch_bytes: int
+    launches: list[_Launch]
+
+    def play(self, inputs: Sequence[Tensor]) -> list[Tensor] | None:
+        if launch.is_hooked():
+            return None
+        like = inputs[0]
+        results = [
+            like.new_empty_strided(shape, strides, dtype=dtype) for shape, strides, dtype in self.results
+        ]
+        scratch = like.new_empty(self.scratch_bytes, dtype=torch.uint8)
+        starts = [tensor.data_ptr() for tensor in (*inputs, *results, scratch)]
+        stream = launch.current_stream(like.get_device())
+        for kernel, programs, template, places in self.launches:
+            arguments = template.copy()
+            for index, (buffer, offset) in places:
+                if template[index] is None:
+                    arguments[index] = starts[buffer] + offset
+                else:
+                    kind, dtype, fields = template[index]
+                    arguments[index] = kind(_Pointer(starts[buffer] + offset, dtype), **fields)
+            launch.run_compiled(kernel, programs, stream, arguments)
+        return results
+
+
+class Recorder(TorchDispatchMode):
+    """Buffers are numbered: the inputs, then the allocations."""
+
+    def __init__(self, inputs: Sequence[Tensor]) -> None:
+        super().__init__()
+        self._inputs = len(inputs)
+        self._sizes: list[int] = []
+        self._launches: list[_Launch] = []
+        # From a storage's address to its buffer and where that starts. The allocator may give one out again.
+        self._buffers = {_storage(t): (index, t.data_ptr()) for index, t in enumerate(inputs) if t.numel()}
+        # An address could not be traced to one of two inputs that share memory.
+        self._is_complete = len(self._buffers) == sum(t.numel() > 0 for t in inputs)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **kwargs or {})
+        if op is torch.ops.aten.new_empty.default:
+            self._buffers[_storage(result)] = (self._inputs + len(self._sizes), result.data_ptr())
+            self._sizes.append(result.nbytes)
+        elif not (op.is_view and isinstance(result, Tensor) and _storage(result) == _storage(args[0])):
+            self._is_complete = False
+        return result
+
+    def add_launch(self, kernel: Any, programs: int, arguments: Sequence[Any]) -> None:
+        template, places = list(arguments), []
+        for index, value in enumerate(arguments):
+            if isinstance(value, Tensor):
+                tensor, template[index] = value, None if value.numel() else 0
+            elif isinstance(getattr(value, "base", None), Tensor):
+                tensor = value.base
+                fields = {name: field for name, field in vars(value).items() if name != "base"}
+                template[index] = (type(value), tensor.dtype, fields)
+            else:
+                continue
+            if tensor.numel():
+                places.append((index, self._find(tensor)))
+        self._launches.append(_Launch(kernel, programs, template, places))
+
+    def finish(self, results: Sequence[Tensor]) -> Tape | None:
+        homes = {buffer: _Place(buffer, 0) for buffer in range(self._inputs)}
+        for index, result in enumerate(results):
+            if result.numel():
+                buffer, offset = self._find(result)
+                if buffer in homes or offset or result.nbytes != self._sizes[buffer - self._inputs]:
+                    return None
+                homes[buffer] = _Place(self._inputs + index, 0)
+        scratch_bytes = 0
+        for buffer, size in enumerate(self._sizes, start=self._inputs):
+            if buffer not in homes:
+                homes[buffer] = _Place(self._inputs + len(results), scratch_bytes)
+                scratch_bytes += round_up(size, _ALIGNMENT)
+        if not self._is_complete or scratch_bytes > _MAX_SCRATCH_BYTES:
+            return None
+        for recorded in self._launches:
+            recorded.places[:] = [
+                (index, _Place(homes[buffer].buffer, homes[buffer].offset + offset))
+                for index, (buffer, offset) in recorded.places
+            ]
+        return Tape([(t.shape, t.stride(), t.dtype) for t in results], scratch_bytes, self._launches)
+
+    def _find(self, tensor: Tensor) -> _Place:
+        self._is_complete &= _storage(tensor) in self._buffers
+        buffer, start = self._buffers.get(_storage(tensor), (0, 0))
+        return _Place(buffer, tensor.data_ptr() - start)
+
+
+def record(
+    function: Callable[..., list[Tensor]], arguments: Sequence[Any], inputs: Sequence[Tensor]
+) -> tuple[list[Tensor], Tape | None]:
+    recorder = this_thread.recorder = Recorder(inputs)
+    try:
+        with recorder:
+            results = function(*arguments)
+    finally:
+        this_thread.recorder = None
+    return results, recorder.finish(results)
+
+
+def _storage(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
