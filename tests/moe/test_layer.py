@@ -75,6 +75,24 @@ def test_the_bias_evens_out_a_lopsided_router(device):
     assert most < 125
 
 
+def test_a_single_choice_still_trains_the_router(device):
+    layer = ng.moe.MoE(48, 32, 6, 1, device=device)
+    assert step(layer, gaussian(30, 48, device=device, dtype=torch.float32), [layer.router])[2].norm() > 0.1
+
+
+def test_the_counts_follow_weights_that_were_moved_one_by_one(device):
+    layer = make("meta", balance_bias=True)
+    for name, tensor in make(device, balance_bias=True).state_dict(keep_vars=True).items():
+        setattr(layer, name, tensor)
+    layer(gaussian(31, 48, device=device, dtype=torch.float32))
+    layer.update_expert_bias()
+    assert layer.expert_bias.any()
+    layer(gaussian(31, 48, device=device, dtype=torch.float32))
+    layer.reset_parameters()
+    layer.update_expert_bias()
+    assert not layer.expert_bias.any()
+
+
 def test_tokens_do_not_count_in_evaluation(device):
     layer = make(device, balance_bias=True).eval()
     layer(gaussian(30, 48, device=device, dtype=torch.float32))
@@ -115,6 +133,8 @@ def test_the_bias_keeps_its_precision_and_is_saved(device):
         results.append([out, module.expert_bias])
     assert (layer.expert_bias != 1.001).any()
     assert_all_same(results[1] + results[2], results[0] * 2)
+    assigned.load_state_dict({name: t.bfloat16() for name, t in layer.state_dict().items()}, assign=True)
+    assert assigned.expert_bias.dtype == torch.float32
 
 
 def test_it_compiles_as_one_graph_under_autocast(device):

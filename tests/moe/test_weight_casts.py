@@ -84,15 +84,24 @@ def test_reuse_casts_again_after_a_change(change, layer):
     assert_all_same(after, step(layer))
 
 
-def test_a_change_that_torch_does_not_see_is_an_error():
+@pytest.mark.parametrize("rows", [slice(None), slice(1, None, 2)])
+def test_a_change_that_torch_does_not_see_is_an_error(rows):
     # On the CPU, since a failed assertion on a GPU ends the process's use of it.
     x, ids, weights, gate_up, down, _ = Layer.draw(40, 48, 32, 2, 2, torch.device("cpu"))
     down = torch.nn.Parameter(down)
     with ng.moe.cast_weights("reuse"):
         ng.moe.experts(x, ids, weights, gate_up, down)
-        down.data.mul_(2)
+        down.data[:, rows] = 0
         with pytest.raises(RuntimeError, match="a weight changed inside"):
             ng.moe.experts(x, ids, weights, gate_up, down)
+
+
+def test_weights_that_are_freed_between_uses_get_a_warning(layer):
+    with ng.moe.cast_weights("reuse"):
+        step(layer)
+        layer.down.untyped_storage().resize_(0)
+        with pytest.warns(UserWarning, match="reshard_after_forward=False"):
+            step(layer._replace(down=torch.nn.Parameter(torch.ones_like(layer.down))))
 
 
 def test_only_parameters_are_remembered(layer, casts):

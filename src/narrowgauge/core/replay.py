@@ -24,6 +24,7 @@ class _ThreadState(threading.local):
 
 
 this_thread = _ThreadState()
+_recording = threading.Lock()
 _seen: set[Hashable] = set()
 # None for calls that cannot be replayed.
 _tapes: dict[Hashable, "Tape | None"] = {}
@@ -52,7 +53,9 @@ def replayable(function: Callable[..., list[Tensor]]) -> Callable[..., list[Tens
             return function(*arguments)
         from narrowgauge.core.tape import record
 
-        results, _tapes[key] = record(function, arguments, tensors)
+        # torch's record of being in a dispatch mode is shared by all threads.
+        with _recording:
+            results, _tapes[key] = record(function, arguments, tensors)
         return results
 
     return call

@@ -47,7 +47,7 @@ def _is_plain_swiglu(experts: Any) -> bool:
         and not experts.has_bias
         and type(experts)._apply_gate is _default_apply_gate
         and "_apply_gate" not in experts.__dict__
-        and type(experts.act_fn) in (SiLUActivation, nn.SiLU)
+        and (type(experts.act_fn) in (SiLUActivation, nn.SiLU) or experts.act_fn is nn.functional.silu)
     )
 
 

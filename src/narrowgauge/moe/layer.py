@@ -25,7 +25,8 @@ class MoE(nn.Module):
         top_k: How many of them each token goes to.
         recipe: The experts' number format, as in `grouped_mm`. The router is never narrow.
         score: "softmax" or "sigmoid", which turns the router's logits into weights.
-        renormalize: Divide each token's k weights by their sum.
+        renormalize: Divide each token's k weights by their sum. By default unless k is 1, where that would
+            leave the router without a gradient.
         routed_scale: Then multiply them by this.
         balance_bias: Choose experts by their score plus `expert_bias`, which `update_expert_bias` moves.
         shared_intermediate: The width of one more expert that every token goes through; 0 for none.
@@ -42,7 +43,7 @@ class MoE(nn.Module):
         *,
         recipe: str = "fp8",
         score: str = "softmax",
-        renormalize: bool = True,
+        renormalize: bool | None = None,
         routed_scale: float = 1.0,
         balance_bias: bool = False,
         shared_intermediate: int = 0,
@@ -58,7 +59,7 @@ class MoE(nn.Module):
         check_choice("recipe", recipe, RECIPES)
         check_choice("score", score, ("softmax", "sigmoid"))
         self.top_k, self.recipe, self.score = top_k, recipe, score
-        self.renormalize, self.routed_scale = renormalize, routed_scale
+        self.renormalize, self.routed_scale = top_k > 1 if renormalize is None else renormalize, routed_scale
 
         def weight(*shape: int) -> nn.Parameter:
             return nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
@@ -71,7 +72,7 @@ class MoE(nn.Module):
         bias = torch.empty(num_experts, device=device, dtype=torch.float32) if balance_bias else None
         self.register_buffer("expert_bias", bias)
         # Not a buffer: DDP would overwrite every rank's counts with those of the first.
-        self._load = torch.zeros(num_experts, device=device, dtype=torch.int64) if balance_bias else None
+        self._load = torch.zeros(num_experts if balance_bias else 0, device=device, dtype=torch.int64)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -80,6 +81,7 @@ class MoE(nn.Module):
             nn.init.uniform_(weight, -(weight.shape[-1] ** -0.5), weight.shape[-1] ** -0.5)
         if self.expert_bias is not None:
             self.expert_bias.zero_()
+            self._counts(self.expert_bias.device).zero_()
 
     def forward(self, x: Tensor, *, return_router_logits: bool = False) -> Tensor | tuple[Tensor, Tensor]:
         """On request also the router's logits, (..., num_experts), for `load_balancing_loss`."""
@@ -108,12 +110,13 @@ class MoE(nn.Module):
         Tokens count in training mode. Under torch.distributed they are summed over `group`, by default all
         ranks, so each of those must call this.
         """
-        if self.expert_bias is None or self._load is None:
+        if self.expert_bias is None:
             raise RuntimeError("update_expert_bias needs a layer made with balance_bias=True")
+        load = self._counts(self.expert_bias.device)
         if dist.is_available() and dist.is_initialized():
-            dist.all_reduce(self._load, group=group)
-        self.expert_bias.add_((self._load.sum() - self._load * len(self._load)).sign(), alpha=rate)
-        self._load.zero_()
+            dist.all_reduce(load, group=group)
+        self.expert_bias.add_((load.sum() - load * len(load)).sign(), alpha=rate)
+        load.zero_()
 
     def extra_repr(self) -> str:
         num_experts, hidden, intermediate = self.down.shape
@@ -126,32 +129,36 @@ class MoE(nn.Module):
         else:
             ids = (scores.detach() + self.expert_bias).topk(self.top_k, dim=1).indices
             weights = scores.gather(1, ids)
-        if self._load is not None and self.training:
-            self._load.add_(count_tokens(ids, len(self._load)))
+            if self.training:
+                self._counts(ids.device).add_(count_tokens(ids, len(self._load)))
         if self.renormalize:
             # Every chosen sigmoid may underflow.
             weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
         return ids, weights if self.routed_scale == 1 else weights * self.routed_scale
 
-    def _load_from_state_dict(self, *arguments: Any) -> None:
-        """With `assign=True`, this too moves the layer."""
-        super()._load_from_state_dict(*arguments)
-        self._move_counts()
-
-    def _move_counts(self) -> None:
-        if self._load is not None and self.expert_bias is not None:
-            device = self.expert_bias.device
+    def _counts(self, device: torch.device) -> Tensor:
+        """FSDP2 moves only parameters and buffers, so the counts may have been left behind."""
+        if self._load.device != device:
             self._load = (
                 torch.zeros_like(self._load, device=device) if self._load.is_meta else self._load.to(device)
             )
+        return self._load
+
+    def _settle_bias(self, values: Tensor | None) -> None:
+        """The bias stays float32, or its steps would round away."""
+        if self.expert_bias is not None and values is not None:
+            if self.expert_bias.dtype != torch.float32:
+                self.expert_bias = values.to(self.expert_bias.device, torch.float32)
+            self._counts(self.expert_bias.device)
+
+    def _load_from_state_dict(self, *arguments: Any) -> None:
+        super()._load_from_state_dict(*arguments)
+        self._settle_bias(self.expert_bias)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """The bias stays float32, or its steps would round away."""
-        bias = self.expert_bias
+        before = self.expert_bias
         super()._apply(fn, recurse)
-        if bias is not None and self.expert_bias is not None and self.expert_bias.dtype != torch.float32:
-            self.expert_bias = bias.to(self.expert_bias.device)
-        self._move_counts()
+        self._settle_bias(before)
         return self
 
 

@@ -1,6 +1,7 @@
 """How long the fused layer's cast weights live."""
 
 import contextlib
+import warnings
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple
@@ -40,12 +41,14 @@ _remembered: dict[Hashable, tuple[list[_Source], Casts]] = {}
 
 @contextlib.contextmanager
 def cast_weights(mode: str) -> Iterator[None]:
-    """Choose, for every thread, what fused expert layers do with their cast weights. Call backward inside.
+    """Choose, for every thread, what expert layers do with their cast weights. Call backward inside.
+
+    It acts on SwiGLU experts without biases, in "fp8", "bf16" and folded "mxfp8". Others always keep theirs.
 
     Args:
         mode: "keep", the default, holds them from forward until backward. "recast" holds nothing, and casts
             again in backward. "reuse" casts each parameter once for all the micro-batches in the block, and
-            again after an optimizer step or any other change in place.
+            again after an optimizer step or any other change in place. Do not write through `.data`.
     """
     check_choice("mode", mode, MODES)
     with contextlib.ExitStack() as stack:
@@ -85,9 +88,7 @@ def reuse(
             )
         return casts
 
-    for stale, (sources, _) in list(_remembered.items()):
-        if not all(map(_Source.is_current, sources)):
-            _remembered.pop(stale, None)
+    _drop_stale_casts()
     # Any other tensor may be a buffer that a compiler refills.
     if not all(isinstance(w, torch.nn.Parameter) and not w.is_inference() for w in weights):
         return cast(forward, backward)
@@ -97,7 +98,20 @@ def reuse(
     return casts
 
 
+def _drop_stale_casts() -> None:
+    for key, (sources, _) in list(_remembered.items()):
+        if not all(map(_Source.is_current, sources)):
+            _remembered.pop(key, None)
+            parameter = sources[0].parameter()
+            if parameter is not None and parameter.untyped_storage().nbytes() < parameter.nbytes:
+                warnings.warn(
+                    'cast_weights("reuse") only adds work while weights are freed between uses; under FSDP2 '
+                    "it needs reshard_after_forward=False and set_reshard_after_backward(False)",
+                    stacklevel=1,
+                )
+
+
 def _sample(weight: Tensor) -> Tensor:
-    """The bits of a grid of elements in each expert's matrix."""
-    down, across = (max(size // _SAMPLES_PER_SIDE, 1) for size in weight.shape[1:])
+    """The bits of a grid of elements in each expert's matrix. Odd steps miss no regular pattern."""
+    down, across = (size // _SAMPLES_PER_SIDE | 1 for size in weight.shape[1:])
     return weight.detach()[:, ::down, ::across].view(torch.int16 if weight.itemsize == 2 else torch.int32)
