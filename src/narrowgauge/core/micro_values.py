@@ -1,6 +1,7 @@
 """What the bytes of a microscaled tensor mean, in plain PyTorch. Nothing here waits for the device."""
 
 import math
+from typing import Any
 
 import torch
 
@@ -76,6 +77,30 @@ def dequantize(cast: MicroCast, dim: int, offs: torch.Tensor | None) -> torch.Te
     if cast.decode_scale is not None:
         scale = scale * spread(cast.decode_scale, scale.shape, dim, _counted(offs, cast, dim))
     return (element_values(cast) * scale[..., None]).flatten(-2)
+
+
+def dequantize_as_one_op(cast: MicroCast, dim: int, offs: torch.Tensor | None) -> torch.Tensor:
+    """Kept from Inductor, whose kernels cannot read FP4 or e8m0, even through a view."""
+    return _op(*cast, dim, offs) if torch.compiler.is_compiling() else dequantize(cast, dim, offs)
+
+
+@torch.library.custom_op("narrowgauge::dequantize_micro", mutates_args=())
+def _op(
+    data: torch.Tensor,
+    scale: torch.Tensor,
+    decode_scale: torch.Tensor | None,
+    format: str,
+    swizzled: bool,
+    dim: int,
+    offs: torch.Tensor | None,
+) -> torch.Tensor:
+    return dequantize(MicroCast(data, scale, decode_scale, format, swizzled), dim, offs).contiguous()
+
+
+@_op.register_fake
+def _(*arguments: Any) -> torch.Tensor:
+    cast = MicroCast(*arguments[:5])
+    return cast.data.new_empty((*cast.data.shape[:-1], cast.length), dtype=torch.float32)
 
 
 def _counted(offs: torch.Tensor | None, cast: MicroCast, dim: int) -> torch.Tensor | None:

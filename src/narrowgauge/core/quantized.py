@@ -110,7 +110,7 @@ class Quantized:
         check_dtype("dtype", dtype, (*FLOAT_DTYPES, torch.float64))
         spec = FORMATS[self.format]
         if spec.is_micro:
-            values = micro_values.dequantize(as_micro_cast(self, fusable=True), self.dim, self.offs)
+            values = micro_values.dequantize_as_one_op(as_micro_cast(self), self.dim, self.offs)
         else:
             data, scale = oriented_data(self), plain_scale(self)
             if spec.height > 1:
@@ -168,18 +168,8 @@ def oriented_data(q: Quantized) -> torch.Tensor:
     return q.data if q.dim == -1 else q.data.mT
 
 
-@torch.library.custom_op("narrowgauge::copy_as_bytes", mutates_args=())
-def _copy_as_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.view(torch.uint8).clone(memory_format=torch.contiguous_format)
-
-
-_copy_as_bytes.register_fake(lambda tensor: tensor.new_empty(tensor.shape, dtype=torch.uint8))
-
-
-def as_micro_cast(q: Quantized, *, fusable: bool = False) -> micro.MicroCast:
-    """Inductor's kernels cannot read FP4 or e8m0, even through a view; `fusable` gives them a copy."""
-    copies = fusable and torch.compiler.is_compiling()
-    data, scale = (_copy_as_bytes(t) if copies else t.view(torch.uint8) for t in (oriented_data(q), q.scale))
+def as_micro_cast(q: Quantized) -> micro.MicroCast:
+    data, scale = oriented_data(q).view(torch.uint8), q.scale.view(torch.uint8)
     decode_scale = None if q.decode_scale is None else q.decode_scale.detach().contiguous()
     return micro.MicroCast(data.contiguous(), scale.contiguous(), decode_scale, q.format, q.swizzled)
 
