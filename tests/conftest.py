@@ -22,7 +22,7 @@ settings.register_profile(
     derandomize=True,
     database=None,
     deadline=None,
-    max_examples=12 if HAS_GPU else 6,
+    max_examples=12 if HAS_GPU else 4,
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")

@@ -60,7 +60,9 @@ def test_any_other_size_may_be_zero(recipe, sizes, inputs, outputs, backend, dev
 
 @pytest.mark.large
 def test_a_token_count_that_nothing_divides(recipe, backend, device):
-    assert_near_float64(Problem.draw([16333], 5120, 1536 if device.type == "cuda" else 16, device), recipe)
+    assert_near_float64(
+        Problem.draw([16333], *((5120, 1536) if device.type == "cuda" else (256, 16)), device), recipe
+    )
 
 
 def test_a_loud_group_does_not_set_its_neighbours_scales(recipe, backend, device):

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from hypothesis import example, given, settings
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 import narrowgauge as ng
@@ -33,7 +33,6 @@ def test_exact_mxfp8_is_near_float64_and_not_the_folded_path(layer):
 
 @pytest.mark.any_kernel
 @fused_recipes
-@settings(max_examples=4)
 @given(
     tokens=st.integers(1, 150),
     hidden=st.integers(1, 12),

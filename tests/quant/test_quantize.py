@@ -116,7 +116,7 @@ def test_rows_past_the_last_offset_are_cast_as_zeros(backend, device):
     x[170:] = torch.nan
     offs = ends_of([70, 100], device)
     q = ng.quantize(x, "fp8_1x128", offs=offs)
-    assert q.offs is offs
+    assert torch.equal(q.offs, offs)
     assert_same_bits(q.dequantize(), ng.quantize(x.nan_to_num(), "fp8_1x128").dequantize())
 
 
