@@ -26,6 +26,7 @@ def compile_training(arch):
         ng.scaled_grouped_mm(q, ng.quantize(x.expand(2, -1, -1), "mxfp4").mT, offs)
         Problem.draw([70, 131], 256, 256, CPU, bias=True).run(recipe="bf16")
         Layer.draw(70, 256, 128, 2, 3, CPU).run()
+        ng.optim.newton_schulz(x)
     return [offline.report(kernel) for kernel in kernels]
 
 
@@ -49,6 +50,10 @@ def compile_every_hopper_variant():
         Problem.draw([70, 131], 256, 256, CPU).run(recipe="mxfp8")
         for recipe in ("bf16", "fp8"):
             Layer.draw(70, 256, 128, 2, 3, CPU).run(recipe=recipe)
+        a = torch.ones(8, 512, 512, dtype=torch.bfloat16)
+        ng.syrk(a.repeat(2, 1, 1).mT, a.repeat(2, 1, 1), beta=1)
+        ng.syrk(a.repeat(2, 1, 1))
+        ng.optim.newton_schulz(a[0])
     return [offline.report(kernel) for kernel in kernels], entry_points()
 
 
@@ -58,7 +63,7 @@ def entry_points():
 
     functions = {}
     for module in pkgutil.walk_packages(ng.__path__, "narrowgauge."):
-        if module.name.split(".")[1] in ("core", "quant", "gemm", "moe"):
+        if module.name.split(".")[1] in ("core", "quant", "gemm", "moe", "optim"):
             members = vars(importlib.import_module(module.name)).values()
             functions |= {f: f.src for f in members if isinstance(f, JITFunction) and f.module == module.name}
     return {
@@ -92,6 +97,17 @@ def count_layer_compiles():
     return counts
 
 
+def count_muon_compiles():
+    with offline.compiling_for(90) as kernels:
+        for shape in ((256, 256), (64, 512), (32, 48), (3, 400, 528), (1024, 1024)):
+            ng.optim.newton_schulz(torch.ones(shape, dtype=torch.bfloat16), steps=1)
+    return len(kernels)
+
+
+def test_new_shapes_share_muons_kernels():
+    assert offline.in_compiler_process(count_muon_compiles) == 6
+
+
 def test_no_token_count_compiles_anything_new_in_a_layer():
     first, *later = offline.in_compiler_process(count_layer_compiles)
     assert set(later) == {first}
@@ -104,8 +120,8 @@ def test_every_kernel_compiles_for_hopper_and_no_gemm_spills():
         assert shared_bytes <= SHARED_MEMORY_KIB[90] * 1024, name
         if "gemm" in name or "swiglu" in name:
             assert stack_bytes == 0, name
-        if name in ("hopper_fp8_gemm", "hopper_bf16_gemm"):
-            products = sass.count("QGMMA.64x128x32" if "fp8" in name else "HGMMA.64x256x16")
+        if name in ("hopper_fp8_gemm", "hopper_bf16_gemm", "hopper_symmetric_gemm"):
+            products = sass.count("QGMMA.64x128x32" if "fp8" in name else "HGMMA.64x")
             # ptxas may put a wait after every product, which silently halves the speed.
             assert 0 < sass.count("WARPGROUP.DEPBAR") <= products / 2, name
             assert "UTMALDG" in sass, name

@@ -88,3 +88,20 @@ def test_a_layer_of_many_rows(recipe, device):
     large = layers.Layer(*(zeros_ending_in(t, 270_000) if t.dim() == 2 else t for t in small))
     results = [result[-300:] for result in large.run(recipe=recipe)]
     assert_all_near(results, small.exact(), layers.TOLERANCE[recipe])
+
+
+def test_a_symmetric_product_of_many_rows(device):
+    last = gaussian(200, 64, device=device)
+    out = ng.syrk(zeros_ending_in(last, 46_600))
+    assert_near(out[-200:, -200:], last.double() @ last.double().T, 0.003)
+    assert not out[-200:, :-200].any()
+
+
+def test_muon_on_many_experts(device):
+    last = gaussian(1, 1024, 2048, device=device)
+    weights = [torch.nn.Parameter(last.new_zeros(count, 1024, 2048)) for count in (1030, 1)]
+    for weight in weights:
+        weight.grad = zeros_ending_in(last, len(weight))
+        ng.optim.Muon([weight]).step()
+    assert_near(weights[0][-1:], weights[1], 0.03)
+    assert not weights[0][:-1].any()

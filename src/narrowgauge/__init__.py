@@ -3,11 +3,22 @@
 The names below are public. Of the submodules, only those that the manual shows are.
 """
 
-from narrowgauge import moe
+from narrowgauge import moe, optim
 from narrowgauge.core.backend import backend
 from narrowgauge.core.quantized import Quantized
-from narrowgauge.gemm import grouped_mm, linear, scaled_grouped_mm, warm_up
+from narrowgauge.gemm import grouped_mm, linear, scaled_grouped_mm, syrk, warm_up
 from narrowgauge.quant import quantize
 
 __version__ = "0.1.0"
-__all__ = ["Quantized", "backend", "grouped_mm", "linear", "moe", "quantize", "scaled_grouped_mm", "warm_up"]
+__all__ = [
+    "Quantized",
+    "backend",
+    "grouped_mm",
+    "linear",
+    "moe",
+    "optim",
+    "quantize",
+    "scaled_grouped_mm",
+    "syrk",
+    "warm_up",
+]

@@ -137,3 +137,32 @@ def test_a_bad_moe_shape_is_refused(command, timed, shape, message):
     status, _, error = command(*MOE, "--shape", shape)
     assert (status, timed) == (1, [])
     assert message in error
+
+
+MUON = ("bench", "muon", "--no-peers", "--rounds", "1", "--shape", "64,96", "--shape", "2,80,48")
+
+
+def test_muons_parts_are_reported_beside_torchs(command, timed):
+    status, output, _ = command(*MUON, "--json", "a.json", "--plot", "a.png")
+    assert status == 0
+    assert "newton_schulz, 2 x 80 x 48" in output
+    assert Path("a.png").read_bytes().startswith(b"\x89PNG")
+    document = json.loads(Path("a.json").read_text())
+    assert (document["format"], document["version"]) == ("narrowgauge.bench.muon", 1)
+    ours = [result for result in document["results"] if result["contender"] == "ours"]
+    assert [result["speedup"] for result in ours] == [1 / 2, 3 / 4, 5 / 6, 7 / 8]
+    assert all(0.001 < result["error"] < 0.03 for result in ours)
+
+
+def test_a_wrong_symmetric_product_is_not_timed(command, timed, monkeypatch):
+    monkeypatch.setattr("narrowgauge.gemm.symmetric.reference.symmetric", lambda terms, out: out.zero_())
+    status, _, error = command(*MUON)
+    assert (status, timed) == (1, [])
+    assert error.startswith("error: ours: syrk is 100.00% from float64")
+
+
+def test_a_bad_muon_shape_is_refused(command, timed):
+    assert command(*MUON, "--shape", "64")[::2] == (
+        1,
+        "error: a shape is M,N or B,M,N, each from 1 to 2^20; got '64'\n",
+    )

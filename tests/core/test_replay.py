@@ -26,6 +26,7 @@ def played(monkeypatch):
 def sent(monkeypatch):
     """Stands in for a Hopper GPU, and gathers what its launcher is sent."""
     import narrowgauge.gemm.hopper
+    import narrowgauge.gemm.symmetric.hopper
     import narrowgauge.quant.micro.hopper  # noqa: F401
 
     calls = []
@@ -94,6 +95,14 @@ def test_a_replay_sends_the_same_launches_with_the_new_tensors(recipe, transpose
         )
     assert len(played) == 4
     assert steps[2] == steps[3] == steps[0]
+
+
+def test_a_replayable_call_inside_another_is_on_the_outer_tape(sent, played):
+    for _ in range(3):
+        sent.clear()
+        ng.optim.newton_schulz(torch.empty(64, 64))
+        assert len(sent) == 3 + 5 * 3
+    assert [len(tape.launches) for tape in played] == [3 + 5 * 3]
 
 
 def test_temporaries_do_not_overlap(sent, played):

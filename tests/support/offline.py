@@ -57,6 +57,7 @@ def compiling_for(arch):
 
     # These load every module that asks about the device.
     import narrowgauge.gemm.hopper
+    import narrowgauge.gemm.symmetric.hopper
     import narrowgauge.moe.kernels.hopper
     import narrowgauge.quant.micro.hopper  # noqa: F401
     from narrowgauge.core import backend, group_kernels, groups

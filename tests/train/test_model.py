@@ -4,8 +4,9 @@ from transformers.integrations import moe
 from transformers.models.qwen3_moe.modeling_qwen3_moe import load_balancing_loss_func
 
 from narrowgauge.train.model import balancing_loss, build_model, predict
+from narrowgauge.train.optimizer import learning_rate
 from narrowgauge.train.settings import Flags
-from narrowgauge.train.trainer import Trainer, learning_rate
+from narrowgauge.train.trainer import Trainer
 
 CPU = torch.device("cpu")
 

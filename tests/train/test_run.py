@@ -54,7 +54,11 @@ def before_step(monkeypatch):
     [
         ("cpu", {}, signal.SIGINT),
         ("cpu", {"recipe": "bf16", "freeze_experts": True, "seed": 3}, signal.SIGTERM),
+        ("cpu", {"recipe": "bf16", "optimizer": "muon"}, signal.SIGINT),
         pytest.param("cuda", {"preset": "one layer"}, signal.SIGINT, marks=pytest.mark.gpu),
+        pytest.param(
+            "cuda", {"preset": "one layer", "optimizer": "muon"}, signal.SIGINT, marks=pytest.mark.gpu
+        ),
     ],
 )
 def test_an_interrupted_run_resumes_to_the_same_bits(

@@ -17,7 +17,7 @@ from narrowgauge.core.errors import UserError
 from narrowgauge.core.files import check_writable, replacing
 
 _PLOT_FORMATS = (".png", ".svg", ".pdf")
-_PEERS = {"deepgemm": "deep_gemm", "torchao": "torchao"}
+_PEERS = {"deepgemm": "deep_gemm", "torchao": "torchao", "emerging": "emerging_optimizers"}
 
 
 class Setup(NamedTuple):

@@ -13,7 +13,7 @@ from narrowgauge.core.errors import UserError
 app = typer.Typer(help="Check results, then time them beside the peers.", no_args_is_help=True)
 
 Rounds = Annotated[int, typer.Option(min=1, help="Alternating rounds, whose median is reported.")]
-Peers = Annotated[bool, typer.Option(help="Time DeepGEMM and torchao too, where installed.")]
+Peers = Annotated[bool, typer.Option(help="Time other libraries too, where installed.")]
 Json = Annotated[Path | None, typer.Option(metavar="FILE", help="Write every figure here.")]
 Plot = Annotated[Path | None, typer.Option(metavar="FILE", help="Draw the results here.")]
 
@@ -74,6 +74,26 @@ def moe(
 
     shapes = [Shape.parse(text) for text in shape or SHAPES]
     run(shapes, _gpu(), rounds=rounds, with_compiled=compiled, json=json, plot=plot)
+
+
+@app.command()
+def muon(
+    shape: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="[B,]M,N", help="A matrix or stack to time; may be repeated.", show_default="7 shapes"
+        ),
+    ] = None,
+    rounds: Rounds = 3,
+    peers: Peers = True,
+    json: Json = None,
+    plot: Plot = None,
+) -> None:
+    """`syrk` and five Newton-Schulz steps, beside torch's and Emerging-Optimizers'."""
+    from narrowgauge.bench.muon.run import SHAPES, parse_shape, run
+
+    shapes = [parse_shape(text) for text in shape] if shape else SHAPES
+    run(shapes, _gpu(), rounds=rounds, with_peers=peers, json=json, plot=plot)
 
 
 def _gpu() -> torch.device:

@@ -35,7 +35,13 @@ def _paths(device: torch.device) -> list[tuple[str, str, str]]:
         reason += "; it has no FP8 tensor cores, so fp8 saves memory but not time"
     paths = [
         (name, backend, reason)
-        for name in ("quantize", "grouped_mm, linear", "scaled_grouped_mm", "moe.experts, moe.MoE")
+        for name in (
+            "quantize",
+            "grouped_mm, linear",
+            "scaled_grouped_mm",
+            "moe.experts, moe.MoE",
+            "syrk, optim.Muon",
+        )
     ]
     if blackwell.is_available(device, backend):
         paths.append(("MX and NVFP4 products", "torch", "its own grouped GEMM takes our casts; never tested"))

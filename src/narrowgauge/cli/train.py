@@ -40,6 +40,12 @@ def train(
     freeze_experts: Annotated[
         bool, typer.Option("--freeze-experts", help="Leave the experts untrained, as a control.")
     ] = False,
+    optimizer: Annotated[
+        str | None,
+        typer.Option(
+            help="adamw, muon, or muon_plain: Muon on torch's matmuls, to compare with.", show_default="adamw"
+        ),
+    ] = None,
     compile: Annotated[bool, typer.Option("--compile", help="Run the model under torch.compile.")] = False,
     steps: Annotated[
         int | None, typer.Option(help="Steps in the whole run.", show_default="by preset")
@@ -67,6 +73,7 @@ def train(
         freeze_experts=freeze_experts or None,
         steps=steps,
         seed=seed,
+        optimizer=optimizer,
         compile=compile or None,
     )
     if resume and overwrite:

@@ -1,5 +1,6 @@
 """Errors, and the checks that word them the same way everywhere: what was needed, then what came."""
 
+import math
 from collections.abc import Collection
 from typing import Protocol
 
@@ -38,6 +39,14 @@ def check_tensor(name: str, value: object, dtypes: Collection[torch.dtype] = FLO
     if value.layout != torch.strided or value.is_nested:
         raise TypeError(f"{name} must be a dense tensor; got a sparse or nested one")
     check_dtype(name, value.dtype, dtypes)
+
+
+def check_number(name: str, value: object, least: float = -math.inf, most: float = math.inf) -> None:
+    if not isinstance(value, int | float):
+        raise TypeError(f"{name} must be a number; got {type(value).__name__}")
+    if not (least <= value <= most and -math.inf < value < math.inf):
+        bounds = f"from {least} to {most}" if most < math.inf else f"finite and at least {least}"
+        raise ValueError(f"{name} must be {bounds if least > -math.inf else 'finite'}; got {value}")
 
 
 def check_shape(name: str, tensor: Shaped, **sizes: int | None) -> None:

@@ -18,7 +18,7 @@ TRITON_DTYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.f
 
 
 class Launch(NamedTuple):
-    """A kernel takes `arguments` (tensors, integers, TMA descriptors or None), then `constants`."""
+    """A kernel takes `arguments` (tensors, numbers, TMA descriptors or None), then `constants`."""
 
     kernel: triton.KernelInterface
     programs: int  # the grid is flat, since its other axes stop at 65,535
@@ -58,8 +58,8 @@ def specialization(arguments: tuple[Any, ...]) -> list[Any]:
     for value in arguments:
         if type(value) is int:
             facts.append(1 if value == 1 else (value % 16 == 0, -(2**31) <= value < 2**31))
-        elif value is None:
-            facts.append(None)
+        elif value is None or type(value) is float:
+            facts.append(type(value))
         elif isinstance(value, torch.Tensor):
             facts.append((value.dtype, value.data_ptr() % 16 == 0))
         else:

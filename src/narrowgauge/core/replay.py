@@ -38,7 +38,8 @@ def replayable(function: Callable[..., list[Tensor]]) -> Callable[..., list[Tens
 
     @functools.wraps(function)
     def call(*arguments: Any) -> list[Tensor]:
-        if not _can_launch_on(arguments[0]):
+        # Inside another recording, it is that one's tape which must see the launches.
+        if this_thread.recorder is not None or not _can_launch_on(arguments[0]):
             return function(*arguments)
         tensors: list[Tensor] = []
         key = (function, arguments[0].get_device(), _describe(arguments, tensors))

@@ -9,6 +9,7 @@ from narrowgauge.gemm import RECIPES
 from narrowgauge.train.presets import PRESETS, Preset
 
 EXPERTS = ("narrowgauge", "grouped_mm", "eager")
+OPTIMIZERS = ("adamw", "muon", "muon_plain")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +25,7 @@ class Settings:
     # The preset's values, so that a checkpoint outlives a change to the preset.
     config: Preset
     compile: bool = False
+    optimizer: str = "adamw"
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Settings":
@@ -32,6 +34,7 @@ class Settings:
     @property
     def label(self) -> str:
         label = self.recipe if self.experts == "narrowgauge" else f"transformers {self.experts}"
+        label = label if self.optimizer == "adamw" else f"{label}, {self.optimizer}"
         return f"{label}, frozen experts" if self.freeze_experts else label
 
 
@@ -46,11 +49,13 @@ class Flags:
     steps: int | None = None
     seed: int | None = None
     compile: bool | None = None
+    optimizer: str | None = None
 
     def __post_init__(self) -> None:
         _check_choice("--preset", self.preset, PRESETS)
         _check_choice("--recipe", self.recipe, RECIPES)
         _check_choice("--experts", self.experts, EXPERTS)
+        _check_choice("--optimizer", self.optimizer, OPTIMIZERS)
         if self.steps is not None and self.steps < 1:
             raise UserError(f"--steps must be at least 1; got {self.steps}")
         if self.seed is not None and not 0 <= self.seed < 2**64:
@@ -73,6 +78,7 @@ class Flags:
             seed=self.seed or 0,
             config=PRESETS[preset],
             compile=bool(self.compile),
+            optimizer=self.optimizer or "adamw",
         )
 
     def check_agree_with(self, saved: Settings) -> None:

@@ -7,15 +7,8 @@ import torch
 from torch import Tensor
 
 from narrowgauge.train.model import balancing_loss, build_model, cross_entropy, predict
+from narrowgauge.train.optimizer import build_optimizer, learning_rate
 from narrowgauge.train.settings import Settings
-
-
-def learning_rate(settings: Settings, step: int) -> float:
-    """A linear rise, then a linear fall that would reach zero one step after the last. Steps count from 0."""
-    warmup = max(1, round(settings.config.warmup_fraction * settings.steps))
-    rise = (step + 1) / warmup
-    fall = (settings.steps - step) / (settings.steps - warmup + 1)
-    return settings.config.learning_rate * min(rise, fall)
 
 
 class Trainer:
@@ -31,13 +24,7 @@ class Trainer:
         self._names: dict[Tensor, str] = {
             weight: name for name, weight in self._model.named_parameters() if weight.requires_grad
         }
-        matrices = [weight for weight in self._names if weight.dim() > 1]
-        gains = [weight for weight in self._names if weight.dim() == 1]
-        groups = [
-            {"params": matrices, "weight_decay": settings.config.weight_decay},
-            {"params": gains, "weight_decay": 0.0},
-        ]
-        self._optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95), fused=True)
+        self._optimizer = build_optimizer(self._model, settings)
 
     def step(self, step: int, batch: Tensor) -> Tensor:
         """Update the weights. Returns (cross-entropy, gradient norm) on the device, without waiting."""

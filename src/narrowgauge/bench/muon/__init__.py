@@ -1,0 +1,1 @@
+"""`narrowgauge bench muon`: the symmetric product, and the Newton-Schulz iteration."""

@@ -1,0 +1,59 @@
+"""Which blocks of a symmetric matrix each tile computes, and how large the tiles are."""
+
+import triton
+import triton.language as tl
+
+from narrowgauge.core.formats import ceil_div
+
+
+def count_triangle(size: int, block: int) -> int:
+    blocks = ceil_div(size, block)
+    return blocks * (blocks + 1) // 2
+
+
+def count_pairs(size: int) -> int:
+    """The tiles of `locate_pair`, in one matrix."""
+    return ceil_div(count_triangle(size, 128), 2)
+
+
+def portable_block(matrices: int, size: int, multiprocessors: int) -> int:
+    """Large tiles read less, but only pay once they fill the chip."""
+    return 128 if size > 64 and matrices * count_triangle(size, 128) >= multiprocessors else 64
+
+
+def suits_pairs(matrices: int, size: int, multiprocessors: int) -> bool:
+    return size > 256 and 2 * matrices * count_pairs(size) >= multiprocessors
+
+
+@triton.jit
+def _level(index: tl.tensor, SQUARE: tl.constexpr, HALVES: tl.constexpr) -> tl.tensor:
+    """The largest n with (SQUARE * n + 1) * n / HALVES <= index. The root may be off by one."""
+    level = tl.sqrt(index.to(tl.float32) * (HALVES / SQUARE)).to(tl.int32) + 1
+    for _ in tl.static_range(2):
+        level -= ((SQUARE * level + 1).to(tl.int64) * level > index.to(tl.int64) * HALVES).to(tl.int32)
+    return level
+
+
+@triton.jit
+def locate_triangle(tile: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The row and column of a block in the lower triangle."""
+    row = _level(tile, 1, 2)
+    return row, (tile - row.to(tl.int64) * (row + 1) // 2).to(tl.int32)
+
+
+@triton.jit
+def locate_pair(tile: tl.tensor, blocks: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """A row of blocks, and two columns in it. The second may lie outside the matrix.
+
+    Every other row of a triangle has an odd number of blocks. So in each band of four rows, the first
+    computes the mirror image of one of the third's. At 4096, that is two full waves on 132 SMs, not three.
+    """
+    band = _level(tile, 4, 1)
+    top = 4 * band
+    within, height = tile - (4 * band + 1) * band, tl.minimum(blocks - top, 4)
+    pair = within // height
+    row = tl.where(2 * pair > top, 3, within - pair * height)
+    at_corner = 2 * pair == top
+    first = 2 * pair + (at_corner & (row == 2)).to(tl.int32)
+    second = 2 * pair + 1 + (at_corner & (row % 2 == 0)).to(tl.int32)
+    return top + row, first, second

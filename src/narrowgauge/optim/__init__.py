@@ -1,0 +1,7 @@
+"""Muon. The names below are public, and the submodules are not."""
+
+from narrowgauge.optim.api import newton_schulz
+from narrowgauge.optim.groups import param_groups
+from narrowgauge.optim.muon import Muon
+
+__all__ = ["Muon", "newton_schulz", "param_groups"]

@@ -1,0 +1,46 @@
+"""The AdamW groups of a Muon optimizer, through torch's fused kernel and with torch's state."""
+
+from collections.abc import Mapping, MutableMapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.adamw import adamw
+
+DEFAULTS = {"betas": (0.9, 0.999), "eps": 1e-8}
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+def step_adamw(
+    parameters: list[Tensor], group: Mapping[str, Any], states: MutableMapping[Tensor, Any]
+) -> None:
+    for parameter in parameters:
+        state = states[parameter]
+        if not state:
+            state["step"] = parameter.new_zeros((), dtype=torch.float32)
+            state.update({name: torch.zeros_like(parameter) for name in _MOMENTS})
+        # Loading leaves the count wherever it was saved.
+        state["step"] = state["step"].to(parameter.device, torch.float32)
+    first, second, steps = (
+        [states[parameter][name] for parameter in parameters] for name in (*_MOMENTS, "step")
+    )
+    gradients: list[Any] = [parameter.grad for parameter in parameters]
+    # The fused kernel walks memory, so it needs one dense layout for all four tensors.
+    is_dense = all(tensor.is_contiguous() for tensor in (*parameters, *gradients, *first, *second))
+    adamw(
+        parameters,
+        gradients,
+        first,
+        second,
+        [],
+        steps,
+        fused=is_dense,
+        capturable=parameters[0].is_cuda,
+        amsgrad=False,
+        beta1=group["betas"][0],
+        beta2=group["betas"][1],
+        lr=group["lr"],
+        weight_decay=group["weight_decay"],
+        eps=group["eps"],
+        maximize=False,
+    )

@@ -1,0 +1,96 @@
+"""From stacks of any shapes to batches of one shape, through the iteration, and back."""
+
+import collections
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from narrowgauge.core.replay import replayable
+from narrowgauge.optim import plans
+from narrowgauge.optim.coefficients import Triple
+from narrowgauge.optim.iteration import iterate, result_scale
+from narrowgauge.optim.kernels import Descent, Kernels, Momentum, count_tiles, kernels
+
+
+class Stack(NamedTuple):
+    """Views of one shape, (matrices, rows, columns)."""
+
+    source: Tensor
+    buffer: Tensor | None  # of momentum
+    target: Tensor
+    scale: float = 1.0
+
+    def wide(self) -> "Stack":
+        if self.source.shape[1] <= self.source.shape[2]:
+            return self
+        return Stack(
+            self.source.mT, None if self.buffer is None else self.buffer.mT, self.target.mT, self.scale
+        )
+
+    def part(self, start: int, end: int) -> "Stack":
+        if end - start == len(self.source):
+            return self
+        buffer = None if self.buffer is None else self.buffer[start:end]
+        return Stack(self.source[start:end], buffer, self.target[start:end], self.scale)
+
+
+class Options(NamedTuple):
+    steps: tuple[Triple, ...]
+    backend: str
+    use_syrk: bool | None
+    momentum: Momentum | None = None
+    descent: Descent | None = None  # without it, the target is overwritten
+
+
+_replayed_iterate = replayable(iterate)
+
+
+def orthogonalize(stacks: Iterable[Stack], options: Options) -> None:
+    """The stacks are all on one device."""
+    by_shape = collections.defaultdict(list)
+    for stack in map(Stack.wide, stacks):
+        if stack.source.numel():
+            by_shape[stack.source.shape[1:]].append(stack)
+    for (rows, columns), alike in by_shape.items():
+        size = plans.batch_size(sum(len(stack.source) for stack in alike), rows, columns)
+        for batch in _batches(alike, size):
+            _run(batch, options)
+
+
+def _batches(stacks: list[Stack], size: int) -> Iterator[list[Stack]]:
+    batch, room = [], size
+    for stack in stacks:
+        start = 0
+        while start < len(stack.source):
+            end = min(start + room, len(stack.source))
+            batch.append(stack.part(start, end))
+            start, room = end, room - (end - start)
+            if not room:
+                yield batch
+                batch, room = [], size
+    if batch:
+        yield batch
+
+
+def _run(batch: list[Stack], options: Options) -> None:
+    like, bounds = batch[0].source, [0, *itertools.accumulate(stack.source.shape[0] for stack in batch)]
+    places = list(zip(batch, map(slice, bounds, bounds[1:]), strict=True))
+    shape = (bounds[-1], *plans.padded(*like.shape[1:]))
+    plan = plans.choose_plan(*shape, options.steps, options.backend, options.use_syrk)
+    staged = like.new_empty(shape, dtype=torch.bfloat16)
+    squares = like.new_empty((shape[0], count_tiles(*shape[1:])), dtype=torch.float64)
+    for stack, own in places:
+        _passes(stack, options).stage(stack.source, stack.buffer, options.momentum, staged[own], squares[own])
+    (result,) = (_replayed_iterate if plan.small else iterate)(staged, squares, plan)
+    for stack, own in places:
+        _passes(stack, options).apply(
+            result[own], stack.scale * result_scale(plan), options.descent, stack.target
+        )
+
+
+def _passes(stack: Stack, options: Options) -> Kernels:
+    """The kernels compute in float32."""
+    return kernels("reference" if stack.target.dtype == torch.float64 else options.backend)

@@ -1,0 +1,145 @@
+"""The passes in portable Triton. `Kernels` describes each function."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from narrowgauge.core.launch import Launch, launch
+from narrowgauge.optim.kernels import TILE, Descent, Momentum, count_tiles
+
+_HEIGHT, _WIDTH = map(tl.constexpr, TILE)
+_CHUNK = tl.constexpr(TILE[0] * TILE[1])
+_WARPS = 8
+# Every program of a matrix adds up all its squares, so there must not be too many.
+_MAX_NORMALIZERS = 1024
+
+
+@triton.jit
+def _locate(rows: tl.tensor, columns: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """This program's matrix, rows and columns."""
+    down, across = tl.cdiv(rows, _HEIGHT), tl.cdiv(columns, _WIDTH)
+    band, tile = tl.program_id(0) // across, tl.program_id(0) % across
+    row = (band % down).to(tl.int64) * _HEIGHT + tl.arange(0, _HEIGHT)[:, None]
+    return (band // down).to(tl.int64), row, tile.to(tl.int64) * _WIDTH + tl.arange(0, _WIDTH)[None, :]
+
+
+@triton.jit
+def _lerp(start: tl.tensor, end: tl.tensor, weight: tl.tensor) -> tl.tensor:
+    """As torch's, which is exact at both ends."""
+    return tl.where(weight < 0.5, start + weight * (end - start), end - (end - start) * (1 - weight))
+
+
+@triton.jit
+def stage_matrices(
+    x: tl.tensor,
+    x_matrix: tl.tensor,
+    x_row: tl.tensor,
+    x_column: tl.tensor,
+    buffer: tl.tensor,
+    buffer_matrix: tl.tensor,
+    buffer_row: tl.tensor,
+    buffer_column: tl.tensor,
+    staged: tl.tensor,
+    squares: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    padded_rows: tl.tensor,
+    padded_columns: tl.tensor,
+    momentum: tl.tensor,
+    complement: tl.tensor,
+    NESTEROV: tl.constexpr,
+) -> None:
+    matrix, row, column = _locate(padded_rows, padded_columns)
+    inside = (row < rows) & (column < columns)
+    values = tl.load(x + matrix * x_matrix + row * x_row + column * x_column, inside, other=0.0).to(
+        tl.float32
+    )
+    if buffer is not None:
+        buffer += matrix * buffer_matrix + row * buffer_row + column * buffer_column
+        average = _lerp(tl.load(buffer, inside, other=0.0).to(tl.float32), values, complement)
+        average = average.to(buffer.dtype.element_ty)
+        tl.store(buffer, average, inside)
+        values = _lerp(values, average.to(tl.float32), momentum) if NESTEROV else average.to(tl.float32)
+    rounded = values.to(tl.bfloat16)
+    padded = (row < padded_rows) & (column < padded_columns)
+    tl.store(staged + (matrix * padded_rows + row) * padded_columns + column, rounded, padded)
+    wide = rounded.to(tl.float32).to(tl.float64)
+    tl.store(squares + tl.program_id(0), tl.sum(wide * wide))
+
+
+@triton.jit(do_not_specialize=["tiles", "programs"])
+def normalize_matrices(
+    staged: tl.tensor,
+    squares: tl.tensor,
+    out: tl.tensor,
+    norm: tl.tensor,
+    elements: tl.tensor,
+    tiles: tl.tensor,
+    programs: tl.tensor,
+) -> None:
+    matrix, lane = (tl.program_id(0) // programs).to(tl.int64), tl.arange(0, 256)
+    totals = tl.zeros([256], tl.float64)
+    for first in range(0, tiles, 256):
+        totals += tl.load(squares + matrix * tiles + first + lane, first + lane < tiles, other=0.0)
+    total = tl.sum(totals)
+    # The factor itself may be outside float32's range, but its root is not.
+    root = tl.where(total == 0, 0.0, tl.sqrt(norm / tl.sqrt(total))).to(tl.float32)
+    for chunk in range(tl.program_id(0) % programs, tl.cdiv(elements, _CHUNK), programs):
+        index = tl.cast(chunk, tl.int64) * _CHUNK + tl.arange(0, _CHUNK)
+        values = tl.load(staged + matrix * elements + index, index < elements).to(tl.float32) * root * root
+        tl.store(out + matrix * elements + index, values.to(out.dtype.element_ty), index < elements)
+
+
+@triton.jit
+def apply_matrices(
+    result: tl.tensor,
+    target: tl.tensor,
+    target_matrix: tl.tensor,
+    target_row: tl.tensor,
+    target_column: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    padded_rows: tl.tensor,
+    padded_columns: tl.tensor,
+    scale: tl.tensor,
+    lr: tl.tensor,
+    weight_decay: tl.tensor,
+    LOADS_LR: tl.constexpr,
+) -> None:
+    matrix, row, column = _locate(rows, columns)
+    inside = (row < rows) & (column < columns)
+    values = (
+        tl.load(result + (matrix * padded_rows + row) * padded_columns + column, inside).to(tl.float32)
+        * scale
+    )
+    target += matrix * target_matrix + row * target_row + column * target_column
+    if lr is not None:
+        rate = tl.load(lr).to(tl.float32) if LOADS_LR else lr
+        values = tl.load(target, inside).to(tl.float32) * (1 - rate * weight_decay) - rate * values
+    tl.store(target, values.to(target.dtype.element_ty), inside)
+
+
+def stage(
+    x: Tensor, buffer: Tensor | None, momentum: Momentum | None, staged: Tensor, squares: Tensor
+) -> None:
+    value, nesterov = momentum or (0.0, False)
+    arguments = (
+        *(x, *x.stride(), buffer, *((0, 0, 0) if buffer is None else buffer.stride())),
+        *(staged, squares, *x.shape[1:], *staged.shape[1:], value, 1 - value),
+    )
+    launch(x.device, Launch(stage_matrices, squares.numel(), arguments, (nesterov,), _WARPS))
+
+
+def normalize(staged: Tensor, squares: Tensor, norm: float, out: Tensor) -> None:
+    matrices, tiles = squares.shape
+    programs = min(tiles, _MAX_NORMALIZERS)
+    arguments = (staged, squares, out, norm, staged.numel() // matrices, tiles, programs)
+    launch(out.device, Launch(normalize_matrices, matrices * programs, arguments, (), _WARPS, stages=1))
+
+
+def apply(result: Tensor, scale: float, descent: Descent | None, target: Tensor) -> None:
+    lr, weight_decay = descent or (None, 0.0)
+    matrices, rows, columns = target.shape
+    arguments = (result, target, *target.stride(), rows, columns, *result.shape[1:], scale, lr, weight_decay)
+    programs = matrices * count_tiles(rows, columns)
+    launch(target.device, Launch(apply_matrices, programs, arguments, (isinstance(lr, Tensor),), _WARPS))

@@ -1,0 +1,41 @@
+"""The logical matrices in a parameter, and the size of their steps."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+# From a logical matrix's outputs and inputs to the factor on its learning rate.
+SCALES: dict[str, Callable[[int, int], float]] = {
+    "original": lambda m, n: math.sqrt(max(1, m / n)),
+    "match_rms_adamw": lambda m, n: 0.2 * math.sqrt(max(m, n)),
+    "spectral": lambda m, n: math.sqrt(max(m, n)),
+    "shape_scaling": lambda m, n: math.sqrt(max(1, m / n)),
+    "unit_rms_norm": lambda m, n: math.sqrt(m / n),
+}
+
+
+def logical_stacks(tensor: Tensor, group: Mapping[str, Any]) -> Sequence[Tensor]:
+    """Views of shape (matrices, outputs, inputs)."""
+    stack = tensor if tensor.dim() == 3 else tensor[None]
+    stack, split = stack.mT if group["transposed"] else stack, group["split"]
+    if split == 1:
+        return [stack]
+    return stack.tensor_split(split, dim=1) if isinstance(split, int) else stack.split(list(split), dim=1)
+
+
+def step_scale(stack: Tensor, group: Mapping[str, Any]) -> float:
+    _, outputs, inputs = stack.shape
+    return SCALES[group["adjust_lr_fn"] or "original"](outputs, max(inputs, 1)) * group["extra_scale_factor"]
+
+
+def check_split(name: str, parameter: Tensor, group: Mapping[str, Any]) -> None:
+    split, outputs = group["split"], parameter.shape[-1 if group["transposed"] else -2]
+    sizes = split if isinstance(split, tuple | list) else [split]
+    if not sizes or not all(isinstance(size, int) and size > 0 for size in sizes):
+        raise ValueError(
+            f"split must be a number of equal parts, or a sequence of their sizes; got {split!r}"
+        )
+    if outputs % split if isinstance(split, int) else sum(split) != outputs:
+        raise ValueError(f"split={split} does not divide the {outputs} outputs of {name}")

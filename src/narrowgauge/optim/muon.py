@@ -1,0 +1,199 @@
+"""`ng.optim.Muon`."""
+
+import collections
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from narrowgauge.core.backend import choose_backend
+from narrowgauge.core.errors import check_choice, check_dtype, check_number
+from narrowgauge.optim import adamw, matrices
+from narrowgauge.optim.api import DTYPES, check_use_syrk
+from narrowgauge.optim.batching import Options, Stack, orthogonalize
+from narrowgauge.optim.coefficients import SIMPLE, Coefficients, for_each_step
+from narrowgauge.optim.kernels import Descent, Momentum
+
+STATE_VERSION = 1
+_VERSION_KEY = "narrowgauge_version"
+_TO_ADAMW = 'put it in a group with "algorithm": "adamw", as ng.optim.param_groups(model) does'
+
+
+class Muon(torch.optim.Optimizer):
+    """`torch.optim.Muon`, with its arguments, defaults and state, that also takes stacks of experts.
+
+    Each of these may also be set for one group.
+
+    Args:
+        ns_coefficients: As `newton_schulz`'s `coefficients`.
+        eps: From 0 to 1. It has no effect: a direction is in effect divided by its largest magnitude first.
+        adjust_lr_fn: None or "original", "match_rms_adamw", "spectral", "shape_scaling" or "unit_rms_norm".
+        extra_scale_factor: Multiplies the update, but not the weight decay.
+        use_syrk: As in `newton_schulz`, for the whole optimizer. It is not part of the state.
+
+    Only a group can set:
+        algorithm: "muon", or "adamw" for embeddings, norms and routers, with AdamW's own `betas` and `eps`.
+        split: Treats fused weights as this many equal matrices, or as matrices with these numbers of outputs.
+        transposed: The matrices are stored as (inputs, outputs).
+    """
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float | Tensor = 1e-3,
+        weight_decay: float = 0.1,
+        momentum: float = 0.95,
+        nesterov: bool = True,
+        ns_coefficients: Coefficients = SIMPLE,
+        eps: float = 1e-7,
+        ns_steps: int = 5,
+        adjust_lr_fn: str | None = None,
+        *,
+        extra_scale_factor: float = 1.0,
+        use_syrk: bool | None = None,
+    ) -> None:
+        self._use_syrk = use_syrk
+        defaults = {
+            "lr": lr,
+            "weight_decay": weight_decay,
+            "momentum": momentum,
+            "nesterov": nesterov,
+            "ns_coefficients": ns_coefficients,
+            "eps": eps,
+            "ns_steps": ns_steps,
+            "adjust_lr_fn": adjust_lr_fn,
+            "extra_scale_factor": extra_scale_factor,
+            "algorithm": "muon",
+            "split": 1,
+            "transposed": False,
+        }
+        super().__init__(params, defaults)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if isinstance(param_group, dict) and param_group.get("algorithm") == "adamw":
+            for name, value in adamw.DEFAULTS.items():
+                param_group.setdefault(name, value)
+        super().add_param_group(param_group)
+        group = self.param_groups.pop()
+        _check_group(group)
+        if group["algorithm"] == "muon":
+            for device in {parameter.device for parameter in group["params"]}:
+                check_use_syrk(self._use_syrk, device)
+        self.param_groups.append(group)
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {_VERSION_KEY: STATE_VERSION}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Options that the state lacks, as torch's does ours, keep their present values."""
+        if (version := state_dict.get(_VERSION_KEY, STATE_VERSION)) != STATE_VERSION:
+            raise ValueError(
+                f"the state has format version {version!r}; this narrowgauge reads {STATE_VERSION}"
+            )
+        groups = list(state_dict["param_groups"])
+        for index, (own, saved) in enumerate(zip(self.param_groups, groups, strict=False)):
+            groups[index] = own | saved
+            _check_group(groups[index] | {"params": own["params"]})
+            if (algorithm := saved.get("algorithm", "adamw" if "betas" in saved else "muon")) != own[
+                "algorithm"
+            ]:
+                raise ValueError(
+                    f"group {index} must be {own['algorithm']!r} in the state too; got {algorithm!r}"
+                )
+        super().load_state_dict(state_dict | {"param_groups": groups})
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_use_syrk": self._use_syrk}
+
+    @torch._disable_dynamo
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        work = collections.defaultdict(list)
+        # All is checked before anything changes.
+        for index, group in enumerate(self.param_groups):
+            for parameter in group["params"]:
+                if parameter.grad is not None:
+                    self._check_gradient(parameter)
+                    work[index, parameter.device].append(parameter)
+        for (index, _), parameters in work.items():
+            group = self.param_groups[index]
+            if group["algorithm"] == "adamw":
+                adamw.step_adamw(parameters, group, self.state)
+            else:
+                self._step_muon(parameters, group)
+            # Kernels write behind autograd's back.
+            torch.autograd.graph.increment_version(parameters)
+        return loss
+
+    def _check_gradient(self, parameter: Any) -> None:
+        shape = tuple(parameter.shape)
+        if parameter.grad.layout != torch.strided:
+            raise RuntimeError(f"gradients must be dense; got a sparse one for a parameter of shape {shape}")
+        for name, value in self.state.get(parameter, {}).items():
+            if name != "step" and (value.shape, value.device) != (shape, parameter.device):
+                raise RuntimeError(
+                    f"{name} must have its parameter's shape, {shape}, on {parameter.device}; "
+                    f"got {tuple(value.shape)} on {value.device}"
+                )
+
+    def _step_muon(self, parameters: list[Any], group: Mapping[str, Any]) -> None:
+        stacks = []
+        for parameter in parameters:
+            state = self.state[parameter]
+            if "momentum_buffer" not in state:
+                state["momentum_buffer"] = torch.zeros_like(parameter.grad)
+            tensors = (parameter.grad.resolve_neg(), state["momentum_buffer"], parameter)
+            for gradient, buffer, weight in zip(
+                *(matrices.logical_stacks(tensor, group) for tensor in tensors), strict=True
+            ):
+                stacks.append(Stack(gradient, buffer, weight, matrices.step_scale(weight, group)))
+        device, lr = parameters[0].device, group["lr"]
+        # One that is on the device stays there, so that a CUDA graph follows it.
+        lr = lr.reshape(()).to(device) if isinstance(lr, Tensor) and not lr.is_cpu else float(lr)
+        options = Options(
+            for_each_step(group["ns_coefficients"], group["ns_steps"]),
+            choose_backend(device),
+            self._use_syrk,
+            Momentum(float(group["momentum"]), bool(group["nesterov"])),
+            Descent(lr, float(group["weight_decay"])),
+        )
+        orthogonalize(stacks, options)
+
+
+def _check_group(group: Mapping[str, Any]) -> None:
+    check_choice("algorithm", group["algorithm"], ("muon", "adamw"))
+    if isinstance(lr := group["lr"], Tensor) and lr.numel() != 1:
+        raise ValueError(f"a tensor lr must hold one value; got shape {tuple(lr.shape)}")
+    check_number("lr", lr.item() if isinstance(lr, Tensor) else lr, 0)
+    for name in ("weight_decay", "momentum", "extra_scale_factor"):
+        check_number(name, group[name], 0)
+    check_number("eps", group["eps"], 0, 1)
+    for_each_step(group["ns_coefficients"], group["ns_steps"])
+    check_choice(
+        "adjust_lr_fn",
+        "original" if group["adjust_lr_fn"] is None else group["adjust_lr_fn"],
+        matrices.SCALES,
+    )
+    if group["algorithm"] == "adamw" and not (
+        len(group["betas"]) == 2 and all(0 <= b < 1 for b in group["betas"])
+    ):
+        raise ValueError(f"betas must be two numbers, at least 0 and below 1; got {group['betas']}")
+    names = group.get("param_names") or ["a parameter"] * len(group["params"])
+    for name, parameter in zip(names, group["params"], strict=False):
+        _check_parameter(f"{name} of shape {tuple(parameter.shape)}", parameter, group)
+
+
+def _check_parameter(name: str, parameter: Tensor, group: Mapping[str, Any]) -> None:
+    if parameter.layout != torch.strided:
+        raise ValueError(f"parameters must be dense, and {name} is sparse; give it to another optimizer")
+    check_dtype(name, parameter.dtype, DTYPES)
+    if group["algorithm"] == "adamw":
+        return
+    if type(parameter).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        raise TypeError(f"Muon needs plain tensors, and {name} is a {type(parameter).__name__}")
+    if parameter.dim() not in (2, 3):
+        raise ValueError(f"Muon needs matrices or stacks of them, and got {name}; {_TO_ADAMW}")
+    matrices.check_split(name, parameter, group)

@@ -1,0 +1,65 @@
+"""How a batch of matrices is iterated, as pure functions of its shape. Nothing is tuned at run time."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from narrowgauge.core.formats import ceil_div, round_up
+from narrowgauge.optim.coefficients import Triple
+
+WORKSPACE_BYTES = 2**30
+# Zero padding changes nothing in the iteration, and lets one compiled kernel serve every shape.
+_ALIGNMENT = 16
+# Multiply-adds of one product, below which launching it takes longer than running it.
+_SMALL = 2**31
+# Between restarts, the product of the steps' `a`. It is how much rounding errors can grow.
+_MAX_GROWTH = 48
+
+
+class Plan(NamedTuple):
+    steps: tuple[Triple, ...]
+    backend: str
+    symmetric: bool  # or else torch's own matmuls
+    small: bool  # every product is a kernel of ours, so that the launches can be replayed
+    # For the Gram iteration, the number of steps from each restart to the next. Empty for the standard one.
+    runs: tuple[int, ...] = ()
+
+
+def padded(rows: int, columns: int) -> tuple[int, int]:
+    return round_up(rows, _ALIGNMENT), round_up(columns, _ALIGNMENT)
+
+
+def batch_size(matrices: int, rows: int, columns: int) -> int:
+    """Even batches that each fit the workspace, or else single matrices."""
+    rows, columns = padded(rows, columns)
+    most = max(WORKSPACE_BYTES // (2 * (3 * rows * columns + 5 * rows * rows)), 1)
+    return ceil_div(matrices, ceil_div(matrices, most))
+
+
+def choose_plan(
+    matrices: int, rows: int, columns: int, steps: tuple[Triple, ...], backend: str, use_syrk: bool | None
+) -> Plan:
+    """For matrices that are no taller than they are wide."""
+    if use_syrk is None:
+        # With few tiles and long sums, cuBLAS splits each sum over the chip, and we do not.
+        is_thin = columns > 4096 and matrices * ceil_div(rows, 64) ** 2 < 128
+        use_syrk = backend != "reference" and not is_thin
+    if not use_syrk:
+        return Plan(steps, backend, symmetric=False, small=False)
+    if matrices * rows * rows * columns <= _SMALL:
+        return Plan(steps, backend, symmetric=True, small=True)
+    return Plan(
+        steps, backend, symmetric=True, small=False, runs=gram_runs(steps) if 2 * columns >= 3 * rows else ()
+    )
+
+
+def gram_runs(steps: Sequence[Triple]) -> tuple[int, ...]:
+    """At most two steps before the first restart, and three after each. Empty if float16 will not do."""
+    if any(abs(value) > _MAX_GROWTH for triple in steps for value in triple):
+        return ()
+    runs, growth = [0], 1.0
+    for a, _, _ in steps:
+        growth *= max(abs(a), 1)
+        if growth > _MAX_GROWTH or runs[-1] == (2 if len(runs) == 1 else 3):
+            runs, growth = [*runs, 0], max(abs(a), 1)
+        runs[-1] += 1
+    return tuple(runs) if max(runs) > 1 else ()
