@@ -57,8 +57,15 @@ def sort(model):
             ),
             {"embed_tokens": 0.3, "qkv_proj": ((32, 16, 16), False), "gate_up_proj": (2, False)},
         ),
+        (
+            transformers.Llama4TextConfig(
+                **SIZES, num_key_value_heads=2, num_local_experts=2, intermediate_size=8
+            ),
+            {"router": 0.3, "gate_up_proj": (2, True)},
+        ),
+        (transformers.GPT2Config(**SIZES), {"wpe": 0.3, "c_attn": (3, True), "c_fc": (1, True)}),
     ],
-    ids=["qwen3-moe", "gpt-oss", "phi3"],
+    ids=["qwen3-moe", "gpt-oss", "phi3", "llama4", "gpt2"],
 )
 def test_transformers_models(config, expected):
     with torch.device("meta"):
@@ -73,6 +80,14 @@ def test_our_layer_a_convolution_and_a_frozen_weight():
     model.moe.shared_down.requires_grad_(False)
     halves = dict.fromkeys(["gate_up", "shared_gate_up"], (2, False))
     assert sort(model) == {"router": 0.3, "down": (1, False), "conv": 0.3, "bias": 0} | halves
+
+
+def test_wrappers_change_nothing():
+    inner = {"head": torch.nn.Linear(4, 4), "gate": torch.nn.ModuleDict({"wg": torch.nn.Linear(4, 4)})}
+    model = torch.nn.ModuleDict(inner)
+    model.token = torch.nn.Parameter(torch.ones(1, 1, 4))
+    wrapped = torch.compile(torch.nn.ModuleDict({"module": model}))
+    assert sort(wrapped) == sort(model) == {"head": 0.3, "wg": 0.3, "bias": 0, "token": 0}
 
 
 def test_it_needs_a_module():

@@ -3,6 +3,7 @@ import inspect
 import io
 import math
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -100,6 +101,25 @@ def test_torchs_state_leaves_our_options_alone_and_wrong_states_are_refused():
     ours.load_state_dict(other.state_dict())
     with pytest.raises(RuntimeError, match=r"its parameter's shape, \(24, 70\), on cpu; got \(24, 7\)"):
         take_steps(ours, [0])
+
+
+def test_our_options_are_saved_only_when_they_are_used():
+    weights = parameters((24, 70), device="cpu")
+    plain, fused = Muon(weights), Muon([{"params": weights, "split": 2}])
+    assert plain.state_dict()["param_groups"] == torch.optim.Muon(weights).state_dict()["param_groups"]
+    states = fused.state_dict(), plain.state_dict()
+    for optimizer, state in zip((plain, fused), states, strict=True):
+        optimizer.load_state_dict(state)
+    assert (plain.param_groups[0]["split"], fused.param_groups[0]["split"]) == (2, 1)
+
+
+@pytest.mark.any_kernel
+def test_numpy_numbers_are_numbers(backend, device):
+    numpys = {"lr": np.float32(0.5), "ns_steps": np.int64(1), "extra_scale_factor": np.float64(2)}
+    pythons = {name: value.item() for name, value in numpys.items()}
+    assert_all_same(
+        *(take_steps(Muon(parameters((8, 5), device=device), **o), [0]) for o in (numpys, pythons))
+    )
 
 
 @pytest.mark.any_kernel
@@ -237,6 +257,7 @@ MATRIX = nn.Parameter(torch.ones(6, 4))
         ({"split": (7, -1)}, {}, ValueError, "split must be a number of equal parts"),
         ({"algorithm": "sgd"}, {}, ValueError, "'muon', 'adamw'; got 'sgd'"),
         ({"algorithm": "adamw", "betas": (0.9, 1)}, {}, ValueError, "betas must be two numbers"),
+        ({"algorithm": "adamw", "maximize": True}, {}, ValueError, "Muon has no maximize"),
         ({}, {"lr": -1}, ValueError, "lr must be finite and at least 0; got -1"),
         ({}, {"lr": torch.ones(2)}, ValueError, "a tensor lr must hold one value"),
         ({}, {"adjust_lr_fn": "rms"}, ValueError, "'spectral', .*; got 'rms'"),

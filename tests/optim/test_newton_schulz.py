@@ -111,6 +111,15 @@ def test_every_set_of_coefficients(given, steps, path, device):
     assert 0.6 < values.min() < values.max() < 1.35
 
 
+@pytest.mark.parametrize("name", coefficients.NAMES)
+def test_no_set_diverges_on_the_rank_one_gradient_of_a_single_token(name, path, device):
+    left, right = (
+        gaussian(60, *shape, device=device, seed=i).float() for i, shape in enumerate([(48, 1), (1, 96)])
+    )
+    left[0], right[0] = 1, 1
+    assert torch.linalg.matrix_norm(newton_schulz(left @ right, coefficients=name), 2).max() < 1.6
+
+
 def test_sets_cycle_or_repeat_their_last_triple():
     aol, cans, own = (
         coefficients.for_each_step(given, 7) for given in ("aol", "cans", [(1, 2, 3), [4, 5, 6]])

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection
+from numbers import Real
 from typing import Protocol
 
 import torch
@@ -42,9 +43,9 @@ def check_tensor(name: str, value: object, dtypes: Collection[torch.dtype] = FLO
 
 
 def check_number(name: str, value: object, least: float = -math.inf, most: float = math.inf) -> None:
-    if not isinstance(value, int | float):
+    if not isinstance(value, int | float | Real):
         raise TypeError(f"{name} must be a number; got {type(value).__name__}")
-    if not (least <= value <= most and -math.inf < value < math.inf):
+    if not (least <= float(value) <= most and -math.inf < float(value) < math.inf):
         bounds = f"from {least} to {most}" if most < math.inf else f"finite and at least {least}"
         raise ValueError(f"{name} must be {bounds if least > -math.inf else 'finite'}; got {value}")
 

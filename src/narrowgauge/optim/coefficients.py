@@ -4,6 +4,7 @@ The named sets are those published in NVIDIA's Emerging-Optimizers.
 """
 
 from collections.abc import Sequence
+from numbers import Integral
 from typing import Any
 
 from narrowgauge.core.errors import check_choice, check_number
@@ -11,6 +12,7 @@ from narrowgauge.core.errors import check_choice, check_number
 Triple = tuple[float, float, float]
 Coefficients = str | Sequence[float] | Sequence[Sequence[float]]
 MAX_STEPS = 99
+_MARGIN = 1.01
 
 SIMPLE = (3.4445, -4.775, 2.0315)
 _CYCLING: dict[str, list[Triple]] = {
@@ -48,7 +50,8 @@ _REPEATING_THE_LAST: dict[str, list[Triple]] = {
         (1.8750, -1.2500, 0.3750),
     ],
     "cans": [
-        (8.4703, -25.1081, 18.6293),
+        # As published, a rank-one matrix diverges once rounding lifts its singular value above 1.
+        (8.4703 / _MARGIN, -25.1081 / _MARGIN**3, 18.6293 / _MARGIN**5),
         (4.1828, -3.1087, 0.5806),
         (3.9619, -2.9541, 0.5630),
         (3.2866, -2.4647, 0.5074),
@@ -61,7 +64,7 @@ NAMES = (*_CYCLING, *_REPEATING_THE_LAST)
 
 def for_each_step(coefficients: Coefficients, steps: int) -> tuple[Triple, ...]:
     """From a name, one triple, or several that cycle."""
-    if not isinstance(steps, int) or not 0 <= steps <= MAX_STEPS:
+    if not isinstance(steps, int | Integral) or not 0 <= steps <= MAX_STEPS:
         raise ValueError(f"the number of steps must be from 0 to {MAX_STEPS}; got {steps!r}")
     if not isinstance(coefficients, str):
         triples = _custom(coefficients)

@@ -5,24 +5,34 @@ from typing import Any
 
 from torch import Tensor, nn
 
-_ROUTERS = ("router", "gate", "shared_expert_gate")
-_HEADS = ("lm_head", "output", "head", "score", "classifier")
+_ROUTERS = {"router", "gate", "shared_expert_gate"}
+_HEADS = {"output", "head", "score", "classifier"}
+_WRAPPERS = {"module", "_orig_mod", "_checkpoint_wrapped_module"}
+_VECTOR_ENDINGS = ("bias", "bias_table", "A_log")
 _GATE_AND_UP = ("gate_up", "gate_up_proj", "shared_gate_up")
 _NOT_MATRICES = (nn.Embedding, nn.EmbeddingBag, nn.modules.conv._ConvNd)
+# Classes of transformers that store (inputs, outputs) without saying so.
+_TRANSPOSED = ("Conv1D", "Llama4TextExperts")
 
 
-def param_groups(model: nn.Module, **adamw_options: Any) -> list[dict[str, Any]]:
-    """Groups for `Muon`, of the named parameters that need gradients.
+def param_groups(
+    model: nn.Module,
+    *,
+    lr: float | None = None,
+    betas: tuple[float, float] | None = None,
+    eps: float | None = None,
+    weight_decay: float | None = None,
+) -> list[dict[str, Any]]:
+    """Groups for `Muon`, of the named parameters that need gradients. The keywords are for the AdamW groups.
 
     AdamW gets embeddings, output heads, routers, convolutions and, without weight decay, norms and biases.
     Muon gets the other matrices and stacks, with fused gate/up and QKV weights split. It goes by the usual
     names, so check each group's names for a model of your own.
-
-    Args:
-        adamw_options: Options of the AdamW groups, such as `lr` and `betas`.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module; got {type(model).__name__}")
+    given = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+    for_adamw = {name: value for name, value in given.items() if value is not None}
     options: dict[Tensor, tuple[tuple[str, Any], ...]] = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
         # Of a tied weight's uses, any that needs AdamW decides.
@@ -33,26 +43,36 @@ def param_groups(model: nn.Module, **adamw_options: Any) -> list[dict[str, Any]]
         if parameter.requires_grad:
             groups[options[parameter]].append((name, parameter))
     return [
-        {"params": parameters, **(adamw_options if ("algorithm", "adamw") in own else {}), **dict(own)}
+        {"params": parameters, **(for_adamw if ("algorithm", "adamw") in own else {}), **dict(own)}
         for own, parameters in groups.items()
     ]
 
 
 def _options(model: nn.Module, path: list[str], parameter: Tensor) -> dict[str, Any]:
     owner = model.get_submodule(".".join(path[:-1]))
-    if parameter.dim() < 2 or path[-1].endswith("bias") or "Norm" in type(owner).__name__:
+    names = [name for name in path if name not in _WRAPPERS and name != "weight"] or path
+    is_vector = sum(size > 1 for size in parameter.shape) < 2
+    if is_vector or names[-1].endswith(_VECTOR_ENDINGS) or "Norm" in type(owner).__name__:
         return {"algorithm": "adamw", "weight_decay": 0.0}
-    name = path[-2] if path[-1] == "weight" and len(path) > 1 else path[-1]
-    is_head = name in _HEADS and len(path) <= 2
-    is_router = name in _ROUTERS and parameter.dim() == 2
-    if is_head or is_router or isinstance(owner, _NOT_MATRICES) or "embed" in name or parameter.dim() > 3:
+    is_head = "lm_head" in names or (names[0] in _HEADS and len(names) <= 2)
+    is_router = parameter.dim() == 2 and not _ROUTERS.isdisjoint(names[-2:])
+    if (
+        is_head
+        or is_router
+        or isinstance(owner, _NOT_MATRICES)
+        or "embed" in names[-1]
+        or parameter.dim() > 3
+    ):
         return {"algorithm": "adamw"}
-    transposed = bool(getattr(owner, "is_transposed", False)) or type(owner).__name__ == "Conv1D"
+    transposed = bool(getattr(owner, "is_transposed", False)) or type(owner).__name__ in _TRANSPOSED
+    inputs, outputs = parameter.shape[-2:] if transposed else parameter.shape[-2:][::-1]
     split: int | tuple[int, ...] = 1
-    if name in _GATE_AND_UP and getattr(owner, "is_concatenated", True):
+    if names[-1] in _GATE_AND_UP and getattr(owner, "is_concatenated", True):
         split = 2
-    elif name == "qkv_proj" and len(path) > 1:
-        split = _split_qkv(model.get_submodule(".".join(path[:-2])), parameter.shape[-2])
+    elif names[-1] == "c_attn" and outputs == 3 * inputs:
+        split = 3
+    elif names[-1] == "qkv_proj":
+        split = _split_qkv(model.get_submodule(".".join(path[: path.index("qkv_proj")])), outputs)
     return {"split": split, "transposed": transposed}
 
 

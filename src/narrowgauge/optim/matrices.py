@@ -27,7 +27,9 @@ def logical_stacks(tensor: Tensor, group: Mapping[str, Any]) -> Sequence[Tensor]
 
 def step_scale(stack: Tensor, group: Mapping[str, Any]) -> float:
     _, outputs, inputs = stack.shape
-    return SCALES[group["adjust_lr_fn"] or "original"](outputs, max(inputs, 1)) * group["extra_scale_factor"]
+    return SCALES[group["adjust_lr_fn"] or "original"](outputs, max(inputs, 1)) * float(
+        group["extra_scale_factor"]
+    )
 
 
 def check_split(name: str, parameter: Tensor, group: Mapping[str, Any]) -> None:

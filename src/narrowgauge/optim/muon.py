@@ -17,6 +17,7 @@ from narrowgauge.optim.kernels import Descent, Momentum
 
 STATE_VERSION = 1
 _VERSION_KEY = "narrowgauge_version"
+_OUR_OPTIONS = {"algorithm": "muon", "split": 1, "transposed": False, "extra_scale_factor": 1.0}
 _TO_ADAMW = 'put it in a group with "algorithm": "adamw", as ng.optim.param_groups(model) does'
 
 
@@ -63,10 +64,8 @@ class Muon(torch.optim.Optimizer):
             "eps": eps,
             "ns_steps": ns_steps,
             "adjust_lr_fn": adjust_lr_fn,
+            **_OUR_OPTIONS,
             "extra_scale_factor": extra_scale_factor,
-            "algorithm": "muon",
-            "split": 1,
-            "transposed": False,
         }
         super().__init__(params, defaults)
 
@@ -83,17 +82,23 @@ class Muon(torch.optim.Optimizer):
         self.param_groups.append(group)
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {_VERSION_KEY: STATE_VERSION}
+        state = super().state_dict()
+        # torch.distributed.checkpoint asks a checkpoint for every key here, and torch's have none of ours.
+        for group in state["param_groups"]:
+            for name, default in _OUR_OPTIONS.items():
+                if group[name] == default:
+                    del group[name]
+        return state | {_VERSION_KEY: STATE_VERSION}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Options that the state lacks, as torch's does ours, keep their present values."""
+        """A state of torch's leaves the options that only we have at their present values."""
         if (version := state_dict.get(_VERSION_KEY, STATE_VERSION)) != STATE_VERSION:
             raise ValueError(
                 f"the state has format version {version!r}; this narrowgauge reads {STATE_VERSION}"
             )
         groups = list(state_dict["param_groups"])
         for index, (own, saved) in enumerate(zip(self.param_groups, groups, strict=False)):
-            groups[index] = own | saved
+            groups[index] = own | (_OUR_OPTIONS if _VERSION_KEY in state_dict else {}) | saved
             _check_group(groups[index] | {"params": own["params"]})
             if (algorithm := saved.get("algorithm", "adamw" if "betas" in saved else "muon")) != own[
                 "algorithm"
@@ -181,6 +186,9 @@ def _check_group(group: Mapping[str, Any]) -> None:
         len(group["betas"]) == 2 and all(0 <= b < 1 for b in group["betas"])
     ):
         raise ValueError(f"betas must be two numbers, at least 0 and below 1; got {group['betas']}")
+    for name in ("maximize", "amsgrad"):
+        if group.get(name):
+            raise ValueError(f"Muon has no {name}, so a group must not set it")
     names = group.get("param_names") or ["a parameter"] * len(group["params"])
     for name, parameter in zip(names, group["params"], strict=False):
         _check_parameter(f"{name} of shape {tuple(parameter.shape)}", parameter, group)

@@ -75,7 +75,7 @@ def zero_padding(
     `word` counts through the four-byte words of one tile's scales.
     """
     words = scales.to(tl.pointer_type(tl.int32))
-    band_words = ceil_div_by(grid.width, 4 * LENGTH).to(tl.int64) * BLOCK
+    band_words = tl.cast(ceil_div_by(grid.width, 4 * LENGTH), tl.int64) * BLOCK
     within = column_tile.to(tl.int64) * word.shape[0] + word
     line = word % BLOCK // 4 + word % 4 * 32
     end = (row_tile + 1) * BLOCK

@@ -30,7 +30,7 @@ class Span(NamedTuple):
 @triton.jit
 def along_rows(grid: Grid, strip: Strip, column_tile: tl.tensor, LENGTH: tl.constexpr) -> Span:
     PER_TILE: tl.constexpr = BLOCK // LENGTH
-    line_blocks = ceil_div_by(grid.width, LENGTH).to(tl.int64)
+    line_blocks = tl.cast(ceil_div_by(grid.width, LENGTH), tl.int64)
     start, line_atoms = column_tile.to(tl.int64) * PER_TILE, ceil_div_by(line_blocks, 4)
     blocks = tl.minimum(line_blocks - start, PER_TILE).to(tl.int32)
     swizzled_start = (strip.number * line_atoms + start // 4) * _ATOM

@@ -79,7 +79,7 @@ def with_live_rows(strip: Strip, live: tl.tensor) -> Strip:
 @triton.jit
 def locate(program: tl.tensor, grid: Grid, lane: tl.tensor, LENGTH: tl.constexpr) -> tuple[Strip, tl.tensor]:
     """A program's strip, and its tile of columns. `lane` counts the groups that one step looks at."""
-    column_tiles = ceil_div_by(grid.width, BLOCK).to(tl.int32)
+    column_tiles = tl.cast(ceil_div_by(grid.width, BLOCK), tl.int32)
     number = (program.to(tl.uint32) // column_tiles.to(tl.uint32)).to(tl.int32)
     if grid.offs is None:
         matrix = (number.to(tl.uint32) // grid.strips.to(tl.uint32)).to(tl.int32)
