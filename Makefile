@@ -22,10 +22,10 @@ lint: $(VENV)/.dev
 
 $(VENV)/.train: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[train]"
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable ".[train]"
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.train
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[train,dev]"
-	$(BIN)/pip install --quiet --constraint constraints.txt --no-deps torchtitan
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable ".[train,dev]"
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --no-deps torchtitan
 	touch $@

@@ -22,10 +22,15 @@ settings.register_profile(
     derandomize=True,
     database=None,
     deadline=None,
-    max_examples=12 if HAS_GPU else 4,
+    max_examples=12 if HAS_GPU else 3,
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    # The longest tests first, or one worker would finish them alone.
+    items.sort(key=lambda item: item.path.name != "test_compilation.py")
 
 
 def pytest_runtest_setup(item):

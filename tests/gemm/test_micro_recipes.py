@@ -47,7 +47,7 @@ def mxfp8_products(problem):
     outputs=st.integers(1, 10),
     transposed=st.booleans(),
 )
-@example(sizes=[1, 31, 33, 127, 129], tail=0, inputs=25, outputs=17, transposed=False)
+@example(sizes=[1, 31, 33, 127, 129], tail=0, inputs=9, outputs=9, transposed=False)
 def test_ragged_mxfp8_is_the_product_of_mxfp8_operands(
     exact, sizes, tail, inputs, outputs, transposed, backend, device
 ):

@@ -112,6 +112,6 @@ def _drop_stale_casts() -> None:
 
 
 def _sample(weight: Tensor) -> Tensor:
-    """The bits of a grid of elements in each expert's matrix. Odd steps miss no regular pattern."""
+    """The bits of a grid of elements in each expert's matrix. Odd steps meet rows of both parities."""
     down, across = (size // _SAMPLES_PER_SIDE | 1 for size in weight.shape[1:])
     return weight.detach()[:, ::down, ::across].view(torch.int16 if weight.itemsize == 2 else torch.int32)
