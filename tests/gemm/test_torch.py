@@ -14,6 +14,7 @@ import narrowgauge as ng
 from narrowgauge.core.backend import choose_backend
 from support.compare import assert_all_same, assert_same_bits
 from support.problems import RECIPES, Problem
+from support.synchronization import forbidding_synchronization
 
 each_recipe = pytest.mark.parametrize("recipe", RECIPES)
 
@@ -157,13 +158,10 @@ def test_warm_up_changes_no_gradient_or_random_state(problem):
 @each_recipe
 def test_nothing_waits_for_the_gpu(recipe, problem):
     want = problem.run(recipe=recipe)
-    torch.cuda.set_sync_debug_mode("error")
-    try:
+    with forbidding_synchronization():
         got = problem.run(recipe=recipe)
         ng.linear(problem.x, problem.w[0].T, recipe=recipe)
         ng.quantize(problem.x, "fp8_1x128", dim=-2, offs=problem.offs)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
     assert_all_same(got, want)
 
 

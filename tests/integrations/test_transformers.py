@@ -1,4 +1,3 @@
-import contextlib
 import copy
 
 import pytest
@@ -14,6 +13,7 @@ from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
 
 import narrowgauge.integrations.transformers  # noqa: F401
 from narrowgauge.moe import fused
+from support.synchronization import forbidding_synchronization
 
 TOKENS, HIDDEN, WIDTH, EXPERTS, TOP_K = 75, 160, 96, 5, 3
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -188,15 +188,6 @@ def test_compiles_as_one_graph(layout, device):
     experts, inputs = make_experts(layout, "narrowgauge", device), make_inputs(device)
     compiled = torch.compile(experts, fullgraph=True, backend="aot_eager")
     assert_near(differentiate(compiled, *inputs), differentiate(experts, *inputs), 1e-3)
-
-
-@contextlib.contextmanager
-def forbidding_synchronization():
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
 
 
 @pytest.mark.gpu

@@ -12,6 +12,7 @@ from narrowgauge.core.backend import choose_backend
 from narrowgauge.moe.routing import route
 from support.compare import assert_all_same
 from support.layers import Layer
+from support.synchronization import forbidding_synchronization
 
 each_recipe = pytest.mark.parametrize("recipe", ["bf16", "fp8", "nvfp4"])
 
@@ -112,13 +113,10 @@ def test_of_the_activations_only_x_and_swiglus_input_are_kept(recipe, mode, byte
 def test_a_hundred_repeats_give_the_same_bits_without_waiting_for_the_gpu(recipe, device):
     layer = Layer.draw(2000, 512, 256, 16, 4, device)
     first = layer.run(recipe=recipe)
-    torch.cuda.set_sync_debug_mode("error")
-    try:
+    with forbidding_synchronization():
         same = [
             (a == b).all() for _ in range(100) for a, b in zip(layer.run(recipe=recipe), first, strict=True)
         ]
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
     assert torch.stack(same).all()
 
 

@@ -1,7 +1,9 @@
 """What every benchmark's output shares: the set-up that it names, its console, and its files."""
 
+import contextlib
 import importlib.util
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -43,14 +45,32 @@ def installed_peers() -> list[str]:
     return [peer for peer, module in _PEERS.items() if importlib.util.find_spec(module) is not None]
 
 
-def check_files(json: Path | None, plot: Path | None) -> None:
+def start(device: torch.device, rounds: int, json: Path | None, plot: Path | None) -> tuple[Console, Setup]:
+    """Refuse files that cannot be written before anything is measured, and print the heading."""
+    _check_files(json, plot)
+    console, setup = _make_console(), Setup.of(device, rounds)
+    console.print(setup.heading(), soft_wrap=True)
+    return console, setup
+
+
+@contextlib.contextmanager
+def explaining_out_of_memory(
+    setup: Setup, shape: object, advice: str = "choose others with --shape"
+) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise UserError(f"{setup.card} has too little free memory for {shape}; {advice}") from None
+
+
+def _check_files(json: Path | None, plot: Path | None) -> None:
     if plot is not None and plot.suffix.lower() not in _PLOT_FORMATS:
         raise UserError(f"--plot must end in {', '.join(_PLOT_FORMATS)}; got {plot.name!r}")
     for path in filter(None, (json, plot)):
         check_writable(path)
 
 
-def make_console() -> Console:
+def _make_console() -> Console:
     console = Console(markup=False, highlight=False)
     if not console.is_terminal:
         console.width = 200

@@ -10,7 +10,7 @@ from narrowgauge.core.formats import FORMATS
 from narrowgauge.core.groups import MAX_ROWS, check_offs
 from narrowgauge.core.quantized import Quantized
 from narrowgauge.core.tracing import autocast_dtype
-from narrowgauge.gemm import autograd, blackwell, recipes, scaled
+from narrowgauge.gemm import autograd, recipes, scaled
 
 RECIPES = recipes.NAMES
 
@@ -57,8 +57,7 @@ def grouped_mm(
     out_dtype = dtype if out_dtype is None else out_dtype
     check_dtype("out_dtype", out_dtype)
     backend = choose_backend(x.device)
-    if recipe == "mxfp8" and (exact or blackwell.is_available(x.device, backend)):
-        recipe = recipes.UNFOLDED_MXFP8
+    recipe = recipes.resolve_recipe(recipe, exact, x.device, backend)
     return autograd.grouped_mm(x, w, bias, offs, recipe, dtype, out_dtype, backend)
 
 

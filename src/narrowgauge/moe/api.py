@@ -11,7 +11,8 @@ from narrowgauge.core.errors import check_choice, check_device, check_dtype, che
 from narrowgauge.core.formats import BLOCK
 from narrowgauge.core.groups import MAX_ROWS
 from narrowgauge.core.tracing import autocast_dtype, refuse_transforms
-from narrowgauge.gemm import RECIPES, blackwell, grouped_mm
+from narrowgauge.gemm import RECIPES, grouped_mm
+from narrowgauge.gemm.recipes import resolve_recipe
 from narrowgauge.moe import fused, passes
 from narrowgauge.moe.recipes import FUSED_RECIPES
 from narrowgauge.moe.routing import route
@@ -55,8 +56,7 @@ def experts(
         x = x.to(dtype)
 
     backend, routing = choose_backend(x.device), route(expert_ids, expert_weights, down.shape[0])
-    unfolded = recipe == "mxfp8" and (exact or blackwell.is_available(x.device, backend))
-    if recipe in FUSED_RECIPES and not unfolded:
+    if resolve_recipe(recipe, exact, x.device, backend) in FUSED_RECIPES:
         return fused.experts(x, routing, parts, down, recipe, backend)
     rows = passes.dispatch(x, routing)
     hidden = [grouped_mm(rows, part.mT, routing.offs, recipe=recipe, exact=exact) for part in parts]

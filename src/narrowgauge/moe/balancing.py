@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from narrowgauge.core.errors import check_device, check_tensor
+from narrowgauge.moe.routing import check_top_k
 
 
 def load_balancing_loss(
@@ -57,8 +58,7 @@ def _check(layers: list[Tensor], top_k: int, mask: Tensor | None) -> None:
                 f"router_logits must have shape (..., E), with one E for all layers; got {shapes}"
             )
     experts = layers[0].shape[-1]
-    if not isinstance(top_k, int) or not 1 <= top_k <= experts:
-        raise ValueError(f"top_k must be from 1 to the {experts} experts; got {top_k!r}")
+    check_top_k(top_k, experts)
     if mask is None:
         return
     if not isinstance(mask, Tensor):

@@ -13,6 +13,7 @@ from narrowgauge.core.tracing import autocast_dtype
 from narrowgauge.gemm import RECIPES
 from narrowgauge.moe.api import experts
 from narrowgauge.moe.balancing import count_tokens
+from narrowgauge.moe.routing import check_top_k
 
 
 class MoE(nn.Module):
@@ -54,8 +55,7 @@ class MoE(nn.Module):
         for name, size in (("hidden", hidden), ("intermediate", intermediate), ("num_experts", num_experts)):
             _check_size(name, size, 1)
         _check_size("shared_intermediate", shared_intermediate, 0)
-        if not isinstance(top_k, int) or not 1 <= top_k <= num_experts:
-            raise ValueError(f"top_k must be from 1 to the {num_experts} experts; got {top_k!r}")
+        check_top_k(top_k, num_experts)
         check_choice("recipe", recipe, RECIPES)
         check_choice("score", score, ("softmax", "sigmoid"))
         self.top_k, self.recipe, self.score = top_k, recipe, score

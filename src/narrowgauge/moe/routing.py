@@ -19,6 +19,11 @@ class Routing(NamedTuple):
     offs: Tensor  # (E,)
 
 
+def check_top_k(top_k: object, experts: int) -> None:
+    if not isinstance(top_k, int) or not 1 <= top_k <= experts:
+        raise ValueError(f"top_k must be from 1 to the {experts} experts; got {top_k!r}")
+
+
 def route(expert_ids: Tensor, expert_weights: Tensor, experts: int) -> Routing:
     """Differentiable in the weights. Each expert's tokens stay in their order."""
     sort = _sort_op if is_observed(expert_ids) else _sort

@@ -1,11 +1,11 @@
 """The shapes, their inputs, and the float64 results that every contender is held to."""
 
 import itertools
-import random
 from typing import NamedTuple
 
 import torch
 
+from narrowgauge.bench.groups import ragged_ends
 from narrowgauge.core.errors import UserError
 from narrowgauge.core.formats import BLOCK
 
@@ -48,15 +48,13 @@ class Case(NamedTuple):
 
     @classmethod
     def draw(cls, shape: Shape, device: torch.device) -> "Case":
-        """Gaussian data, in groups whose sizes vary up to threefold and fall on no boundary."""
+        """Gaussian data, in ragged groups."""
         generator = torch.Generator(device).manual_seed(0)
         x, w, grad = (
             torch.randn(size, generator=generator, dtype=torch.bfloat16, device=device)
             for size in ((shape.M, shape.K), (shape.G, shape.N, shape.K), (shape.M, shape.N))
         )
-        draws = random.Random(shape.M + shape.G)
-        shares = list(itertools.accumulate(draws.uniform(1, 3) for _ in range(shape.G)))
-        ends = [round(shape.M * share / shares[-1]) for share in shares]
+        ends = ragged_ends(shape.M, shape.G, seed=shape.M + shape.G)
         return cls(x.requires_grad_(), w.mT.requires_grad_(), grad, ends)
 
     def aligned(self, multiple: int) -> "Case":

@@ -9,7 +9,6 @@ from narrowgauge.bench.gemm import report
 from narrowgauge.bench.gemm.cases import Shape
 from narrowgauge.bench.gemm.measure import measure
 from narrowgauge.bench.gemm.plot import draw
-from narrowgauge.core.errors import UserError
 
 
 def run(
@@ -21,18 +20,12 @@ def run(
     json: Path | None,
     plot: Path | None,
 ) -> None:
-    output.check_files(json, plot)
-    console = output.make_console()
+    console, setup = output.start(device, rounds, json, plot)
     peers = output.installed_peers() if with_peers else []
-    results = report.Report(output.Setup.of(device, rounds), [])
-    console.print(results.setup.heading(), soft_wrap=True)
+    results = report.Report(setup, [])
     for index, shape in enumerate(shapes, start=1):
-        try:
+        with output.explaining_out_of_memory(setup, shape):
             result = measure(shape, device, peers, rounds)
-        except torch.OutOfMemoryError:
-            raise UserError(
-                f"{results.setup.card} has too little free memory for {shape}; choose others with --shape"
-            ) from None
         results.results.append(result)
         console.print(
             f"[{index}/{len(shapes)}] {shape}: fp8 is {report.ratios(result)['fp8']:.2f}x torch's bf16"

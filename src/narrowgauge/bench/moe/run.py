@@ -9,7 +9,6 @@ from rich.table import Table
 from narrowgauge.bench import output
 from narrowgauge.bench.moe.cases import Shape
 from narrowgauge.bench.moe.measure import COMPILED, EAGER, Result, measure
-from narrowgauge.core.errors import UserError
 
 FORMAT, VERSION = "narrowgauge.bench.moe", 1
 
@@ -23,17 +22,11 @@ def run(
     json: Path | None,
     plot: Path | None,
 ) -> None:
-    output.check_files(json, plot)
-    console, setup = output.make_console(), output.Setup.of(device, rounds)
-    console.print(setup.heading(), soft_wrap=True)
+    console, setup = output.start(device, rounds, json, plot)
     results = []
     for shape in shapes:
-        try:
+        with output.explaining_out_of_memory(setup, shape):
             results.append(measure(shape, device, rounds, with_compiled=with_compiled))
-        except torch.OutOfMemoryError:
-            raise UserError(
-                f"{setup.card} has too little free memory for {shape}; choose others with --shape"
-            ) from None
         console.print(_table(results[-1]))
         if json is not None:
             output.write_json(json, FORMAT, VERSION, setup, results=list(map(_as_json, results)))

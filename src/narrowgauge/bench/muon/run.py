@@ -48,17 +48,12 @@ def run(
     json: Path | None,
     plot: Path | None,
 ) -> None:
-    output.check_files(json, plot)
-    console, setup = output.make_console(), output.Setup.of(device, rounds)
-    console.print(setup.heading(), soft_wrap=True)
+    console, setup = output.start(device, rounds, json, plot)
+    with_emerging = with_peers and "emerging" in output.installed_peers()
     results = []
     for shape in shapes:
-        try:
-            results += _measure(shape, device, rounds, with_peers and "emerging" in output.installed_peers())
-        except torch.OutOfMemoryError:
-            raise UserError(
-                f"{setup.card} has too little free memory for {shape}; choose others with --shape"
-            ) from None
+        with output.explaining_out_of_memory(setup, shape):
+            results += _measure(shape, device, rounds, with_emerging)
         if json is not None:
             output.write_json(json, FORMAT, VERSION, setup, results=[result._asdict() for result in results])
     table = output.make_table(["bf16", "", "ms", "x torch", "from float64"])

@@ -1,12 +1,11 @@
 """The casts that are timed: ours, and torchao's references under torch.compile."""
 
-import itertools
-import random
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 
+from narrowgauge.bench.groups import ragged_ends
 from narrowgauge.core.backend import choose_backend
 from narrowgauge.core.formats import FORMATS, NVFP4_RANGE
 from narrowgauge.core.micro import empty_cast
@@ -37,7 +36,7 @@ def ours(x: torch.Tensor) -> Iterator[Contender]:
         swizzle = FORMATS[format].is_micro
         return Contender(f"{format} {name}", format, lambda: quantize(x, format, swizzle=swizzle, **options))
 
-    scale, offs = _decode_scale(x), _ragged_ends(x)
+    scale, offs = _decode_scale(x), x.new_tensor(ragged_ends(len(x), GROUPS, seed=0), dtype=torch.int32)
     yield contender("rows", "fp8_1x128")
     yield contender("rows", "mxfp8")
     yield contender("columns", "mxfp8", dim=-2)
@@ -83,10 +82,3 @@ def _cast_both(x: torch.Tensor) -> list[torch.Tensor]:
 
 def _decode_scale(x: torch.Tensor) -> torch.Tensor:
     return x.abs().max().float() / NVFP4_RANGE
-
-
-def _ragged_ends(x: torch.Tensor) -> torch.Tensor:
-    """Groups whose sizes vary up to threefold and fall on no boundary."""
-    draws = random.Random(0)
-    shares = list(itertools.accumulate(draws.uniform(1, 3) for _ in range(GROUPS)))
-    return x.new_tensor([round(len(x) * share / shares[-1]) for share in shares], dtype=torch.int32)

@@ -45,15 +45,9 @@ def run(
     json: Path | None,
     plot: Path | None,
 ) -> None:
-    output.check_files(json, plot)
-    console, setup = output.make_console(), output.Setup.of(device, rounds)
-    console.print(setup.heading(), soft_wrap=True)
-    try:
+    console, setup = output.start(device, rounds, json, plot)
+    with output.explaining_out_of_memory(setup, shape, "choose another --shape"):
         results = _measure(shape, device, rounds, with_peers and "torchao" in output.installed_peers())
-    except torch.OutOfMemoryError:
-        raise UserError(
-            f"{setup.card} has too little free memory for {shape}; choose another --shape"
-        ) from None
     table = output.make_table([f"{shape[0]} x {shape[1]}, bf16", "microseconds", "GB/s", "share of copy"])
     for name, milliseconds, speed, share in results:
         table.add_row(name, f"{1000 * milliseconds:.1f}", f"{speed:,.0f}", f"{share:.1%}")

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from narrowgauge.core.groups import RowBlocks
+from narrowgauge.gemm import blackwell
 from narrowgauge.gemm.recipes import bf16, mxfp8, nvfp4
 from narrowgauge.gemm.recipes.fp8 import Fp8Recipe
 
@@ -47,11 +48,17 @@ class Recipe(Protocol):
 
 
 NAMES = ("bf16", "fp8", "mxfp8", "nvfp4")
-UNFOLDED_MXFP8 = "unfolded mxfp8"
+_UNFOLDED_MXFP8 = "unfolded mxfp8"
 RECIPES: dict[str, Recipe] = {
     "bf16": bf16,
     "fp8": Fp8Recipe("torchao"),
     "mxfp8": Fp8Recipe("mxfp8"),
-    UNFOLDED_MXFP8: mxfp8,
+    _UNFOLDED_MXFP8: mxfp8,
     "nvfp4": nvfp4,
 }
+
+
+def resolve_recipe(name: str, exact: bool, device: torch.device, backend: str) -> str:
+    """The key in RECIPES of what runs when a user asks for one of NAMES."""
+    unfolded = name == "mxfp8" and (exact or blackwell.is_available(device, backend))
+    return _UNFOLDED_MXFP8 if unfolded else name
