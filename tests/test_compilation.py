@@ -52,8 +52,8 @@ def compile_every_hopper_variant():
             Layer.draw(70, 256, 128, 2, 3, CPU).run(recipe=recipe)
         a = torch.ones(8, 512, 512, dtype=torch.bfloat16)
         ng.syrk(a.repeat(2, 1, 1).mT, a.repeat(2, 1, 1), beta=1)
-        ng.syrk(a.repeat(2, 1, 1))
-        ng.optim.newton_schulz(a[0])
+        ng.optim.newton_schulz(a.repeat(3, 1, 1), steps=1)
+        ng.optim.newton_schulz(a[0], steps=1)
     return [offline.report(kernel) for kernel in kernels], entry_points()
 
 

@@ -20,7 +20,7 @@ def path(request, monkeypatch):
     def choose_plan(matrices, rows, columns, steps, backend, use_syrk):
         small = request.param == "small" and backend != "reference"
         runs = plans.gram_runs(steps) if request.param == "gram" else ()
-        return plans.Plan(steps, backend, request.param != "plain", small, runs)
+        return plans.Plan(steps, backend, request.param != "plain", small, small or bool(runs), runs)
 
     monkeypatch.setattr(plans, "choose_plan", choose_plan)
     return request.param
@@ -68,6 +68,17 @@ def test_every_path_is_as_near_float64_as_torch(kind, path, backend, device):
 @pytest.mark.parametrize("shape", [(1024, 1024), (2100, 2100), (4000, 2048)])
 def test_large_matrices_are_as_near_float64_as_torch(shape, kind, device):
     assert_as_near_float64_as_torch(draw(kind, *shape, device))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(2048, 2048), (40, 400, 528), (5, 768, 2048)])
+def test_replayed_calls_give_the_first_ones_bits_and_leave_the_input_alone(shape, device):
+    x = gaussian(*shape, device=device)
+    before, first = x.clone(), newton_schulz(x)
+    assert_near(first, iterate(x, FIVE_SIMPLE_STEPS, torch.float64), 0.02)
+    for _ in range(4):
+        assert_same_bits(newton_schulz(x.clone()), first)
+    assert_same_bits(x, before)
 
 
 @pytest.fixture(scope="module")
@@ -140,6 +151,14 @@ def test_any_shape_and_strides(shape, backend, device):
     assert_same_bits(x, before)
 
 
+@pytest.mark.any_kernel
+def test_dense_bfloat16_is_read_where_it_lies(path, backend, device):
+    x = gaussian(2, 16, 48, device=device)
+    before = x.clone()
+    assert_same_bits(newton_schulz(x), newton_schulz(x.float()).bfloat16())
+    assert_same_bits(x, before)
+
+
 @pytest.mark.parametrize("shape", [(0, 5), (5, 0), (0, 3, 4)])
 def test_any_size_may_be_zero(shape, device):
     assert newton_schulz(torch.ones(shape, device=device)).shape == shape
@@ -166,17 +185,18 @@ def test_a_gradient_of_norm_1e_minus_10_gets_a_full_sized_result(device):
 
 
 @pytest.mark.parametrize(
-    ("shape", "symmetric", "small", "runs"),
+    ("shape", "symmetric", "own_update", "replayed", "runs"),
     [
-        ((1, 1024, 1024), True, True, ()),
-        ((1, 4096, 4096), True, False, ()),
-        ((1, 2048, 7168), True, False, (2, 3)),
-        ((64, 768, 2048), True, False, (2, 3)),
-        ((1, 16, 100_000), False, False, ()),
+        ((1, 1024, 1024), True, True, True, ()),
+        ((1, 8192, 8192), True, True, False, ()),
+        ((1, 2048, 7168), True, False, True, (2, 3)),
+        ((64, 768, 2048), True, False, False, (2, 3)),
+        ((1, 16, 100_000), False, False, False, ()),
     ],
 )
-def test_the_path_follows_the_shape(shape, symmetric, small, runs):
-    assert plans.choose_plan(*shape, tuple(FIVE_SIMPLE_STEPS), "hopper", None)[2:] == (symmetric, small, runs)
+def test_the_path_follows_the_shape(shape, symmetric, own_update, replayed, runs):
+    plan = plans.choose_plan(*shape, tuple(FIVE_SIMPLE_STEPS), "hopper", None)
+    assert plan[2:] == (symmetric, own_update, replayed, runs)
     assert not plans.choose_plan(*shape, tuple(FIVE_SIMPLE_STEPS), "hopper", False).symmetric
 
 

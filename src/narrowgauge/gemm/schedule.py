@@ -36,7 +36,7 @@ def count_tiles(problem: Problem, WIDTH: tl.constexpr, BY_DEPTH: tl.constexpr) -
 
 
 @triton.jit
-def _walk_bands(
+def walk_bands(
     tile: tl.tensor, row_tiles: tl.tensor, column_tiles: tl.tensor, BAND: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """Visit a group's tiles in even bands of rows, so that those running together share operands in L2."""
@@ -58,7 +58,7 @@ def locate(
     if BY_DEPTH:
         row_tiles = (rows + BLOCK - 1) // BLOCK
         group = tile // (row_tiles * column_tiles)
-        row_tile, column_tile = _walk_bands(
+        row_tile, column_tile = walk_bands(
             tile - group * row_tiles * column_tiles, row_tiles, column_tiles, BAND
         )
         row = row_tile * BLOCK
@@ -67,7 +67,7 @@ def locate(
         group = group_of(table, tile // column_tiles)
         first = first_block(table, group)
         row_tiles = first_block(table, group + 1) - first
-        row_tile, column_tile = _walk_bands(tile - first * column_tiles, row_tiles, column_tiles, BAND)
+        row_tile, column_tile = walk_bands(tile - first * column_tiles, row_tiles, column_tiles, BAND)
         row, row_end = start_row(table, first + row_tile), start_row(table, first + row_tile + 1)
     return Place(group, row, row_end, column_tile * WIDTH)
 

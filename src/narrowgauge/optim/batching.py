@@ -8,7 +8,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from narrowgauge.core.replay import replayable
 from narrowgauge.optim import plans
 from narrowgauge.optim.coefficients import Triple
 from narrowgauge.optim.iteration import iterate, result_scale
@@ -45,9 +44,6 @@ class Options(NamedTuple):
     descent: Descent | None = None  # without it, the target is overwritten
 
 
-_replayed_iterate = replayable(iterate)
-
-
 def orthogonalize(stacks: Iterable[Stack], options: Options) -> None:
     """The stacks are all on one device."""
     by_shape = collections.defaultdict(list)
@@ -80,11 +76,14 @@ def _run(batch: list[Stack], options: Options) -> None:
     places = list(zip(batch, map(slice, bounds, bounds[1:]), strict=True))
     shape = (bounds[-1], *plans.padded(*like.shape[1:]))
     plan = plans.choose_plan(*shape, options.steps, options.backend, options.use_syrk)
-    staged = like.new_empty(shape, dtype=torch.bfloat16)
+    is_ready = like.shape == shape and like.dtype == torch.bfloat16 and like.is_contiguous()
+    copied = not is_ready or batch[0].buffer is not None
+    staged = like.new_empty(shape, dtype=torch.bfloat16) if copied else like
     squares = like.new_empty((shape[0], count_tiles(*shape[1:])), dtype=torch.float64)
     for stack, own in places:
-        _passes(stack, options).stage(stack.source, stack.buffer, options.momentum, staged[own], squares[own])
-    (result,) = (_replayed_iterate if plan.small else iterate)(staged, squares, plan)
+        target = staged[own] if copied else None
+        _passes(stack, options).stage(stack.source, stack.buffer, options.momentum, target, squares[own])
+    result = iterate(staged, squares, plan, in_place=copied)
     for stack, own in places:
         _passes(stack, options).apply(
             result[own], stack.scale * result_scale(plan), options.descent, stack.target

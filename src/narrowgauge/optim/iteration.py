@@ -1,11 +1,13 @@
 """The Newton-Schulz iteration on a dense stack of wide matrices."""
 
-from collections.abc import Sequence
+import itertools
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from narrowgauge.gemm.symmetric import Sum, symmetric_product
+from narrowgauge.core.replay import replayable
+from narrowgauge.gemm.symmetric import Sum, general_product, symmetric_product
 from narrowgauge.optim.coefficients import Triple
 from narrowgauge.optim.kernels import kernels
 from narrowgauge.optim.plans import Plan
@@ -20,45 +22,65 @@ def result_scale(plan: Plan) -> float:
     return 1 / _GRAM_SCALE if plan.runs else 1.0
 
 
-def iterate(staged: Tensor, squares: Tensor, plan: Plan) -> list[Tensor]:
-    """Normalize `staged` in place, by the sums of squares that came with it, and iterate."""
-    x = staged.view(torch.float16) if plan.runs else staged
-    kernels(plan.backend).normalize(staged, squares, 1 / result_scale(plan), x)
-    with torch.autocast(x.device.type, enabled=False):
-        steps = iter(plan.steps)
+def iterate(staged: Tensor, squares: Tensor, plan: Plan, *, in_place: bool) -> Tensor:
+    """Normalize `staged` by the sums of squares that came with it, and iterate."""
+    with torch.autocast(staged.device.type, enabled=False):
+        if not plan.runs:
+            return (_replayed_steps if plan.replayed else _take_steps)(staged, squares, plan, in_place)[0]
+        x, steps = _normalize(staged, squares, plan, in_place), iter(plan.steps)
+        run = _replayed_run if plan.replayed else _run_on_gram_matrix
         for length in plan.runs:
-            x = _run_on_gram_matrix(x, [next(steps) for _ in range(length)], plan.backend) @ x
-        for step in steps:
-            x = _step(x, step, plan)
+            x = run(x, tuple(itertools.islice(steps, length)), plan.backend)[0] @ x
+        return x
+
+
+def _normalize(staged: Tensor, squares: Tensor, plan: Plan, in_place: bool) -> Tensor:
+    x = staged if in_place else staged.new_empty(staged.shape)
+    x = x.view(torch.float16) if plan.runs else x
+    kernels(plan.backend).normalize(staged, squares, 1 / result_scale(plan), x)
+    return x
+
+
+def _take_steps(staged: Tensor, squares: Tensor, plan: Plan, in_place: bool) -> list[Tensor]:
+    x = _normalize(staged, squares, plan, in_place)
+    for step in plan.steps:
+        x = _step(x, step, plan)
     return [x]
 
 
 def _step(x: Tensor, step: Triple, plan: Plan) -> Tensor:
     a, b, c = step
     if plan.symmetric:
-        gram = symmetric_product(Sum(x, x), plan.backend)
+        gram = symmetric_product(Sum(x, x, backwards=True), plan.backend)
         factor = symmetric_product(Sum(gram, gram, gram, c, b), plan.backend) if c else gram
     else:
         gram = x @ x.mT
         factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c) if c else gram
     alpha = 1.0 if c else b
-    if plan.small:
-        from narrowgauge.gemm.symmetric.portable import general_product
-
-        return general_product(Sum(factor, x.mT, x, alpha, a))
+    if plan.own_update:
+        # The factor is its own transpose, and the kernels want both operands the same way round.
+        return general_product(Sum(factor.mT, x.mT, x, alpha, a), plan.backend)
     return torch.baddbmm(x, factor, x, beta=a, alpha=alpha)
 
 
-def _run_on_gram_matrix(x: Tensor, steps: Sequence[Triple], backend: str) -> Tensor:
+def _run_on_gram_matrix(x: Tensor, steps: tuple[Triple, ...], backend: str) -> list[Tensor]:
     """The one matrix that these steps multiply x by.
 
     It and all that leads to it are polynomials in the Gram matrix, so their products are symmetric.
     """
-    gram, total = symmetric_product(Sum(x, x), backend), None
+    directions = itertools.cycle((True, False))
+
+    def product(*terms: Any) -> Tensor:
+        return symmetric_product(Sum(*terms)._replace(backwards=next(directions)), backend)
+
+    gram, total = product(x, x), None
     for index, (a, b, c) in enumerate(steps, start=1):
-        factor = symmetric_product(Sum(gram, gram, gram, c / _GRAM_SCALE**4, b / _GRAM_SCALE**2, a), backend)
-        total = factor if total is None else symmetric_product(Sum(total, factor), backend)
+        factor = product(gram, gram, gram, c / _GRAM_SCALE**4, b / _GRAM_SCALE**2, a)
+        total = factor if total is None else product(total, factor)
         if index < len(steps):
-            gram = symmetric_product(Sum(gram, factor), backend)
-            gram = symmetric_product(Sum(gram, factor), backend)
-    return total  # type: ignore[return-value]
+            gram = product(gram, factor)
+            gram = product(gram, factor)
+    return [total]  # type: ignore[list-item]
+
+
+_replayed_steps, _replayed_run = replayable(_take_steps), replayable(_run_on_gram_matrix)

@@ -11,6 +11,10 @@ WORKSPACE_BYTES = 2**30
 _ALIGNMENT = 16
 # Multiply-adds of one product, below which launching it takes longer than running it.
 _SMALL = 2**31
+# Below this, a product on Hopper still takes less than our Python around it.
+_QUICK = 2**36
+# Elements in a batch. Three copies of them and the largest tape still fit the workspace.
+_MAX_REPLAYED = 2**25
 # Between restarts, the product of the steps' `a`. It is how much rounding errors can grow.
 _MAX_GROWTH = 48
 
@@ -19,7 +23,8 @@ class Plan(NamedTuple):
     steps: tuple[Triple, ...]
     backend: str
     symmetric: bool  # or else torch's own matmuls
-    small: bool  # every product is a kernel of ours, so that the launches can be replayed
+    own_update: bool  # the standard iteration's third product is a kernel of ours too
+    replayed: bool  # which holds every temporary at once
     # For the Gram iteration, the number of steps from each restart to the next. Empty for the standard one.
     runs: tuple[int, ...] = ()
 
@@ -44,12 +49,12 @@ def choose_plan(
         is_thin = columns > 4096 and matrices * ceil_div(rows, 64) ** 2 < 128
         use_syrk = backend != "reference" and not is_thin
     if not use_syrk:
-        return Plan(steps, backend, symmetric=False, small=False)
-    if matrices * rows * rows * columns <= _SMALL:
-        return Plan(steps, backend, symmetric=True, small=True)
-    return Plan(
-        steps, backend, symmetric=True, small=False, runs=gram_runs(steps) if 2 * columns >= 3 * rows else ()
-    )
+        return Plan(steps, backend, symmetric=False, own_update=False, replayed=False)
+    work = matrices * rows * rows * columns
+    runs = gram_runs(steps) if work > _SMALL and 2 * columns >= 3 * rows else ()
+    own_update = not runs and (work <= _SMALL or backend == "hopper")
+    replayed = (own_update or bool(runs)) and work <= _QUICK and matrices * rows * columns <= _MAX_REPLAYED
+    return Plan(steps, backend, symmetric=True, own_update=own_update, replayed=replayed, runs=runs)
 
 
 def gram_runs(steps: Sequence[Triple]) -> tuple[int, ...]:

@@ -16,6 +16,8 @@ class Sum(NamedTuple):
     alpha: float = 1.0
     beta: float = 0.0
     diagonal: float = 0.0
+    # A hint to start with the last matrix: what the kernel before wrote last is still in L2.
+    backwards: bool = False
 
     def empty_result(self) -> Tensor:
         return self.a.new_empty((*self.a.shape[:2], self.b.shape[1]))
@@ -29,4 +31,11 @@ def symmetric_product(terms: Sum, backend: str) -> Tensor:
     """Summed in float32, rounded once, and exactly symmetric. Either triangle may be the one computed."""
     out = terms.empty_result()
     implementation(__name__, backend if terms.a.numel() else "reference").symmetric(terms, out)
+    return out
+
+
+def general_product(terms: Sum, backend: str) -> Tensor:
+    """The same kernels on every tile. Unlike cuBLAS's, they read `c` where it lies and can be replayed."""
+    out = terms.empty_result()
+    implementation(__name__, backend).general(terms, out)
     return out

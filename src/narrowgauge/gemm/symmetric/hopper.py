@@ -1,7 +1,7 @@
 """The symmetric product in Gluon: one warp loads, and two warpgroups each sum 64 rows of two 128x128 blocks.
 
 Results leave in 64x64 squares, each with its mirror image. The squares of `c` arrive through the same ring as
-the operands, in four more steps after each tile's last.
+the operands, in four more steps after each tile's last. The kernel also computes whole, general products.
 """
 
 from typing import NamedTuple
@@ -29,6 +29,7 @@ from narrowgauge.gemm.hopper.ring import (
     make_barriers,
     previous,
 )
+from narrowgauge.gemm.schedule import walk_bands
 from narrowgauge.gemm.symmetric import Sum, portable, schedule
 from narrowgauge.gemm.symmetric.schedule import locate_pair
 
@@ -47,8 +48,10 @@ class Ring(NamedTuple):
 class Work(NamedTuple):
     tiles: gl.tensor
     tiles_per_matrix: gl.tensor
-    blocks: gl.tensor  # along one side
+    blocks: gl.tensor  # down one matrix
     depth: gl.tensor
+    addends: gl.tensor  # squares of c in a tile's width: 4, or 0 without c
+    flip: gl.tensor  # the last matrix, to go backwards, or else 0
 
 
 class Factors(NamedTuple):
@@ -58,11 +61,18 @@ class Factors(NamedTuple):
 
 
 @gluon.jit
-def _locate(tile: gl.tensor, work: Work) -> tuple[gl.tensor, gl.tensor, gl.tensor, gl.tensor]:
+def _locate(
+    tile: gl.tensor, work: Work, SYMMETRIC: gl.constexpr
+) -> tuple[gl.tensor, gl.tensor, gl.tensor, gl.tensor]:
     """The matrix, the first row, and each block's first column."""
     matrix = tile // work.tiles_per_matrix
-    row, first, second = locate_pair(tile - matrix * work.tiles_per_matrix, work.blocks)
-    return matrix, row * 128, first * 128, second * 128
+    tile -= matrix * work.tiles_per_matrix
+    if SYMMETRIC:
+        row, first, second = locate_pair(tile, work.blocks)
+    else:
+        row, pair = walk_bands(tile, work.blocks, work.tiles_per_matrix // work.blocks, 16)
+        first, second = 2 * pair, 2 * pair + 1
+    return gl.abs(work.flip - matrix), row * 128, first * 128, second * 128
 
 
 @gluon.jit
@@ -87,11 +97,11 @@ def _load(
     ring: Ring,
     work: Work,
     COLUMN_MAJOR: gl.constexpr,
-    ADDS: gl.constexpr,
+    SYMMETRIC: gl.constexpr,
 ) -> None:
     stage, lap = 0, 1
     for tile in range(gl.program_id(0), work.tiles, gl.num_programs(0)):
-        matrix, row, first, second = _locate(tile, work)
+        matrix, row, first, second = _locate(tile, work, SYMMETRIC)
         for done in range(0, work.depth, 64):
             mbarrier.wait(ring.empty.index(stage), lap)
             ready = ring.full.index(stage)
@@ -101,15 +111,14 @@ def _load(
             _fetch(b, matrix, first, done, ready, ring.b_tiles.index(2 * stage), COLUMN_MAJOR)
             _fetch(b, matrix, second, done, ready, ring.b_tiles.index(2 * stage + 1), COLUMN_MAJOR)
             stage, lap = advance(stage, lap, _STAGES)
-        if ADDS:
-            for square in range(4):
-                column = gl.where(square < 2, first, second) + square % 2 * 64
-                mbarrier.wait(ring.empty.index(stage), lap)
-                ready = ring.full.index(stage)
-                mbarrier.expect(ready, 2 * c.block_type.nbytes)
-                _fetch(c, matrix, row, column, ready, ring.a_tiles.index(2 * stage), False)
-                _fetch(c, matrix, row + 64, column, ready, ring.a_tiles.index(2 * stage + 1), False)
-                stage, lap = advance(stage, lap, _STAGES)
+        for square in range(work.addends):
+            column = gl.where(square < 2, first, second) + square % 2 * 64
+            mbarrier.wait(ring.empty.index(stage), lap)
+            ready = ring.full.index(stage)
+            mbarrier.expect(ready, 2 * c.block_type.nbytes)
+            _fetch(c, matrix, row, column, ready, ring.a_tiles.index(2 * stage), False)
+            _fetch(c, matrix, row + 64, column, ready, ring.a_tiles.index(2 * stage + 1), False)
+            stage, lap = advance(stage, lap, _STAGES)
 
 
 @gluon.jit
@@ -129,6 +138,22 @@ def _operands(
 
 @gluon.jit
 def _write_square(
+    sums: gl.tensor,
+    out: tma.tensor_descriptor,
+    staging: gl.shared_memory_descriptor,
+    matrix: gl.tensor,
+    row: gl.tensor,
+    column: gl.tensor,
+) -> None:
+    """Calls alternate between two buffers, so the store before may go on."""
+    tma.store_wait(1)
+    staging.reshape([64, 64]).store(sums.to(out.dtype))
+    fence_async_shared()
+    tma.async_copy_shared_to_global(out, [0, matrix, row, column], staging)
+
+
+@gluon.jit
+def _write_mirrored(
     sums: gl.tensor,
     diagonal: gl.tensor,
     out: tma.tensor_descriptor,
@@ -166,7 +191,7 @@ def _multiply(
     work: Work,
     factors: Factors,
     COLUMN_MAJOR: gl.constexpr,
-    ADDS: gl.constexpr,
+    SYMMETRIC: gl.constexpr,
     HALF: gl.constexpr,
 ) -> None:
     stage, lap = 0, 0
@@ -185,11 +210,11 @@ def _multiply(
         left, right = warpgroup_mma_wait(0, (left, right))
         mbarrier.arrive(ring.empty.index(previous(stage, _STAGES)))
 
-        matrix, row, first, second = _locate(tile, work)
+        matrix, row, first, second = _locate(tile, work, SYMMETRIC)
         for square in gl.static_range(4):
             halves = gl.split((left if square < 2 else right).reshape([64, 2, 64]).permute((0, 2, 1)))
             sums = gl.convert_layout(halves[square % 2], _SQUARE, assert_trivial=True) * factors.alpha
-            if ADDS:
+            if work.addends > 0:
                 mbarrier.wait(ring.full.index(stage), lap)
                 addend = ring.a_tiles.index(2 * stage + HALF).reshape([64, 64]).load(_SQUARE)
                 sums += addend.to(gl.float32) * factors.beta
@@ -198,11 +223,14 @@ def _multiply(
                 mbarrier.arrive(ring.empty.index(stage))
                 stage, lap = advance(stage, lap, _STAGES)
             column = (first if square < 2 else second) + square % 2 * 64
-            _write_square(sums, factors.diagonal, out, staging, matrix, row + HALF * 64, column)
+            if SYMMETRIC:
+                _write_mirrored(sums, factors.diagonal, out, staging, matrix, row + HALF * 64, column)
+            else:
+                _write_square(sums, out, staging[square % 2], matrix, row + HALF * 64, column)
     tma.store_wait(0)
 
 
-@gluon.jit(do_not_specialize=["tiles", "tiles_per_matrix", "blocks", "depth"])
+@gluon.jit(do_not_specialize=["tiles", "tiles_per_matrix", "blocks", "depth", "addends", "flip"])
 def hopper_symmetric_gemm(
     a: tma.tensor_descriptor,
     b: tma.tensor_descriptor,
@@ -215,8 +243,10 @@ def hopper_symmetric_gemm(
     tiles_per_matrix: gl.tensor,
     blocks: gl.tensor,
     depth: gl.tensor,
+    addends: gl.tensor,
+    flip: gl.tensor,
     COLUMN_MAJOR: gl.constexpr,
-    ADDS: gl.constexpr,
+    SYMMETRIC: gl.constexpr,
 ) -> None:
     full, empty = make_barriers(_STAGES, 1)
     ring = Ring(
@@ -227,12 +257,15 @@ def hopper_symmetric_gemm(
     )
     staging = gl.allocate_shared_memory(out.dtype, [4, 1, 1, 64, 64], out.layout)
     top, bottom = (staging.index(0), staging.index(1)), (staging.index(2), staging.index(3))
-    work, factors = Work(tiles, tiles_per_matrix, blocks, depth), Factors(alpha, beta, diagonal)
+    work, factors = (
+        Work(tiles, tiles_per_matrix, blocks, depth, addends, flip),
+        Factors(alpha, beta, diagonal),
+    )
     gl.warp_specialize(
         [
-            (_multiply, (out, top, ring, work, factors, COLUMN_MAJOR, ADDS, gl.constexpr(0))),
-            (_multiply, (out, bottom, ring, work, factors, COLUMN_MAJOR, ADDS, gl.constexpr(1))),
-            (_load, (a, b, c, ring, work, COLUMN_MAJOR, ADDS)),
+            (_multiply, (out, top, ring, work, factors, COLUMN_MAJOR, SYMMETRIC, gl.constexpr(0))),
+            (_multiply, (out, bottom, ring, work, factors, COLUMN_MAJOR, SYMMETRIC, gl.constexpr(1))),
+            (_load, (a, b, c, ring, work, COLUMN_MAJOR, SYMMETRIC)),
         ],
         [4, 1],
         [MULTIPLIER_REGISTERS, LOADER_REGISTERS],
@@ -240,25 +273,42 @@ def hopper_symmetric_gemm(
 
 
 def symmetric(terms: Sum, out: Tensor) -> None:
-    a, b, c = terms[:3]
-    (matrices, size, depth), processors = a.shape, multiprocessors(out.device)
+    matrices, size, depth = terms.a.shape
     # TMA's coordinates are 32-bit.
-    if not schedule.suits_pairs(matrices, size, processors) or depth >= 2**31 - 64:
+    if not schedule.suits_pairs(matrices, size, multiprocessors(out.device)) or depth >= 2**31 - 64:
         portable.symmetric(terms, out)
         return
+    # Being symmetric, c reads the same either way round.
+    if terms.c is not None and terms.c.stride(1) == 1:
+        terms = terms._replace(c=terms.c.mT)
+    _launch(terms, out, schedule.count_pairs(size), True)
+
+
+def general(terms: Sum, out: Tensor) -> None:
+    """It takes no `diagonal`."""
+    matrices, rows, columns = out.shape
+    tiles = ceil_div(rows, 128) * ceil_div(columns, 256)
+    if rows <= 64 or 2 * matrices * tiles < multiprocessors(out.device):
+        portable.general(terms, out)
+    else:
+        _launch(terms, out, tiles, False)
+
+
+def _launch(terms: Sum, out: Tensor, tiles: int, is_symmetric: bool) -> None:
+    a, b, c = terms[:3]
+    matrices, rows, depth = a.shape
     column_major = a.stride(1) == b.stride(1) == 1
     left = addressable(a.mT if column_major else a)
     right = left if b is a else addressable(b.mT if column_major else b)
     target = out if is_addressable(out) else empty_addressable(out)
     squares = tiled(target, 64, 64)
-    # Being symmetric, c reads the same either way round.
-    addend = squares if c is None else tiled(addressable(c.mT if c.stride(1) == 1 else c), 64, 64)
-    tiles = schedule.count_pairs(size)
+    addend = squares if c is None else tiled(addressable(c), 64, 64)
+    work = (matrices * tiles, tiles, ceil_div(rows, 128), depth, 0 if c is None else 4)
     arguments = (
         *(tiled(left, 64, 64), tiled(right, *((64, 128) if column_major else (128, 64))), addend, squares),
-        *(*terms.factors(), matrices * tiles, tiles, ceil_div(size, 128), depth),
+        *(*terms.factors(), *work, matrices - 1 if terms.backwards else 0),
     )
-    programs, constants = min(matrices * tiles, processors), (column_major, c is not None)
+    programs, constants = min(matrices * tiles, multiprocessors(out.device)), (column_major, is_symmetric)
     launch(
         out.device, Launch(hopper_symmetric_gemm, programs, arguments, constants, registers=LAUNCH_REGISTERS)
     )

@@ -74,11 +74,9 @@ def symmetric(terms: Sum, out: Tensor) -> None:
     _launch(terms, out, schedule.count_triangle(size, block), block, True)
 
 
-def general_product(terms: Sum) -> Tensor:
-    """For small matrices, where it is the launch that counts: cuBLAS's is slower, and cannot be replayed."""
-    out = terms.empty_result()
+def general(terms: Sum, out: Tensor) -> None:
+    """Only for small matrices, where it is the launch that counts."""
     _launch(terms, out, ceil_div(out.shape[1], 64) * ceil_div(out.shape[2], 64), 64, False)
-    return out
 
 
 def _launch(terms: Sum, out: Tensor, tiles: int, block: int, is_symmetric: bool) -> None:

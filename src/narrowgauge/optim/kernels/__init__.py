@@ -24,9 +24,14 @@ class Kernels(Protocol):
     """`staged` is a dense bfloat16 stack, zero-padded. The others are stacks with any strides."""
 
     def stage(
-        self, x: Tensor, buffer: Tensor | None, momentum: Momentum | None, staged: Tensor, squares: Tensor
+        self,
+        x: Tensor,
+        buffer: Tensor | None,
+        momentum: Momentum | None,
+        staged: Tensor | None,
+        squares: Tensor,
     ) -> None:
-        """Copy x or, with a buffer, advance it and copy Muon's direction.
+        """Copy x or, with a buffer, advance it and copy Muon's direction. Without `staged`, only measure x.
 
         Each row of `squares` adds up to one matrix's squared norm. In float64 that can neither overflow nor
         underflow, so the result does not depend on x's scale.

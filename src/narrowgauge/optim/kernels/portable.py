@@ -61,8 +61,9 @@ def stage_matrices(
         tl.store(buffer, average, inside)
         values = _lerp(values, average.to(tl.float32), momentum) if NESTEROV else average.to(tl.float32)
     rounded = values.to(tl.bfloat16)
-    padded = (row < padded_rows) & (column < padded_columns)
-    tl.store(staged + (matrix * padded_rows + row) * padded_columns + column, rounded, padded)
+    if staged is not None:
+        padded = (row < padded_rows) & (column < padded_columns)
+        tl.store(staged + (matrix * padded_rows + row) * padded_columns + column, rounded, padded)
     wide = rounded.to(tl.float32).to(tl.float64)
     tl.store(squares + tl.program_id(0), tl.sum(wide * wide))
 
@@ -120,12 +121,12 @@ def apply_matrices(
 
 
 def stage(
-    x: Tensor, buffer: Tensor | None, momentum: Momentum | None, staged: Tensor, squares: Tensor
+    x: Tensor, buffer: Tensor | None, momentum: Momentum | None, staged: Tensor | None, squares: Tensor
 ) -> None:
     value, nesterov = momentum or (0.0, False)
     arguments = (
         *(x, *x.stride(), buffer, *((0, 0, 0) if buffer is None else buffer.stride())),
-        *(staged, squares, *x.shape[1:], *staged.shape[1:], value, 1 - value),
+        *(staged, squares, *x.shape[1:], *(x if staged is None else staged).shape[1:], value, 1 - value),
     )
     launch(x.device, Launch(stage_matrices, squares.numel(), arguments, (nesterov,), _WARPS))
 

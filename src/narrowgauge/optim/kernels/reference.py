@@ -7,7 +7,7 @@ from narrowgauge.optim.kernels import Descent, Momentum
 
 
 def stage(
-    x: Tensor, buffer: Tensor | None, momentum: Momentum | None, staged: Tensor, squares: Tensor
+    x: Tensor, buffer: Tensor | None, momentum: Momentum | None, staged: Tensor | None, squares: Tensor
 ) -> None:
     x = _widened(x)
     if buffer is not None and momentum is not None:
@@ -16,7 +16,10 @@ def stage(
     if x.dtype == torch.float64:
         # Its range is wider than bfloat16's.
         x = x / x.abs().amax((1, 2), keepdim=True).clamp(min=torch.finfo(x.dtype).tiny)
-    staged.zero_()[:, : x.shape[1], : x.shape[2]] = x
+    if staged is None:
+        staged = x
+    else:
+        staged.zero_()[:, : x.shape[1], : x.shape[2]] = x
     squares.zero_()[:, 0] = torch.linalg.vector_norm(staged, dim=(1, 2), dtype=torch.float64).square()
 
 
