@@ -4,6 +4,9 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+# Ranks as streams need a queue each, and CUDA reads this when it starts.
+os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "32"
+
 HAS_GPU = torch.cuda.is_available()
 HAS_HOPPER = HAS_GPU and torch.cuda.get_device_capability() == (9, 0)
 
@@ -68,6 +71,25 @@ def launches(monkeypatch):
     monkeypatch.setattr(launch, "_run", record)
     monkeypatch.setattr(replay, "_can_launch_on", lambda tensor: False)
     return names
+
+
+@pytest.fixture(scope="session")
+def processes():
+    from support import ranks
+
+    with ranks.Processes(4 if HAS_GPU else 6) as pool:
+        yield pool
+
+
+@pytest.fixture
+def world(request):
+    """Ranks to run a function on. Parametrize it with `support.ranks.worlds`."""
+    from support import ranks
+
+    kind, size = request.param
+    if kind == "streams":
+        return ranks.StreamWorld(size)
+    return request.getfixturevalue("processes").world(size, kind)
 
 
 @pytest.fixture

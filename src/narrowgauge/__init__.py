@@ -3,7 +3,7 @@
 The names below are public. Of the submodules, only those that the manual shows are.
 """
 
-from narrowgauge import moe, optim
+from narrowgauge import comm, fused, moe, optim
 from narrowgauge.core.backend import backend
 from narrowgauge.core.quantized import Quantized
 from narrowgauge.gemm import grouped_mm, linear, scaled_grouped_mm, syrk, warm_up
@@ -13,6 +13,8 @@ __version__ = "0.1.0"
 __all__ = [
     "Quantized",
     "backend",
+    "comm",
+    "fused",
     "grouped_mm",
     "linear",
     "moe",

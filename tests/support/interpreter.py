@@ -1,16 +1,18 @@
 """Repairs to Triton's interpreter, so that kernels need no branches of their own to run in it.
 
 As shipped it misrounds casts to FP8, truncates casts to bfloat16, multiplies the raw bits of bfloat16
-matrices, gives a NaN product a sign where a GPU does not, and cannot use a run-time loop bound under
-numpy 2.4.
+matrices, gives a NaN product a sign where a GPU does not, cannot use a run-time loop bound under numpy 2.4,
+and has no clock.
 """
 
 import functools
+import time
 import warnings
 
 import numpy as np
 import torch
 import triton.language as tl
+from triton.language.extra import cuda
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
@@ -57,8 +59,15 @@ def _multiply(self, a, b):
     return TensorHandle(np.where(np.isnan(product), np.abs(product), product), a.dtype.scalar)
 
 
+def _clock():
+    """Kernels read it while they wait for a peer, which may need this core."""
+    time.sleep(0.001)
+    return tl.tensor(TensorHandle(np.array([time.monotonic_ns()]), tl.int64), tl.int64)
+
+
 @functools.cache
 def repair():
+    cuda.globaltimer = _clock
     InterpreterBuilder.create_fmul = _multiply
     InterpreterBuilder.cast_impl = InterpreterBuilder.create_fp_to_fp = _convert
     InterpreterBuilder.create_dot = _dot

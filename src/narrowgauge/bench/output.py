@@ -3,7 +3,7 @@
 import contextlib
 import importlib.util
 import json
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -45,10 +45,14 @@ def installed_peers() -> list[str]:
     return [peer for peer, module in _PEERS.items() if importlib.util.find_spec(module) is not None]
 
 
-def start(device: torch.device, rounds: int, json: Path | None, plot: Path | None) -> tuple[Console, Setup]:
+def start(
+    device: torch.device, rounds: int, json: Path | None, plot: Path | None, *, quiet: bool = False
+) -> tuple[Console, Setup]:
     """Refuse files that cannot be written before anything is measured, and print the heading."""
-    _check_files(json, plot)
+    if not quiet:
+        _check_files(json, plot)
     console, setup = _make_console(), Setup.of(device, rounds)
+    console.quiet = quiet
     console.print(setup.heading(), soft_wrap=True)
     return console, setup
 
@@ -82,6 +86,21 @@ def make_table(headers: list[str]) -> Table:
     for header in headers:
         table.add_column(header, justify="right", overflow="fold")
     return table
+
+
+def draw_ratios(ratios: Mapping[str, float], meaning: str, title: str, grey: Collection[str] = ()) -> Figure:
+    figure = Figure(figsize=(9, 1.5 + 0.25 * len(ratios)), dpi=130, layout="constrained")
+    panel = figure.subplots()
+    bars = panel.barh(
+        list(ratios), list(ratios.values()), color=["C7" if name in grey else "C0" for name in ratios]
+    )
+    panel.bar_label(bars, fmt="%.2f", padding=3)
+    panel.axvline(1, color="black", linewidth=1)
+    panel.invert_yaxis()
+    panel.set_xlabel(meaning)
+    panel.spines[["top", "right"]].set_visible(False)
+    figure.suptitle(title, parse_math=False)
+    return figure
 
 
 def write_json(path: Path, format: str, version: int, setup: Setup, **fields: Any) -> None:

@@ -1,5 +1,6 @@
 """`narrowgauge bench`."""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -94,6 +95,31 @@ def muon(
 
     shapes = [parse_shape(text) for text in shape] if shape else SHAPES
     run(shapes, _gpu(), rounds=rounds, with_peers=peers, json=json, plot=plot)
+
+
+@app.command()
+def comm(
+    ranks: Annotated[
+        int, typer.Option(min=1, max=8, help="Streams of one GPU, when not under torchrun.")
+    ] = 8,
+    mib: Annotated[int, typer.Option(min=1, max=4096, help="Each rank's input to a collective.")] = 64,
+    side: Annotated[int, typer.Option(min=64, max=32768, help="M, N and K of each rank's product.")] = 4096,
+    rounds: Rounds = 3,
+    json: Json = None,
+    plot: Plot = None,
+) -> None:
+    """The collectives. Under torchrun, beside NCCL and torch's own; otherwise as streams of one GPU."""
+    under_torchrun = "LOCAL_WORLD_SIZE" in os.environ
+    if not under_torchrun:
+        os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "32"
+    device = _gpu()
+    from narrowgauge.bench.comm import worlds
+    from narrowgauge.bench.comm.run import run
+
+    world = worlds.Torchrun() if under_torchrun else worlds.OneGpu(ranks, device)
+    run(world, mebibytes=mib, side=side, rounds=rounds, json=json, plot=plot)
+    if under_torchrun:
+        torch.distributed.destroy_process_group()
 
 
 def _gpu() -> torch.device:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection
-from numbers import Real
+from numbers import Integral, Real
 from typing import Protocol
 
 import torch
@@ -34,12 +34,13 @@ def check_dtype(name: str, dtype: object, dtypes: Collection[torch.dtype] = FLOA
         raise TypeError(f"{name} must be {' or '.join(map(str, dtypes))}; got {dtype}")
 
 
-def check_tensor(name: str, value: object, dtypes: Collection[torch.dtype] = FLOAT_DTYPES) -> None:
+def check_tensor(name: str, value: object, dtypes: Collection[torch.dtype] | None = FLOAT_DTYPES) -> None:
     if not isinstance(value, torch.Tensor):
         raise TypeError(f"{name} must be a tensor; got {type(value).__name__}")
     if value.layout != torch.strided or value.is_nested:
         raise TypeError(f"{name} must be a dense tensor; got a sparse or nested one")
-    check_dtype(name, value.dtype, dtypes)
+    if dtypes is not None:
+        check_dtype(name, value.dtype, dtypes)
 
 
 def check_number(name: str, value: object, least: float = -math.inf, most: float = math.inf) -> None:
@@ -48,6 +49,14 @@ def check_number(name: str, value: object, least: float = -math.inf, most: float
     if not (least <= float(value) <= most and -math.inf < float(value) < math.inf):
         bounds = f"from {least} to {most}" if most < math.inf else f"finite and at least {least}"
         raise ValueError(f"{name} must be {bounds if least > -math.inf else 'finite'}; got {value}")
+
+
+def check_integer(name: str, value: object, least: int, most: int | None = None) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | torch.SymInt | Integral):
+        raise TypeError(f"{name} must be an integer; got {type(value).__name__}")
+    if value < least or (most is not None and value > most):  # type: ignore[operator]
+        bounds = f"at least {least}" if most is None else f"from {least} to {most}"
+        raise ValueError(f"{name} must be {bounds}; got {value}")
 
 
 def check_shape(name: str, tensor: Shaped, **sizes: int | None) -> None:

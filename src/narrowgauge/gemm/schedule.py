@@ -2,6 +2,8 @@
 
 A tile has at most 128 rows. In a forward product the groups split the output's rows. In a weight gradient
 (`BY_DEPTH`) they split the dimension that is summed over, and each group has an output matrix of its own.
+
+Without a table, the groups are equal shards of the rows, which share one matrix. Their tiles take turns.
 """
 
 from typing import NamedTuple
@@ -11,12 +13,21 @@ import triton.language as tl
 
 from narrowgauge.core.group_kernels import BLOCK, first_block, group_of, start_row
 
+PROGRESS_LANES = tl.constexpr(32)
+
 
 class Problem(NamedTuple):
     table: tl.tensor  # of row blocks
     groups: tl.tensor
-    rows: tl.tensor  # of one output matrix; read only with BY_DEPTH
+    rows: tl.tensor  # of one output matrix; read only with BY_DEPTH, or of one shard
     columns: tl.tensor
+
+
+class Share(NamedTuple):
+    """The tiles of one launch."""
+
+    first: tl.tensor
+    end: tl.tensor
 
 
 class Place(NamedTuple):
@@ -30,9 +41,19 @@ class Place(NamedTuple):
 
 @triton.jit
 def count_tiles(problem: Problem, WIDTH: tl.constexpr, BY_DEPTH: tl.constexpr) -> tl.tensor:
-    table, groups, rows, columns = problem
-    row_tiles = groups * ((rows + BLOCK - 1) // BLOCK) if BY_DEPTH else first_block(table, groups + 1)
-    return row_tiles * ((columns + WIDTH - 1) // WIDTH)
+    if BY_DEPTH or problem.table is None:
+        row_tiles = problem.groups * ((problem.rows + BLOCK - 1) // BLOCK)
+    else:
+        row_tiles = first_block(problem.table, problem.groups + 1)
+    return row_tiles * ((problem.columns + WIDTH - 1) // WIDTH)
+
+
+@triton.jit
+def own_tiles(
+    problem: Problem, share: Share, WIDTH: tl.constexpr, BY_DEPTH: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The start and end of a persistent program's loop."""
+    return share.first + tl.program_id(0), tl.minimum(share.end, count_tiles(problem, WIDTH, BY_DEPTH))
 
 
 @triton.jit
@@ -63,6 +84,12 @@ def locate(
         )
         row = row_tile * BLOCK
         row_end = tl.minimum(row + BLOCK, rows)
+    elif problem.table is None:
+        row_tiles = problem.groups * ((rows + BLOCK - 1) // BLOCK)
+        row_tile, column_tile = walk_bands(tile, row_tiles, column_tiles, BAND)
+        start = row_tile % problem.groups * rows
+        group, row = tile * 0, start + row_tile // problem.groups * BLOCK
+        row_end = tl.minimum(row + BLOCK, start + rows)
     else:
         group = group_of(table, tile // column_tiles)
         first = first_block(table, group)

@@ -89,17 +89,7 @@ def _measure(shape: tuple[int, ...], device: torch.device, rounds: int, with_pee
 
 def _draw(results: list[Result], title: str) -> Figure:
     shown = sorted((result for result in results if result.contender != "torch"), key=lambda r: r.operation)
-    figure = Figure(figsize=(9, 1.5 + 0.25 * len(shown)), dpi=130, layout="constrained")
-    panel = figure.subplots()
-    bars = panel.barh(
-        [f"{result.label}: {result.contender}" for result in shown],
-        [result.speedup for result in shown],
-        color=["C0" if result.contender == "ours" else "C7" for result in shown],
+    bars = {f"{result.label}: {result.contender}": result.speedup for result in shown}
+    return output.draw_ratios(
+        bars, "speed over torch's", title, [name for name in bars if not name.endswith("ours")]
     )
-    panel.bar_label(bars, fmt="%.2f", padding=3)
-    panel.axvline(1, color="black", linewidth=1)
-    panel.invert_yaxis()
-    panel.set_xlabel("speed over torch's")
-    panel.spines[["top", "right"]].set_visible(False)
-    figure.suptitle(title, parse_math=False)
-    return figure

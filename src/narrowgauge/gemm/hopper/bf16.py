@@ -8,6 +8,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma, warpgroup_mma_wait
 from triton.tools.ragged_tma import to_ragged_indices
 
+from narrowgauge.gemm.hopper.arrivals import await_fetcher, await_rows
 from narrowgauge.gemm.hopper.epilogue import initial_sums, load_factors, make_staging, write
 from narrowgauge.gemm.hopper.ring import (
     LOADER_REGISTERS,
@@ -17,26 +18,40 @@ from narrowgauge.gemm.hopper.ring import (
     make_barriers,
     previous,
 )
-from narrowgauge.gemm.schedule import Problem, count_tiles, locate, summed_range
+from narrowgauge.gemm.schedule import Problem, Share, locate, own_tiles, summed_range
 
 STEP = gl.constexpr(64)
-_MMA = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 256, 16]))
+MMA = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 256, 16]))
 
 
 @gluon.jit
-def _load(
+def make_ring(a: tma.tensor_descriptor, b: tma.tensor_descriptor, STAGES: gl.constexpr) -> gl.tuple:
+    """The shape of `b`'s box says which way round it is stored."""
+    full, empty = make_barriers(STAGES, 1)
+    a_tiles = gl.allocate_shared_memory(a.dtype, [2 * STAGES, 1, 1, 64, 64], a.layout)
+    b_tiles = gl.allocate_shared_memory(b.dtype, [STAGES, 1, 1, b.block_shape[2], b.block_shape[3]], b.layout)
+    return a_tiles, b_tiles, full, empty
+
+
+@gluon.jit
+def load_tiles(
     a: tma.tensor_descriptor,
     b: tma.tensor_descriptor,
     ring: gl.tuple,
     problem: Problem,
+    share: Share,
     depth: gl.tensor,
+    progress: gl.tensor,
     BAND: gl.constexpr,
     BY_DEPTH: gl.constexpr,
 ) -> None:
     a_tiles, b_tiles, full, empty = ring
     stage, lap = 0, 1
-    for tile in range(gl.program_id(0), count_tiles(problem, TILE_WIDTH, BY_DEPTH), gl.num_programs(0)):
-        group, row, _, column = locate(tile, problem, TILE_WIDTH, BAND, BY_DEPTH)
+    first, end = own_tiles(problem, share, TILE_WIDTH, BY_DEPTH)
+    for tile in range(first, end, gl.num_programs(0)):
+        place = locate(tile, problem, TILE_WIDTH, BAND, BY_DEPTH)
+        await_rows(progress, problem, place)
+        group, row, _, column = place
         start, length = summed_range(problem, group, depth, BY_DEPTH, False)
         for done in range(0, length, STEP):
             mbarrier.wait(empty.index(stage), lap)
@@ -53,6 +68,36 @@ def _load(
             tma.async_copy_global_to_shared(a, bottom, ready, a_tiles.index(2 * stage + 1))
             tma.async_copy_global_to_shared(b, across, ready, b_tiles.index(stage))
             stage, lap = advance(stage, lap, full.shape[0])
+    await_fetcher(progress)
+
+
+@gluon.jit
+def add_products(
+    sums: gl.tensor,
+    ring: gl.tuple,
+    stage: gl.tensor,
+    lap: gl.tensor,
+    length: gl.tensor,
+    BY_DEPTH: gl.constexpr,
+    HALF: gl.constexpr,
+) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
+    """One warpgroup's main loop over a tile."""
+    a_tiles, b_tiles, full, empty = ring
+    for done in range(0, length, STEP):
+        mbarrier.wait(full.index(stage), lap)
+        rows = a_tiles.index(2 * stage + HALF).reshape([64, 64])
+        if b_tiles.shape[3] == STEP:
+            columns = b_tiles.index(stage).reshape([STEP, TILE_WIDTH])
+        else:
+            columns = b_tiles.index(stage).reshape([TILE_WIDTH, STEP]).permute((1, 0))
+        running = warpgroup_mma(rows.permute((1, 0)) if BY_DEPTH else rows, columns, sums, is_async=True)
+        # One product stays in flight, so it is the step before whose stage is now free.
+        sums = warpgroup_mma_wait(1, (running,))
+        mbarrier.arrive(empty.index(previous(stage, full.shape[0])), pred=done > 0)
+        stage, lap = advance(stage, lap, full.shape[0])
+    sums = warpgroup_mma_wait(0, (sums,))
+    mbarrier.arrive(empty.index(previous(stage, full.shape[0])), pred=length > 0)
+    return sums, stage, lap
 
 
 @gluon.jit
@@ -62,48 +107,34 @@ def _multiply(
     row_factors: gl.tensor,
     group_factors: gl.tensor,
     bias: gl.tensor,
-    ring: gl.tuple,
-    problem: Problem,
-    depth: gl.tensor,
+    work: gl.tuple,
     BAND: gl.constexpr,
     BY_DEPTH: gl.constexpr,
     HALF: gl.constexpr,
 ) -> None:
     SCALED: gl.constexpr = row_factors is not None or group_factors is not None
-    a_tiles, b_tiles, full, empty = ring
+    ring, problem, share, depth = work
     stage, lap = 0, 0
-    for tile in range(gl.program_id(0), count_tiles(problem, TILE_WIDTH, BY_DEPTH), gl.num_programs(0)):
+    first, end = own_tiles(problem, share, TILE_WIDTH, BY_DEPTH)
+    for tile in range(first, end, gl.num_programs(0)):
         place = locate(tile, problem, TILE_WIDTH, BAND, BY_DEPTH)
         length = summed_range(problem, place.group, depth, BY_DEPTH, False)[1]
         if SCALED:
             # Loaded now, so that the main loop hides the wait.
-            by_row, by_group = load_factors(row_factors, group_factors, problem, place, HALF, _MMA)
-        sums = initial_sums(None if SCALED else bias, problem, place.group, place.column, TILE_WIDTH, _MMA)
-        for done in range(0, length, STEP):
-            mbarrier.wait(full.index(stage), lap)
-            rows = a_tiles.index(2 * stage + HALF).reshape([64, 64])
-            if b_tiles.shape[3] == STEP:
-                columns = b_tiles.index(stage).reshape([STEP, TILE_WIDTH])
-            else:
-                columns = b_tiles.index(stage).reshape([TILE_WIDTH, STEP]).permute((1, 0))
-            running = warpgroup_mma(rows.permute((1, 0)) if BY_DEPTH else rows, columns, sums, is_async=True)
-            # One product stays in flight, so it is the step before whose stage is now free.
-            sums = warpgroup_mma_wait(1, (running,))
-            mbarrier.arrive(empty.index(previous(stage, full.shape[0])), pred=done > 0)
-            stage, lap = advance(stage, lap, full.shape[0])
-        sums = warpgroup_mma_wait(0, (sums,))
-        mbarrier.arrive(empty.index(previous(stage, full.shape[0])), pred=length > 0)
+            by_row, by_group = load_factors(row_factors, group_factors, problem, place, HALF, MMA)
+        sums = initial_sums(None if SCALED else bias, problem, place.group, place.column, TILE_WIDTH, MMA)
+        sums, stage, lap = add_products(sums, ring, stage, lap, length, BY_DEPTH, HALF)
         if SCALED:
             sums = sums * by_row[:, None] * by_group
             if bias is not None:
-                sums += initial_sums(bias, problem, place.group, place.column, TILE_WIDTH, _MMA)
+                sums += initial_sums(bias, problem, place.group, place.column, TILE_WIDTH, MMA)
         left, right = gl.split(sums.reshape([64, 2, 128]).permute((0, 2, 1)))
         write(left, out, staging, problem, place, HALF, 0, BY_DEPTH)
         write(right, out, staging, problem, place, HALF, 1, BY_DEPTH)
     tma.store_wait(0)
 
 
-@gluon.jit(do_not_specialize=["depth", "groups", "rows", "columns"])
+@gluon.jit(do_not_specialize=["depth", "groups", "rows", "columns", "first_tile", "end_tile"])
 def hopper_bf16_gemm(
     a: tma.tensor_descriptor,
     b: tma.tensor_descriptor,
@@ -116,55 +147,24 @@ def hopper_bf16_gemm(
     groups: gl.tensor,
     rows: gl.tensor,
     columns: gl.tensor,
+    progress: gl.tensor,
+    first_tile: gl.tensor,
+    end_tile: gl.tensor,
     STAGES: gl.constexpr,
     BAND: gl.constexpr,
     BY_DEPTH: gl.constexpr,
 ) -> None:
-    """The shape of `b`'s box says which way round it is stored."""
-    full, empty = make_barriers(STAGES, 1)
-    ring = (
-        gl.allocate_shared_memory(a.dtype, [2 * STAGES, 1, 1, 64, 64], a.layout),
-        gl.allocate_shared_memory(b.dtype, [STAGES, 1, 1, b.block_shape[2], b.block_shape[3]], b.layout),
-        full,
-        empty,
-    )
-    staging = make_staging(out)
-    problem = Problem(table, groups, rows, columns)
+    ring, staging = make_ring(a, b, STAGES), make_staging(out)
+    problem, share = Problem(table, groups, rows, columns), Share(first_tile, end_tile)
+    work, top, bottom = (ring, problem, share, depth), staging.index(0), staging.index(1)
     gl.warp_specialize(
         [
+            (_multiply, (out, top, row_factors, group_factors, bias, work, BAND, BY_DEPTH, gl.constexpr(0))),
             (
                 _multiply,
-                (
-                    out,
-                    staging.index(0),
-                    row_factors,
-                    group_factors,
-                    bias,
-                    ring,
-                    problem,
-                    depth,
-                    BAND,
-                    BY_DEPTH,
-                    gl.constexpr(0),
-                ),
+                (out, bottom, row_factors, group_factors, bias, work, BAND, BY_DEPTH, gl.constexpr(1)),
             ),
-            (
-                _multiply,
-                (
-                    out,
-                    staging.index(1),
-                    row_factors,
-                    group_factors,
-                    bias,
-                    ring,
-                    problem,
-                    depth,
-                    BAND,
-                    BY_DEPTH,
-                    gl.constexpr(1),
-                ),
-            ),
-            (_load, (a, b, ring, problem, depth, BAND, BY_DEPTH)),
+            (load_tiles, (a, b, ring, problem, share, depth, progress, BAND, BY_DEPTH)),
         ],
         [4, 1],
         [MULTIPLIER_REGISTERS, LOADER_REGISTERS],

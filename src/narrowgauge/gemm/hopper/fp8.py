@@ -19,6 +19,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
+from narrowgauge.gemm.hopper.arrivals import await_fetcher, await_rows
 from narrowgauge.gemm.hopper.epilogue import initial_sums, make_staging, write
 from narrowgauge.gemm.hopper.ring import (
     LOADER_REGISTERS,
@@ -28,7 +29,7 @@ from narrowgauge.gemm.hopper.ring import (
     make_barriers,
     previous,
 )
-from narrowgauge.gemm.schedule import Place, Problem, count_tiles, locate, summed_range
+from narrowgauge.gemm.schedule import Place, Problem, Share, locate, own_tiles, summed_range
 
 _MMA = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 32]))
 _BY_ROW = gl.constexpr(gl.SliceLayout(1, _MMA.value))
@@ -44,18 +45,6 @@ class Ring(NamedTuple):
     labels: gl.shared_memory_descriptor  # the tile's place and steps, so that only the loader works them out
     full: gl.shared_memory_descriptor
     empty: gl.shared_memory_descriptor
-
-
-class Share(NamedTuple):
-    """The tiles of one launch."""
-
-    first: gl.tensor
-    end: gl.tensor
-
-
-@gluon.jit
-def _own_tiles(problem: Problem, share: Share, BY_DEPTH: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
-    return share.first + gl.program_id(0), gl.minimum(share.end, count_tiles(problem, TILE_WIDTH, BY_DEPTH))
 
 
 @gluon.jit
@@ -86,6 +75,7 @@ def _load(
     ring: Ring,
     problem: Problem,
     share: Share,
+    progress: gl.tensor,
     BAND: gl.constexpr,
     BY_DEPTH: gl.constexpr,
 ) -> None:
@@ -93,9 +83,10 @@ def _load(
     b_squares = gl.cdiv(problem.columns, 128)
     lane, side = gl.arange(0, 128, _LANES), gl.arange(0, 2, _LANES)
     stage, lap = 0, 1
-    first, end = _own_tiles(problem, share, BY_DEPTH)
+    first, end = own_tiles(problem, share, TILE_WIDTH, BY_DEPTH)
     for tile in range(first, end, gl.num_programs(0)):
         place = locate(tile, problem, TILE_WIDTH, BAND, BY_DEPTH)
+        await_rows(progress, problem, place)
         group, row, row_end, column = place
         start, steps = summed_range(problem, group, panels, BY_DEPTH, True)
         label = _make_label(place, steps)
@@ -122,6 +113,7 @@ def _load(
             a_from += a_rows
             b_from += matrices * b_squares
             stage, lap = advance(stage, lap, ring.full.shape[0])
+    await_fetcher(progress)
 
 
 @gluon.jit
@@ -173,7 +165,7 @@ def _multiply(
     partial = gl.zeros([64, 128], gl.float32, _MMA)
     right = gl.zeros([64, 128], gl.float32, _MMA)
     place = Place(zero, zero, zero, zero)  # no rows, so the first write stores nothing
-    first, end = _own_tiles(problem, share, BY_DEPTH)
+    first, end = own_tiles(problem, share, TILE_WIDTH, BY_DEPTH)
     for _tile in range(first, end, gl.num_programs(0)):
         # The first step also writes the right side of the tile before.
         mbarrier.wait(ring.full.index(stage), lap)
@@ -224,6 +216,7 @@ def hopper_fp8_gemm(
     groups: gl.tensor,
     rows: gl.tensor,
     columns: gl.tensor,
+    progress: gl.tensor,
     first_tile: gl.tensor,
     end_tile: gl.tensor,
     STAGES: gl.constexpr,
@@ -251,7 +244,7 @@ def hopper_fp8_gemm(
         [
             (_multiply, (out, staging.index(0), bias, ring, problem, share, BY_DEPTH, gl.constexpr(0))),
             (_multiply, (out, staging.index(1), bias, ring, problem, share, BY_DEPTH, gl.constexpr(1))),
-            (_load, (a, b, a_scale, b_scale, ring, problem, share, BAND, BY_DEPTH)),
+            (_load, (a, b, a_scale, b_scale, ring, problem, share, progress, BAND, BY_DEPTH)),
         ],
         [4, 1],
         [MULTIPLIER_REGISTERS, LOADER_REGISTERS],

@@ -44,8 +44,16 @@ def bf16_mm(
     if _any_empty(x, w):
         portable.bf16_mm(x, w, blocks, bias, out, factors)
         return
-    b = tiled(addressable(w.mT), _WIDTH, _STEP) if w.stride(1) == 1 else tiled(addressable(w), _STEP, _WIDTH)
-    _launch(hopper_bf16_gemm, tiled(addressable(x), 64, _STEP), b, (x.shape[1], *factors), blocks, bias, out)
+    _launch(hopper_bf16_gemm, *bf16_operands(x, w), (x.shape[1], *factors), blocks, bias, out)
+
+
+def bf16_operands(x: torch.Tensor, w: torch.Tensor) -> tuple[object, object]:
+    b = tiled(addressable(w.mT), _WIDTH, _STEP) if w.stride(-2) == 1 else tiled(addressable(w), _STEP, _WIDTH)
+    return tiled(addressable(x), 64, _STEP), b
+
+
+def fp8_operands(a: Panels, b: Panels) -> tuple[object, object]:
+    return tiled(a.data, BLOCK, BLOCK), tiled(b.data, _WIDTH, BLOCK)
 
 
 def bf16_weight_grad(
@@ -70,10 +78,9 @@ def _any_empty(*tensors: torch.Tensor) -> bool:
 def _launch_fp8(
     a: Panels, b: Panels, blocks: RowBlocks, bias: torch.Tensor | None, out: torch.Tensor
 ) -> None:
-    left, right = tiled(a.data, BLOCK, BLOCK), tiled(b.data, _WIDTH, BLOCK)
     scales = (a.scale.contiguous(), b.scale.contiguous())
     steps = len(a.data) // (blocks.groups if out.dim() == 3 else 1)
-    _launch(hopper_fp8_gemm, left, right, scales, blocks, bias, out, steps)
+    _launch(hopper_fp8_gemm, *fp8_operands(a, b), scales, blocks, bias, out, steps)
 
 
 def _launch(
@@ -86,7 +93,7 @@ def _launch(
     out: torch.Tensor,
     steps: int | None = None,
 ) -> None:
-    """`steps` is a tile's usual number, for a kernel that can take a share of the tiles."""
+    """`steps` is a tile's usual number, if long products are to be split into several launches."""
     by_depth = out.dim() == 3
     rows, columns = out.shape[-2:]
     transposed = not out.is_contiguous()
@@ -101,9 +108,9 @@ def _launch(
     count = row_tiles * ceil_div(columns, _WIDTH)
     programs = min(count, multiprocessors(out.device))
     bias = None if bias is None else bias.contiguous()
-    arguments = (a, b, boxes, *arguments, bias, blocks.table, blocks.groups, rows, columns)
+    arguments = (a, b, boxes, *arguments, bias, blocks.table, blocks.groups, rows, columns, None)
     constants = (*tiles.hopper_tiles(out.element_size()), by_depth)
-    for share in [()] if steps is None else tiles.hopper_shares(count, programs, steps):
+    for share in [(0, count)] if steps is None else tiles.hopper_shares(count, programs, steps):
         launch(
             out.device, Launch(kernel, programs, (*arguments, *share), constants, registers=LAUNCH_REGISTERS)
         )

@@ -1,0 +1,61 @@
+"""NCCL and torch's own symmetric-memory operations, for ranks that each have a GPU."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import _symmetric_memory
+
+from narrowgauge.bench.comm.worlds import Work
+from narrowgauge.comm.control import member_of
+
+
+def collective(name: str, x: Tensor) -> dict[str, Work]:
+    works: dict[str, Work] = {"NCCL": lambda group: _nccl(name, x)}
+    if name == "all_reduce" and _can_map() and dist.get_world_size() in (2, 4, 8):
+        world: Any = dist.group.WORLD
+        shared = _symmetric_memory.empty(x.shape, dtype=x.dtype, device=x.device).copy_(x)
+        _symmetric_memory.rendezvous(shared, world)
+        ops = torch.ops.symm_mem
+        works["torch, one shot"] = lambda group: ops.one_shot_all_reduce(shared, "sum", group.group_name)
+        # It works in place, so it is checked first; later calls sum what the one before left.
+        works["torch, two shots"] = lambda group: ops.two_shot_all_reduce_(shared, "sum", group.group_name)
+    if name in ("all_reduce", "broadcast"):
+        # In place too, as NCCL's users call it.
+        own = x.clone()
+        works["NCCL"] = lambda group: _nccl(name, own)
+    return works
+
+
+def product(name: str, a: Work, b: Work) -> dict[str, Work]:
+    ops, works = torch.ops.symm_mem, dict[str, Callable[[Any], Tensor]]()
+    if name == "all_gather_matmul":
+        works["NCCL and cuBLAS"] = lambda group: _nccl("all_gather", a(group)) @ b(group)
+    else:
+        works["NCCL and cuBLAS"] = lambda group: _nccl(name.removeprefix("matmul_"), a(group) @ b(group))
+    if _can_map() and name == "all_gather_matmul":
+        works["torch, fused"] = lambda g: ops.fused_all_gather_matmul(a(g), [b(g)], 0, g.group_name)[1][0]
+    elif _can_map() and name == "matmul_reduce_scatter":
+        works["torch, fused"] = lambda g: ops.fused_matmul_reduce_scatter(a(g), b(g), "sum", 0, g.group_name)
+    return works
+
+
+def _can_map() -> bool:
+    return bool(member_of(None).workspaces())
+
+
+def _nccl(name: str, x: Tensor) -> Tensor:
+    ranks, out = dist.get_world_size(), x
+    if name == "all_reduce":
+        dist.all_reduce(x)
+    elif name == "broadcast":
+        dist.broadcast(x, 0)
+    elif name == "all_gather":
+        dist.all_gather_into_tensor(out := x.new_empty(len(x) * ranks, *x.shape[1:]), x)
+    elif name == "reduce_scatter":
+        dist.reduce_scatter_tensor(out := x.new_empty(len(x) // ranks, *x.shape[1:]), x)
+    else:
+        dist.all_to_all_single(out := torch.empty_like(x), x)
+    return out

@@ -1,0 +1,119 @@
+"""The public collectives and their checks. All are differentiable, and return new tensors."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from narrowgauge.comm import ops
+from narrowgauge.comm.calls import OPS, REDUCIBLE, Call
+from narrowgauge.comm.members import resolve_group
+from narrowgauge.comm.wire import WIRES
+from narrowgauge.core.backend import choose_backend
+from narrowgauge.core.errors import (
+    check_choice,
+    check_device,
+    check_dtype,
+    check_integer,
+    check_shape,
+    check_tensor,
+)
+
+
+def all_reduce(x: Tensor, *, op: str = "sum", group: Any = None, wire: str | None = None) -> Tensor:
+    """Combine the ranks' tensors, element by element. Every rank gets the same bits.
+
+    Args:
+        x: bfloat16, float16, float32, float64, int32 or int64.
+        op: "sum", "avg", "max" or "min".
+        group: A ProcessGroup; by default, all ranks.
+        wire: "int8", "fp8" or "mxfp8", to send only that format. It rounds each x, and the result.
+    """
+    check_input(x, wire, op)
+    return run(x, Call(op=op, wire=wire), group)
+
+
+def all_gather(x: Tensor, *, dim: int = 0, group: Any = None, wire: str | None = None) -> Tensor:
+    """Join the ranks' tensors, of any dtype, along `dim`. A wire rounds this rank's own part too."""
+    check_input(x, wire)
+    x = x[None] if x.dim() == 0 else x
+    return run(x, Call(gather_dim=_wrap("dim", dim, x), wire=wire), group)
+
+
+def reduce_scatter(
+    x: Tensor, *, dim: int = 0, op: str = "sum", group: Any = None, wire: str | None = None
+) -> Tensor:
+    """Rank r gets the r-th equal part of `all_reduce(x)` along `dim`. A wire rounds only the inputs."""
+    check_input(x, wire, op)
+    return run(x, Call(scatter_dim=_wrap("dim", dim, x), op=op, wire=wire), group)
+
+
+def all_to_all(
+    x: Tensor, *, scatter_dim: int = 0, gather_dim: int = 0, group: Any = None, wire: str | None = None
+) -> Tensor:
+    """Rank r gets the r-th equal part along `scatter_dim` from every rank, joined along `gather_dim`."""
+    check_input(x, wire)
+    return run(
+        x, Call(_wrap("scatter_dim", scatter_dim, x), _wrap("gather_dim", gather_dim, x), wire=wire), group
+    )
+
+
+def broadcast(x: Tensor, *, src: int = 0, group: Any = None) -> Tensor:
+    """The tensor of `src`, a rank within the group. The others pass one of the same shape and dtype."""
+    check_input(x, None)
+    check_integer("src", src, 0, resolve_group(group).size() - 1)
+    return run(x, Call(src=int(src)), group)
+
+
+def all_to_all_v(
+    x: Tensor, splits: Tensor, *, capacity: int, group: Any = None, wire: str | None = None
+) -> tuple[Tensor, Tensor]:
+    """Send `splits[r]` rows to each rank r. Returns `capacity` rows, and the number that came from each rank.
+
+    The rows that came are in rank order, and zeros follow them. If any rank is sent more than its capacity,
+    that is a fault on every rank.
+
+    Args:
+        x: (T, ...), with its rows ordered by destination. T may differ by rank, and exceed the splits.
+        splits: (ranks,), int32 or int64, on x's device.
+    """
+    check_input(x, wire)
+    if x.dim() == 0:
+        raise ValueError("x must have rows; got a tensor without dimensions")
+    group = resolve_group(group)
+    check_tensor("splits", splits, [torch.int32, torch.int64])
+    check_shape("splits", splits, ranks=group.size())
+    check_device("splits", splits, x.device)
+    check_integer("capacity", capacity, 0)
+    return ops.ragged(x, splits, capacity, wire, group.group_name, choose_backend(x.device))
+
+
+def run(x: Tensor, call: Call, group: Any) -> Tensor:
+    where = ops.locate(group, x)
+    if call.scatter_dim is not None and x.shape[call.scatter_dim] % where.ranks:
+        raise ValueError(
+            f"the {where.ranks} ranks must divide dimension {call.scatter_dim} of x; got {tuple(x.shape)}"
+        )
+    return ops.dense(x, call, where)
+
+
+def check_input(x: Tensor, wire: str | None, *op: str) -> None:
+    check_tensor("x", x, REDUCIBLE if op else None)
+    if x.is_quantized:
+        raise TypeError("x must be a plain tensor; got one of torch's quantized ones")
+    if op:
+        check_choice("op", op[0], OPS)
+        if op[0] == "avg" and not x.is_floating_point():
+            raise TypeError(f"op='avg' needs floating-point numbers; got {x.dtype}")
+    if wire is not None:
+        check_choice("wire", wire, WIRES)
+        check_dtype("x, to cross a wire,", x.dtype)
+        if op and op[0] in ("max", "min"):
+            raise ValueError(f"a wire needs op='sum' or 'avg'; got {op[0]!r}")
+
+
+def _wrap(name: str, dim: int, x: Tensor) -> int:
+    if x.dim() == 0:
+        raise ValueError("x must have a dimension to cut; got a tensor without any")
+    check_integer(name, dim, -x.dim(), x.dim() - 1)
+    return int(dim) % x.dim()

@@ -1,0 +1,70 @@
+"""What a collective does, and the tag by which ranks notice that they disagree about it."""
+
+import functools
+import hashlib
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+import torch
+
+# A tag is 5 bits of operation, 5 of dtype and 37 of a hash of all else. Users' own tags have no name.
+OPERATIONS = (
+    "a kernel of its own",
+    "all_reduce",
+    "all_gather",
+    "reduce_scatter",
+    "all_to_all",
+    "all_to_all_v",
+    "broadcast",
+    "start_all_gather",
+    "all_gather_matmul",
+    "matmul_reduce_scatter",
+    "matmul_all_reduce",
+    "all_reduce_bias",
+    "all_reduce_rms_norm",
+)
+HASH_BITS = 37
+REDUCIBLE = (torch.bfloat16, torch.float16, torch.float32, torch.float64, torch.int32, torch.int64)
+_NAMED_DTYPES = (None, *REDUCIBLE, torch.uint8, torch.int8, torch.bool, torch.float8_e4m3fn)
+OPS = ("sum", "avg", "max", "min")
+
+
+class Call(NamedTuple):
+    """A dense collective. Each rank's input may be cut along one dimension, with a piece for each rank.
+
+    What a rank receives is then joined along a dimension, or reduced, or taken from one rank alone.
+    """
+
+    scatter_dim: int | None = None
+    gather_dim: int | None = None
+    op: str | None = None
+    src: int | None = None
+    wire: str | None = None
+
+    @property
+    def name(self) -> str:
+        if self.gather_dim is not None:
+            return "all_gather" if self.scatter_dim is None else "all_to_all"
+        if self.src is not None:
+            return "broadcast"
+        return "all_reduce" if self.scatter_dim is None else "reduce_scatter"
+
+    def piece_shape(self, shape: Sequence[int], ranks: int) -> list[int]:
+        return [size // ranks if dim == self.scatter_dim else size for dim, size in enumerate(shape)]
+
+    def result_shape(self, shape: Sequence[int], ranks: int) -> list[int]:
+        piece = self.piece_shape(shape, ranks)
+        return [size * ranks if dim == self.gather_dim else size for dim, size in enumerate(piece)]
+
+
+@functools.lru_cache(maxsize=4096)
+def make_tag(name: str, dtype: torch.dtype, *others: Hashable) -> int:
+    digest = hashlib.blake2b(repr((dtype, others)).encode(), digest_size=8).digest()
+    label = OPERATIONS.index(name) << 5 | (_NAMED_DTYPES.index(dtype) if dtype in _NAMED_DTYPES else 0)
+    return label << HASH_BITS | int.from_bytes(digest) % 2**HASH_BITS
+
+
+def describe(label: int) -> str:
+    """In words, the bits of a tag above its hash."""
+    name, dtype = OPERATIONS[label >> 5], _NAMED_DTYPES[label & 31]
+    return name if dtype is None else f"{name} of {dtype}"

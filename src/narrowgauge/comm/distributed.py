@@ -1,0 +1,137 @@
+"""The transport for any group: torch.distributed's collectives, with our checks and narrow payloads."""
+
+import contextlib
+import math
+import time
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from narrowgauge.comm import faults, wire
+from narrowgauge.comm.calls import Call, make_tag
+from narrowgauge.core.formats import ceil_div, round_up
+
+if TYPE_CHECKING:
+    from narrowgauge.comm.members import Process
+
+
+class Distributed:
+    """The hosts compare each call first: back ends hang, crash or return nonsense when ranks disagree."""
+
+    def __init__(self, member: "Process") -> None:
+        self._member = member
+
+    def dense(self, x: Tensor, call: Call) -> Tensor:
+        ranks = self._member.size
+        with self._agreeing_on(make_tag(call.name, x.dtype, x.shape, call)):
+            if call.src is not None:
+                out = x.clone(memory_format=torch.contiguous_format)
+                dist.broadcast(_as_bytes(out), group=self._member.group, group_src=call.src)
+                return out
+            if call.name == "all_reduce":
+                return self._all_reduce(x, call)
+            shape = call.piece_shape(x.shape, ranks)
+            if call.scatter_dim is None:
+                pieces = x.reshape(1, x.numel())
+            else:
+                pieces = x.unflatten(call.scatter_dim, (ranks, shape[call.scatter_dim]))
+                pieces = pieces.movedim(call.scatter_dim, 0).reshape(ranks, math.prod(shape))
+            if call.gather_dim is None:
+                return self._reduce_scatter(pieces, call).to(x.dtype).reshape(shape).clone()
+            pieces = self._swap(pieces, call.wire).to(x.dtype).reshape(ranks, *shape)
+            return pieces.movedim(0, call.gather_dim).reshape(call.result_shape(x.shape, ranks)).contiguous()
+
+    def ragged(
+        self, x: Tensor, splits: Tensor, capacity: int, wire_name: str | None
+    ) -> tuple[Tensor, Tensor]:
+        member, width = self._member, math.prod(x.shape[1:])
+        with self._agreeing_on(make_tag("all_to_all_v", x.dtype, x.shape[1:], wire_name)):
+            table = member.hosts.exchange([*splits.tolist(), len(x), capacity], member.timeout)
+            _check_splits(table)
+            sent, received = table[member.rank][:-2], [line[member.rank] for line in table]
+            out = x.new_zeros((capacity, *x.shape[1:]))
+            source, target = x[: sum(sent)].flatten(), out[: sum(received)].flatten()
+            sent_sizes, sizes = ([rows * width for rows in counts] for counts in (sent, received))
+            if wire_name is None:
+                incoming, outgoing = (
+                    [size * x.itemsize for size in counts] for counts in (sizes, sent_sizes)
+                )
+                dist.all_to_all_single(_as_bytes(target), _as_bytes(source), incoming, outgoing, member.group)
+            else:
+                self._swap_narrow(source.split(sent_sizes), target.split(sizes), wire_name)
+            return out, splits.new_tensor(received)
+
+    @contextlib.contextmanager
+    def _agreeing_on(self, tag: int) -> Iterator[None]:
+        hosts, timeout, started = self._member.hosts, self._member.timeout, time.monotonic()
+        hosts.compare(tag, timeout)
+        try:
+            yield
+        except (faults.CommError, torch.OutOfMemoryError):
+            raise
+        except RuntimeError as error:
+            raise hosts.blame(started, timeout) from error
+
+    def _all_reduce(self, x: Tensor, call: Call) -> Tensor:
+        ranks = self._member.size
+        if _is_native(call):
+            out = x.clone(memory_format=torch.contiguous_format)
+            dist.all_reduce(out, group=self._member.group)
+            return out.div_(ranks) if call.op == "avg" else out
+        share = round_up(ceil_div(x.numel(), ranks), 128)
+        padded = torch.nn.functional.pad(x.flatten(), (0, ranks * share - x.numel()))
+        reduced = self._reduce_scatter(padded.view(ranks, share), call)
+        return (
+            self._swap(reduced[None], call.wire).flatten()[: x.numel()].to(x.dtype, copy=True).view(x.shape)
+        )
+
+    def _reduce_scatter(self, pieces: Tensor, call: Call) -> Tensor:
+        if _is_native(call):
+            total = pieces.new_empty(pieces.shape[1])
+            dist.reduce_scatter_tensor(total, pieces.contiguous().flatten(), group=self._member.group)
+        elif call.op in ("max", "min"):
+            # Back ends differ on NaN.
+            return (torch.amax if call.op == "max" else torch.amin)(self._swap(pieces, call.wire), 0)
+        else:
+            total, *others = self._swap(pieces, call.wire)
+            for other in others:
+                total = total + other
+        return total / self._member.size if call.op == "avg" else total
+
+    def _swap(self, pieces: Tensor, wire_name: str | None) -> Tensor:
+        """From one piece for all ranks, or one for each, to one from each. A wire's are float32."""
+        sent = pieces if wire_name is None else wire.encode(pieces, wire_name)
+        received = sent.new_empty((self._member.size, *sent.shape[1:]))
+        swap = dist.all_gather_into_tensor if len(sent) == 1 else dist.all_to_all_single
+        swap(_as_bytes(received), _as_bytes(sent), group=self._member.group)
+        return received if wire_name is None else wire.decode(received, wire_name, pieces.shape[1])
+
+    def _swap_narrow(self, sources: tuple[Tensor, ...], targets: tuple[Tensor, ...], wire_name: str) -> None:
+        sent = [wire.encode(source[None], wire_name)[0] for source in sources]
+        counts = [ceil_div(len(target), wire.WIRES[wire_name].length) for target in targets]
+        received = sent[0].new_empty((sum(counts), sent[0].shape[1]))
+        dist.all_to_all_single(received, torch.cat(sent), counts, [*map(len, sent)], group=self._member.group)
+        for target, packed in zip(targets, received.split(counts), strict=True):
+            target.copy_(wire.decode(packed[None], wire_name, len(target))[0])
+
+
+def _is_native(call: Call) -> bool:
+    return call.wire is None and call.op in ("sum", "avg")
+
+
+def _as_bytes(x: Tensor) -> Tensor:
+    """A view, if x is contiguous. Back ends do not know every dtype."""
+    return x.contiguous().as_strided((x.numel(),), (1,)).view(torch.uint8)
+
+
+def _check_splits(table: list[list[int]]) -> None:
+    """Each line holds a rank's splits, rows and capacity."""
+    for rank, (*splits, rows, _) in enumerate(table):
+        if min(splits) < 0 or sum(splits) > rows:
+            raise faults.bad_splits(rank)
+    for rank, line in enumerate(table):
+        if (needed := sum(other[rank] for other in table)) > line[-1]:
+            raise faults.overflow(rank, needed)

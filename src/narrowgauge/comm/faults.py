@@ -1,0 +1,51 @@
+"""What can go wrong between ranks, in the same words on every transport."""
+
+from collections.abc import Sequence
+
+from narrowgauge.comm.calls import describe
+
+# A kernel reports one word: 3 bits of kind, 4 of a rank, and 56 of detail. The largest report stays.
+KIND_SHIFT, RANK_SHIFT = 60, 56
+TIMEOUT, OVERLAP, OVERFLOW, BAD_SPLITS, MISMATCH = range(1, 6)
+
+
+class CommError(RuntimeError):
+    """A rank is missing, or disagrees with the others, or was sent more than it can hold."""
+
+
+def missing(ranks: Sequence[int], timeout: float) -> CommError:
+    names = f"rank {ranks[0]}" if len(ranks) == 1 else f"ranks {', '.join(map(str, ranks))}"
+    return CommError(
+        f"{names} of the group did not arrive within {timeout:g} s, having skipped a call, died or fallen "
+        "behind; ng.comm.configure(timeout=...) allows longer"
+    )
+
+
+def mismatch(rank: int, call: str, other_rank: int, other_call: str) -> CommError:
+    if call != other_call:
+        return CommError(f"rank {rank} called {call}, but rank {other_rank} called {other_call}")
+    return CommError(
+        f"ranks {min(rank, other_rank)} and {max(rank, other_rank)} both called {call}, but with different "
+        "shapes, options, symmetric tensors or max_sms"
+    )
+
+
+def overflow(rank: int, rows: int) -> CommError:
+    return CommError(f"rank {rank} was sent {rows} rows, which is more than its capacity")
+
+
+def bad_splits(rank: int) -> CommError:
+    return CommError(f"rank {rank}'s splits are negative, or add up to more rows than it has")
+
+
+def from_word(word: int, timeout: float) -> CommError:
+    kind, rank, detail = word >> KIND_SHIFT, word >> RANK_SHIFT & 15, word % 2**RANK_SHIFT
+    if kind == TIMEOUT:
+        return missing([peer for peer in range(8) if detail >> peer & 1], timeout)
+    if kind == MISMATCH:
+        return mismatch(detail & 15, describe(detail >> 4 & 1023), rank, describe(detail >> 14))
+    if kind == OVERLAP:
+        return CommError(
+            f"rank {rank} ran two of the group's kernels at once, or one never closed its channel"
+        )
+    return overflow(rank, detail) if kind == OVERFLOW else bad_splits(rank)

@@ -1,0 +1,105 @@
+"""How a group's processes agree, with a deadline, and without touching their devices."""
+
+import datetime
+import itertools
+import json
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from narrowgauge.comm import faults
+from narrowgauge.comm.calls import HASH_BITS, describe
+
+# How long ranks that noticed a failure get to say that they are there.
+_GRACE_SECONDS = 2.0
+
+
+class Hosts:
+    """After a rank has been missed, every exchange raises the same error until `restart`."""
+
+    def __init__(self, store: dist.Store, rank: int, size: int) -> None:
+        self.rank, self.size = rank, size
+        self._whole_store, self._epochs = store, itertools.count()
+        self.restart()
+
+    def restart(self) -> None:
+        self.fault: faults.CommError | None = None
+        self._store = dist.PrefixStore(str(next(self._epochs)), self._whole_store)
+        self._meetings = 0
+        self._gloo: Any = None
+
+    def meet(self, purpose: str, timeout: float, value: Any = None) -> list[Any]:
+        """Every rank's JSON value. It goes through the store, so it is for rare occasions."""
+        self.raise_fault()
+        self._meetings += 1
+        keys = [f"{self._meetings}/{rank}" for rank in range(self.size)]
+        self._store.set(keys[self.rank], json.dumps([purpose, value]))
+        if absent := self._absent(keys, time.monotonic() + timeout):
+            self.fault = faults.missing(absent, timeout)
+            raise self.fault
+        purposes, values = zip(*map(json.loads, self._store.multi_get(keys)), strict=True)
+        if self._meetings > 1:
+            self._store.delete_key(f"{self._meetings - 1}/{self.rank}")
+        for rank, other in enumerate(purposes):
+            if other != purposes[0]:
+                raise faults.mismatch(rank, other, 0, purposes[0])
+        return list(values)
+
+    def compare(self, tag: int, timeout: float) -> None:
+        """Raise unless every rank brings this tag."""
+        tags = [words[0] for words in self.exchange([tag], timeout)]
+        for rank, other in enumerate(tags):
+            if other != tags[0]:
+                raise faults.mismatch(rank, describe(other >> HASH_BITS), 0, describe(tags[0] >> HASH_BITS))
+
+    def exchange(self, words: Sequence[int], timeout: float) -> list[list[int]]:
+        """Every rank's integers. They go through a gloo group of our own, which a timeout may spoil."""
+        self.raise_fault()
+        if self._gloo is None:
+            self.meet("a collective on torch.distributed", timeout)
+            self._gloo = dist.ProcessGroupGloo(
+                dist.PrefixStore("gloo", self._store),
+                self.rank,
+                self.size,
+                _seconds(timeout + _GRACE_SECONDS),
+            )
+        own, started = torch.tensor(words, dtype=torch.int64, device="cpu"), time.monotonic()
+        table = own.new_empty(self.size, len(words))
+        try:
+            self._gloo.allgather(list(table), own, _seconds(timeout)).wait()
+        except RuntimeError as error:
+            raise self.blame(started, timeout) from error
+        return table.tolist()
+
+    def blame(self, started: float, timeout: float) -> faults.CommError:
+        """After a failure, name the ranks that do not come to report it too."""
+        self._store.set(f"present/{self.rank}", "")
+        # Closing the connections wakes the ranks that still wait for this one.
+        self._gloo = None
+        deadline = max(started + timeout, time.monotonic()) + _GRACE_SECONDS
+        absent = self._absent([f"present/{rank}" for rank in range(self.size)], deadline)
+        # The first verdict stands, so a rank that comes too late learns that it was the one.
+        absent = json.loads(self._store.compare_set("verdict", "", json.dumps(absent)))
+        nobody = faults.CommError("torch.distributed failed, though every rank of the group is there")
+        self.fault = faults.missing(absent, timeout) if absent else nobody
+        return self.fault
+
+    def raise_fault(self) -> None:
+        if self.fault is not None:
+            raise faults.CommError(*self.fault.args)
+
+    def _absent(self, keys: list[str], deadline: float) -> list[int]:
+        pause = 1e-4
+        while not self._store.check(keys):
+            if time.monotonic() > deadline:
+                return [rank for rank, key in enumerate(keys) if not self._store.check([key])]
+            time.sleep(pause)
+            pause = min(2 * pause, 0.05)
+        return []
+
+
+def _seconds(seconds: float) -> datetime.timedelta:
+    return datetime.timedelta(seconds=seconds)

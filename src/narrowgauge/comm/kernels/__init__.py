@@ -1,0 +1,1 @@
+"""The collectives' kernels, in portable Triton. A rank writes into its own memory, and its peers read it."""

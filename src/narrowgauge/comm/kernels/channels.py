@@ -1,0 +1,199 @@
+"""The one barrier, its deadline, and how faults spread. `comm/layout.py` explains the memory.
+
+Every decision that ends a wait is made on words that one atomic read for the whole block. A clock is only
+ever a reason to report a fault, which the next turn of the loop then sees. So warps cannot part ways.
+Gluon kernels call these too, and bring their own `lanes`.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from triton.language.extra import cuda
+
+from narrowgauge.comm import calls, faults, layout
+
+_RANK, _SIZE, _TIMEOUT = map(tl.constexpr, (layout.RANK, layout.SIZE, layout.TIMEOUT))
+_MIRROR, _FAULT, _OFFSETS = map(tl.constexpr, (layout.MIRROR, layout.FAULT, layout.OFFSETS))
+_HEADER, _RECORD, _SLOTS = map(tl.constexpr, (layout.HEADER, layout.RECORD, layout.SLOTS))
+_ARRIVALS, _SIGNALS = map(tl.constexpr, (layout.ARRIVALS, layout.SIGNALS))
+_TAKEN, _STEP = map(tl.constexpr, (layout.TAKEN, layout.STEP))
+_LATE, _OVERLAP, _MISMATCH = map(tl.constexpr, (faults.TIMEOUT, faults.OVERLAP, faults.MISMATCH))
+_KIND_SHIFT, _RANK_SHIFT = map(tl.constexpr, (faults.KIND_SHIFT, faults.RANK_SHIFT))
+CELL_BYTES = tl.constexpr(layout.CELL_BYTES)
+HASH_MASK = tl.constexpr(2**calls.HASH_BITS - 1)
+# An arrival is a tag above 16 bits of step. Equality suffices, as no rank gets two steps ahead.
+_STEP_MASK, _LABEL_SHIFT = tl.constexpr(0xFFFF), tl.constexpr(16 + calls.HASH_BITS)
+_FAULT_LANE = tl.constexpr(layout.MAX_RANKS)
+LANES = tl.constexpr(16)
+
+
+class Channel(NamedTuple):
+    rank: tl.tensor
+    size: tl.tensor
+    state: tl.tensor
+    tag: tl.tensor
+    step: tl.tensor
+    lanes: tl.tensor  # one for each rank, and one for the fault word
+    offsets: tl.tensor  # from this rank's workspace to each lane's
+
+
+@triton.jit
+def begin(state: tl.tensor, tag: tl.tensor) -> Channel:
+    return begin_with(state, tag, tl.arange(0, LANES))
+
+
+@triton.jit
+def begin_with(state: tl.tensor, tag: tl.tensor, lanes: tl.tensor) -> Channel:
+    rank, size = tl.load(state + _RANK).to(tl.int32), tl.load(state + _SIZE).to(tl.int32)
+    offsets = tl.load(state + _OFFSETS + lanes)
+    step = tl.atomic_xchg(_record(state) + _STEP, -1, sem="relaxed")
+    channel = Channel(rank, size, state, tl.cast(tag, tl.int64), tl.maximum(step, 0), lanes, offsets)
+    report(channel, step < 0, _OVERLAP, rank, 0)
+    return channel
+
+
+@triton.jit
+def peek(state: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The state, rank and step, for warps that write slots but leave the channel to others."""
+    return state, tl.load(state + _RANK).to(tl.int32), tl.load(_record(state) + _STEP)
+
+
+@triton.jit
+def end(channel: Channel) -> tl.tensor:
+    """Whether all went well. A rank reports a fault before it stops waiting, so no spoilt read passes."""
+    tl.debug_barrier()
+    tl.store(_record(channel.state) + _STEP, channel.step)
+    fault = _read_fault(channel)
+    tl.store(channel.state + tl.load(channel.state + _MIRROR), fault, fault > 0)
+    return fault == 0
+
+
+@triton.jit
+def is_sound(channel: Channel) -> tl.tensor:
+    return _read_fault(channel) == 0
+
+
+@triton.jit
+def report(
+    channel: Channel, happened: tl.tensor, kind: tl.tensor, rank: tl.tensor, detail: tl.tensor
+) -> None:
+    """Tell every rank, this one included."""
+    word = tl.cast(kind, tl.int64) << _KIND_SHIFT | tl.cast(rank, tl.int64) << _RANK_SHIFT | detail
+    targets = channel.state + _FAULT + channel.offsets
+    tl.atomic_max(
+        targets, _spread(channel, word), (channel.lanes < channel.size) & happened, sem="relaxed", scope="sys"
+    )
+
+
+@triton.jit
+def barrier(channel: Channel) -> Channel:
+    rank, size, state, tag, step, lanes, offsets = channel
+    step += 1
+    arrivals, own = _ARRIVALS + (step & 1) * 8, tag << 16 | step & _STEP_MASK
+    tl.debug_barrier()
+    tl.atomic_xchg(
+        _record(state) + arrivals + offsets + rank,
+        _spread(channel, own),
+        lanes < size,
+        sem="release",
+        scope="sys",
+    )
+    started, pending = cuda.globaltimer(), size
+    while pending != 0:
+        seen = _poll(channel, arrivals, lanes < size)
+        is_late = (lanes < size) & (seen & _STEP_MASK != step & _STEP_MASK)
+        differs = (lanes < size) & ~is_late & (seen != own)
+        pending = _judge(channel, seen, is_late, differs, started)
+    tl.debug_barrier()
+    return Channel(rank, size, state, tag, step, lanes, offsets)
+
+
+@triton.jit
+def signal(channel: Channel, rank: tl.tensor) -> None:
+    tl.debug_barrier()
+    counters = _record(channel.state) + _SIGNALS + channel.offsets + channel.rank
+    tl.atomic_add(counters, 1, _lane_of(channel, rank), sem="release", scope="sys")
+
+
+@triton.jit
+def wait(channel: Channel, rank: tl.tensor) -> Channel:
+    chosen = _lane_of(channel, rank)
+    taken = tl.atomic_add(_record(channel.state) + _TAKEN + channel.lanes, 1, chosen, sem="relaxed")
+    started, pending = cuda.globaltimer(), channel.size
+    while pending != 0:
+        seen = _poll(channel, _SIGNALS, chosen)
+        pending = _judge(channel, seen, chosen & (seen <= taken), channel.lanes < 0, started)
+    tl.debug_barrier()
+    return channel
+
+
+@triton.jit
+def on_rank(pointer: tl.tensor, offsets: tl.tensor, rank: tl.tensor) -> tl.tensor:
+    """`offsets` are in words."""
+    offset = tl.multiple_of(tl.load(offsets + rank), 16) * 8
+    return (pointer.to(tl.pointer_type(tl.uint8)) + offset).to(pointer.dtype)
+
+
+@triton.jit
+def slot(state: tl.tensor, step: tl.tensor, rank: tl.tensor, RANKS: tl.constexpr) -> tl.tensor:
+    """The bytes, on `rank`, that this block's ranks write before a step and read after it."""
+    first = (state + _SLOTS).to(tl.pointer_type(tl.uint8))
+    return on_rank(
+        first + (2 * tl.program_id(0) + (step & 1)) * ((RANKS + 1) * CELL_BYTES), state + _OFFSETS, rank
+    )
+
+
+@triton.jit
+def _record(state: tl.tensor) -> tl.tensor:
+    return state + _HEADER + tl.program_id(0) * _RECORD
+
+
+@triton.jit
+def _spread(channel: Channel, word: tl.tensor) -> tl.tensor:
+    """Gluon's atomics take no scalars."""
+    return channel.offsets * 0 + word
+
+
+@triton.jit
+def _lane_of(channel: Channel, rank: tl.tensor) -> tl.tensor:
+    return (channel.lanes == rank) & (channel.lanes < channel.size)
+
+
+@triton.jit
+def _read_fault(channel: Channel) -> tl.tensor:
+    return tl.atomic_add(channel.state + _FAULT, 0, sem="acquire", scope="sys")
+
+
+@triton.jit
+def _poll(channel: Channel, field: tl.tensor, wanted: tl.tensor) -> tl.tensor:
+    """Each rank's word in a field of the record, and the fault word."""
+    is_fault = channel.lanes == _FAULT_LANE
+    places = tl.where(is_fault, _FAULT, _HEADER + tl.program_id(0) * _RECORD + field + channel.lanes)
+    return tl.atomic_add(
+        channel.state + places, _spread(channel, 0), wanted | is_fault, sem="acquire", scope="sys"
+    )
+
+
+@triton.jit
+def _judge(
+    channel: Channel, seen: tl.tensor, is_late: tl.tensor, differs: tl.tensor, started: tl.tensor
+) -> tl.tensor:
+    """Zero once the wait is over: all have come and agree, or there is a fault."""
+    lanes = channel.lanes
+    has_fault = (lanes == _FAULT_LANE) & (seen != 0)
+    bits = tl.sum(is_late.to(tl.int32) << lanes | differs.to(tl.int32) << 8 | has_fault.to(tl.int32) << 16, 0)
+    pending = tl.where(bits >> 16 != 0, 0, bits)
+    if pending >> 8 != 0:
+        other = tl.max(tl.where(differs, seen >> _LABEL_SHIFT << 4 | lanes, 0), 0)
+        report(channel, True, _MISMATCH, channel.rank, channel.tag >> (_LABEL_SHIFT - 16) << 14 | other)
+    else:
+        expired = cuda.globaltimer() - started > tl.load(channel.state + _TIMEOUT)
+        report(channel, (pending != 0) & expired, _LATE, channel.rank, pending)
+    return pending
+
+
+@triton.jit
+def gather_threads() -> None:
+    """A barrier of the block or partition, for Gluon, whose own has changed its name between releases."""
+    tl.debug_barrier()

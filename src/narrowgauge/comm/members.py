@@ -1,0 +1,176 @@
+"""This rank's part in each group: its settings, and the transport that all the ranks agreed on."""
+
+import collections
+import functools
+import os
+import weakref
+from typing import TYPE_CHECKING, Any, Protocol
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch._C._distributed_c10d import _resolve_process_group
+
+from narrowgauge.comm import layout
+from narrowgauge.comm.calls import Call
+from narrowgauge.comm.distributed import Distributed
+from narrowgauge.comm.hosts import Hosts
+from narrowgauge.comm.symmetric import memory
+from narrowgauge.comm.symmetric.workspace import Workspace
+from narrowgauge.core.backend import multiprocessors
+
+if TYPE_CHECKING:
+    from narrowgauge.comm.symmetric.transport import Symmetric
+
+DEFAULT_TIMEOUT = 300.0
+# The interpreter runs blocks one after another, so more would gain nothing.
+_CPU_CHANNELS = 2
+
+
+class Transport(Protocol):
+    def dense(self, x: Tensor, call: Call) -> Tensor: ...
+
+    def ragged(
+        self, x: Tensor, splits: Tensor, capacity: int, wire: str | None, /
+    ) -> tuple[Tensor, Tensor]: ...
+
+
+class Member:
+    def __init__(self, rank: int, size: int) -> None:
+        self.rank, self.size = rank, size
+        self.timeout = DEFAULT_TIMEOUT
+        self.max_sms: int | None = None
+        # By device, once the ranks have agreed. None where they cannot map each other.
+        self.symmetric: dict[torch.device, Symmetric | None] = {}
+
+    def transport(self, device: torch.device, backend: str) -> Transport:
+        raise NotImplementedError
+
+    def kernels(self, device: torch.device, backend: str) -> "Symmetric | None":
+        """The symmetric transport, if it is the one in use."""
+        transport = self.transport(device, backend)
+        return None if isinstance(transport, Distributed) else self.symmetric[device]
+
+    def workspaces(self) -> list[Workspace]:
+        return [transport.workspace for transport in self.symmetric.values() if transport is not None]
+
+    def configure(self, timeout: float | None, max_sms: int | None) -> None:
+        self.timeout, self.max_sms = timeout or self.timeout, max_sms or self.max_sms
+        for workspace in self.workspaces():
+            workspace.configure(self.timeout, self.max_sms)
+
+    def check(self) -> None:
+        for workspace in self.workspaces():
+            workspace.check()
+
+    def agree(self, purpose: str) -> None:
+        """Raise unless all ranks bring this purpose."""
+
+    def reset(self) -> None:
+        raise NotImplementedError
+
+
+class Process(Member):
+    """A member of one of torch.distributed's groups."""
+
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        super().__init__(group.rank(), group.size())
+        # A store may outlive its group, and even the process, and a name may be used again.
+        _incarnations[group.group_name] += 1
+        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+        prefix = f"narrowgauge/{attempt}/{_incarnations[group.group_name]}"
+        self.hosts = Hosts(dist.PrefixStore(prefix, group.get_group_store()), self.rank, self.size)
+        self._group = weakref.ref(group)
+        # Why the ranks cannot map each other, by device.
+        self.obstacles: dict[torch.device, str] = {}
+
+    @property
+    def group(self) -> dist.ProcessGroup | None:
+        return self._group()
+
+    def transport(self, device: torch.device, backend: str) -> Transport:
+        if backend == "reference":
+            return Distributed(self)
+        if device not in self.symmetric:
+            self.symmetric[device] = self._connect(device)
+        return self.symmetric[device] or Distributed(self)
+
+    def check(self) -> None:
+        self.hosts.raise_fault()
+        super().check()
+
+    def agree(self, purpose: str) -> None:
+        self._meet(purpose)
+
+    def reset(self) -> None:
+        for workspace in self.workspaces():
+            workspace.synchronize()
+        self.hosts.restart()
+        self._meet("reset")
+        for workspace in self.workspaces():
+            workspace.clear()
+        self._meet("reset")
+
+    def _meet(self, purpose: str, value: Any = None) -> list[Any]:
+        return self.hosts.meet(purpose, self.timeout, value)
+
+    def _connect(self, device: torch.device) -> "Symmetric | None":
+        from narrowgauge.comm.symmetric.transport import Symmetric
+
+        if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError(
+                "a group's first collective sets it up, so call one before capturing a CUDA graph"
+            )
+        channels = multiprocessors(device) if device.type == "cuda" else _CPU_CHANNELS
+        places = self._meet("its first collective", memory.whereabouts(device) | {"channels": channels})
+        channels = min(layout.MAX_CHANNELS, *(place["channels"] for place in places))
+        if (obstacle := memory.find_obstacle(places)) is None:
+            meet = functools.partial(Process._meet, weakref.proxy(self))
+            allocate = functools.partial(
+                memory.allocate, device=device, rank=self.rank, ranks=self.size, meet=meet
+            )
+            try:
+                workspace = Workspace(self.rank, self.size, channels, allocate)
+            except MemoryError as error:
+                obstacle = str(error)
+            else:
+                workspace.configure(self.timeout, self.max_sms)
+                workspace.clear()
+                self._meet("its first collective")
+                return Symmetric(workspace)
+        self.obstacles[device] = obstacle
+        return None
+
+
+_incarnations: collections.Counter[str] = collections.Counter()
+_processes: weakref.WeakKeyDictionary[dist.ProcessGroup, Process] = weakref.WeakKeyDictionary()
+# Members that are no process, by the name that stands in for a group's.
+stand_ins: weakref.WeakValueDictionary[str, Member] = weakref.WeakValueDictionary()
+
+
+def resolve_group(group: Any) -> Any:
+    """Something with a `group_name`, a `rank()` and a `size()`."""
+    if group is None:
+        if not dist.is_initialized():
+            raise RuntimeError(
+                "collectives need torch.distributed.init_process_group(); start the ranks with torchrun"
+            )
+        return dist.distributed_c10d._get_default_group()
+    if isinstance(group, int):
+        raise ValueError(
+            "group must be a ProcessGroup that this rank belongs to; got an int, as non-members do"
+        )
+    if not isinstance(group, dist.ProcessGroup) and not hasattr(group, "stands_in"):
+        raise TypeError(
+            f"group must be a ProcessGroup, such as a DeviceMesh's get_group(); got {type(group).__name__}"
+        )
+    return group
+
+
+def find_member(name: Any) -> Member:
+    if (member := stand_ins.get(name)) is not None:
+        return member
+    group = _resolve_process_group(name)
+    if (process := _processes.get(group)) is None:
+        process = _processes[group] = Process(group)
+    return process

@@ -1,0 +1,126 @@
+"""The collectives as custom ops, and their gradients.
+
+Each gradient is that of the sum of all ranks' losses, and crosses the link in the same format.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from narrowgauge.comm.calls import Call
+from narrowgauge.comm.members import find_member, resolve_group
+from narrowgauge.core.backend import choose_backend
+from narrowgauge.core.tracing import is_observed, refuse_transforms
+
+
+class Where(NamedTuple):
+    """The last arguments of every op. Compiled gradients may depend on these, and on nothing else."""
+
+    group: str
+    rank: int
+    ranks: int
+    backend: str
+
+
+def locate(group: Any, x: Tensor) -> Where:
+    group = resolve_group(group)
+    return Where(group.group_name, group.rank(), group.size(), choose_backend(x.device))
+
+
+def needs_op(name: str, *tensors: Tensor | None) -> bool:
+    refuse_transforms(name, *tensors)
+    is_tracked = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+    return is_tracked or is_observed(*tensors)
+
+
+def define(name: str, function: Any) -> torch.library.CustomOpDef:
+    """A compiler must keep the op, in its order, even on a rank that ignores the result."""
+    op = torch.library.custom_op(f"narrowgauge::{name}", function, mutates_args=())
+    op.register_effect(torch.library.EffectType.ORDERED)
+    return op
+
+
+def dense(x: Tensor, call: Call, where: Where) -> Tensor:
+    run = _dense_op if needs_op(call.name, x) else _dense
+    return run(x, call.scatter_dim, call.gather_dim, call.op, call.src, call.wire, *where)
+
+
+def ragged(
+    x: Tensor, splits: Tensor, capacity: int, wire: str | None, group: str, backend: str
+) -> tuple[Tensor, Tensor]:
+    run = _ragged_op if needs_op("all_to_all_v", x, splits) else _ragged
+    return run(x, splits, capacity, wire, group, backend)
+
+
+def _dense(
+    x: Tensor,
+    scatter_dim: int | None,
+    gather_dim: int | None,
+    op: str | None,
+    src: int | None,
+    wire: str | None,
+    group: str,
+    rank: int,
+    ranks: int,
+    backend: str,
+) -> Tensor:
+    transport = find_member(group).transport(x.device, backend)
+    return transport.dense(x.resolve_conj(), Call(scatter_dim, gather_dim, op, src, wire))
+
+
+def _fake_dense(x: Tensor, *others: Any) -> Tensor:
+    return x.new_empty(Call(*others[:5]).result_shape(x.shape, others[7]))
+
+
+def _save_dense(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.call, ctx.where = Call(*inputs[1:6]), Where(*inputs[6:])
+    if ctx.call.op in ("max", "min"):
+        ctx.save_for_backward(inputs[0], output)
+
+
+def _differentiate_dense(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    call: Call = ctx.call
+    adjoint = Call(
+        call.gather_dim, call.scatter_dim, "sum" if call.scatter_dim is None else None, wire=call.wire
+    )
+    if grad.is_complex():
+        dx = torch.view_as_complex(dense(torch.view_as_real(grad.resolve_conj()), adjoint, ctx.where))
+    else:
+        dx = dense(grad, adjoint, ctx.where)
+    if call.op == "avg":
+        dx = dx / ctx.where.ranks
+    elif call.src is not None and ctx.where.rank != call.src:
+        dx = torch.zeros_like(dx)
+    elif call.op in ("max", "min"):
+        x, out = ctx.saved_tensors
+        chosen = x == (out if call.scatter_dim is None else dense(out, adjoint, ctx.where))
+        dx = torch.where(chosen, dx / dense(chosen.int(), Call(op="sum"), ctx.where), 0)
+    return dx, *[None] * 9
+
+
+def _ragged(
+    x: Tensor, splits: Tensor, capacity: int, wire: str | None, group: str, backend: str
+) -> tuple[Tensor, Tensor]:
+    return find_member(group).transport(x.device, backend).ragged(x.resolve_conj(), splits, capacity, wire)
+
+
+def _fake_ragged(x: Tensor, splits: Tensor, capacity: int, *_: Any) -> tuple[Tensor, Tensor]:
+    return x.new_empty((capacity, *x.shape[1:])), splits.new_empty(splits.shape)
+
+
+def _save_ragged(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.rows, ctx.options = inputs[0].shape[0], inputs[3:]
+    ctx.save_for_backward(output[1])
+
+
+def _differentiate_ragged(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    return ragged(grad, ctx.saved_tensors[0], ctx.rows, *ctx.options)[0], *[None] * 5
+
+
+_dense_op = define("dense_collective", _dense)
+_dense_op.register_fake(_fake_dense)
+_dense_op.register_autograd(_differentiate_dense, setup_context=_save_dense)
+_ragged_op = define("all_to_all_v", _ragged)
+_ragged_op.register_fake(_fake_ragged)
+_ragged_op.register_autograd(_differentiate_ragged, setup_context=_save_ragged)

@@ -1,0 +1,1 @@
+"""The transport for ranks that can map each other's memory."""

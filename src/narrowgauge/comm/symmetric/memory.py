@@ -1,0 +1,133 @@
+"""Memory that every rank of a group maps, and whether a group can have any."""
+
+import functools
+import os
+import socket
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch._C import _distributed_c10d as c10d
+
+from narrowgauge.comm.faults import CommError
+from narrowgauge.comm.layout import MAX_RANKS
+
+# Takes a purpose and this rank's JSON value, and returns every rank's.
+Meet = Callable[[str, Any], list[Any]]
+_PURPOSE = "an allocation of symmetric memory"
+
+
+class Mapping(NamedTuple):
+    own: Tensor  # bytes; freeing it frees the memory
+    views: list[Tensor]  # of every rank's bytes; they do not keep `own` alive
+    handle: object = None
+
+
+def whereabouts(device: torch.device) -> dict[str, Any]:
+    boot = Path("/proc/sys/kernel/random/boot_id")
+    place = {
+        "machine": socket.gethostname() + (boot.read_text() if boot.exists() else ""),
+        "type": device.type,
+    }
+    if device.type != "cuda":
+        return place
+    return place | {
+        "uuid": str(torch.cuda.get_device_properties(device).uuid),
+        "index": device.index,
+        "linked": _linked_gpus(device),
+        "may_share": os.environ.get("TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES") == "1",
+    }
+
+
+def find_obstacle(places: list[dict[str, Any]]) -> str | None:
+    """Why ranks in these places cannot map each other. Every rank has the same list, so all agree."""
+    if len(places) > MAX_RANKS:
+        return f"the group has more than {MAX_RANKS} ranks"
+    if len({(place["machine"], place["type"]) for place in places}) > 1:
+        return "the ranks are on different machines"
+    if places[0]["type"] != "cuda":
+        return None
+    if len({place["index"] for place in places}) < len(places) and not all(p["may_share"] for p in places):
+        return "two ranks have the same device index, which torch's symmetric memory refuses"
+    # Atomics do not cross PCIe.
+    if any(other["uuid"] not in place["linked"] for place in places for other in places):
+        return "the GPUs are not all joined by NVLink"
+    return None
+
+
+def allocate(size: int, device: torch.device, rank: int, ranks: int, meet: Meet) -> Mapping:
+    """Collective. If it fails on any rank, it raises on all."""
+    if device.type != "cuda":
+        return _share_files(size, rank, meet)
+    own = _together(meet, lambda: c10d._SymmetricMemory.empty_strided_p2p((size,), (1,), torch.uint8, device))
+    handle = _together(meet, lambda: _rendezvous(own, rank, ranks, meet))
+    return Mapping(own, [handle.get_buffer(peer, (size,), torch.uint8) for peer in range(ranks)], handle)
+
+
+def _together(meet: Meet, action: Callable[[], Any]) -> Any:
+    result, problem = None, None
+    try:
+        result = action()
+    except CommError:
+        raise
+    except (RuntimeError, OSError) as error:
+        problem = str(error).partition("\n")[0]
+    for rank, theirs in enumerate(meet(_PURPOSE, problem)):
+        if theirs is not None:
+            raise MemoryError(f"rank {rank} could not get symmetric memory: {theirs}")
+    return result
+
+
+class _MeetingStore(dist.Store):
+    """Turns each exchange of torch's rendezvous, with keys that end in a rank, into a meeting.
+
+    torch numbers them with one counter for the whole process, so ranks that have been in different groups
+    would wait for each other under different keys. Its waits also know nothing of our deadline.
+    """
+
+    def __init__(self, meet: Meet) -> None:
+        super().__init__()
+        self._meet = meet
+
+    def set(self, key: str, value: Any) -> None:
+        self._values = self._meet("torch's rendezvous", bytes(value).hex())
+
+    def wait(self, *keys_and_timeout: Any) -> None:
+        """`set` has waited already."""
+
+    def get(self, key: str) -> bytes:
+        return bytes.fromhex(self._values[int(key.rpartition("/")[2])])
+
+
+def _rendezvous(own: Tensor, rank: int, ranks: int, meet: Meet) -> Any:
+    name: Any = f"narrowgauge-{own.data_ptr()}"
+    store = _MeetingStore(meet)
+    group = dist.ProcessGroup(store, rank, ranks)
+    c10d._register_process_group(name, group)
+    try:
+        with torch.cuda.device(own.device):
+            return c10d._SymmetricMemory.rendezvous(own, name)
+    finally:
+        c10d._unregister_process_group(name)
+
+
+def _share_files(size: int, rank: int, meet: Meet) -> Mapping:
+    """For kernels in Triton's interpreter. The files go once all ranks have mapped them."""
+    with tempfile.NamedTemporaryFile(prefix="narrowgauge-") as file:
+        file.truncate(size)
+        mapped = functools.partial(torch.from_file, shared=True, size=size, dtype=torch.uint8)
+        names = meet(_PURPOSE, file.name)
+        return _together(meet, lambda: Mapping(mapped(names[rank]), [*map(mapped, names)]))
+
+
+def _linked_gpus(device: torch.device) -> list[str]:
+    links = [0] * torch.cuda.device_count()
+    if len(links) > 1:
+        detect = c10d._detect_dma_connectivity  # type: ignore[attr-defined]
+        links = detect(torch.autograd.DeviceType.CUDA, "nvlink").matrix[device.index]
+    reached = {device.index, *(index for index, count in enumerate(links) if count)}
+    return [str(torch.cuda.get_device_properties(index).uuid) for index in sorted(reached)]

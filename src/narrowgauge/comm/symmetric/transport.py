@@ -1,0 +1,126 @@
+"""From tensors to launches of the collectives' kernels."""
+
+import math
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import torch
+import triton
+from torch import Tensor
+
+from narrowgauge.comm.calls import Call, make_tag
+from narrowgauge.comm.kernels.dense import portable_barrier, portable_gather, portable_reduce
+from narrowgauge.comm.kernels.ragged import portable_ragged_all_to_all
+from narrowgauge.comm.symmetric import plans
+from narrowgauge.comm.symmetric.workspace import Workspace
+from narrowgauge.core.elements import writes_fp8
+from narrowgauge.core.formats import ceil_div
+from narrowgauge.core.launch import Launch, launch
+
+_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+
+
+class Input(NamedTuple):
+    tensor: Tensor  # dense and aligned
+    offsets: Tensor | None  # if peers can read it where it lies
+    identity: Hashable
+
+
+class Symmetric:
+    def __init__(self, workspace: Workspace) -> None:
+        self.workspace = workspace
+
+    def dense(self, x: Tensor, call: Call) -> Tensor:
+        ranks = self.workspace.ranks
+        source, shape = self.prepare(x, call.wire), call.piece_shape(x.shape, ranks)
+        out = x.new_empty(call.result_shape(x.shape, ranks))
+        count = math.prod(shape)
+        # Where the pieces of a cut dimension take turns, the length of a turn.
+        runs = [None if dim is None or ranks == 1 else math.prod(shape[dim:]) for dim in call[:2]]
+        runs = [None if not count or run == count else run for run in runs]
+        x_words, out_words, (count, x_run, out_run) = _as_words(source.tensor, out, [count, *runs], call)
+        two_shots = call[:2] == (None, None) and plans.takes_two_shots(ranks, x.nbytes, call.wire)
+        method = plans.choose_method(
+            ranks,
+            x_words.itemsize,
+            scatters=call.scatter_dim is not None,
+            op=call.op,
+            two_shots=two_shots,
+            wire=call.wire,
+            native=writes_fp8(x.device),
+            is_aligned=not any(size % 16 for size in (count, x_run or 0, out_run or 0)),
+        )
+        gathers = call.gather_dim is not None
+        arguments = (x_words, out_words, count, x_run, out_run if gathers else call.src)
+        tag = self.make_tag(call.name, x.dtype, x.shape, call, source.identity)
+        kernel = portable_gather if gathers else portable_reduce
+        self.launch_rounds(kernel, arguments, source, tag, ceil_div(count, method.width), method)
+        return out
+
+    def ragged(self, x: Tensor, splits: Tensor, capacity: int, wire: str | None) -> tuple[Tensor, Tensor]:
+        space, source = self.workspace, self.prepare(x, wire)
+        out, out_splits = x.new_empty((capacity, *x.shape[1:])), splits.new_empty(space.ranks)
+        x_words, out_words, (width,) = _as_words(
+            source.tensor, out, [math.prod(x.shape[1:])], Call(wire=wire)
+        )
+        method = plans.choose_method(
+            space.ranks,
+            x_words.itemsize,
+            scatters=True,
+            wire=wire,
+            native=writes_fp8(x.device),
+            is_aligned=width % 16 == 0,
+        )
+        tag = self.make_tag("all_to_all_v", x.dtype, x.shape[1:], wire, source.identity)
+        longest = plans.longest_round(method) if source.offsets is None else 1
+        arguments = (
+            *(x_words, splits.contiguous(), out_words, out_splits, len(x), capacity, width),
+            *(space.state, source.offsets, tag, longest),
+        )
+        self.launch(Launch(portable_ragged_all_to_all, space.blocks, arguments, (method,), plans.WARPS, 1))
+        return out, out_splits
+
+    def barrier(self, tag: int, out: Tensor) -> None:
+        """Among whole streams. After a fault, it fills the bytes of `out` with NaN."""
+        self.launch(Launch(portable_barrier, 1, (out, len(out), self.workspace.state, tag), stages=1))
+
+    def prepare(self, x: Tensor, wire: str | None = None) -> Input:
+        """A wire stages its codes whatever the input."""
+        if not x.is_contiguous() or x.storage_offset() * x.itemsize % 16 or x.data_ptr() % 16:
+            x = x.clone(memory_format=torch.contiguous_format)
+        shared, identity = self.workspace.find(x) if wire is None else (None, None)
+        return Input(x, None if shared is None else shared.offsets, identity)
+
+    def make_tag(self, name: str, dtype: torch.dtype, *others: Hashable) -> int:
+        return make_tag(name, dtype, self.workspace.blocks, *others)
+
+    def launch_rounds(
+        self,
+        kernel: triton.KernelInterface,
+        arguments: tuple[Any, ...],
+        source: Input,
+        tag: int,
+        lines: int,
+        method: plans.Method,
+    ) -> None:
+        plan = plans.plan_rounds(method, lines, self.workspace.blocks, source.offsets is None)
+        arguments += (self.workspace.state, source.offsets, tag, plan.tiles, plan.round_length)
+        self.launch(Launch(kernel, plan.programs, arguments, (method,), plans.WARPS, stages=1))
+
+    def launch(self, call: Launch) -> None:
+        self.workspace.enter()
+        launch(self.workspace.device, call)
+
+
+def as_flat(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """A dense tensor's memory."""
+    return x.as_strided((x.numel(),), (1,)).view(dtype) if x.numel() else x.new_empty(0, dtype=dtype)
+
+
+def _as_words(x: Tensor, out: Tensor, sizes: list[Any], call: Call) -> tuple[Tensor, Tensor, list[Any]]:
+    """What is only moved goes as the widest integers that divide these sizes, so all dtypes share kernels."""
+    if call.op is not None or call.wire is not None:
+        return x, out, sizes
+    word = math.gcd(4, *(size * x.itemsize for size in sizes if size))
+    in_words = [size and size * x.itemsize // word for size in sizes]
+    return as_flat(x, _WORDS[word]), as_flat(out, _WORDS[word]), in_words

@@ -1,0 +1,106 @@
+"""A rank's symmetric workspace and tensors: their life, their faults, and the order of their kernels."""
+
+import itertools
+import weakref
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from narrowgauge.comm import faults, layout
+from narrowgauge.comm.symmetric.memory import Mapping
+
+
+class Shared(NamedTuple):
+    """What is known of one symmetric allocation."""
+
+    number: int  # the same on all ranks
+    offsets: Tensor  # from this rank's memory to each one's, in words
+    views: list[Tensor]
+    handle: object
+
+
+class Workspace:
+    """It never grows or moves, so CUDA graphs stay valid."""
+
+    def __init__(self, rank: int, ranks: int, channels: int, allocate: Callable[[int], Mapping]) -> None:
+        self.rank, self.ranks, self.channels = rank, ranks, channels
+        self.blocks, self.timeout = channels, 0.0
+        self._allocate, self._numbers = allocate, itertools.count()
+        self._mapping = allocate(layout.workspace_bytes(ranks, channels))
+        self.state = self._mapping.own.view(torch.int64)
+        self.device = self.state.device
+        # Kernels copy a fault to the host's memory, where a later call finds it without waiting.
+        self._mirror = torch.zeros(1, dtype=torch.int64, device="cpu", pin_memory=self.state.is_cuda)
+        self._mirrored = self._mirror.numpy()
+        self._shared: dict[int, Shared] = {}
+        self._stream: torch.cuda.Stream | None = None
+        self._was_capturing = False
+
+    def clear(self) -> None:
+        """Ranks must meet before this, and after it, or a peer's first arrival could be wiped out."""
+        header = [0] * layout.HEADER
+        header[layout.RANK], header[layout.SIZE] = self.rank, self.ranks
+        header[layout.TIMEOUT] = int(self.timeout * 1e9)
+        header[layout.MIRROR] = (self._mirror.data_ptr() - self.state.data_ptr()) // 8
+        header[layout.OFFSETS : layout.OFFSETS + self.ranks] = self._offsets(self._mapping)
+        self.state[: layout.SLOTS].zero_()[: layout.HEADER] = self.state.new_tensor(header)
+        self.synchronize()
+        self._mirrored[0] = 0
+
+    def configure(self, timeout: float, max_sms: int | None) -> None:
+        self.blocks = min(self.channels, max_sms or self.channels)
+        if timeout != self.timeout:
+            self.timeout = timeout
+            self.state[layout.TIMEOUT].fill_(int(timeout * 1e9))
+
+    def enter(self) -> None:
+        """Before each kernel: raise a known fault, and keep behind the group's last kernel on any stream."""
+        if self._mirrored[0]:
+            raise faults.from_word(int(self._mirrored[0]), self.timeout)
+        if not self.state.is_cuda:
+            return
+        stream, is_capturing = (
+            torch.cuda.current_stream(self.device),
+            torch.cuda.is_current_stream_capturing(),
+        )
+        if self._stream is not None and stream != self._stream:
+            with torch.cuda.stream(self._stream):
+                still_capturing = torch.cuda.is_current_stream_capturing()
+            # No event can cross into or out of a capture.
+            if is_capturing == self._was_capturing == still_capturing:
+                stream.wait_stream(self._stream)
+        self._stream, self._was_capturing = stream, is_capturing
+
+    def synchronize(self) -> None:
+        if self.state.is_cuda:
+            torch.cuda.synchronize(self.device)
+
+    def check(self) -> None:
+        self.synchronize()
+        if (word := int(self.state[layout.FAULT])) > 0:
+            raise faults.from_word(word, self.timeout)
+
+    def slots(self) -> list[Tensor]:
+        """Every rank's slots as one buffer, for use between barriers of the whole group."""
+        return [view[8 * layout.SLOTS :] for view in self._mapping.views]
+
+    def empty(self, size: int) -> Tensor:
+        """Bytes that peers can read where they lie."""
+        mapping = self._allocate(size)
+        offsets = self.state.new_tensor(self._offsets(mapping))
+        storage = mapping.own.untyped_storage()
+        self._shared[storage.data_ptr()] = Shared(next(self._numbers), offsets, mapping.views, mapping.handle)
+        weakref.finalize(storage, self._shared.pop, storage.data_ptr()).atexit = False
+        return mapping.own
+
+    def find(self, x: Tensor) -> tuple[Shared | None, tuple[int, int] | None]:
+        """If x is symmetric: its allocation, and what must be equal on all ranks."""
+        if self._shared and (shared := self._shared.get(x.untyped_storage().data_ptr())):
+            return shared, (shared.number, int(x.storage_offset()) * x.itemsize)
+        return None, None
+
+    def _offsets(self, mapping: Mapping) -> list[int]:
+        starts = [mapping.own if peer == self.rank else view for peer, view in enumerate(mapping.views)]
+        return [(start.data_ptr() - mapping.own.data_ptr()) // 8 for start in starts]

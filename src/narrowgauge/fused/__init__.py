@@ -1,0 +1,17 @@
+"""Collectives fused with the products and norms around them."""
+
+from narrowgauge.fused.api import (
+    all_gather_matmul,
+    all_reduce_bias,
+    all_reduce_rms_norm,
+    matmul_all_reduce,
+    matmul_reduce_scatter,
+)
+
+__all__ = [
+    "all_gather_matmul",
+    "all_reduce_bias",
+    "all_reduce_rms_norm",
+    "matmul_all_reduce",
+    "matmul_reduce_scatter",
+]

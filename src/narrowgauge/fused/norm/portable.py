@@ -1,0 +1,87 @@
+"""The all-reduce's rounds on tiles of whole rows, each finished where it arrives."""
+
+import math
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from narrowgauge.comm.kernels import channels, rounds, tiles
+from narrowgauge.comm.kernels.rounds import Rounds, Source
+from narrowgauge.comm.symmetric import plans
+from narrowgauge.comm.symmetric.transport import Symmetric
+
+
+@triton.jit
+def _finish(
+    target: tl.tuple, piece: tl.tensor, tile: tl.tensor, total: tl.tensor, METHOD: tl.constexpr
+) -> None:
+    """The total is rounded first, as two shots must, so the bits do not depend on the algorithm."""
+    rows, normed, summed, weight, bias, residual, eps = target
+    column = tl.arange(0, METHOD.width)[None, :]
+    total = total.to(rows.pointer.dtype.element_ty).to(tl.float32)
+    if bias is not None:
+        total += tl.load(bias + column, column < rows.width, other=0.0)
+    if residual is not None:
+        total += tiles.load(tiles.alike(rows, residual), piece, tile, METHOD)
+    total = total.to(summed.dtype.element_ty).to(tl.float32)
+    tiles.store(tiles.alike(rows, summed), piece, tile, total, METHOD)
+    if weight is not None:
+        total *= tl.rsqrt(tl.sum(total * total, 1, keep_dims=True) / rows.width + eps)
+        total *= tl.load(weight + column, column < rows.width, other=0.0)
+        tiles.store(tiles.alike(rows, normed), piece, tile, total, METHOD)
+
+
+@triton.jit(do_not_specialize=["rows", "tag", "tile_count", "round_length"])
+def portable_reduce_norm(
+    x: tl.tensor,
+    normed: tl.tensor,
+    summed: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    residual: tl.tensor,
+    eps: tl.tensor,
+    rows: tl.int64,
+    width: tl.tensor,
+    state: tl.tensor,
+    offsets: tl.tensor,
+    tag: tl.int64,
+    tile_count: tl.tensor,
+    round_length: tl.tensor,
+    METHOD: tl.constexpr,
+) -> None:
+    pieces = rounds.shares(x, rows * width, width, tile_count, METHOD)
+    target = (pieces, normed, summed, weight, bias, residual, eps)
+    channel, source = channels.begin(state, tag), Source(pieces, offsets, None)
+    channel = rounds.reduce(channel, source, Rounds(tile_count, round_length), target, _finish, METHOD)
+    if not channels.end(channel):
+        tiles.poison(summed, rows * width, tl.arange(0, 8192))
+        if weight is not None:
+            tiles.poison(normed, rows * width, tl.arange(0, 8192))
+
+
+def all_reduce_norm(
+    transport: Symmetric,
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    eps: float,
+    normed: Tensor,
+    summed: Tensor,
+) -> None:
+    ranks, source = transport.workspace.ranks, transport.prepare(x)
+    rows, width = math.prod(x.shape[:-1]), x.shape[-1]
+    method = plans.choose_method(
+        ranks,
+        x.itemsize,
+        op="sum",
+        two_shots=plans.takes_two_shots(ranks, x.nbytes, None),
+        is_aligned=width % 16 == 0,
+        width=triton.next_power_of_2(width),
+    )
+    others = (None if tensor is None else tensor.contiguous() for tensor in (weight, bias, residual))
+    arguments = (source.tensor, None if weight is None else normed, summed, *others, eps, rows, width)
+    name = "all_reduce_bias" if weight is None else "all_reduce_rms_norm"
+    tag = transport.make_tag(name, x.dtype, x.shape, source.identity)
+    transport.launch_rounds(portable_reduce_norm, arguments, source, tag, rows, method)

@@ -1,0 +1,87 @@
+"""The fused products as custom ops: which path each takes, and their gradients."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from narrowgauge.comm import ops
+from narrowgauge.comm.calls import Call
+from narrowgauge.comm.members import find_member
+from narrowgauge.core.backend import implementation
+from narrowgauge.fused import gather_matmul as gathering
+
+# With fewer rows for each rank, most of every tile would be padding.
+_LEAST_SHARD = 64
+
+
+def gather_matmul(a: Tensor, b: Tensor, wire: str | None, where: ops.Where) -> Tensor:
+    return (_gather_op if ops.needs_op("all_gather_matmul", a, b) else _gather_matmul)(a, b, wire, *where)
+
+
+def matmul_reduce(a: Tensor, b: Tensor, scatters: bool, where: ops.Where) -> Tensor:
+    return (_reduce_op if ops.needs_op("a fused matmul", a, b) else _matmul_reduce)(a, b, scatters, *where)
+
+
+def _gather_matmul(
+    a: Tensor, b: Tensor, wire: str | None, group: str, rank: int, ranks: int, backend: str
+) -> Tensor:
+    out = _empty_gathered(a, b, wire, group, rank, ranks)
+    (gathering.bf16 if wire is None else gathering.fp8)(find_member(group), a, b, out, backend)
+    return out
+
+
+def _matmul_reduce(
+    a: Tensor, b: Tensor, scatters: bool, group: str, rank: int, ranks: int, backend: str
+) -> Tensor:
+    """Ranks must take the same path, so it cannot depend on K."""
+    member = find_member(group)
+    transport = member.kernels(a.device, backend)
+    if transport is None or a.itemsize != 2 or len(a) < _LEAST_SHARD * ranks or not b.shape[1]:
+        partial = torch.mm(a, b, out=a.new_empty(len(a), b.shape[1]))
+        return member.transport(a.device, backend).dense(partial, Call(0 if scatters else None, op="sum"))
+    out = _empty_reduced(a, b, scatters, group, rank, ranks)
+    name = "matmul_reduce_scatter" if scatters else "matmul_all_reduce"
+    tag = transport.make_tag(name, a.dtype, len(a), b.shape[1], backend)
+    implementation("narrowgauge.fused.matmul_reduce", backend).multiply(transport, a, b, out, tag)
+    return out
+
+
+def _empty_gathered(
+    a: Tensor, b: Tensor, wire: str | None, group: str, rank: int, ranks: int, *_: Any
+) -> Tensor:
+    return a.new_empty((ranks * a.shape[0], b.shape[1]))
+
+
+def _empty_reduced(
+    a: Tensor, b: Tensor, scatters: bool, group: str, rank: int, ranks: int, *_: Any
+) -> Tensor:
+    return a.new_empty((a.shape[0] // ranks if scatters else a.shape[0], b.shape[1]))
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    a, b, ctx.option, *where = inputs
+    ctx.where = ops.Where(*where)
+    ctx.save_for_backward(a, b)
+
+
+def _differentiate_gather(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    """a is gathered again, rather than kept."""
+    (a, b), needs = ctx.saved_tensors, ctx.needs_input_grad
+    da = matmul_reduce(grad, b.T, True, ctx.where) if needs[0] else None
+    db = ops.dense(a, Call(gather_dim=0, wire=ctx.option), ctx.where).T @ grad if needs[1] else None
+    return da, db, *[None] * 5
+
+
+def _differentiate_reduce(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    (a, b), needs = ctx.saved_tensors, ctx.needs_input_grad
+    whole = ops.dense(grad, Call(gather_dim=0) if ctx.option else Call(op="sum"), ctx.where)
+    return whole @ b.T if needs[0] else None, a.T @ whole if needs[1] else None, *[None] * 5
+
+
+_gather_op = ops.define("all_gather_matmul", _gather_matmul)
+_gather_op.register_fake(_empty_gathered)
+_gather_op.register_autograd(_differentiate_gather, setup_context=_save)
+_reduce_op = ops.define("matmul_reduce", _matmul_reduce)
+_reduce_op.register_fake(_empty_reduced)
+_reduce_op.register_autograd(_differentiate_reduce, setup_context=_save)

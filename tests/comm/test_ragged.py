@@ -1,0 +1,84 @@
+import random
+
+import pytest
+import torch
+
+import narrowgauge as ng
+from support.collectives import call, call_and_differentiate, draw, expected_ragged
+from support.compare import assert_all_same
+from support.ranks import worlds
+
+
+def draw_splits(ranks, most, seed):
+    """Rank 0 sends nothing, and rank 1 receives nothing."""
+    chance = random.Random(seed)
+    return [[chance.randrange(most) * (i != 0 and j != 1) for j in range(ranks)] for i in range(ranks)]
+
+
+@worlds(kernels=(2, 3, 4), distributed=(3,), streams=(2, 3, 4, 8))
+@pytest.mark.parametrize(("wire", "symmetric"), [(None, False), (None, True), ("mxfp8", False)])
+def test_rows_arrive_in_rank_order_and_zeros_follow(world, wire, symmetric, device):
+    most = 40 if device.type == "cpu" else 3000
+    table, capacity = draw_splits(world.size, most, seed=0), world.size * most
+    xs = draw(world.size, capacity, 2, 512)
+    # Only a symmetric tensor has the same number of rows everywhere.
+    xs = xs if symmetric else [x[: sum(splits)] for x, splits in zip(xs, table, strict=True)]
+    inputs = list(zip(xs, torch.tensor(table), strict=True))
+    got = world.run(call, inputs, name="all_to_all_v", capacity=capacity, wire=wire, symmetric=symmetric)
+    assert_all_same([out for out, _ in got], expected_ragged(xs, table, capacity, wire))
+    assert_all_same([splits for _, splits in got], torch.tensor(table).T)
+    assert world.launches == ([] if world.kind == "distributed" else ["portable_ragged_all_to_all"])
+
+
+@worlds(kernels=(3,), distributed=(3,), streams=(8,))
+@pytest.mark.parametrize(
+    ("row", "dtype", "wire"),
+    [((), torch.int64, None), ((7,), torch.uint8, None), ((50,), torch.float32, "fp8")],
+)
+def test_odd_rows_fill_a_capacity_exactly(world, row, dtype, wire):
+    table = draw_splits(world.size, 9, seed=1)
+    splits, xs = torch.tensor(table, dtype=torch.int32), draw(world.size, 80, *row, dtype=dtype)
+    capacity = int(splits.sum(0).max())
+    got = world.run(
+        call, list(zip(xs, splits, strict=True)), name="all_to_all_v", capacity=capacity, wire=wire
+    )
+    assert_all_same([out for out, _ in got], expected_ragged(xs, table, capacity, wire))
+    assert got[0][1].dtype == torch.int32
+
+
+@worlds(kernels=(4,), distributed=(4,), streams=(4,))
+def test_every_rank_takes_part_in_backward_even_without_rows(world):
+    table = [[0, 0, 0, 0], [2, 0, 1, 1], [100, 0, 8, 20], [0, 0, 0, 1]]
+    xs = [x[:rows].requires_grad_() for x, rows in zip(draw(4, 128, 64), (0, 5, 128, 1), strict=True)]
+    want, grads = expected_ragged(xs, table, 128), draw(4, 128, 64, seed=1)
+    inputs = [({"x": x, "splits": torch.tensor(s)}, [g]) for x, s, g in zip(xs, table, grads, strict=True)]
+    got = world.run(call_and_differentiate, inputs, name="all_to_all_v", capacity=128)
+    assert_all_same([dx for _, dx in got], torch.autograd.grad(want, xs, grads))
+
+
+def exchange_and_recover(group, x, splits):
+    out = None
+    with pytest.raises(ng.comm.CommError) as caught:  # noqa: PT012
+        out, _ = ng.comm.all_to_all_v(x, splits, capacity=768, group=group)
+        ng.comm.check(group)
+    ng.comm.reset(group)
+    return str(caught.value), out, ng.comm.all_gather(x[0], group=group)
+
+
+@worlds(kernels=(4,), distributed=(4,))
+@pytest.mark.parametrize(
+    ("splits_of_rank_2", "message"),
+    [
+        ([512, 0, 0, 0], "rank 0 was sent 2048 rows, which is more than its capacity"),
+        ([0, -1, 0, 0], "rank 2's splits are negative"),
+        ([0, 300, 0, 300], "rank 2's splits are negative, or add up to more rows than it has"),
+        ([2**62] * 4, "rank 2's splits"),
+    ],
+)
+def test_every_rank_learns_of_an_overflow_or_of_bad_splits(world, splits_of_rank_2, message):
+    table, xs = torch.tensor([[512, 0, 0, 0]] * 4), draw(4, 512, 64)
+    table[2] = torch.tensor(splits_of_rank_2)
+    for said, out, afterwards in world.run(exchange_and_recover, list(zip(xs, table, strict=True))):
+        assert message in said
+        assert out is None if world.kind == "distributed" else out.isnan().all()
+        assert torch.equal(afterwards, torch.cat([x[0] for x in xs]))

@@ -1,0 +1,157 @@
+"""Which transport a group takes, what crosses its link, and what it keeps."""
+
+import gc
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+
+import narrowgauge as ng
+from narrowgauge.comm import layout
+from narrowgauge.comm.control import member_of
+from narrowgauge.comm.symmetric import memory
+from support import ranks
+from support.collectives import call, draw
+from support.ranks import worlds
+
+
+def gpus(count, **changes):
+    """The last one has the changes."""
+    linked = [f"gpu{index}" for index in range(count)]
+    usual = {"machine": "a", "type": "cuda", "linked": linked, "may_share": False}
+    places = [usual | {"uuid": uuid, "index": index} for index, uuid in enumerate(linked)]
+    return [*places[:-1], places[-1] | changes]
+
+
+@pytest.mark.parametrize(
+    ("places", "obstacle"),
+    [
+        (gpus(8), None),
+        (gpus(9), "more than 8 ranks"),
+        (gpus(3, machine="b"), "different machines"),
+        (gpus(3, index=0, may_share=True), "same device index"),
+        (gpus(3, linked=["gpu1", "gpu2"]), "NVLink"),
+    ],
+)
+def test_what_keeps_ranks_from_mapping_each_other(places, obstacle):
+    found = memory.find_obstacle(places)
+    assert found is None if obstacle is None else obstacle in found
+
+
+def first_calls_of_new_groups(group, x):
+    """In one group rank 1 seems to be elsewhere, and in the other it gets no memory."""
+    place, sums = memory.whereabouts(x.device), []
+    troubles = (
+        mock.patch.object(memory, "whereabouts", return_value=place | {"machine": "elsewhere"}),
+        mock.patch.object(
+            memory, "_rendezvous" if x.is_cuda else "Mapping", side_effect=RuntimeError("none left")
+        ),
+    )
+    for trouble in troubles:
+        fresh = dist.new_group([0, 1])
+        if group.rank() == 1 or (x.is_cuda and trouble is troubles[1]):
+            trouble.start()
+        sums.append((ng.comm.all_reduce(x, group=fresh), *member_of(fresh).obstacles.values()))
+        mock.patch.stopall()
+    return sums
+
+
+def test_all_ranks_fall_back_together():
+    with ranks.Processes(2) as pool:
+        world = pool.world(2, "kernels")
+        results = world.run(first_calls_of_new_groups, [(torch.ones(4),)] * 2)
+    assert not world.launches
+    for (first, first_reason), (second, second_reason) in results:
+        assert first.tolist() == second.tolist() == [2] * 4
+        assert "different machines" in first_reason
+        assert "could not get symmetric memory: none left" in second_reason
+
+
+def count_link_bytes(group, *inputs, **options):
+    """What interpreted kernels load from or store to peers, or else what the back end is handed."""
+    from triton.runtime.interpreter import InterpreterBuilder
+
+    x, counts = inputs[0], []
+    transport = member_of(group).kernels(x.device, ng.core.backend.choose_backend(x.device))
+    views = [] if transport is None else transport.workspace.slots()
+    peers = [view for rank, view in enumerate(views) if rank != group.rank()]
+
+    def counting(original, mask_position):
+        def access(builder, pointers, *others):
+            used = pointers.data[
+                np.broadcast_to(others[mask_position].data, pointers.data.shape).astype(bool)
+            ]
+            remote = sum(
+                ((used >= view.data_ptr()) & (used < view.data_ptr() + len(view))).sum() for view in peers
+            )
+            counts.append(int(remote) * pointers.get_element_ty().primitive_bitwidth // 8)
+            return original(builder, pointers, *others)
+
+        return access
+
+    def handing(original, trips):
+        def collective(*tensors, **keywords):
+            counts.append(trips * max(tensor.nbytes for tensor in tensors[:2]))
+            return original(*tensors, **keywords)
+
+        return collective
+
+    loads = {"create_masked_load": 0, "create_masked_store": 1}
+    trips = {"all_reduce": 2, "all_gather_into_tensor": 1, "reduce_scatter_tensor": 1, "all_to_all_single": 1}
+    with (
+        mock.patch.multiple(
+            InterpreterBuilder, **{n: counting(getattr(InterpreterBuilder, n), i) for n, i in loads.items()}
+        ),
+        mock.patch.multiple(dist, **{name: handing(getattr(dist, name), n) for name, n in trips.items()}),
+    ):
+        call(group, *inputs, **options)
+    return sum(counts)
+
+
+@worlds(kernels=(2,), distributed=(2,))
+@pytest.mark.parametrize(
+    ("name", "wires"),
+    [
+        ("all_reduce", ["int8", "fp8"]),
+        ("reduce_scatter", ["fp8"]),
+        ("all_gather", ["fp8"]),
+        ("all_to_all_v", ["mxfp8"]),
+    ],
+)
+def test_a_wire_carries_at_most_54_percent_of_bf16s_bytes(world, name, wires, device):
+    if device.type == "cuda" and world.kind == "kernels":
+        pytest.skip("the kernels' accesses are counted in Triton's interpreter")
+    others, options = ((torch.tensor([16, 16]),), {"capacity": 32}) if name == "all_to_all_v" else ((), {})
+    inputs = [(x, *others) for x in draw(2, 32, 1024)]
+    plain, *narrow = (
+        sum(world.run(count_link_bytes, inputs, name=name, wire=wire, **options)) for wire in [None, *wires]
+    )
+    assert plain >= 32 * 1024 * 2
+    assert all(0.5 < count / plain <= 0.54 for count in narrow), (plain, narrow)
+
+
+def allocate_and_drop(group, x):
+    kept = ng.comm.empty(8, group=group)
+    (workspace,) = member_of(group).workspaces()
+    gc.collect()
+    before = len(workspace._shared)
+    views = [ng.comm.empty((2, 3), dtype=torch.int16, group=group)[1] for _ in range(3)]
+    during = len(workspace._shared)
+    del views
+    return (
+        during - before,
+        len(workspace._shared) - before,
+        kept.shape,
+        workspace.state.nbytes,
+        workspace.channels,
+    )
+
+
+@worlds(kernels=(2,))
+def test_symmetric_tensors_go_with_their_last_view_and_the_workspace_is_as_stated(world):
+    *counts, workspace_bytes, channels = world.run(allocate_and_drop, [(torch.ones(1),)] * 2)[0]
+    assert counts == [3, 0, (8,)]
+    assert workspace_bytes == layout.workspace_bytes(2, channels)
+    assert [round(layout.workspace_bytes(size, 132) / 2**20) for size in (2, 4, 8)] == [50, 83, 149]
