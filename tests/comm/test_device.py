@@ -78,9 +78,10 @@ def gather_by_copy_engine(group, x, *, symmetric):
 
 
 @worlds(kernels=(3,), distributed=(3,), streams=(8,))
-@pytest.mark.parametrize(("columns", "symmetric"), [(0, False), (5, True), (5, False), (1_700_001, False)])
+@pytest.mark.parametrize(("columns", "symmetric"), [(0, False), (5, True), (5, False), (1_000_001, False)])
 def test_the_copy_engine_fills_every_chunk_and_flag(world, columns, symmetric):
-    xs = draw(world.size, 6, columns if world.kind == "streams" else columns % 100_000 + columns // 10)
+    # The widest needs the workspace twice, which on the CPU is smaller.
+    xs = draw(world.size, 6, columns if world.kind == "streams" else min(columns, 100_001))
     got = world.run(gather_by_copy_engine, [(x,) for x in xs], symmetric=symmetric)
     assert_all_same([out for out, _ in got], expected("all_gather", xs))
     assert all(progress.tolist() == [[1] * 3] * world.size for _, progress in got)

@@ -157,7 +157,7 @@ def test_more_than_2_to_the_31_elements_need_no_more_workspace(device):
     if torch.cuda.mem_get_info()[0] < 30 * 2**30:
         pytest.skip("needs 30 GiB of free GPU memory")
     before, streams = torch.cuda.memory_allocated(), Streams(2, device)
-    assert torch.cuda.memory_allocated() - before <= 2 * layout.workspace_bytes(2, 66) + 2**22
+    assert torch.cuda.memory_allocated() - before <= 2 * layout.workspace_bytes(66) + 2**22
     x = torch.zeros(2**31 + 4096, dtype=torch.bfloat16, device=device)
     x[-4096:] = 3
     for wire in (None, "int8"):

@@ -153,5 +153,5 @@ def allocate_and_drop(group, x):
 def test_symmetric_tensors_go_with_their_last_view_and_the_workspace_is_as_stated(world):
     *counts, workspace_bytes, channels = world.run(allocate_and_drop, [(torch.ones(1),)] * 2)[0]
     assert counts == [3, 0, (8,)]
-    assert workspace_bytes == layout.workspace_bytes(2, channels)
-    assert [round(layout.workspace_bytes(size, 132) / 2**20) for size in (2, 4, 8)] == [50, 83, 149]
+    assert workspace_bytes == layout.workspace_bytes(channels)
+    assert round(layout.workspace_bytes(132) / 2**20) == 66

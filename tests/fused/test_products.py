@@ -2,6 +2,7 @@ import pytest
 import torch
 
 import narrowgauge as ng
+from narrowgauge.fused import plans
 from support.collectives import call, call_and_differentiate, draw
 from support.compare import assert_all_near, assert_all_same
 from support.ranks import own_device, worlds
@@ -34,13 +35,13 @@ def check(world, name, lefts, rights, tolerance=4e-3, **options):
 @worlds(kernels=(2, 3, 4), distributed=(3,), streams=(2, 3, 4, 8))
 @pytest.mark.parametrize("name", NAMES)
 def test_several_waves_of_partial_tiles(world, name, device):
-    sizes = (70, 48, 144) if device.type == "cpu" else (600, 272, 2064)
+    sizes = (70, 48, 144) if device.type == "cpu" else (600, 288, 2064)
     check(world, name, *operands(world.size, name, *sizes))
     if name == "all_gather_matmul":
-        kernels = {"portable_fetch_rows", "hopper_bf16_gemm"} if IS_HOPPER else {"portable_gather"}
+        kernels = {"hopper_gather_gemm" if IS_HOPPER else "portable_gather"}
     else:
         kernels = {"hopper_gemm_reduce" if IS_HOPPER else "portable_gemm_reduce"}
-    assert set(world.launches) == (set() if world.kind == "distributed" else kernels)
+    assert set(world.launches[:1]) == (set() if world.kind == "distributed" else kernels)
 
 
 def call_portable(group, *inputs, **options):
@@ -68,7 +69,7 @@ def test_fp8_gathers_and_multiplies_the_narrow_rows(world, depth, device):
         got, exact(NAMES[0], rounded, [ng.quantize(b, "fp8_128x128").dequantize() for b in rights]), 3e-3
     )
     if world.kind != "distributed":
-        assert {"portable_fetch_rows", "hopper_fp8_gemm" if IS_HOPPER else "portable_gemm"} <= set(
+        assert {"portable_gather", "hopper_gather_gemm" if IS_HOPPER else "portable_gemm"} <= set(
             world.launches
         )
 
@@ -81,8 +82,7 @@ def test_a_symmetric_a_and_a_column_major_b(world):
 
 @worlds(kernels=(3,), distributed=(3,), streams=(3,))
 def test_ranks_may_differ_in_what_only_they_need(world):
-    """And the ranks need not divide the rows of an all-reduce."""
-    lefts, rights = draw(3, 200, 21), draw(3, 21, 9, seed=1)
+    lefts, rights = draw(3, 201, 21), draw(3, 21, 9, seed=1)
     depths = (21, 0, 5)
     check(
         world,
@@ -116,3 +116,19 @@ def test_gradients_with_leading_dimensions(world, name, options):
     out, da, db = zip(*world.run(call_and_differentiate, inputs, name=name, **options), strict=True)
     wanted = torch.autograd.grad(want, lefts + rights, [grad.double() for grad in grads])
     assert_all_near([*out, *da, *db], [*want, *wanted], 0.045 if options else 6e-3)
+
+
+@worlds(kernels=(2,), streams=(2,))
+def test_rows_that_the_ranks_do_not_divide_are_reduced_afterwards(world):
+    check(world, NAMES[2], draw(2, 201, 32), draw(2, 32, 16, seed=1))
+    assert world.launches == ["portable_reduce"]
+
+
+@worlds(streams=(8,))
+@pytest.mark.parametrize(
+    ("name", "options"), [*((name, {}) for name in NAMES), (NAMES[0], {"recipe": "fp8"})]
+)
+def test_long_products_take_several_launches(world, name, options, monkeypatch):
+    monkeypatch.setattr(plans, "_BYTES_PER_LAUNCH", 1)
+    check(world, name, *operands(world.size, name, 300, 256, 1024), 0.045 if options else 4e-3, **options)
+    assert sum("gemm" in kernel for kernel in world.launches) > 2 or not IS_HOPPER

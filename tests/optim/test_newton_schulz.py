@@ -178,7 +178,7 @@ def test_scale_does_not_matter_but_zero_and_nan_stay_in_their_matrix(path, backe
 def test_a_gradient_of_norm_1e_minus_10_gets_a_full_sized_result(device):
     side = 2048 if device.type == "cuda" else 128
     x = draw("gaussian", side, side, device)
-    assert newton_schulz(x / x.norm() * 1e-10).norm() == pytest.approx(
+    assert newton_schulz(x / x.norm() * 1e-10).norm().item() == pytest.approx(
         newton_schulz(x).norm().item(), rel=0.01
     )
     assert newton_schulz(x.double() * 1e-200).norm().item() > 0.7 * side**0.5

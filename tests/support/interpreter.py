@@ -1,8 +1,8 @@
 """Repairs to Triton's interpreter, so that kernels need no branches of their own to run in it.
 
 As shipped it misrounds casts to FP8, truncates casts to bfloat16, multiplies the raw bits of bfloat16
-matrices, gives a NaN product a sign where a GPU does not, cannot use a run-time loop bound under numpy 2.4,
-and has no clock.
+matrices, rounds an fma twice, gives a NaN product a sign where a GPU does not, cannot use a run-time loop
+bound under numpy 2.4, and has no clock.
 """
 
 import functools
@@ -59,6 +59,10 @@ def _multiply(self, a, b):
     return TensorHandle(np.where(np.isnan(product), np.abs(product), product), a.dtype.scalar)
 
 
+def _fuse(self, a, b, c):
+    return TensorHandle((a.data.astype(np.float64) * b.data + c.data).astype(c.data.dtype), c.dtype.scalar)
+
+
 def _clock():
     """Kernels read it while they wait for a peer, which may need this core."""
     time.sleep(0.001)
@@ -71,6 +75,7 @@ def repair():
     InterpreterBuilder.create_fmul = _multiply
     InterpreterBuilder.cast_impl = InterpreterBuilder.create_fp_to_fp = _convert
     InterpreterBuilder.create_dot = _dot
+    InterpreterBuilder.create_fma = _fuse
 
     patch_tensor = interpreter._patch_lang_tensor
 

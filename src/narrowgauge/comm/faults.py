@@ -6,7 +6,7 @@ from narrowgauge.comm.calls import describe
 
 # A kernel reports one word: 3 bits of kind, 4 of a rank, and 56 of detail. The largest report stays.
 KIND_SHIFT, RANK_SHIFT = 60, 56
-TIMEOUT, OVERLAP, OVERFLOW, BAD_SPLITS, MISMATCH = range(1, 6)
+STARVED, TIMEOUT, OVERLAP, OVERFLOW, BAD_SPLITS, MISMATCH = range(1, 7)
 
 
 class CommError(RuntimeError):
@@ -44,6 +44,8 @@ def from_word(word: int, timeout: float) -> CommError:
         return missing([peer for peer in range(8) if detail >> peer & 1], timeout)
     if kind == MISMATCH:
         return mismatch(detail & 15, describe(detail >> 4 & 1023), rank, describe(detail >> 14))
+    if kind == STARVED:
+        return CommError(f"rank {rank}'s GPU could not run all blocks of a kernel at once; lower max_sms")
     if kind == OVERLAP:
         return CommError(
             f"rank {rank} ran two of the group's kernels at once, or one never closed its channel"

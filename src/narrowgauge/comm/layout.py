@@ -19,14 +19,8 @@ ARRIVALS, SIGNALS, TAKEN, STEP = 0, 16, 24, 32
 RECORD = 64
 
 SLOTS = HEADER + MAX_CHANNELS * RECORD
-# One 128x256 tile of a product.
-CELL_BYTES = 2**16
+SLOT_BYTES = 2**18
 
 
-def slot_bytes(ranks: int) -> int:
-    """A cell from each rank, and one for their sum."""
-    return (ranks + 1) * CELL_BYTES
-
-
-def workspace_bytes(ranks: int, channels: int) -> int:
-    return 8 * SLOTS + 2 * channels * slot_bytes(ranks)
+def workspace_bytes(channels: int) -> int:
+    return 8 * SLOTS + 2 * channels * SLOT_BYTES

@@ -27,7 +27,6 @@ class Launch(NamedTuple):
     warps: int = 4
     stages: int = 3
     registers: int | None = None
-    early: bool = False  # may start once the kernel before it says so, on Hopper
 
 
 _compiled: dict[tuple[Any, ...], Any] = {}
@@ -70,12 +69,12 @@ def specialization(arguments: tuple[Any, ...]) -> list[Any]:
 
 
 def _run(call: Launch, gpu: int | None) -> None:
-    kernel, programs, arguments, constants, warps, stages, registers, early = call
-    key = (id(kernel), gpu, constants, warps, stages, registers, early, *specialization(arguments))
+    kernel, programs, arguments, constants, warps, stages, registers = call
+    key = (id(kernel), gpu, constants, warps, stages, registers, *specialization(arguments))
     compiled = _compiled.get(key)
     if compiled is None or is_hooked():
         compiled = kernel[(programs,)](
-            *arguments, *constants, num_warps=warps, num_stages=stages, maxnreg=registers, launch_pdl=early
+            *arguments, *constants, num_warps=warps, num_stages=stages, maxnreg=registers
         )
         if gpu is not None:
             _compiled[key] = compiled

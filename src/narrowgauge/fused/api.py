@@ -25,8 +25,8 @@ def all_gather_matmul(a: Tensor, b: Tensor, *, group: Any = None, recipe: str = 
     Args:
         a: (M, ..., K), bfloat16, float16 or float32.
         b: (K, N), in a's dtype unless autocast is on. N may differ between ranks.
-        recipe: "bf16" multiplies the operands as they are. "fp8" casts a to 1x128 blocks in the kernel that
-            sends it, and b to 128x128 blocks.
+        recipe: "bf16" multiplies the operands as they are. "fp8" sends a as 1x128 blocks, and casts
+            b to 128x128 blocks.
     """
     check_choice("recipe", recipe, ("bf16", "fp8"))
     rows, b = _as_matrices(a, b)

@@ -1,23 +1,26 @@
-"""How the fused products share out their blocks and tiles, as pure functions of shape."""
+"""How the fused products share out their tiles, as pure functions of shape."""
 
-from narrowgauge.core.formats import ceil_div
+from narrowgauge.comm.layout import SLOT_BYTES
+from narrowgauge.core.formats import BLOCK, ceil_div, round_up
 
-# The rows of bf16 that one block fetches while another computes a tile; both times grow with K. It is only a
-# model: the product waits for its rows whatever their real speed.
-_ROWS_PER_TILE = 256
+# Along K, of all the tiles that a block computes in one launch.
+_BYTES_PER_LAUNCH = 2**16
+USUAL_ROW_BYTES = 2**13
 
 
 def band(blocks: int) -> int:
     """Rows of tiles walked together, so that the tiles in work at one time read the least."""
-    return 16 if blocks > 96 else 8 if blocks > 24 else 4
+    return 8 if blocks > 24 else 4
 
 
-def count_fetchers(blocks: int) -> int:
-    """Sixteen blocks have a megabyte in flight, about what a link holds."""
-    return max(min(blocks // 2, 16), 1)
+def courier_share(row_length: int, ranks: int, blocks: int) -> int:
+    """The words of each shard that a block fetches in a round. A round brings a band's rows."""
+    rows = BLOCK * ceil_div(band(blocks), ranks)
+    return min(round_up(ceil_div(rows * row_length, blocks), 32), SLOT_BYTES // 4)
 
 
-def count_early_tiles(rows: int, tiles: int, blocks: int) -> int:
-    """The whole waves that the other blocks compute while the fetchers work."""
-    fetchers = count_fetchers(blocks)
-    return min(tiles, ceil_div(rows, fetchers * _ROWS_PER_TILE) * (blocks - fetchers))
+def launches(tiles: int, blocks: int, row_bytes: int) -> list[tuple[int, int]]:
+    """The first tile and the end of each. In a long launch, blocks drift apart and stop sharing L2."""
+    waves = max(_BYTES_PER_LAUNCH // row_bytes, 1)
+    length = tiles if tiles <= 2 * waves * blocks else waves * blocks
+    return [(first, min(first + length, tiles)) for first in range(0, tiles, length)]

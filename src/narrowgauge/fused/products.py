@@ -11,8 +11,10 @@ from narrowgauge.comm.members import find_member
 from narrowgauge.core.backend import implementation
 from narrowgauge.fused import gather_matmul as gathering
 
-# With fewer rows for each rank, most of every tile would be padding.
-_LEAST_SHARD = 64
+# With fewer, much of every tile would be padding.
+_LEAST_ROWS = 128
+# Offsets within a tile are 32-bit.
+_MOST_COLUMNS = 2**25
 
 
 def gather_matmul(a: Tensor, b: Tensor, wire: str | None, where: ops.Where) -> Tensor:
@@ -27,7 +29,7 @@ def _gather_matmul(
     a: Tensor, b: Tensor, wire: str | None, group: str, rank: int, ranks: int, backend: str
 ) -> Tensor:
     out = _empty_gathered(a, b, wire, group, rank, ranks)
-    (gathering.bf16 if wire is None else gathering.fp8)(find_member(group), a, b, out, backend)
+    gathering.multiply(find_member(group), a, b, wire is not None, out, backend)
     return out
 
 
@@ -37,7 +39,10 @@ def _matmul_reduce(
     """Ranks must take the same path, so it cannot depend on K."""
     member = find_member(group)
     transport = member.kernels(a.device, backend)
-    if transport is None or a.itemsize != 2 or len(a) < _LEAST_SHARD * ranks or not b.shape[1]:
+    is_tileable = (
+        a.itemsize == 2 and len(a) >= _LEAST_ROWS and len(a) % ranks == 0 and 0 < b.shape[1] < _MOST_COLUMNS
+    )
+    if transport is None or ranks == 1 or not is_tileable:
         partial = torch.mm(a, b, out=a.new_empty(len(a), b.shape[1]))
         return member.transport(a.device, backend).dense(partial, Call(0 if scatters else None, op="sum"))
     out = _empty_reduced(a, b, scatters, group, rank, ranks)

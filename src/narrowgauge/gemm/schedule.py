@@ -13,8 +13,6 @@ import triton.language as tl
 
 from narrowgauge.core.group_kernels import BLOCK, first_block, group_of, start_row
 
-PROGRESS_LANES = tl.constexpr(32)
-
 
 class Problem(NamedTuple):
     table: tl.tensor  # of row blocks

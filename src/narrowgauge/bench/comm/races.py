@@ -157,9 +157,9 @@ def _bind(function: Callable[..., Tensor], *inputs: Work, **options: Any) -> Wor
 
 def _on_own_sms(a: Tensor, b: Tensor, group: Any) -> Tensor:
     """With no more blocks than a fused product may have."""
-    from narrowgauge.fused import plans
-    from narrowgauge.fused.gather_matmul.hopper import bf16_product
+    from narrowgauge.fused.gather_matmul.hopper import multiply_shards
+    from narrowgauge.gemm.hopper.launchers import bf16_operands, hopper_bf16_gemm
 
-    product, blocks = bf16_product(a, b, torch.empty_like(a), 1), member_of(group).workspaces()[0].blocks
-    product.run(0, product.tiles, blocks, plans.band(blocks))
-    return product.out
+    out, blocks = torch.empty_like(a), member_of(group).workspaces()[0].blocks
+    multiply_shards(hopper_bf16_gemm, bf16_operands(a, b), (len(b), None, None), out, 1, blocks, (0, 2**30))
+    return out

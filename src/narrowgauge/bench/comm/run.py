@@ -30,7 +30,7 @@ def run(
     reports = world.groups[0].rank() == 0
     console, setup = output.start(world.device, rounds, json, plot, quiet=not reports)
     console.print(world.description, soft_wrap=True)
-    rows, side = round_up(mebibytes * 2**19 // races.WIDTH, world.size), round_up(side, world.size)
+    rows, side = round_up(mebibytes * 2**19 // races.WIDTH, world.size), round_up(side, 32 * world.size)
     results: list[Result] = []
     with output.explaining_out_of_memory(setup, f"{mebibytes} MiB a rank", "choose less with --mib"):
         first = [races.copy(world, rows), races.latency(world)]

@@ -19,8 +19,9 @@ _HEADER, _RECORD, _SLOTS = map(tl.constexpr, (layout.HEADER, layout.RECORD, layo
 _ARRIVALS, _SIGNALS = map(tl.constexpr, (layout.ARRIVALS, layout.SIGNALS))
 _TAKEN, _STEP = map(tl.constexpr, (layout.TAKEN, layout.STEP))
 _LATE, _OVERLAP, _MISMATCH = map(tl.constexpr, (faults.TIMEOUT, faults.OVERLAP, faults.MISMATCH))
+_STARVED = tl.constexpr(faults.STARVED)
 _KIND_SHIFT, _RANK_SHIFT = map(tl.constexpr, (faults.KIND_SHIFT, faults.RANK_SHIFT))
-CELL_BYTES = tl.constexpr(layout.CELL_BYTES)
+_SLOT_BYTES = tl.constexpr(layout.SLOT_BYTES)
 HASH_MASK = tl.constexpr(2**calls.HASH_BITS - 1)
 # An arrival is a tag above 16 bits of step. Equality suffices, as no rank gets two steps ahead.
 _STEP_MASK, _LABEL_SHIFT = tl.constexpr(0xFFFF), tl.constexpr(16 + calls.HASH_BITS)
@@ -64,14 +65,14 @@ def end(channel: Channel) -> tl.tensor:
     """Whether all went well. A rank reports a fault before it stops waiting, so no spoilt read passes."""
     tl.debug_barrier()
     tl.store(_record(channel.state) + _STEP, channel.step)
-    fault = _read_fault(channel)
+    fault = _read_fault(channel.state)
     tl.store(channel.state + tl.load(channel.state + _MIRROR), fault, fault > 0)
     return fault == 0
 
 
 @triton.jit
-def is_sound(channel: Channel) -> tl.tensor:
-    return _read_fault(channel) == 0
+def is_sound(state: tl.tensor) -> tl.tensor:
+    return _read_fault(state) == 0
 
 
 @triton.jit
@@ -129,6 +130,20 @@ def wait(channel: Channel, rank: tl.tensor) -> Channel:
 
 
 @triton.jit
+def await_count(state: tl.tensor, counter: tl.tensor) -> None:
+    """For one warp: until every block of this kernel has added one, or there is a fault.
+
+    Those blocks have deadlines of their own, so this one passes only if some never got an SM.
+    """
+    started, is_waiting = cuda.globaltimer(), tl.atomic_add(counter, 0, sem="acquire") < tl.num_programs(0)
+    while is_waiting:
+        expired = (cuda.globaltimer() - started) // 2 > tl.load(state + _TIMEOUT)
+        word = tl.cast(_STARVED, tl.int64) << _KIND_SHIFT | tl.load(state + _RANK) << _RANK_SHIFT
+        tl.atomic_max(state + _FAULT, word, expired, sem="relaxed", scope="sys")
+        is_waiting = (tl.atomic_add(counter, 0, sem="acquire") < tl.num_programs(0)) & is_sound(state)
+
+
+@triton.jit
 def on_rank(pointer: tl.tensor, offsets: tl.tensor, rank: tl.tensor) -> tl.tensor:
     """`offsets` are in words."""
     offset = tl.multiple_of(tl.load(offsets + rank), 16) * 8
@@ -136,12 +151,10 @@ def on_rank(pointer: tl.tensor, offsets: tl.tensor, rank: tl.tensor) -> tl.tenso
 
 
 @triton.jit
-def slot(state: tl.tensor, step: tl.tensor, rank: tl.tensor, RANKS: tl.constexpr) -> tl.tensor:
+def slot(state: tl.tensor, step: tl.tensor, rank: tl.tensor) -> tl.tensor:
     """The bytes, on `rank`, that this block's ranks write before a step and read after it."""
     first = (state + _SLOTS).to(tl.pointer_type(tl.uint8))
-    return on_rank(
-        first + (2 * tl.program_id(0) + (step & 1)) * ((RANKS + 1) * CELL_BYTES), state + _OFFSETS, rank
-    )
+    return on_rank(first + (2 * tl.program_id(0) + (step & 1)) * _SLOT_BYTES, state + _OFFSETS, rank)
 
 
 @triton.jit
@@ -161,8 +174,8 @@ def _lane_of(channel: Channel, rank: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _read_fault(channel: Channel) -> tl.tensor:
-    return tl.atomic_add(channel.state + _FAULT, 0, sem="acquire", scope="sys")
+def _read_fault(state: tl.tensor) -> tl.tensor:
+    return tl.atomic_add(state + _FAULT, 0, sem="acquire", scope="sys")
 
 
 @triton.jit

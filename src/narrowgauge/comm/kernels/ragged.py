@@ -16,13 +16,13 @@ def _share_splits(
 ) -> tuple[Channel, tl.tensor]:
     """The rows from each rank (down) to each rank (across). After any fault, these are zeros."""
     lane = tl.arange(0, 8)
-    own = channels.slot(channel.state, channel.step + 1, channel.rank, RANKS).to(channel.state.dtype)
+    own = channels.slot(channel.state, channel.step + 1, channel.rank).to(channel.state.dtype)
     tl.store(own + lane, tl.load(splits + lane, lane < RANKS, other=0))
     tl.store(own + 8, rows)
     tl.store(own + 9, capacity)
     channel = channels.barrier(channel)
-    is_rank = (lane < RANKS) & channels.is_sound(channel)
-    theirs = channels.slot(channel.state, channel.step, lane, RANKS).to(channel.state.dtype)
+    is_rank = (lane < RANKS) & channels.is_sound(channel.state)
+    theirs = channels.slot(channel.state, channel.step, lane).to(channel.state.dtype)
     table = tl.load(theirs[:, None] + lane[None, :], is_rank[:, None], other=0)
     held, room = tl.load(theirs + 8, is_rank, other=0), tl.load(theirs + 9, is_rank, other=0)
 
@@ -117,7 +117,7 @@ def _offer(
     channel: Channel, sources: tl.tuple, first: tl.tensor, end: tl.tensor, METHOD: tl.constexpr
 ) -> Channel:
     for tile in range(first, end):
-        values = [tiles.load(source, 0, tile, METHOD) for source in sources]
+        values = [tiles.load_once(source, 0, tile, METHOD) for source in sources]
         for rank in tl.static_range(len(values)):
             own = rounds.cell(channel, 1, channel.rank, (tile - first) * METHOD.ranks + rank, METHOD)
             tiles.put(own, sources[rank], 0, tile, values[rank], METHOD)

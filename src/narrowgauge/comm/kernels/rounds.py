@@ -30,7 +30,15 @@ def cell(
     channel: Channel, AHEAD: tl.constexpr, rank: tl.tensor, index: tl.tensor, METHOD: tl.constexpr
 ) -> tl.tensor:
     """In the slot of the last barrier, or with AHEAD of the next."""
-    return channels.slot(channel.state, channel.step + AHEAD, rank, METHOD.ranks) + index * METHOD.cell_bytes
+    return channels.slot(channel.state, channel.step + AHEAD, rank) + index * METHOD.cell_bytes
+
+
+@triton.jit
+def _place(
+    INDEX: tl.constexpr, start: tl.tensor, end: tl.tensor, METHOD: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """A piece and a tile. Past the end the last tile repeats, which does no harm."""
+    return (INDEX, start) if METHOD.pieces > 1 else (0, tl.minimum(start + INDEX, end - 1))
 
 
 @triton.jit
@@ -40,12 +48,16 @@ def offer(
     if source.offsets is None:
         if source.root is not None:
             end = tl.where(channel.rank == source.root, end, first)
-        for tile in range(first, end):
+        # A rank with one piece takes as many tiles at a time as it otherwise would pieces.
+        BATCH: tl.constexpr = METHOD.ranks // METHOD.pieces
+        for start in range(first, end, BATCH):
+            places = [_place(index, start, end, METHOD) for index in METHOD.each_rank]
             # All loads come first, since none may move past a store.
-            values = [tiles.load(source.pieces, piece, tile, METHOD) for piece in METHOD.each_piece]
-            for piece in tl.static_range(len(values)):
+            values = [tiles.load_once(source.pieces, place[0], place[1], METHOD) for place in places]
+            for index in tl.static_range(len(values)):
+                piece, tile = places[index]
                 own = cell(channel, 1, channel.rank, (tile - first) * METHOD.pieces + piece, METHOD)
-                tiles.put(own, source.pieces, piece, tile, values[piece], METHOD)
+                tiles.put(own, source.pieces, piece, tile, values[index], METHOD)
     return channels.barrier(channel)
 
 
@@ -69,21 +81,42 @@ def _combine(
     channel: Channel, source: Source, first: tl.tensor, tile: tl.tensor, METHOD: tl.constexpr
 ) -> tl.tensor:
     """In rank order, and in at least float32."""
-    if source.root is not None:
-        total = fetch(channel, source, source.root, first, tile, METHOD)
-    else:
-        values = [fetch(channel, source, rank, first, tile, METHOD) for rank in METHOD.each_rank]
-        total = values[0].to(tl.float32) if values[0].dtype.primitive_bitwidth == 16 else values[0]
-        for rank in tl.static_range(1, len(values)):
-            if METHOD.op == "max":
-                total = tl.where((total > values[rank]) | (total != total), total, values[rank])
-            elif METHOD.op == "min":
-                total = tl.where((total < values[rank]) | (total != total), total, values[rank])
-            else:
-                total += values[rank]
-        if METHOD.op == "avg":
-            total = total / METHOD.ranks if total.dtype.is_fp64() else tl.div_rn(total, METHOD.ranks * 1.0)
+    values = [fetch(channel, source, rank, first, tile, METHOD) for rank in METHOD.each_rank]
+    total = values[0].to(tl.float32) if values[0].dtype.primitive_bitwidth == 16 else values[0]
+    for rank in tl.static_range(1, len(values)):
+        if METHOD.op == "max":
+            total = tl.where((total > values[rank]) | (total != total), total, values[rank])
+        elif METHOD.op == "min":
+            total = tl.where((total < values[rank]) | (total != total), total, values[rank])
+        else:
+            total += values[rank]
+    if METHOD.op == "avg":
+        total = total / METHOD.ranks if total.dtype.is_fp64() else tl.div_rn(total, METHOD.ranks * 1.0)
     return total
+
+
+@triton.jit
+def _pass_on(
+    channel: Channel,
+    source: Source,
+    first: tl.tensor,
+    tile: tl.tensor,
+    total: tl.tensor,
+    target: tl.tuple,
+    FINISH: tl.constexpr,
+    METHOD: tl.constexpr,
+) -> None:
+    if METHOD.two_shots:
+        tiles.put(
+            cell(channel, 1, channel.rank, tile - first, METHOD),
+            source.pieces,
+            channel.rank,
+            tile,
+            total,
+            METHOD,
+        )
+    else:
+        FINISH(target, 0, tile, total, METHOD)
 
 
 @triton.jit
@@ -103,13 +136,16 @@ def reduce(
         end = tl.minimum(first + rounds.length, rounds.tiles)
         if source.offsets is None or first < tl.num_programs(0) * rounds.length:
             channel = offer(channel, source, first, end, METHOD)
-        for tile in range(first, end):
-            total = _combine(channel, source, first, tile, METHOD)
-            if METHOD.two_shots:
-                own = cell(channel, 1, channel.rank, tile - first, METHOD)
-                tiles.put(own, source.pieces, channel.rank, tile, total, METHOD)
-            else:
-                FINISH(target, 0, tile, total, METHOD)
+        if source.root is None:
+            for tile in range(first, end):
+                total = _combine(channel, source, first, tile, METHOD)
+                _pass_on(channel, source, first, tile, total, target, FINISH, METHOD)
+        else:
+            for start in range(first, end, METHOD.ranks):
+                batch = [tl.minimum(start + index, end - 1) for index in METHOD.each_rank]
+                copies = [fetch(channel, source, source.root, first, each, METHOD) for each in batch]
+                for index in tl.static_range(len(batch)):
+                    _pass_on(channel, source, first, batch[index], copies[index], target, FINISH, METHOD)
         if METHOD.two_shots:
             channel = channels.barrier(channel)
             for tile in range(first, end):

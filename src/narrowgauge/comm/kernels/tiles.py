@@ -11,7 +11,6 @@ import triton.language as tl
 
 from narrowgauge.comm import wire
 from narrowgauge.core import elements
-from narrowgauge.quant.blockwise.rules import choose_scale
 from narrowgauge.quant.powers import choose_power
 
 _LEAST_AMAX = tl.constexpr(wire.LEAST_AMAX)
@@ -68,9 +67,16 @@ def load(pieces: Pieces, piece: tl.tensor, tile: tl.tensor, METHOD: tl.constexpr
 
 
 @triton.jit
+def load_once(pieces: Pieces, piece: tl.tensor, tile: tl.tensor, METHOD: tl.constexpr) -> tl.tensor:
+    """For what no one else reads, so that L2 keeps the slots instead."""
+    pointers, inside = _locate(pieces, piece, tile, METHOD)
+    return tl.load(pointers, inside, other=0, eviction_policy="evict_first")
+
+
+@triton.jit
 def store(pieces: Pieces, piece: tl.tensor, tile: tl.tensor, values: tl.tensor, METHOD: tl.constexpr) -> None:
     pointers, inside = _locate(pieces, piece, tile, METHOD)
-    tl.store(pointers, values.to(pieces.pointer.dtype.element_ty), inside)
+    tl.store(pointers, values.to(pieces.pointer.dtype.element_ty), inside, eviction_policy="evict_first")
 
 
 @triton.jit
@@ -109,7 +115,9 @@ def put(
     else:
         codes, scales = _encode(values.to(tl.float32), METHOD)
         tl.store(cell + places, codes, inside)
-        tl.store(_scales(cell, METHOD), scales, used)
+        # With a column for each of a line's threads, the scales leave from the threads that have them.
+        thread = tl.arange(0, METHOD.width // METHOD.vector)[None, :]
+        tl.store(tl.max_contiguous(_scales(cell, METHOD) + thread, [1, 2]), scales, used & (thread == 0))
 
 
 @triton.jit
@@ -117,11 +125,11 @@ def get(
     cell: tl.tensor, pieces: Pieces, piece: tl.tensor, tile: tl.tensor, METHOD: tl.constexpr
 ) -> tl.tensor:
     """The inverse of `put`. A wire's values are float32."""
+    places, inside, used = _locate_in_cell(pieces, piece, tile, METHOD)
     if METHOD.wire is None:
-        places, inside, _ = _locate_in_cell(pieces, piece, tile, METHOD)
         values = tl.load(cell.to(pieces.pointer.dtype) + places, inside, other=0)
     else:
-        codes, scales = get_narrow(cell, pieces, piece, tile, METHOD)
+        codes, scales = tl.load(cell + places, inside, other=0), tl.load(_scales(cell, METHOD), used, other=0)
         if METHOD.wire == "int8":
             values = codes.to(tl.int8, bitcast=True).to(tl.float32) * scales
         else:
@@ -131,36 +139,37 @@ def get(
 
 
 @triton.jit
-def get_narrow(
-    cell: tl.tensor, pieces: Pieces, piece: tl.tensor, tile: tl.tensor, METHOD: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    places, inside, used = _locate_in_cell(pieces, piece, tile, METHOD)
-    return tl.load(cell + places, inside, other=0), tl.load(_scales(cell, METHOD), used, other=0)
+def _encode(values: tl.tensor, METHOD: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    amax = tl.max(elements.magnitude_bits(values), 1, keep_dims=True).to(tl.float32, bitcast=True)
+    if METHOD.wire == "mxfp8":
+        power, factor = choose_power(amax, "e4m3", "floor")
+        scales = power.to(tl.uint8)
+    else:
+        factor = _divide(
+            127.0 if METHOD.wire == "int8" else 448.0, tl.where(amax < _LEAST_AMAX, _LEAST_AMAX, amax)
+        )
+        scales = _divide(1.0, factor)
+    if METHOD.wire == "int8":
+        # The sum's last place is 1, so it rounds to even, and its low byte is the code.
+        codes = tl.fma(values, factor, 1.5 * 2**23).to(tl.int32, bitcast=True).to(tl.uint8)
+    else:
+        codes = elements.encode(values * factor, "e4m3", METHOD.native)
+    return codes, scales
 
 
 @triton.jit
-def _encode(values: tl.tensor, METHOD: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    amax = tl.max(elements.magnitude_bits(values), 1, keep_dims=True).to(tl.float32, bitcast=True)
-    if METHOD.wire == "int8":
-        factor = tl.div_rn(127.0, tl.where(amax < _LEAST_AMAX, _LEAST_AMAX, amax))
-        # The sum's last place is 1, so it rounds to even, and its low byte is the code.
-        codes = tl.fma(values, factor, 1.5 * 2**23).to(tl.int32, bitcast=True).to(tl.uint8)
-        scales = tl.div_rn(1.0, factor)
-    else:
-        if METHOD.wire == "fp8":
-            scales, factor = choose_scale(amax, "torchao")
-        else:
-            power, factor = choose_power(amax, "e4m3", "floor")
-            scales = power.to(tl.uint8)
-        codes = elements.encode(values * factor, "e4m3", METHOD.native)
-    return codes, scales
+def _divide(top: tl.constexpr, bottom: tl.tensor) -> tl.tensor:
+    """One correction of the approximate quotient. `div_rn` would be a third of the cast's instructions."""
+    inverse = 1.0 / bottom
+    quotient = top * inverse
+    return tl.fma(tl.fma(-bottom, quotient, top), inverse, quotient)
 
 
 @triton.jit
 def poison(pointer: tl.tensor, count: tl.tensor, lanes: tl.tensor) -> None:
     """Set every bit, which is NaN in every floating-point format."""
     size = tl.cast(count, tl.int64) * (pointer.dtype.element_ty.primitive_bitwidth // 8)
-    for first in range(0, size, lanes.shape[0]):
+    for first in range(0, size, lanes.numel):
         tl.store(
             pointer.to(tl.pointer_type(tl.uint8)) + first + lanes,
             (lanes | 255).to(tl.uint8),

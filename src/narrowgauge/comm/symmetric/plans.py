@@ -39,10 +39,6 @@ class Method:
         """What a comprehension in a kernel can run over."""
         return tl.tuple([*map(tl.constexpr, range(self.ranks))])
 
-    @property
-    def each_piece(self) -> tl.tuple:
-        return tl.tuple([*map(tl.constexpr, range(self.pieces))])
-
 
 class Plan(NamedTuple):
     programs: int
@@ -79,13 +75,16 @@ def choose_method(
 
 
 def longest_round(method: Method, is_staged: bool = True) -> int:
+    """Without a barrier in each round, it need only be long enough to batch its loads."""
+    if not is_staged and not method.two_shots:
+        return method.ranks if method.op is None else 1
     cells = method.pieces if is_staged else 1
-    return max(min(_ROUND_BYTES, layout.slot_bytes(method.ranks)) // (cells * method.cell_bytes), 1)
+    budget = layout.SLOT_BYTES if method.two_shots and method.wire else _ROUND_BYTES
+    return max(budget // (cells * method.cell_bytes), 1)
 
 
 def plan_rounds(method: Method, lines: int, blocks: int, is_staged: bool) -> Plan:
     """`lines` are a piece's, or with two shots the whole tensor's. Blocks get equally many rounds, nearly."""
     tiles = max(ceil_div(lines, method.height * (method.ranks if method.two_shots else 1)), 1)
-    rounds = ceil_div(tiles, blocks * longest_round(method, is_staged))
-    length = ceil_div(tiles, blocks * rounds) if is_staged or method.two_shots else 1
+    length = ceil_div(tiles, blocks * ceil_div(tiles, blocks * longest_round(method, is_staged)))
     return Plan(min(blocks, ceil_div(tiles, length)), tiles, length)

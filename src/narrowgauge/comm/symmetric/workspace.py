@@ -28,7 +28,7 @@ class Workspace:
         self.rank, self.ranks, self.channels = rank, ranks, channels
         self.blocks, self.timeout = channels, 0.0
         self._allocate, self._numbers = allocate, itertools.count()
-        self._mapping = allocate(layout.workspace_bytes(ranks, channels))
+        self._mapping = allocate(layout.workspace_bytes(channels))
         self.state = self._mapping.own.view(torch.int64)
         self.device = self.state.device
         # Kernels copy a fault to the host's memory, where a later call finds it without waiting.

@@ -5,9 +5,9 @@ from torch import Tensor
 
 from narrowgauge.comm.calls import Call
 from narrowgauge.comm.members import Member
-from narrowgauge.core.formats import BLOCK, E4M3, round_up
+from narrowgauge.core.formats import BLOCK
 from narrowgauge.core.groups import plan_blocks
-from narrowgauge.core.panels import as_panels, empty_panels
+from narrowgauge.core.panels import Panels, as_panels, empty_panels
 from narrowgauge.gemm.products import products
 from narrowgauge.quant import quantize
 from narrowgauge.quant.blockwise.cast import cast_fp8
@@ -15,43 +15,32 @@ from narrowgauge.quant.blockwise.cast import cast_fp8
 _GATHER = Call(gather_dim=0)
 
 
-def bf16(member: Member, a: Tensor, b: Tensor, out: Tensor, backend: str) -> None:
-    transport = member.kernels(a.device, backend)
-    if (
-        transport is not None
-        and backend == "hopper"
-        and a.itemsize == 2
-        and a.numel()
-        and a.shape[1] % 16 == 0
-    ):
+def multiply(member: Member, a: Tensor, b: Tensor, is_fp8: bool, out: Tensor, backend: str) -> None:
+    transport, gather = member.kernels(a.device, backend), member.transport(a.device, backend).dense
+    overlaps = backend == "hopper" and a.numel() > 0 and (is_fp8 or (a.itemsize == 2 and len(b) % 32 == 0))
+    if transport is not None and overlaps and not b.shape[1]:
+        # The peers still need this rank's kernel, which cannot do without columns.
+        multiply(member, a, b.new_zeros(len(b), 8), is_fp8, out.new_empty(len(out), 8), backend)
+        return
+    right: Tensor | Panels = b
+    scales = None
+    if is_fp8:
+        right = empty_panels(b, 1, b.shape[1], len(b), BLOCK)
+        cast_fp8(b[None], None, right, backend=backend)
+        cast = quantize(
+            torch.nn.functional.pad(a, (0, -len(b) % BLOCK)) if len(b) % BLOCK else a, "fp8_1x128"
+        )
+        # The GEMM wants its scales panel by panel.
+        a, scales = cast.data, gather(cast.scale.T, Call(gather_dim=1)).T
+    if transport is not None and overlaps:
         from narrowgauge.fused.gather_matmul import hopper
 
-        hopper.bf16(transport, a, b, out)
-    else:
-        torch.mm(member.transport(a.device, backend).dense(a, _GATHER), b, out=out)
-
-
-def fp8(member: Member, a: Tensor, b: Tensor, out: Tensor, backend: str) -> None:
-    transport, (rows, depth) = member.kernels(a.device, backend), (len(out), round_up(a.shape[1], BLOCK))
-    right = empty_panels(b, 1, b.shape[1], len(b), BLOCK)
-    cast_fp8(b[None], None, right, backend=backend)
-    a = a if a.shape[1] == depth else torch.nn.functional.pad(a, (0, depth - a.shape[1]))
-    if transport is None or not a.numel():
-        cast, gather = quantize(a, "fp8_1x128"), member.transport(a.device, backend).dense
-        left = as_panels(gather(cast.data, _GATHER)[None], gather(cast.scale, _GATHER)[None], 1)
-    else:
-        from narrowgauge.fused.gather_matmul import fetching
-
-        codes, scales = (
-            a.new_empty((rows, depth), dtype=E4M3),
-            a.new_empty((depth // BLOCK, rows), dtype=torch.float32),
+        hopper.multiply(transport, a, right, scales, out)
+    elif isinstance(right, Panels) and scales is not None:
+        left, offs = (
+            as_panels(gather(a, _GATHER)[None], scales[None], 1),
+            scales.new_full((1,), len(out), dtype=torch.int32),
         )
-        left = as_panels(codes[None], scales.T[None], 1)
-        if backend == "hopper":
-            from narrowgauge.fused.gather_matmul import hopper
-
-            hopper.fp8(transport, a, codes, left, right, out)
-            return
-        fetching.fetch(transport, a, codes, scales, None, transport.workspace.blocks)
-    offs = a.new_full((1,), rows, dtype=torch.int32)
-    products(backend).fp8_mm(left, right, plan_blocks(offs, rows, backend), None, out)
+        products(backend).fp8_mm(left, right, plan_blocks(offs, len(out), backend), None, out)
+    else:
+        torch.mm(gather(a, _GATHER), b, out=out)

@@ -1,96 +1,135 @@
 """What follows a tile's barrier, in the portable kernel and in Hopper's alike."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
 from narrowgauge.comm.kernels import channels, tiles
-from narrowgauge.comm.kernels.channels import CELL_BYTES, Channel
+from narrowgauge.comm.kernels.channels import Channel
+from narrowgauge.comm.symmetric.workspace import Workspace
+from narrowgauge.core.formats import BLOCK, ceil_div
+from narrowgauge.fused import plans
 from narrowgauge.gemm.schedule import Place
+
+
+@dataclass(frozen=True)
+class Method:
+    """All that a kernel is compiled for."""
+
+    ranks: int
+    strips: int  # a power of two, so with 3, 5, 6 or 7 ranks some are empty
+    height: int  # of a strip
+    band: int
+    scatters: bool
+
+    @classmethod
+    def choose(cls, space: Workspace, scatters: bool) -> "Method":
+        strips = triton.next_power_of_2(space.ranks)
+        return cls(space.ranks, strips, BLOCK // strips, plans.band(space.blocks), scatters)
+
+    @property
+    def each_rank(self) -> tl.tuple:
+        return tl.tuple([*map(tl.constexpr, range(self.ranks))])
+
+    def count_tiles(self, shard: int, columns: int, width: int) -> int:
+        return ceil_div(shard, self.height) * ceil_div(columns, width)
 
 
 class Target(NamedTuple):
     out: tl.tensor
-    rows: tl.tensor  # of the whole product
     shard: tl.tensor  # rows that each rank owns
     columns: tl.tensor
 
 
 @triton.jit
-def cell(
-    state: tl.tensor, step: tl.tensor, rank: tl.tensor, index: tl.tensor, target: Target, RANKS: tl.constexpr
-) -> tl.tensor:
-    """Cell p holds rank p's part of a tile, row by row, and cell RANKS the sum."""
-    return (channels.slot(state, step, rank, RANKS) + index * CELL_BYTES).to(target.out.dtype)
+def slot(state: tl.tensor, step: tl.tensor, rank: tl.tensor, target: Target) -> tl.tensor:
+    """The lines of a tile, and after them those of this rank's sum."""
+    return channels.slot(state, step, rank).to(target.out.dtype)
 
 
 @triton.jit
 def _write(
-    target: Target, place: Place, first: tl.tensor, row: tl.tensor, column: tl.tensor, values: tl.tensor
+    target: Target,
+    owner: tl.tensor,
+    place: Place,
+    top: tl.tensor,
+    line: tl.tensor,
+    column: tl.tensor,
+    values: tl.tensor,
+    METHOD: tl.constexpr,
 ) -> None:
-    """`first` is the row of the product that `out` starts at."""
-    inside = (place.row + row < tl.minimum(place.row_end, target.rows)) & (
-        place.column + column < target.columns
-    )
-    tl.store(
-        target.out + (place.row - first + row).to(tl.int64) * target.columns + place.column + column,
-        values,
-        inside,
-    )
+    """All that can be is worked out in scalars, since a courier has few registers."""
+    row = place.row // METHOD.strips + top
+    first = (row if METHOD.scatters else owner * target.shard + row).to(
+        tl.int64
+    ) * target.columns + place.column
+    inside = (line < target.shard - row) & (column < target.columns - place.column)
+    tl.store(target.out + first + (line * target.columns + column), values, inside)
 
 
 @triton.jit
 def add_up(
-    channel: Channel,
-    target: Target,
-    place: Place,
-    line: tl.tensor,
-    column: tl.tensor,
-    RANKS: tl.constexpr,
-    SCATTERS: tl.constexpr,
+    channel: Channel, target: Target, place: Place, line: tl.tensor, column: tl.tensor, METHOD: tl.constexpr
 ) -> None:
-    """`line` and `column` index the part of a tile that is in registers at one time."""
-    if place.row // target.shard == channel.rank:
-        for top in range(0, place.row_end - place.row, line.shape[0]):
-            within = (top + line) * column.shape[1] + column
-            total = tl.load(cell(channel.state, channel.step, channel.rank, 0, target, RANKS) + within).to(
-                tl.float32
-            )
-            for rank in tl.static_range(1, RANKS):
-                total += tl.load(
-                    cell(channel.state, channel.step, channel.rank, rank, target, RANKS) + within
-                )
-            values = total.to(target.out.dtype.element_ty)
-            _write(target, place, channel.rank * target.shard if SCATTERS else 0, top + line, column, values)
-            if not SCATTERS:
-                tl.store(
-                    cell(channel.state, channel.step + 1, channel.rank, RANKS, target, RANKS) + within, values
-                )
+    """`line` and `column` index the part of a strip that is in registers at one time."""
+    slots = [slot(channel.state, channel.step, rank, target) for rank in METHOD.each_rank]
+    own, within = slot(channel.state, channel.step + 1, channel.rank, target), line * column.shape[1] + column
+    for top in range(0, METHOD.height, line.shape[0]):
+        start = (channel.rank * METHOD.height + top) * column.shape[1]
+        parts = [tl.load(first + start + within) for first in slots]
+        total = parts[0].to(tl.float32)
+        for rank in tl.static_range(1, len(parts)):
+            total += parts[rank]
+        values = total.to(target.out.dtype.element_ty)
+        _write(target, channel.rank, place, top, line, column, values, METHOD)
+        if not METHOD.scatters:
+            tl.store(own + (128 + top) * column.shape[1] + within, values)
 
 
 @triton.jit
 def collect(
-    channel: Channel, target: Target, place: Place, line: tl.tensor, column: tl.tensor, RANKS: tl.constexpr
+    channel: Channel, target: Target, place: Place, line: tl.tensor, column: tl.tensor, METHOD: tl.constexpr
 ) -> None:
-    """The sum of the tile at `place`, from the step before."""
-    owner = place.row // target.shard
-    if owner != channel.rank:
-        theirs = cell(channel.state, channel.step, owner, RANKS, target, RANKS)
-        for top in range(0, place.row_end - place.row, line.shape[0]):
-            _write(
-                target,
-                place,
-                0,
-                top + line,
-                column,
-                tl.load(theirs + (top + line) * column.shape[1] + column),
-            )
+    """The other ranks' sums of the tile at `place`, from the step before."""
+    for turn in range(1, METHOD.ranks):
+        owner = (channel.rank + turn) % METHOD.ranks
+        theirs = slot(channel.state, channel.step, owner, target) + 128 * column.shape[1]
+        for top in range(0, METHOD.height, line.shape[0]):
+            values = tl.load(theirs + top * column.shape[1] + (line * column.shape[1] + column))
+            _write(target, owner, place, top, line, column, values, METHOD)
 
 
 @triton.jit
-def close(channel: Channel, target: Target, lanes: tl.tensor, SCATTERS: tl.constexpr) -> None:
+def settle(
+    channel: Channel,
+    target: Target,
+    place: Place,
+    before: Place,
+    line: tl.tensor,
+    more_lines: tl.tensor,
+    column: tl.tensor,
+    METHOD: tl.constexpr,
+) -> None:
+    """`before` has no rows at a block's first tile. Collecting has the registers for `more_lines`."""
+    add_up(channel, target, place, line, column, METHOD)
+    if not METHOD.scatters and before.row_end > 0:
+        collect(channel, target, before, more_lines, column, METHOD)
+
+
+@triton.jit
+def finish(
+    channel: Channel,
+    target: Target,
+    last: Place,
+    line: tl.tensor,
+    column: tl.tensor,
+    METHOD: tl.constexpr,
+) -> None:
+    if not METHOD.scatters:
+        channel = channels.barrier(channel)
+        collect(channel, target, last, line, column, METHOD)
     if not channels.end(channel):
-        tiles.poison(
-            target.out, (target.shard if SCATTERS else target.rows).to(tl.int64) * target.columns, lanes
-        )
+        rows = target.shard.to(tl.int64) * (1 if METHOD.scatters else METHOD.ranks)
+        tiles.poison(target.out, rows * target.columns, line * column.shape[1] + column)

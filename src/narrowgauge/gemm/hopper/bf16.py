@@ -8,7 +8,6 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma, warpgroup_mma_wait
 from triton.tools.ragged_tma import to_ragged_indices
 
-from narrowgauge.gemm.hopper.arrivals import await_fetcher, await_rows
 from narrowgauge.gemm.hopper.epilogue import initial_sums, load_factors, make_staging, write
 from narrowgauge.gemm.hopper.ring import (
     LOADER_REGISTERS,
@@ -28,7 +27,9 @@ MMA = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 256, 16]))
 def make_ring(a: tma.tensor_descriptor, b: tma.tensor_descriptor, STAGES: gl.constexpr) -> gl.tuple:
     """The shape of `b`'s box says which way round it is stored."""
     full, empty = make_barriers(STAGES, 1)
-    a_tiles = gl.allocate_shared_memory(a.dtype, [2 * STAGES, 1, 1, 64, 64], a.layout)
+    a_tiles = gl.allocate_shared_memory(
+        a.dtype, [2 * STAGES, 1, a.block_shape[1], a.block_shape[2], 64], a.layout
+    )
     b_tiles = gl.allocate_shared_memory(b.dtype, [STAGES, 1, 1, b.block_shape[2], b.block_shape[3]], b.layout)
     return a_tiles, b_tiles, full, empty
 
@@ -37,20 +38,25 @@ def make_ring(a: tma.tensor_descriptor, b: tma.tensor_descriptor, STAGES: gl.con
 def load_tiles(
     a: tma.tensor_descriptor,
     b: tma.tensor_descriptor,
-    ring: gl.tuple,
-    problem: Problem,
-    share: Share,
-    depth: gl.tensor,
-    progress: gl.tensor,
+    work: gl.tuple,
+    gate: gl.tuple,
+    GATE: gl.constexpr,
     BAND: gl.constexpr,
     BY_DEPTH: gl.constexpr,
+    STRIPS: gl.constexpr,
 ) -> None:
+    """`GATE(gate, place)`, if given, waits for a tile's rows.
+
+    With several strips, a is a stack of that many matrices, and a tile takes some rows of each.
+    """
+    ring, problem, share, depth = work
     a_tiles, b_tiles, full, empty = ring
     stage, lap = 0, 1
     first, end = own_tiles(problem, share, TILE_WIDTH, BY_DEPTH)
     for tile in range(first, end, gl.num_programs(0)):
         place = locate(tile, problem, TILE_WIDTH, BAND, BY_DEPTH)
-        await_rows(progress, problem, place)
+        if GATE is not None:
+            GATE(gate, place)
         group, row, _, column = place
         start, length = summed_range(problem, group, depth, BY_DEPTH, False)
         for done in range(0, length, STEP):
@@ -62,13 +68,13 @@ def load_tiles(
                 i, j, k = to_ragged_indices(start, length, done)
                 top, bottom, across = (i, j, k, row), (i, j, k, row + 64), (i, j, k, column)
             else:
-                top, bottom = (0, 0, row, done), (0, 0, row + 64, done)
+                top = (0, 0, row // STRIPS, done)
+                bottom = (0, 0, row + 64, done) if STRIPS == 1 else (0, STRIPS // 2, row // STRIPS, done)
                 across = (0, group, done, column) if b.block_shape[2] == STEP else (0, group, column, done)
             tma.async_copy_global_to_shared(a, top, ready, a_tiles.index(2 * stage))
             tma.async_copy_global_to_shared(a, bottom, ready, a_tiles.index(2 * stage + 1))
             tma.async_copy_global_to_shared(b, across, ready, b_tiles.index(stage))
             stage, lap = advance(stage, lap, full.shape[0])
-    await_fetcher(progress)
 
 
 @gluon.jit
@@ -101,7 +107,7 @@ def add_products(
 
 
 @gluon.jit
-def _multiply(
+def multiply_tiles(
     out: tma.tensor_descriptor,
     staging: gl.shared_memory_descriptor,
     row_factors: gl.tensor,
@@ -147,7 +153,6 @@ def hopper_bf16_gemm(
     groups: gl.tensor,
     rows: gl.tensor,
     columns: gl.tensor,
-    progress: gl.tensor,
     first_tile: gl.tensor,
     end_tile: gl.tensor,
     STAGES: gl.constexpr,
@@ -159,12 +164,15 @@ def hopper_bf16_gemm(
     work, top, bottom = (ring, problem, share, depth), staging.index(0), staging.index(1)
     gl.warp_specialize(
         [
-            (_multiply, (out, top, row_factors, group_factors, bias, work, BAND, BY_DEPTH, gl.constexpr(0))),
             (
-                _multiply,
+                multiply_tiles,
+                (out, top, row_factors, group_factors, bias, work, BAND, BY_DEPTH, gl.constexpr(0)),
+            ),
+            (
+                multiply_tiles,
                 (out, bottom, row_factors, group_factors, bias, work, BAND, BY_DEPTH, gl.constexpr(1)),
             ),
-            (load_tiles, (a, b, ring, problem, share, depth, progress, BAND, BY_DEPTH)),
+            (load_tiles, (a, b, work, None, None, BAND, BY_DEPTH, gl.constexpr(1))),
         ],
         [4, 1],
         [MULTIPLIER_REGISTERS, LOADER_REGISTERS],

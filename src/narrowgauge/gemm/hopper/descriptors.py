@@ -35,10 +35,10 @@ def addressable(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if is_addressable(tensor) else empty_addressable(tensor).copy_(tensor)
 
 
-def tiled(tensor: torch.Tensor, rows: int, columns: int) -> TensorDescriptor:
-    """Boxes of the last two dimensions. Like a ragged descriptor, it takes four coordinates."""
+def tiled(tensor: torch.Tensor, rows: int, columns: int, matrices: int = 1) -> TensorDescriptor:
+    """Boxes of the last dimensions. Like a ragged descriptor, it takes four coordinates."""
     shape, strides = [1, 1, *tensor.shape][-4:], [ALIGNMENT, ALIGNMENT, *tensor.stride()][-4:]
-    return _Descriptor(tensor, shape, strides, [1, 1, rows, columns], _LAYOUTS[tensor.element_size()])
+    return _Descriptor(tensor, shape, strides, [1, matrices, rows, columns], _LAYOUTS[tensor.element_size()])
 
 
 def ragged(base: torch.Tensor, width: int, row_stride: int, rows: int, columns: int) -> TensorDescriptor:

@@ -19,7 +19,6 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from narrowgauge.gemm.hopper.arrivals import await_fetcher, await_rows
 from narrowgauge.gemm.hopper.epilogue import initial_sums, make_staging, write
 from narrowgauge.gemm.hopper.ring import (
     LOADER_REGISTERS,
@@ -48,6 +47,21 @@ class Ring(NamedTuple):
 
 
 @gluon.jit
+def make_ring(a: tma.tensor_descriptor, b: tma.tensor_descriptor, STAGES: gl.constexpr) -> Ring:
+    # The loader arrives once for its TMA copies, and once from each lane for the scales.
+    full, empty = make_barriers(STAGES, 1 + 32)
+    return Ring(
+        gl.allocate_shared_memory(a.dtype, [STAGES, 1, 1, 128, 128], a.layout),
+        gl.allocate_shared_memory(b.dtype, [STAGES, 1, 1, 256, 128], b.layout),
+        gl.allocate_shared_memory(gl.float32, [STAGES, 128], _FLAT),
+        gl.allocate_shared_memory(gl.float32, [STAGES, 2], _FLAT),
+        gl.allocate_shared_memory(gl.int32, [STAGES, 8], _FLAT),
+        full,
+        empty,
+    )
+
+
+@gluon.jit
 def _make_label(place: Place, steps: gl.tensor) -> gl.tensor:
     slot = gl.arange(0, 8, _LANES)
     label = gl.full([8], steps, gl.int32, _LANES)
@@ -67,18 +81,19 @@ def _read_place(label: gl.shared_memory_descriptor) -> Place:
 
 
 @gluon.jit
-def _load(
+def load_tiles(
     a: tma.tensor_descriptor,
     b: tma.tensor_descriptor,
     a_scale: gl.tensor,
     b_scale: gl.tensor,
-    ring: Ring,
-    problem: Problem,
-    share: Share,
-    progress: gl.tensor,
+    work: gl.tuple,
+    gate: gl.tuple,
+    GATE: gl.constexpr,
     BAND: gl.constexpr,
     BY_DEPTH: gl.constexpr,
 ) -> None:
+    """`GATE(gate, place)`, if given, waits for a tile's rows."""
+    ring, problem, share = work
     panels, matrices, a_rows = a.shape[0], b.shape[1], a.shape[2]
     b_squares = gl.cdiv(problem.columns, 128)
     lane, side = gl.arange(0, 128, _LANES), gl.arange(0, 2, _LANES)
@@ -86,7 +101,8 @@ def _load(
     first, end = own_tiles(problem, share, TILE_WIDTH, BY_DEPTH)
     for tile in range(first, end, gl.num_programs(0)):
         place = locate(tile, problem, TILE_WIDTH, BAND, BY_DEPTH)
-        await_rows(progress, problem, place)
+        if GATE is not None:
+            GATE(gate, place)
         group, row, row_end, column = place
         start, steps = summed_range(problem, group, panels, BY_DEPTH, True)
         label = _make_label(place, steps)
@@ -113,7 +129,6 @@ def _load(
             a_from += a_rows
             b_from += matrices * b_squares
             stage, lap = advance(stage, lap, ring.full.shape[0])
-    await_fetcher(progress)
 
 
 @gluon.jit
@@ -150,16 +165,15 @@ def _read_scales(ring: Ring, stage: gl.tensor, HALF: gl.constexpr) -> tuple[gl.t
 
 
 @gluon.jit
-def _multiply(
+def multiply_tiles(
     out: tma.tensor_descriptor,
     staging: gl.shared_memory_descriptor,
     bias: gl.tensor,
-    ring: Ring,
-    problem: Problem,
-    share: Share,
+    work: gl.tuple,
     BY_DEPTH: gl.constexpr,
     HALF: gl.constexpr,
 ) -> None:
+    ring, problem, share = work
     STAGES: gl.constexpr = ring.full.shape[0]
     stage, lap, zero = 0, 0, 0
     partial = gl.zeros([64, 128], gl.float32, _MMA)
@@ -216,7 +230,6 @@ def hopper_fp8_gemm(
     groups: gl.tensor,
     rows: gl.tensor,
     columns: gl.tensor,
-    progress: gl.tensor,
     first_tile: gl.tensor,
     end_tile: gl.tensor,
     STAGES: gl.constexpr,
@@ -227,24 +240,13 @@ def hopper_fp8_gemm(
 
     Scales are dense, and run panel by panel.
     """
-    # The loader arrives once for its TMA copies, and once from each lane for the scales.
-    full, empty = make_barriers(STAGES, 1 + 32)
-    ring = Ring(
-        gl.allocate_shared_memory(a.dtype, [STAGES, 1, 1, 128, 128], a.layout),
-        gl.allocate_shared_memory(b.dtype, [STAGES, 1, 1, 256, 128], b.layout),
-        gl.allocate_shared_memory(gl.float32, [STAGES, 128], _FLAT),
-        gl.allocate_shared_memory(gl.float32, [STAGES, 2], _FLAT),
-        gl.allocate_shared_memory(gl.int32, [STAGES, 8], _FLAT),
-        full,
-        empty,
-    )
-    staging = make_staging(out)
-    problem, share = Problem(table, groups, rows, columns), Share(first_tile, end_tile)
+    ring, staging = make_ring(a, b, STAGES), make_staging(out)
+    work = (ring, Problem(table, groups, rows, columns), Share(first_tile, end_tile))
     gl.warp_specialize(
         [
-            (_multiply, (out, staging.index(0), bias, ring, problem, share, BY_DEPTH, gl.constexpr(0))),
-            (_multiply, (out, staging.index(1), bias, ring, problem, share, BY_DEPTH, gl.constexpr(1))),
-            (_load, (a, b, a_scale, b_scale, ring, problem, share, progress, BAND, BY_DEPTH)),
+            (multiply_tiles, (out, staging.index(0), bias, work, BY_DEPTH, gl.constexpr(0))),
+            (multiply_tiles, (out, staging.index(1), bias, work, BY_DEPTH, gl.constexpr(1))),
+            (load_tiles, (a, b, a_scale, b_scale, work, None, None, BAND, BY_DEPTH)),
         ],
         [4, 1],
         [MULTIPLIER_REGISTERS, LOADER_REGISTERS],

@@ -47,9 +47,10 @@ def bf16_mm(
     _launch(hopper_bf16_gemm, *bf16_operands(x, w), (x.shape[1], *factors), blocks, bias, out)
 
 
-def bf16_operands(x: torch.Tensor, w: torch.Tensor) -> tuple[object, object]:
+def bf16_operands(x: torch.Tensor, w: torch.Tensor, strips: int = 1) -> tuple[object, object]:
     b = tiled(addressable(w.mT), _WIDTH, _STEP) if w.stride(-2) == 1 else tiled(addressable(w), _STEP, _WIDTH)
-    return tiled(addressable(x), 64, _STEP), b
+    matrices = max(strips // 2, 1)
+    return tiled(addressable(x), 64 // matrices, _STEP, matrices), b
 
 
 def fp8_operands(a: Panels, b: Panels) -> tuple[object, object]:
@@ -108,7 +109,7 @@ def _launch(
     count = row_tiles * ceil_div(columns, _WIDTH)
     programs = min(count, multiprocessors(out.device))
     bias = None if bias is None else bias.contiguous()
-    arguments = (a, b, boxes, *arguments, bias, blocks.table, blocks.groups, rows, columns, None)
+    arguments = (a, b, boxes, *arguments, bias, blocks.table, blocks.groups, rows, columns)
     constants = (*tiles.hopper_tiles(out.element_size()), by_depth)
     for share in [(0, count)] if steps is None else tiles.hopper_shares(count, programs, steps):
         launch(
