@@ -22,15 +22,24 @@ def result_scale(plan: Plan) -> float:
     return 1 / _GRAM_SCALE if plan.runs else 1.0
 
 
-def iterate(staged: Tensor, squares: Tensor, plan: Plan, *, in_place: bool) -> Tensor:
-    """Normalize `staged` by the sums of squares that came with it, and iterate."""
+def iterate(
+    staged: Tensor, squares: Tensor, plan: Plan, *, in_place: bool, out: Tensor | None = None
+) -> Tensor:
+    """Normalize `staged` by the sums of squares that came with it, and iterate.
+
+    If the result is `out`, a dense stack that is offered for it, then it needs no scale.
+    """
     with torch.autocast(staged.device.type, enabled=False):
         if not plan.runs:
             return (_replayed_steps if plan.replayed else _take_steps)(staged, squares, plan, in_place)[0]
         x, steps = _normalize(staged, squares, plan, in_place), iter(plan.steps)
         run = _replayed_run if plan.replayed else _run_on_gram_matrix
-        for length in plan.runs:
-            x = run(x, tuple(itertools.islice(steps, length)), plan.backend)[0] @ x
+        for index, length in enumerate(plan.runs, start=1):
+            (factor,) = run(x, tuple(itertools.islice(steps, length)), plan.backend)
+            if index == len(plan.runs) and out is not None and plan.backend == "hopper":
+                return general_product(Sum(factor.mT, x.mT, alpha=result_scale(plan)), plan.backend, out)
+            x = factor @ x
+            del factor
         return x
 
 

@@ -92,7 +92,7 @@ def collectives(world: World, rows: int) -> Iterator[Race]:
         works |= {wire: _bind(function, x.ordinary, wire=wire) for wire in _WIRES.get(name, ())}
         if name == "all_gather":
             works["copy engine"] = lambda group: comm.start_all_gather(symmetric(group), group=group).wait()
-        yield Race(name, works, result, counts_bytes=True)
+        yield Race(name, works, result, counts_bytes=True, repeats=4 if name == "all_gather" else 8)
     weight, residual = x.all[0, 0], Data(world, rows, WIDTH, seed=1).all[0].clone()
 
     def norm(summed: Tensor) -> Tensor:

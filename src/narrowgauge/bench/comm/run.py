@@ -4,6 +4,8 @@ import itertools
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
+
 from narrowgauge.bench import output
 from narrowgauge.bench.comm import races, worlds
 from narrowgauge.bench.comm.races import Race
@@ -72,6 +74,7 @@ def _measure(world: World, race: Race, input_bytes: int, rounds: int) -> list[Re
         # Only the source's input is read in a broadcast.
         moved = sum(out.nbytes for out in outs) + input_bytes * (1 if race.name == "broadcast" else len(outs))
         del outs
+    torch.cuda.empty_cache()
     times = worlds.alternate(world, race.works, race.repeats, rounds)
     baseline = next(iter(times.values()))
     return [

@@ -67,11 +67,17 @@ def end(channel: Channel) -> tl.tensor:
     tl.store(_record(channel.state) + _STEP, channel.step)
     fault = _read_fault(channel.state)
     tl.store(channel.state + tl.load(channel.state + _MIRROR), fault, fault > 0)
-    return fault == 0
+    return fault <= 0
+
+
+@triton.jit
+def has_fault(state: tl.tensor) -> tl.tensor:
+    return _read_fault(state) > 0
 
 
 @triton.jit
 def is_sound(state: tl.tensor) -> tl.tensor:
+    """A negative fault word is a rehearsal, which ends every wait but is no fault. That is not sound either."""
     return _read_fault(state) == 0
 
 

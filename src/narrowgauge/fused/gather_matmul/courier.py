@@ -80,5 +80,5 @@ def await_rows(gather: Gather, place: Place) -> None:
 @gluon.jit
 def spoil_if_faulty(gather: Gather, out: gl.tensor, count: gl.tensor) -> None:
     """For after a block's last tile, which may have been made of rows that never came."""
-    if not channels.is_sound(gather.state):
+    if channels.has_fault(gather.state):
         tiles.poison(out, count, _lanes(2048, 16))

@@ -34,8 +34,8 @@ def symmetric_product(terms: Sum, backend: str) -> Tensor:
     return out
 
 
-def general_product(terms: Sum, backend: str) -> Tensor:
+def general_product(terms: Sum, backend: str, out: Tensor | None = None) -> Tensor:
     """The same kernels on every tile. Unlike cuBLAS's, they read `c` where it lies and can be replayed."""
-    out = terms.empty_result()
+    out = terms.empty_result() if out is None else out
     implementation(__name__, backend).general(terms, out)
     return out

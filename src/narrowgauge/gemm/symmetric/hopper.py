@@ -302,7 +302,7 @@ def _launch(terms: Sum, out: Tensor, tiles: int, is_symmetric: bool) -> None:
     right = left if b is a else addressable(b.mT if column_major else b)
     target = out if is_addressable(out) else empty_addressable(out)
     squares = tiled(target, 64, 64)
-    addend = squares if c is None else tiled(addressable(c), 64, 64)
+    addend = tiled(left if c is None else addressable(c), 64, 64)
     work = (matrices * tiles, tiles, ceil_div(rows, 128), depth, 0 if c is None else 4)
     arguments = (
         *(tiled(left, 64, 64), tiled(right, *((64, 128) if column_major else (128, 64))), addend, squares),
