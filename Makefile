@@ -2,6 +2,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# pip is told not to compile, so without this every process would compile torch again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: train bench test lint
 

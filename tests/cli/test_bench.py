@@ -1,12 +1,18 @@
 import itertools
 import json
+import subprocess
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from narrowgauge.bench import timing
+from narrowgauge.bench.comm.races import Race
+from narrowgauge.bench.comm.run import _measure
 from narrowgauge.cli import bench
+from narrowgauge.core.errors import UserError
 from narrowgauge.gemm import reference
 from narrowgauge.quant import rounding
 
@@ -166,3 +172,41 @@ def test_a_bad_muon_shape_is_refused(command, timed):
         1,
         "error: a shape is M,N or B,M,N, each from 1 to 2^20; got '64'\n",
     )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("launcher", [[], ["-m", "torch.distributed.run", "--standalone"]])
+def test_the_collectives_are_timed_on_streams_or_beside_nccl(launcher, tmp_path):
+    options = [
+        "--ranks",
+        "2",
+        "--mib",
+        "4",
+        "--side",
+        "512",
+        "--rounds",
+        "1",
+        "--json",
+        "a.json",
+        "--plot",
+        "a.png",
+    ]
+    command = [sys.executable, *launcher, "-m", "narrowgauge", "bench", "comm", *options]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr[-3000:]
+    document = json.loads((tmp_path / "a.json").read_text())
+    contenders = {result["contender"] for result in document["results"]}
+    assert (document["format"], document["version"]) == ("narrowgauge.bench.comm", 1)
+    assert ("NCCL" in contenders, "as streams of one GPU" in done.stdout) == (bool(launcher), not launcher)
+    assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_wrong_collective_is_not_timed():
+    world = SimpleNamespace(
+        groups=[SimpleNamespace(rank=lambda: 0)], run=lambda work: [work(None)], slowest=float
+    )
+    race = Race(
+        "all_reduce", {"staged": lambda group: torch.full((4,), torch.nan)}, lambda rank: torch.ones(4)
+    )
+    with pytest.raises(UserError, match="all_reduce, staged: the result is inf% off, so it is not timed"):
+        _measure(world, race, 16, 1)

@@ -177,3 +177,10 @@ def test_a_gradient_crosses_the_same_wire(world):
     inputs = [({"x": x}, [grad]) for x, grad in zip(xs, grads, strict=True)]
     got = world.run(call_and_differentiate, inputs, name="all_gather", wire="fp8")
     assert_all_near([dx for _, dx in got], expected("reduce_scatter", grads, wire="fp8"), 3e-3)
+
+
+@ONE_OF_EACH
+def test_a_float16_average_and_its_gradient_do_not_overflow(world):
+    x = torch.full((16,), 40_000, dtype=torch.float16)
+    got = world.run(call_and_differentiate, [({"x": x}, [x])] * world.size, name="all_reduce", op="avg")
+    assert_all_same(got[0], [x, x])

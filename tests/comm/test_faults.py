@@ -23,6 +23,8 @@ CALLS = {
     "wire": lambda x, group: ng.comm.all_reduce(x, group=group, wire="fp8"),
     "all_gather_matmul": lambda x, group: ng.fused.all_gather_matmul(x, x.T, group=group, recipe="fp8"),
     "matmul_all_reduce": lambda x, group: ng.fused.matmul_all_reduce(x, x.T, group=group),
+    "shallower": lambda x, group: CALLS["all_gather_matmul"](x[:, :60], group),
+    "folded": lambda x, group: ng.fused.matmul_all_reduce(x.view(2, 96, 64), x.T, group=group),
     "rms_norm": lambda x, group: ng.fused.all_reduce_rms_norm(x, x[0], group=group)[0],
     "start_all_gather": lambda x, group: ng.comm.start_all_gather(x, group=group).wait(),
 }
@@ -104,6 +106,15 @@ def test_fused_kernels_give_up_too(world, usual):
     assert_failed(results[0][0], "rank 1 of the group did not arrive")
 
 
+@worlds(kernels=(2,), distributed=(2,))
+@pytest.mark.parametrize(
+    ("usual", "other"), [("all_gather_matmul", "shallower"), ("matmul_all_reduce", "folded")]
+)
+def test_padding_and_flattening_hide_no_difference(world, usual, other):
+    for outcome, *_ in world.run(rank_1_calls_something_else, inputs(world), usual=usual, other=other):
+        assert_failed(outcome, "ranks 0 and 1", "different shapes")
+
+
 def rank_1_is_late(group, x):
     time.sleep(0.5 * (group.rank() == 1))
     return attempt("all_reduce", x, group)
@@ -144,7 +155,8 @@ def overlapping_groups_then_a_death(group, x):
     """Each pair's first call comes right after its memory is made, with one rank delayed."""
     rank, sums = group.rank(), []
     pairs, unused = [dist.new_group(members) for members in ([0, 1], [0, 2])], dist.new_group([0, 1, 2])
-    shared = as_symmetric(x, group)
+    with torch.inference_mode():
+        shared = as_symmetric(x, group)
     for pair in (pair for pair in pairs if not isinstance(pair, int)):
         time.sleep(0.2 * (rank != 0))
         sums.append(ng.comm.all_reduce(shared, group=pair))

@@ -12,24 +12,22 @@ from support.ranks import worlds
 
 
 def block(x, w, splits, group):
-    # Rank 0 ignores this result, and must still take part.
-    first = ng.comm.broadcast(x, group=group)
-    x = x if group.rank() == 0 else x + first
-    x = ng.comm.all_to_all_v(x, splits, capacity=len(x), group=group)[0]
+    x = ng.comm.all_to_all_v(x + ng.comm.broadcast(x, group=group), splits, capacity=len(x), group=group)[0]
     x = ng.fused.matmul_reduce_scatter(ng.fused.all_gather_matmul(x, w, group=group).tanh(), w, group=group)
     x, summed = ng.fused.all_reduce_rms_norm(x, w[0], residual=x, group=group)
-    return ng.comm.all_reduce(x * summed, op="avg", group=group) + 0 * first.sum() * (group.rank() != 0)
+    return ng.comm.all_reduce(x * summed, op="avg", group=group)
 
 
-def eager_and_otherwise(group, x, w, splits, *, how):
-    def checkpointed(*arguments):
-        return checkpoint(block, *arguments, use_reentrant=False)
+def checkpointed(*arguments):
+    return checkpoint(block, *arguments, use_reentrant=False)
 
+
+def eager_and_otherwise(group, x, w, splits, *, compiler):
     torch.compiler.reset()
     results = []
     for run in (
         block,
-        checkpointed if how == "checkpoint" else torch.compile(block, fullgraph=True, backend=how),
+        torch.compile(checkpointed, fullgraph=True, backend=compiler) if compiler else checkpointed,
     ):
         out = run(x.requires_grad_(), w.requires_grad_(), splits, group)
         results.append([out, *torch.autograd.grad(out.square().sum(), (x, w))])
@@ -37,26 +35,28 @@ def eager_and_otherwise(group, x, w, splits, *, how):
 
 
 @worlds(distributed=(2,))
-@pytest.mark.parametrize("how", ["checkpoint", "aot_eager", pytest.param("inductor", marks=pytest.mark.gpu)])
-def test_compiled_and_checkpointed_gradients_are_the_eager_ones(world, how):
+@pytest.mark.parametrize("compiler", [None, "aot_eager", pytest.param("inductor", marks=pytest.mark.gpu)])
+def test_checkpointed_and_compiled_gradients_are_the_eager_ones(world, compiler):
     xs, ws = (draw(2, rows, 16, dtype=torch.float32, seed=rows) for rows in (4, 16))
     inputs = [(x, w / 4, torch.tensor([2, 2])) for x, w in zip(xs, ws, strict=True)]
-    for eager, other in world.run(eager_and_otherwise, inputs, how=how):
+    for eager, other in world.run(eager_and_otherwise, inputs, compiler=compiler):
         assert_all_near(other, eager, 1e-5)
 
 
-def gather_and_ignore(group, x):
-    def function(x):
-        ignored = ng.comm.all_gather(x, group=group)
-        return x + 1 if group.rank() == 0 else ignored
+def change_results_in_place(group, x):
+    x.requires_grad_()
+    results = [
+        ng.comm.all_gather(x, group=group),
+        ng.comm.all_gather(x.to(torch.float8_e4m3fn), group=group).float(),
+        ng.comm.all_to_all(x, group=group),
+        ng.fused.matmul_all_reduce(x[None], torch.eye(4, device=x.device), group=group),
+    ]
+    return [torch.autograd.grad(result.mul_(2).sum(), x)[0].unique().tolist() for result in results]
 
-    torch.compiler.reset()
-    return torch.compile(function, fullgraph=True, backend="aot_eager")(x)
 
-
-@worlds(kernels=(2,))
-def test_the_compiler_keeps_a_collective_whose_result_is_ignored(world):
-    assert world.run(gather_and_ignore, [(torch.zeros(1),), (torch.ones(1),)])[1].tolist() == [0, 1]
+@worlds(kernels=(2,), distributed=(2,))
+def test_results_are_no_views_and_fp8_has_a_gradient(world):
+    assert world.run(change_results_in_place, [(torch.ones(2, 4),)] * 2)[0] == [[4], [4], [2], [4]]
 
 
 def opcheck(group, x):

@@ -69,6 +69,21 @@ def test_all_ranks_fall_back_together():
         assert "could not get symmetric memory: none left" in second_reason
 
 
+def call_on_the_wrong_device(group):
+    with mock.patch.object(type(group), "_device_types", [torch.device("cuda")]):
+        ng.comm.all_reduce(torch.ones(1), group=group)
+
+
+def refuse_the_wrong_device(group):
+    with pytest.raises(ValueError, match="back ends need tensors on cuda; got cpu"):
+        call_on_the_wrong_device(group)
+
+
+@worlds(distributed=(2,))
+def test_a_tensor_that_the_back_end_cannot_take_is_refused_and_leaves_no_fault(world):
+    world.run(refuse_the_wrong_device, [()] * 2)
+
+
 def count_link_bytes(group, *inputs, **options):
     """What interpreted kernels load from or store to peers, or else what the back end is handed."""
     from triton.runtime.interpreter import InterpreterBuilder

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 import triton.language as tl
 from triton.language.extra import cuda
+from triton.language.semantic import TritonSemantic
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
@@ -85,17 +86,7 @@ def repair():
 
     interpreter._patch_lang_tensor = patch_tensor_and_index
 
-    # It patches the language anew for every call of a jit function, which takes a third of its time.
-    patch_language, patched = interpreter._patch_lang, set()
-
-    def patch_language_once(function):
-        has_core = any(value is tl.core for value in function.__globals__.values())
-        if has_core not in patched:
-            patched.add(has_core)
-            return patch_language(function)
-
-    interpreter._patch_lang = patch_language_once
-
+    patched = _quicken()
     execute = interpreter.GridExecutor.__call__
 
     def execute_quietly(self, *args, **kwargs):
@@ -105,3 +96,51 @@ def repair():
             return execute(self, *args, **kwargs)
 
     interpreter.GridExecutor.__call__ = execute_quietly
+
+
+def _quicken():
+    """Skip bookkeeping that takes most of its time. Returns a set to clear before each launch."""
+    # The check costs several operations for each of a kernel's, and can only fail in debug mode.
+    TritonSemantic.binary_op_sanitize_overflow_impl = lambda *_: None
+
+    numpy_type, numpy_types = interpreter._get_np_dtype, {}
+
+    def remember_numpy_type(kind):
+        if kind.scalar.name not in numpy_types:
+            numpy_types[kind.scalar.name] = numpy_type(kind)
+        return numpy_types[kind.scalar.name]
+
+    interpreter._get_np_dtype = remember_numpy_type
+
+    def remembering(cls, key):
+        """Objects with the same key start with the same fields."""
+        initialize, fields = cls.__init__, {}
+
+        def initialize_once(self, *arguments):
+            if (known := key(*arguments)) not in fields:
+                initialize(self, *arguments)
+                fields[known] = dict(vars(self))
+            vars(self).update(fields[known])
+
+        return initialize_once
+
+    tl.block_type.__init__ = remembering(tl.block_type, lambda kind, shape: (kind.name, *map(int, shape)))
+    describe = remembering(tl.tensor, lambda _, kind: kind.name)
+
+    def make_tensor(self, handle, type):
+        describe(self, None, type)
+        self.handle = handle
+
+    tl.tensor.__init__ = make_tensor
+
+    # It patches the language anew for every call of a jit function.
+    patch_language, patched = interpreter._patch_lang, set()
+    has_core = functools.cache(lambda function: any(v is tl.core for v in function.__globals__.values()))
+
+    def patch_language_once(function):
+        if has_core(function) not in patched:
+            patched.add(has_core(function))
+            return patch_language(function)
+
+    interpreter._patch_lang = patch_language_once
+    return patched

@@ -16,9 +16,12 @@ from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
+import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
+
+_lone = []
 
 
 class Report(NamedTuple):
@@ -56,6 +59,7 @@ def compiling_for(arch):
             kernels.append(kernel)
 
     # These load every module that asks about the device.
+    import narrowgauge.fused.gather_matmul.hopper
     import narrowgauge.gemm.hopper
     import narrowgauge.gemm.symmetric.hopper
     import narrowgauge.moe.kernels.hopper
@@ -82,11 +86,39 @@ def compiling_for(arch):
         yield kernels
 
 
+@contextlib.contextmanager
+def counting_for(arch):
+    """The same, but each kernel is only told apart. Nothing in the process can compile later."""
+    with (
+        mock.patch.object(triton.compiler, "compile", side_effect=lambda *_, **__: object()),
+        compiling_for(arch) as kernels,
+    ):
+        yield kernels
+
+
+def lone_rank(ranks):
+    """A group's first rank, whose kernels never run and so need no peers."""
+    from narrowgauge.comm import members, streams
+    from narrowgauge.comm.symmetric import memory, transport, workspace
+
+    def allocate(size):
+        own = torch.empty(size, dtype=torch.uint8)
+        return memory.Mapping(own, [own] * ranks)
+
+    member, group = streams._Stream(0, ranks), streams.StreamGroup(f"lone-{len(_lone)}", 0, ranks)
+    member.symmetric[torch.device("cpu")] = transport.Symmetric(workspace.Workspace(0, ranks, 132, allocate))
+    members.stand_ins[group.group_name] = member
+    _lone.append(member)
+    return group
+
+
 def report(kernel):
+    """Disassembling is slow, so only products and kernels that cast come with their SASS."""
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(kernel.asm["cubin"])
         cubin.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", cubin.name]
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name]
+        command += ["-sass"] if re.search("gemm|cast|^portable_reduce$", kernel.name) else []
         text = subprocess.run(command, check=True, capture_output=True, text=True).stdout
     registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", text).groups())
     return Report(kernel.name, registers, stack, kernel.metadata.shared, text)

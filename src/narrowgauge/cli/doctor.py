@@ -43,6 +43,10 @@ def _paths(device: torch.device) -> list[tuple[str, str, str]]:
             "syrk, optim.Muon",
         )
     ]
+    if backend == "reference":
+        paths.append(("comm, fused", "torch", "torch.distributed's collectives"))
+    else:
+        paths.append(("comm, fused", backend, "for up to 8 ranks joined by NVLink; else torch.distributed"))
     if blackwell.is_available(device, backend):
         paths.append(("MX and NVFP4 products", "torch", "its own grouped GEMM takes our casts; never tested"))
     elif backend != "reference":

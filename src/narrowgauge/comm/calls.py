@@ -40,6 +40,7 @@ class Call(NamedTuple):
     op: str | None = None
     src: int | None = None
     wire: str | None = None
+    about: Hashable = None  # anything else that ranks must agree on
 
     @property
     def name(self) -> str:

@@ -25,8 +25,12 @@ class Distributed:
         self._member = member
 
     def dense(self, x: Tensor, call: Call) -> Tensor:
+        # Autograd forbids changing an op's result in place if it is a view.
+        return self._dense(x, call).detach()
+
+    def _dense(self, x: Tensor, call: Call) -> Tensor:
         ranks = self._member.size
-        with self._agreeing_on(make_tag(call.name, x.dtype, x.shape, call)):
+        with self._agreeing_on(x, make_tag(call.name, x.dtype, x.shape, call)):
             if call.src is not None:
                 out = x.clone(memory_format=torch.contiguous_format)
                 dist.broadcast(_as_bytes(out), group=self._member.group, group_src=call.src)
@@ -48,7 +52,7 @@ class Distributed:
         self, x: Tensor, splits: Tensor, capacity: int, wire_name: str | None
     ) -> tuple[Tensor, Tensor]:
         member, width = self._member, math.prod(x.shape[1:])
-        with self._agreeing_on(make_tag("all_to_all_v", x.dtype, x.shape[1:], wire_name)):
+        with self._agreeing_on(x, make_tag("all_to_all_v", x.dtype, x.shape[1:], wire_name)):
             table = member.hosts.exchange([*splits.tolist(), len(x), capacity], member.timeout)
             _check_splits(table)
             sent, received = table[member.rank][:-2], [line[member.rank] for line in table]
@@ -65,7 +69,10 @@ class Distributed:
             return out, splits.new_tensor(received)
 
     @contextlib.contextmanager
-    def _agreeing_on(self, tag: int) -> Iterator[None]:
+    def _agreeing_on(self, x: Tensor, tag: int) -> Iterator[None]:
+        kinds = [device.type for device in getattr(self._member.group, "_device_types", [x.device])]
+        if x.device.type not in kinds:
+            raise ValueError(f"the group's back ends need tensors on {' or '.join(kinds)}; got {x.device}")
         hosts, timeout, started = self._member.hosts, self._member.timeout, time.monotonic()
         hosts.compare(tag, timeout)
         try:
@@ -73,11 +80,11 @@ class Distributed:
         except (faults.CommError, torch.OutOfMemoryError):
             raise
         except RuntimeError as error:
-            raise hosts.blame(started, timeout) from error
+            raise hosts.blame(error, started, timeout) from error
 
     def _all_reduce(self, x: Tensor, call: Call) -> Tensor:
         ranks = self._member.size
-        if _is_native(call):
+        if _is_native(x, call):
             out = x.clone(memory_format=torch.contiguous_format)
             dist.all_reduce(out, group=self._member.group)
             return out.div_(ranks) if call.op == "avg" else out
@@ -85,18 +92,21 @@ class Distributed:
         padded = torch.nn.functional.pad(x.flatten(), (0, ranks * share - x.numel()))
         reduced = self._reduce_scatter(padded.view(ranks, share), call)
         return (
-            self._swap(reduced[None], call.wire).flatten()[: x.numel()].to(x.dtype, copy=True).view(x.shape)
+            self._swap(reduced[None].to(reduced.dtype if call.wire else x.dtype), call.wire)
+            .flatten()[: x.numel()]
+            .to(x.dtype, copy=True)
+            .view(x.shape)
         )
 
     def _reduce_scatter(self, pieces: Tensor, call: Call) -> Tensor:
-        if _is_native(call):
+        if _is_native(pieces, call):
             total = pieces.new_empty(pieces.shape[1])
             dist.reduce_scatter_tensor(total, pieces.contiguous().flatten(), group=self._member.group)
         elif call.op in ("max", "min"):
             # Back ends differ on NaN.
             return (torch.amax if call.op == "max" else torch.amin)(self._swap(pieces, call.wire), 0)
         else:
-            total, *others = self._swap(pieces, call.wire)
+            total, *others = self._swap(pieces, call.wire).float()
             for other in others:
                 total = total + other
         return total / self._member.size if call.op == "avg" else total
@@ -118,8 +128,9 @@ class Distributed:
             target.copy_(wire.decode(packed[None], wire_name, len(target))[0])
 
 
-def _is_native(call: Call) -> bool:
-    return call.wire is None and call.op in ("sum", "avg")
+def _is_native(x: Tensor, call: Call) -> bool:
+    """In float16, a partial sum could overflow where the result does not."""
+    return call.wire is None and call.op in ("sum", "avg") and x.dtype != torch.float16
 
 
 def _as_bytes(x: Tensor) -> Tensor:

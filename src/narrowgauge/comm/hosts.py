@@ -71,10 +71,10 @@ class Hosts:
         try:
             self._gloo.allgather(list(table), own, _seconds(timeout)).wait()
         except RuntimeError as error:
-            raise self.blame(started, timeout) from error
+            raise self.blame(error, started, timeout) from error
         return table.tolist()
 
-    def blame(self, started: float, timeout: float) -> faults.CommError:
+    def blame(self, error: Exception, started: float, timeout: float) -> faults.CommError:
         """After a failure, name the ranks that do not come to report it too."""
         self._store.set(f"present/{self.rank}", "")
         # Closing the connections wakes the ranks that still wait for this one.
@@ -83,7 +83,7 @@ class Hosts:
         absent = self._absent([f"present/{rank}" for rank in range(self.size)], deadline)
         # The first verdict stands, so a rank that comes too late learns that it was the one.
         absent = json.loads(self._store.compare_set("verdict", "", json.dumps(absent)))
-        nobody = faults.CommError("torch.distributed failed, though every rank of the group is there")
+        nobody = faults.CommError(f"every rank of the group is there, but torch.distributed failed: {error}")
         self.fault = faults.missing(absent, timeout) if absent else nobody
         return self.fault
 

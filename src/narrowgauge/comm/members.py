@@ -92,7 +92,9 @@ class Process(Member):
         if backend == "reference":
             return Distributed(self)
         if device not in self.symmetric:
-            self.symmetric[device] = self._connect(device)
+            # The workspace outlives whatever mode the first call is made in.
+            with torch.inference_mode(False):
+                self.symmetric[device] = self._connect(device)
         return self.symmetric[device] or Distributed(self)
 
     def check(self) -> None:

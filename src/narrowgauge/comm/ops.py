@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from narrowgauge.comm.calls import Call
+from narrowgauge.comm.calls import REDUCIBLE, Call
 from narrowgauge.comm.members import find_member, resolve_group
 from narrowgauge.core.backend import choose_backend
 from narrowgauge.core.tracing import is_observed, refuse_transforms
@@ -35,10 +35,8 @@ def needs_op(name: str, *tensors: Tensor | None) -> bool:
 
 
 def define(name: str, function: Any) -> torch.library.CustomOpDef:
-    """A compiler must keep the op, in its order, even on a rank that ignores the result."""
-    op = torch.library.custom_op(f"narrowgauge::{name}", function, mutates_args=())
-    op.register_effect(torch.library.EffectType.ORDERED)
-    return op
+    """Pure, like torch's functional collectives. Its compiler cannot checkpoint an op that has effects."""
+    return torch.library.custom_op(f"narrowgauge::{name}", function, mutates_args=())
 
 
 def dense(x: Tensor, call: Call, where: Where) -> Tensor:
@@ -81,14 +79,13 @@ def _save_dense(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 def _differentiate_dense(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     call: Call = ctx.call
-    adjoint = Call(
-        call.gather_dim, call.scatter_dim, "sum" if call.scatter_dim is None else None, wire=call.wire
-    )
+    op = None if call.scatter_dim is not None else "avg" if call.op == "avg" else "sum"
+    adjoint = Call(call.gather_dim, call.scatter_dim, op, wire=call.wire)
     if grad.is_complex():
         dx = torch.view_as_complex(dense(torch.view_as_real(grad.resolve_conj()), adjoint, ctx.where))
     else:
-        dx = dense(grad, adjoint, ctx.where)
-    if call.op == "avg":
+        dx = dense(grad if grad.dtype in REDUCIBLE else grad.float(), adjoint, ctx.where)
+    if call.op == "avg" and op is None:
         dx = dx / ctx.where.ranks
     elif call.src is not None and ctx.where.rank != call.src:
         dx = torch.zeros_like(dx)

@@ -29,29 +29,27 @@ def all_gather_matmul(a: Tensor, b: Tensor, *, group: Any = None, recipe: str = 
             b to 128x128 blocks.
     """
     check_choice("recipe", recipe, ("bf16", "fp8"))
-    rows, b = _as_matrices(a, b)
+    a, b = _prepare(a, b)
     where = locate(group, a)
-    _check_rows(where.ranks * rows.shape[0])
-    out = products.gather_matmul(rows, b, "fp8" if recipe == "fp8" else None, where)
-    return out.view(where.ranks * a.shape[0], *a.shape[1:-1], b.shape[1])
+    _check_rows(where.ranks * math.prod(a.shape[:-1]))
+    return products.gather_matmul(a, b, "fp8" if recipe == "fp8" else None, where)
 
 
 def matmul_reduce_scatter(a: Tensor, b: Tensor, *, group: Any = None) -> Tensor:
     """`reduce_scatter(a @ b)`. Tiles leave when finished, rounded to a's dtype. K may differ by rank."""
-    rows, b = _as_matrices(a, b)
+    a, b = _prepare(a, b)
     where = locate(group, a)
     if a.shape[0] % where.ranks:
         raise ValueError(
             f"the group's {where.ranks} ranks must divide dimension 0 of a; got {tuple(a.shape)}"
         )
-    out = products.matmul_reduce(rows, b, True, where)
-    return out.view(a.shape[0] // where.ranks, *a.shape[1:-1], b.shape[1])
+    return products.matmul_reduce(a, b, True, where)
 
 
 def matmul_all_reduce(a: Tensor, b: Tensor, *, group: Any = None) -> Tensor:
     """`all_reduce(a @ b)`, in the manner of `matmul_reduce_scatter`, for any number of rows."""
-    rows, b = _as_matrices(a, b)
-    return products.matmul_reduce(rows, b, False, locate(group, a)).view(*a.shape[:-1], b.shape[1])
+    a, b = _prepare(a, b)
+    return products.matmul_reduce(a, b, False, locate(group, a))
 
 
 def all_reduce_bias(x: Tensor, bias: Tensor, *, group: Any = None) -> Tensor:
@@ -85,7 +83,7 @@ def all_reduce_rms_norm(
     return norm.all_reduce_norm(x, weight, bias, residual, float(eps), locate(group, x))
 
 
-def _as_matrices(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+def _prepare(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     check_tensor("a", a)
     check_tensor("b", b)
     if a.dim() < 2:
@@ -96,7 +94,7 @@ def _as_matrices(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
         a, b = a.to(dtype), b.to(dtype)
     check_dtype("b, like a outside autocast,", b.dtype, [a.dtype])
     _check_rows(math.prod(a.shape[:-1]))
-    return a.flatten(0, -2), b
+    return a, b
 
 
 def _check_rows(rows: int) -> None:

@@ -13,10 +13,15 @@ def band(blocks: int) -> int:
     return 8 if blocks > 24 else 4
 
 
+def count_fetchers(blocks: int) -> int:
+    """These must all run at once. Not every block, since NCCL may hold some SMs while it waits for ours."""
+    return blocks - blocks // 4
+
+
 def courier_share(row_length: int, ranks: int, blocks: int) -> int:
     """The words of each shard that a block fetches in a round. A round brings a band's rows."""
     rows = BLOCK * ceil_div(band(blocks), ranks)
-    return min(round_up(ceil_div(rows * row_length, blocks), 32), SLOT_BYTES // 4)
+    return min(round_up(ceil_div(rows * row_length, count_fetchers(blocks)), 32), SLOT_BYTES // 4)
 
 
 def launches(tiles: int, blocks: int, row_bytes: int) -> list[tuple[int, int]]:

@@ -37,31 +37,30 @@ def _matmul_reduce(
     a: Tensor, b: Tensor, scatters: bool, group: str, rank: int, ranks: int, backend: str
 ) -> Tensor:
     """Ranks must take the same path, so it cannot depend on K."""
-    member = find_member(group)
+    member, rows, about = find_member(group), a.flatten(0, -2), a.shape[:-1]
     transport = member.kernels(a.device, backend)
-    is_tileable = (
-        a.itemsize == 2 and len(a) >= _LEAST_ROWS and len(a) % ranks == 0 and 0 < b.shape[1] < _MOST_COLUMNS
-    )
-    if transport is None or ranks == 1 or not is_tileable:
-        partial = torch.mm(a, b, out=a.new_empty(len(a), b.shape[1]))
+    has_tiles = len(rows) >= _LEAST_ROWS and len(rows) % ranks == 0 and 0 < b.shape[1] < _MOST_COLUMNS
+    if transport is None or ranks == 1 or a.itemsize != 2 or not has_tiles:
+        partial = torch.mm(rows, b, out=a.new_empty(len(rows), b.shape[1])).view(*about, b.shape[1])
         return member.transport(a.device, backend).dense(partial, Call(0 if scatters else None, op="sum"))
     out = _empty_reduced(a, b, scatters, group, rank, ranks)
     name = "matmul_reduce_scatter" if scatters else "matmul_all_reduce"
-    tag = transport.make_tag(name, a.dtype, len(a), b.shape[1], backend)
-    implementation("narrowgauge.fused.matmul_reduce", backend).multiply(transport, a, b, out, tag)
+    tag = transport.make_tag(name, a.dtype, about, b.shape[1], backend)
+    kernels = implementation("narrowgauge.fused.matmul_reduce", backend)
+    kernels.multiply(transport, rows, b, out.flatten(0, -2), tag)
     return out
 
 
 def _empty_gathered(
     a: Tensor, b: Tensor, wire: str | None, group: str, rank: int, ranks: int, *_: Any
 ) -> Tensor:
-    return a.new_empty((ranks * a.shape[0], b.shape[1]))
+    return a.new_empty((ranks * a.shape[0], *a.shape[1:-1], b.shape[1]))
 
 
 def _empty_reduced(
     a: Tensor, b: Tensor, scatters: bool, group: str, rank: int, ranks: int, *_: Any
 ) -> Tensor:
-    return a.new_empty((a.shape[0] // ranks if scatters else a.shape[0], b.shape[1]))
+    return a.new_empty((a.shape[0] // ranks if scatters else a.shape[0], *a.shape[1:-1], b.shape[1]))
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -74,14 +73,18 @@ def _differentiate_gather(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     """a is gathered again, rather than kept."""
     (a, b), needs = ctx.saved_tensors, ctx.needs_input_grad
     da = matmul_reduce(grad, b.T, True, ctx.where) if needs[0] else None
-    db = ops.dense(a, Call(gather_dim=0, wire=ctx.option), ctx.where).T @ grad if needs[1] else None
+    db = _outer(ops.dense(a, Call(gather_dim=0, wire=ctx.option), ctx.where), grad) if needs[1] else None
     return da, db, *[None] * 5
 
 
 def _differentiate_reduce(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     (a, b), needs = ctx.saved_tensors, ctx.needs_input_grad
     whole = ops.dense(grad, Call(gather_dim=0) if ctx.option else Call(op="sum"), ctx.where)
-    return whole @ b.T if needs[0] else None, a.T @ whole if needs[1] else None, *[None] * 5
+    return whole @ b.T if needs[0] else None, _outer(a, whole) if needs[1] else None, *[None] * 5
+
+
+def _outer(a: Tensor, grad: Tensor) -> Tensor:
+    return a.flatten(0, -2).T @ grad.flatten(0, -2)
 
 
 _gather_op = ops.define("all_gather_matmul", _gather_matmul)

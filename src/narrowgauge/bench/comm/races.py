@@ -109,9 +109,10 @@ def collectives(world: World, rows: int) -> Iterator[Race]:
 
 def latency(world: World) -> Race:
     x = Data(world, _SMALL_ELEMENTS)
+    symmetric = x.symmetric()
     works = {} if isinstance(world, OneGpu) else peers.collective("all_reduce", x.ordinary(world.groups[0]))
     works |= {
-        "symmetric": _bind(comm.all_reduce, x.symmetric()),
+        "symmetric": _bind(comm.all_reduce, symmetric),
         "staged": _bind(comm.all_reduce, x.ordinary),
     }
     return Race("all_reduce, 16 KiB", works, lambda rank: x.all.sum(0), repeats=50)

@@ -14,8 +14,8 @@ from narrowgauge.comm.streams import Streams
 from narrowgauge.core.errors import UserError
 
 Work = Callable[[Any], Tensor]  # takes a rank's group
-# Long enough for the host to queue every rank's work behind it.
-_HEAD_START_CYCLES = 4_000_000
+# Long enough for the host to queue one call behind it, or a graph for every rank behind four.
+_HEAD_START_CYCLES = 600_000
 
 
 class World(Protocol):
@@ -89,18 +89,18 @@ def alternate(world: World, works: Mapping[str, Work], repeats: int, rounds: int
     times: dict[str, list[float]] = {name: [] for name in calls}
     for index in range(rounds):
         for name in reversed(times) if index % 2 else times:
-            times[name] += [_time(world, calls[name]) / repeats for _ in range(4)][1:]
+            times[name] += [_time(world, calls[name], repeats) for _ in range(4)][1:]
     return {name: statistics.median(samples) for name, samples in times.items()}
 
 
-def _time(world: World, call: Callable[[], object]) -> float:
+def _time(world: World, call: Callable[[], object], repeats: int) -> float:
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    torch.cuda._sleep(_HEAD_START_CYCLES)
+    torch.cuda._sleep(_HEAD_START_CYCLES * repeats)
     start.record()
     call()
     end.record()
     end.synchronize()
-    return world.slowest(1000 * start.elapsed_time(end))
+    return world.slowest(1000 * start.elapsed_time(end) / repeats)
 
 
 def _repeat(work: Work, group: Any, repeats: int) -> None:

@@ -77,7 +77,7 @@ def has_fault(state: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def is_sound(state: tl.tensor) -> tl.tensor:
-    """A negative fault word is a rehearsal, which ends every wait but is no fault. That is not sound either."""
+    """Nor in a rehearsal, whose negative fault word ends every wait without being a fault."""
     return _read_fault(state) == 0
 
 
@@ -85,11 +85,11 @@ def is_sound(state: tl.tensor) -> tl.tensor:
 def report(
     channel: Channel, happened: tl.tensor, kind: tl.tensor, rank: tl.tensor, detail: tl.tensor
 ) -> None:
-    """Tell every rank, this one included."""
+    """Tell every rank, this one included. Acquiring makes the word land before this block writes any more."""
     word = tl.cast(kind, tl.int64) << _KIND_SHIFT | tl.cast(rank, tl.int64) << _RANK_SHIFT | detail
     targets = channel.state + _FAULT + channel.offsets
     tl.atomic_max(
-        targets, _spread(channel, word), (channel.lanes < channel.size) & happened, sem="relaxed", scope="sys"
+        targets, _spread(channel, word), (channel.lanes < channel.size) & happened, sem="acquire", scope="sys"
     )
 
 
@@ -136,17 +136,17 @@ def wait(channel: Channel, rank: tl.tensor) -> Channel:
 
 
 @triton.jit
-def await_count(state: tl.tensor, counter: tl.tensor) -> None:
-    """For one warp: until every block of this kernel has added one, or there is a fault.
+def await_count(state: tl.tensor, counter: tl.tensor, blocks: tl.tensor) -> None:
+    """For one warp: until so many of this kernel's blocks have added one, or there is a fault.
 
     Those blocks have deadlines of their own, so this one passes only if some never got an SM.
     """
-    started, is_waiting = cuda.globaltimer(), tl.atomic_add(counter, 0, sem="acquire") < tl.num_programs(0)
+    started, is_waiting = cuda.globaltimer(), tl.atomic_add(counter, 0, sem="acquire") < blocks
     while is_waiting:
         expired = (cuda.globaltimer() - started) // 2 > tl.load(state + _TIMEOUT)
         word = tl.cast(_STARVED, tl.int64) << _KIND_SHIFT | tl.load(state + _RANK) << _RANK_SHIFT
         tl.atomic_max(state + _FAULT, word, expired, sem="relaxed", scope="sys")
-        is_waiting = (tl.atomic_add(counter, 0, sem="acquire") < tl.num_programs(0)) & is_sound(state)
+        is_waiting = (tl.atomic_add(counter, 0, sem="acquire") < blocks) & is_sound(state)
 
 
 @triton.jit

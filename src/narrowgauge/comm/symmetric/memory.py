@@ -1,5 +1,6 @@
 """Memory that every rank of a group maps, and whether a group can have any."""
 
+import contextlib
 import functools
 import os
 import socket
@@ -18,7 +19,6 @@ from narrowgauge.comm.layout import MAX_RANKS
 
 # Takes a purpose and this rank's JSON value, and returns every rank's.
 Meet = Callable[[str, Any], list[Any]]
-_PURPOSE = "an allocation of symmetric memory"
 
 
 class Mapping(NamedTuple):
@@ -76,10 +76,17 @@ def _together(meet: Meet, action: Callable[[], Any]) -> Any:
         raise
     except (RuntimeError, OSError) as error:
         problem = str(error).partition("\n")[0]
-    for rank, theirs in enumerate(meet(_PURPOSE, problem)):
+    _share(meet, None, problem)
+    return result
+
+
+def _share(meet: Meet, value: Any, problem: str | None = None) -> list[Any]:
+    """A rank with a problem may be at an earlier meeting than the others think, so all look alike."""
+    values, problems = zip(*meet("an allocation of symmetric memory", [value, problem]), strict=True)
+    for rank, theirs in enumerate(problems):
         if theirs is not None:
             raise MemoryError(f"rank {rank} could not get symmetric memory: {theirs}")
-    return result
+    return list(values)
 
 
 class _MeetingStore(dist.Store):
@@ -94,7 +101,7 @@ class _MeetingStore(dist.Store):
         self._meet = meet
 
     def set(self, key: str, value: Any) -> None:
-        self._values = self._meet("torch's rendezvous", bytes(value).hex())
+        self._values = _share(self._meet, bytes(value).hex())
 
     def wait(self, *keys_and_timeout: Any) -> None:
         """`set` has waited already."""
@@ -120,7 +127,7 @@ def _share_files(size: int, rank: int, meet: Meet) -> Mapping:
     with tempfile.NamedTemporaryFile(prefix="narrowgauge-") as file:
         file.truncate(size)
         mapped = functools.partial(torch.from_file, shared=True, size=size, dtype=torch.uint8)
-        names = meet(_PURPOSE, file.name)
+        names = _share(meet, file.name)
         return _together(meet, lambda: Mapping(mapped(names[rank]), [*map(mapped, names)]))
 
 
@@ -128,6 +135,8 @@ def _linked_gpus(device: torch.device) -> list[str]:
     links = [0] * torch.cuda.device_count()
     if len(links) > 1:
         detect = c10d._detect_dma_connectivity  # type: ignore[attr-defined]
-        links = detect(torch.autograd.DeviceType.CUDA, "nvlink").matrix[device.index]
+        # It needs NVML, which a container may lack.
+        with contextlib.suppress(RuntimeError):
+            links = detect(torch.autograd.DeviceType.CUDA, "nvlink").matrix[device.index]
     reached = {device.index, *(index for index, count in enumerate(links) if count)}
     return [str(torch.cuda.get_device_properties(index).uuid) for index in sorted(reached)]

@@ -12,16 +12,15 @@ from narrowgauge.gemm.products import products
 from narrowgauge.quant import quantize
 from narrowgauge.quant.blockwise.cast import cast_fp8
 
-_GATHER = Call(gather_dim=0)
-
 
 def multiply(member: Member, a: Tensor, b: Tensor, is_fp8: bool, out: Tensor, backend: str) -> None:
     transport, gather = member.kernels(a.device, backend), member.transport(a.device, backend).dense
     overlaps = backend == "hopper" and a.numel() > 0 and (is_fp8 or (a.itemsize == 2 and len(b) % 32 == 0))
     if transport is not None and overlaps and not b.shape[1]:
         # The peers still need this rank's kernel, which cannot do without columns.
-        multiply(member, a, b.new_zeros(len(b), 8), is_fp8, out.new_empty(len(out), 8), backend)
+        multiply(member, a, b.new_zeros(len(b), 8), is_fp8, out.new_empty(*out.shape[:-1], 8), backend)
         return
+    about, a, out = (a.shape, a.dtype), a.flatten(0, -2), out.flatten(0, -2)
     right: Tensor | Panels = b
     scales = None
     if is_fp8:
@@ -31,16 +30,16 @@ def multiply(member: Member, a: Tensor, b: Tensor, is_fp8: bool, out: Tensor, ba
             torch.nn.functional.pad(a, (0, -len(b) % BLOCK)) if len(b) % BLOCK else a, "fp8_1x128"
         )
         # The GEMM wants its scales panel by panel.
-        a, scales = cast.data, gather(cast.scale.T, Call(gather_dim=1)).T
+        a, scales = cast.data, gather(cast.scale.T, Call(gather_dim=1, about=about)).T
     if transport is not None and overlaps:
         from narrowgauge.fused.gather_matmul import hopper
 
-        hopper.multiply(transport, a, right, scales, out)
+        hopper.multiply(transport, a, right, scales, out, about)
     elif isinstance(right, Panels) and scales is not None:
         left, offs = (
-            as_panels(gather(a, _GATHER)[None], scales[None], 1),
+            as_panels(gather(a, Call(gather_dim=0, about=about))[None], scales[None], 1),
             scales.new_full((1,), len(out), dtype=torch.int32),
         )
         products(backend).fp8_mm(left, right, plan_blocks(offs, len(out), backend), None, out)
     else:
-        torch.mm(gather(a, _GATHER), b, out=out)
+        torch.mm(gather(a, Call(gather_dim=0, about=about)), b, out=out)

@@ -1,7 +1,7 @@
 """Gathering a's rows from inside the product's own kernel, and waiting for them.
 
-In a round, every block fetches its share of the next rows of every shard, then adds one to the round's
-counter. A tile's loader waits until the counter of its last row has heard from all blocks.
+In a round, each fetching block takes its share of the next rows of every shard, then adds one to the round's
+counter. A tile's loader waits until the counter of its last row has heard from all of them.
 """
 
 from typing import NamedTuple
@@ -21,6 +21,7 @@ class Gather(NamedTuple):
     counters: gl.tensor
     rows: gl.tensor  # of one shard
     row_length: gl.tensor
+    blocks: gl.tensor  # that fetch: the first ones
     share: gl.tensor  # of one shard, for one block in one round
     state: gl.tensor
     offsets: gl.tensor  # to each rank's shard if it is symmetric, or else None
@@ -43,8 +44,14 @@ def _copy(target: gl.tensor, source: gl.tensor, count: gl.tensor, CHUNK: gl.cons
 @gluon.jit
 def fetch(gather: Gather, IS_FIRST: gl.constexpr, CHUNK: gl.constexpr) -> None:
     """The first round, or else all the others. CHUNK words are in registers at a time."""
+    if gl.program_id(0) < gather.blocks:
+        _fetch(gather, IS_FIRST, CHUNK)
+
+
+@gluon.jit
+def _fetch(gather: Gather, IS_FIRST: gl.constexpr, CHUNK: gl.constexpr) -> None:
     channel = channels.begin_with(gather.state, gather.tag, _lanes(channels.LANES, 1))
-    size, stride = gather.rows.to(gl.int64) * gather.row_length, gl.num_programs(0) * gather.share
+    size, stride = gather.rows.to(gl.int64) * gather.row_length, gather.blocks * gather.share
     for turn in range(0 if IS_FIRST else 1, 1 if IS_FIRST else gl.cdiv(size, stride).to(gl.int32)):
         start = gl.cast(turn, gl.int64) * stride + gl.program_id(0) * gather.share
         count = gl.maximum(gl.minimum(size - start, gather.share), 0).to(gl.int32)
@@ -72,7 +79,8 @@ def fetch(gather: Gather, IS_FIRST: gl.constexpr, CHUNK: gl.constexpr) -> None:
 @gluon.jit
 def await_rows(gather: Gather, place: Place) -> None:
     needed = (place.row_end - place.row // gather.rows * gather.rows).to(gl.int64) * gather.row_length
-    channels.await_count(gather.state, gather.counters + (needed - 1) // (gl.num_programs(0) * gather.share))
+    counter = gather.counters + (needed - 1) // (gather.blocks * gather.share)
+    channels.await_count(gather.state, counter, gather.blocks)
     # The rows were written by ordinary stores, and TMA will read them.
     gl.inline_asm_elementwise("fence.proxy.async.global; // $0", "=r", [], gl.int32, False, 1)
 

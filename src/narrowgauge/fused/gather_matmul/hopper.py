@@ -1,5 +1,6 @@
 """On Hopper, the usual GEMMs with two more warps, which gather a's rows while the first tiles are summed."""
 
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -27,7 +28,9 @@ from narrowgauge.gemm.tiles import hopper_tiles
 _NO, _TOP, _BOTTOM, _ONE_STRIP = map(gl.constexpr, (False, 0, 1, 1))
 
 
-@gluon.jit(do_not_specialize=["depth", "shards", "rows", "columns", "end_tile", "out_count", "tag"])
+@gluon.jit(
+    do_not_specialize=["depth", "shards", "rows", "columns", "end_tile", "out_count", "fetchers", "tag"]
+)
 def hopper_gather_gemm(
     a: tma.tensor_descriptor,
     b: tma.tensor_descriptor,
@@ -45,6 +48,7 @@ def hopper_gather_gemm(
     whole: gl.tensor,
     counters: gl.tensor,
     row_length: gl.tensor,
+    fetchers: gl.tensor,
     share: gl.tensor,
     state: gl.tensor,
     offsets: gl.tensor,
@@ -54,7 +58,7 @@ def hopper_gather_gemm(
 ) -> None:
     """In FP8 if there are scales. No tile can start before the first round, so all registers go to that."""
     GATE: gl.constexpr = await_rows
-    gather = Gather(shard, whole, counters, rows, row_length, share, state, offsets, tag)
+    gather = Gather(shard, whole, counters, rows, row_length, fetchers, share, state, offsets, tag)
     fetch(gather, True, 8192)
     problem, tiles = Problem(None, shards, rows, columns), Share(0, end_tile)
     if a_scale is None:
@@ -86,7 +90,9 @@ def hopper_gather_gemm(
     spoil_if_faulty(gather, out_start, out_count)
 
 
-def multiply(transport: Symmetric, a: Tensor, b: Tensor | Panels, scales: Tensor | None, out: Tensor) -> None:
+def multiply(
+    transport: Symmetric, a: Tensor, b: Tensor | Panels, scales: Tensor | None, out: Tensor, about: Hashable
+) -> None:
     """For FP8, `scales` are those of all ranks' rows. Launches after the first take the plain kernel."""
     space, source, (rows, depth), columns = transport.workspace, transport.prepare(a), a.shape, out.shape[1]
     whole, row_length = a.new_empty((len(out), depth)), depth * a.itemsize // 4
@@ -97,9 +103,9 @@ def multiply(transport: Symmetric, a: Tensor, b: Tensor | Panels, scales: Tensor
     else:
         operands = launchers.bf16_operands(whole, b)  # type: ignore[arg-type]
         plain, factors, scale_pair = bf16_gemm.hopper_bf16_gemm, (depth, None, None), (None, None)  # type: ignore[assignment]
-    band = plans.band(space.blocks)
+    band, fetchers = plans.band(space.blocks), plans.count_fetchers(space.blocks)
     share = plans.courier_share(row_length, space.ranks, space.blocks)
-    counters = a.new_zeros(ceil_div(rows * row_length, share * space.blocks), dtype=torch.int32)
+    counters = a.new_zeros(ceil_div(rows * row_length, share * fetchers), dtype=torch.int32)
     tiles = space.ranks * ceil_div(rows, BLOCK) * ceil_div(columns, TILE_WIDTH.value)
     (_, end), *later = plans.launches(tiles, space.blocks, row_length * 4)
     arguments = (
@@ -110,8 +116,8 @@ def multiply(transport: Symmetric, a: Tensor, b: Tensor | Panels, scales: Tensor
             as_flat(source.tensor, torch.int32),
             as_flat(whole, torch.int32),
         ),
-        *(counters, row_length, share, space.state, source.offsets),
-        transport.make_tag("all_gather_matmul", a.dtype, a.shape, source.identity),
+        *(counters, row_length, fetchers, share, space.state, source.offsets),
+        transport.make_tag("all_gather_matmul", a.dtype, about, source.identity),
     )
     constants = (hopper_tiles(out.itemsize).stages, band)
     transport.launch(
