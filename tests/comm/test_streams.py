@@ -48,6 +48,8 @@ class Mixer:
 
     def draw(self, kind, rows=None):
         rows = rows or RANKS * round((MOST_ROWS // RANKS) ** self.chance.random())
+        # With fewer, a product is cuBLAS's, which loads its kernels while ours wait.
+        rows = max(rows, 128) if "matmul" in kind[0] else rows
         delays = [self.chance.randrange(200_000) * (self.chance.random() < 0.1) for _ in range(RANKS)]
         return (*kind, self.chance.randrange(MOST_ROWS), rows, delays)
 
@@ -89,6 +91,7 @@ def test_ten_thousand_mixed_collectives_with_random_delays(streams):
     streams.rehearse(
         work([mixer.draw(kind, rows) for kind in KINDS for rows in (RANKS, 256, 512, MOST_ROWS)])
     )
+    streams.run(lambda group: len([mixer.pool.new_empty(size) for size in (2**28, *[2**18] * 128)]))
     memory = []
     for _ in range(100):
         calls = [mixer.draw(mixer.chance.choice(KINDS)) for _ in range(100)]

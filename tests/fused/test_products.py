@@ -2,7 +2,6 @@ import pytest
 import torch
 
 import narrowgauge as ng
-from narrowgauge.fused import plans
 from support.collectives import call, call_and_differentiate, draw
 from support.compare import assert_all_near, assert_all_same
 from support.ranks import own_device, worlds
@@ -128,7 +127,5 @@ def test_rows_that_the_ranks_do_not_divide_are_reduced_afterwards(world):
 @pytest.mark.parametrize(
     ("name", "options"), [*((name, {}) for name in NAMES), (NAMES[0], {"recipe": "fp8"})]
 )
-def test_long_products_take_several_launches(world, name, options, monkeypatch):
-    monkeypatch.setattr(plans, "_BYTES_PER_LAUNCH", 1)
-    check(world, name, *operands(world.size, name, 300, 256, 1024), 0.045 if options else 4e-3, **options)
-    assert sum("gemm" in kernel for kernel in world.launches) > 2 or not IS_HOPPER
+def test_deep_products_whose_blocks_keep_pace(world, name, options):
+    check(world, name, *operands(world.size, name, 40, 4096, 2064), 0.045 if options else 4e-3, **options)

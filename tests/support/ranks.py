@@ -172,6 +172,8 @@ def _unpack(data):
 
 def _serve(rank, size, folder, pipe):
     os.environ["TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"] = "1"
+    # A GPU has only so many queues for all its processes.
+    os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "2"
     torch.set_num_threads(1)
     if not torch.cuda.is_available():
         from support import interpreter

@@ -3,10 +3,6 @@
 from narrowgauge.comm.layout import SLOT_BYTES
 from narrowgauge.core.formats import BLOCK, ceil_div, round_up
 
-# Along K, of all the tiles that a block computes in one launch.
-_BYTES_PER_LAUNCH = 2**16
-USUAL_ROW_BYTES = 2**13
-
 
 def band(blocks: int) -> int:
     """Rows of tiles walked together, so that the tiles in work at one time read the least."""
@@ -24,8 +20,6 @@ def courier_share(row_length: int, ranks: int, blocks: int) -> int:
     return min(round_up(ceil_div(rows * row_length, count_fetchers(blocks)), 32), SLOT_BYTES // 4)
 
 
-def launches(tiles: int, blocks: int, row_bytes: int) -> list[tuple[int, int]]:
-    """The first tile and the end of each. In a long launch, blocks drift apart and stop sharing L2."""
-    waves = max(_BYTES_PER_LAUNCH // row_bytes, 1)
-    length = tiles if tiles <= 2 * waves * blocks else waves * blocks
-    return [(first, min(first + length, tiles)) for first in range(0, tiles, length)]
+def paced_tiles(tiles: int, row_bytes: int) -> int:
+    """None of them, if a tile takes little longer than waiting for the others would."""
+    return tiles if row_bytes >= 4096 else 0

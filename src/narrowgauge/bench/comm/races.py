@@ -12,7 +12,10 @@ from narrowgauge.bench.comm import peers
 from narrowgauge.bench.comm.worlds import OneGpu, Work, World
 from narrowgauge.comm.control import member_of
 from narrowgauge.core.backend import choose_backend
+from narrowgauge.core.launch import Launch, launch
+from narrowgauge.fused import plans
 from narrowgauge.gemm import linear
+from narrowgauge.gemm.tiles import hopper_tiles
 
 WIDTH = 4096
 _SMALL_ELEMENTS = 2**13
@@ -157,10 +160,15 @@ def _bind(function: Callable[..., Tensor], *inputs: Work, **options: Any) -> Wor
 
 
 def _on_own_sms(a: Tensor, b: Tensor, group: Any) -> Tensor:
-    """With no more blocks than a fused product may have."""
-    from narrowgauge.fused.gather_matmul.hopper import multiply_shards
-    from narrowgauge.gemm.hopper.launchers import bf16_operands, hopper_bf16_gemm
+    """The plain kernel, with no more blocks than a fused product may have."""
+    from narrowgauge.gemm.hopper import launchers
 
-    out, blocks = torch.empty_like(a), member_of(group).workspaces()[0].blocks
-    multiply_shards(hopper_bf16_gemm, bf16_operands(a, b), (len(b), None, None), out, 1, blocks, (0, 2**30))
+    out, blocks, side = torch.empty_like(a), member_of(group).workspaces()[0].blocks, len(a)
+    tensors = (*launchers.bf16_operands(a, b), launchers.ragged(out, side, side, 64, 128))
+    arguments = (*tensors, side, None, None, None, None, 1, side, side, 0, 2**30)
+    constants = (hopper_tiles(out.itemsize).stages, plans.band(blocks), False)
+    call = Launch(
+        launchers.hopper_bf16_gemm, blocks, arguments, constants, registers=launchers.LAUNCH_REGISTERS
+    )
+    launch(a.device, call)
     return out

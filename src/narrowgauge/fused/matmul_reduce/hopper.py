@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -13,6 +14,7 @@ from narrowgauge.core.launch import Launch
 from narrowgauge.fused import plans
 from narrowgauge.fused.matmul_reduce import settling
 from narrowgauge.fused.matmul_reduce.settling import Method, Target
+from narrowgauge.fused.pacing import Pace, keep_pace
 from narrowgauge.gemm.hopper.bf16 import MMA, add_products, load_tiles, make_ring
 from narrowgauge.gemm.hopper.launchers import bf16_operands
 from narrowgauge.gemm.hopper.ring import LAUNCH_REGISTERS, TILE_WIDTH, make_barriers
@@ -27,7 +29,7 @@ _HALF_ROWS = gl.constexpr(gl.BlockedLayout([1, 8], [2, 16], [4, 1], [1, 0]))
 
 class Work(NamedTuple):
     problem: Problem
-    share: Share
+    tiles: gl.tensor
     target: Target
     may_send: gl.shared_memory_descriptor  # the courier has passed the barrier of the tile before
     sent: gl.shared_memory_descriptor  # both warpgroups have written their rows of this one
@@ -44,7 +46,7 @@ def _indices(HEIGHT: gl.constexpr, WIDTH: gl.constexpr, LAYOUT: gl.constexpr) ->
 def _multiply(ring: gl.tuple, work: Work, depth: gl.tensor, own: gl.tuple, HALF: gl.constexpr) -> None:
     state, rank, step = own
     stage, lap, turn = 0, 0, 1
-    for _tile in range(work.share.first + gl.program_id(0), work.share.end, gl.num_programs(0)):
+    for _tile in range(gl.program_id(0), work.tiles, gl.num_programs(0)):
         step += 1
         slot = settling.slot(state, step, rank, work.target) + HALF * 64 * TILE_WIDTH
         sums = gl.zeros([64, TILE_WIDTH], gl.float32, MMA)
@@ -67,7 +69,7 @@ def _courier(state: gl.tensor, tag: gl.tensor, work: Work, METHOD: gl.constexpr)
     line, column = _indices(METHOD.height // 4, TILE_WIDTH, _ROWS)
     more_lines = _indices(16, TILE_WIDTH, _ROWS)[0]
     turn, before = 0, Place(0, 0, 0, 0)
-    for tile in range(work.share.first + gl.program_id(0), work.share.end, gl.num_programs(0)):
+    for tile in range(gl.program_id(0), work.tiles, gl.num_programs(0)):
         place = locate(tile, work.problem, TILE_WIDTH, METHOD.band, False)
         mbarrier.wait(work.sent, turn)
         channel = channels.barrier(channel)
@@ -77,7 +79,7 @@ def _courier(state: gl.tensor, tag: gl.tensor, work: Work, METHOD: gl.constexpr)
     settling.finish(channel, work.target, before, more_lines, column, METHOD)
 
 
-@gluon.jit(do_not_specialize=["depth", "shard", "first_tile", "end_tile", "tag"])
+@gluon.jit(do_not_specialize=["depth", "shard", "tiles", "paced_tiles", "tag"])
 def hopper_gemm_reduce(
     a: tma.tensor_descriptor,
     b: tma.tensor_descriptor,
@@ -85,18 +87,21 @@ def hopper_gemm_reduce(
     depth: gl.tensor,
     shard: gl.tensor,
     columns: gl.tensor,
-    first_tile: gl.tensor,
-    end_tile: gl.tensor,
+    tiles: gl.tensor,
+    begun: gl.tensor,
+    paced_tiles: gl.tensor,
     state: gl.tensor,
     tag: gl.int64,
     METHOD: gl.constexpr,
 ) -> None:
     BAND: gl.constexpr = METHOD.band
+    GATE: gl.constexpr = keep_pace
     STRIPS: gl.constexpr = METHOD.strips
     ring, own = make_ring(a, b, 4), channels.peek(state)
     may_send, sent = make_barriers(1, 1)
-    problem, share = Problem(None, 1, shard * STRIPS, columns), Share(first_tile, end_tile)
-    work = Work(problem, share, Target(out, shard, columns), may_send.index(0), sent.index(0))
+    problem, pace = Problem(None, 1, shard * STRIPS, columns), Pace(begun, paced_tiles)
+    loads = (ring, problem, Share(0, tiles), depth)
+    work = Work(problem, tiles, Target(out, shard, columns), may_send.index(0), sent.index(0))
     gl.warp_specialize(
         [
             (_multiply, (ring, work, depth, own, gl.constexpr(0))),
@@ -104,7 +109,7 @@ def hopper_gemm_reduce(
             (_courier, (state, tag, work, METHOD)),
             (
                 load_tiles,
-                (a, b, (ring, problem, share, depth), None, None, BAND, gl.constexpr(False), STRIPS),
+                (a, b, loads, pace, GATE, BAND, gl.constexpr(False), STRIPS),
             ),
         ],
         [4, 2, 1],
@@ -120,10 +125,7 @@ def multiply(transport: Symmetric, a: Tensor, b: Tensor, out: Tensor, tag: int) 
     method, shard = Method.choose(space, len(out) < rows), rows // space.ranks
     tiles = method.count_tiles(shard, columns, TILE_WIDTH.value)
     operands = bf16_operands(a.unflatten(0, (space.ranks, shard)), b, method.strips)
-    # Ranks must launch alike, and their K may differ.
-    for first, end in plans.launches(tiles, space.blocks, plans.USUAL_ROW_BYTES):
-        arguments = (*operands, out, depth, shard, columns, first, end, space.state, tag)
-        programs = min(end - first, space.blocks)
-        transport.launch(
-            Launch(hopper_gemm_reduce, programs, arguments, (method,), registers=LAUNCH_REGISTERS)
-        )
+    pace = (a.new_zeros(1, dtype=torch.int32), plans.paced_tiles(tiles, depth * a.itemsize))
+    arguments = (*operands, out, depth, shard, columns, tiles, *pace, space.state, tag)
+    programs = min(tiles, space.blocks)
+    transport.launch(Launch(hopper_gemm_reduce, programs, arguments, (method,), registers=LAUNCH_REGISTERS))
