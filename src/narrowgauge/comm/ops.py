@@ -15,17 +15,16 @@ from narrowgauge.core.tracing import is_observed, refuse_transforms
 
 
 class Where(NamedTuple):
-    """The last arguments of every op. Compiled gradients may depend on these, and on nothing else."""
+    """The last arguments of every op. They are the same on all ranks, so all compile the same graph."""
 
     group: str
-    rank: int
     ranks: int
     backend: str
 
 
 def locate(group: Any, x: Tensor) -> Where:
     group = resolve_group(group)
-    return Where(group.group_name, group.rank(), group.size(), choose_backend(x.device))
+    return Where(group.group_name, group.size(), choose_backend(x.device))
 
 
 def needs_op(name: str, *tensors: Tensor | None) -> bool:
@@ -59,16 +58,17 @@ def _dense(
     src: int | None,
     wire: str | None,
     group: str,
-    rank: int,
     ranks: int,
     backend: str,
 ) -> Tensor:
-    transport = find_member(group).transport(x.device, backend)
-    return transport.dense(x.resolve_conj(), Call(scatter_dim, gather_dim, op, src, wire))
+    member, call = find_member(group), Call(scatter_dim, gather_dim, op, src if op is None else None, wire)
+    out = member.transport(x.device, backend).dense(x.resolve_conj(), call)
+    # A reduction to `src` is a broadcast's gradient. Were the zeros outside the op, a compiler would drop it.
+    return out.zero_() if op is not None and src not in (None, member.rank) else out
 
 
 def _fake_dense(x: Tensor, *others: Any) -> Tensor:
-    return x.new_empty(Call(*others[:5]).result_shape(x.shape, others[7]))
+    return x.new_empty(Call(*others[:5]).result_shape(x.shape, others[6]))
 
 
 def _save_dense(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -79,21 +79,20 @@ def _save_dense(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 def _differentiate_dense(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     call: Call = ctx.call
-    op = None if call.scatter_dim is not None else "avg" if call.op == "avg" else "sum"
-    adjoint = Call(call.gather_dim, call.scatter_dim, op, wire=call.wire)
+    only_moves = call.scatter_dim is not None or (call.src is not None and call.op is not None)
+    op = None if only_moves else "avg" if call.op == "avg" else "sum"
+    adjoint = Call(call.gather_dim, call.scatter_dim, op, call.src, call.wire)
     if grad.is_complex():
         dx = torch.view_as_complex(dense(torch.view_as_real(grad.resolve_conj()), adjoint, ctx.where))
     else:
         dx = dense(grad if grad.dtype in REDUCIBLE else grad.float(), adjoint, ctx.where)
     if call.op == "avg" and op is None:
         dx = dx / ctx.where.ranks
-    elif call.src is not None and ctx.where.rank != call.src:
-        dx = torch.zeros_like(dx)
     elif call.op in ("max", "min"):
         x, out = ctx.saved_tensors
         chosen = x == (out if call.scatter_dim is None else dense(out, adjoint, ctx.where))
         dx = torch.where(chosen, dx / dense(chosen.int(), Call(op="sum"), ctx.where), 0)
-    return dx, *[None] * 9
+    return dx, *[None] * 8
 
 
 def _ragged(

@@ -25,17 +25,13 @@ def matmul_reduce(a: Tensor, b: Tensor, scatters: bool, where: ops.Where) -> Ten
     return (_reduce_op if ops.needs_op("a fused matmul", a, b) else _matmul_reduce)(a, b, scatters, *where)
 
 
-def _gather_matmul(
-    a: Tensor, b: Tensor, wire: str | None, group: str, rank: int, ranks: int, backend: str
-) -> Tensor:
-    out = _empty_gathered(a, b, wire, group, rank, ranks)
+def _gather_matmul(a: Tensor, b: Tensor, wire: str | None, group: str, ranks: int, backend: str) -> Tensor:
+    out = _empty_gathered(a, b, wire, group, ranks)
     gathering.multiply(find_member(group), a, b, wire is not None, out, backend)
     return out
 
 
-def _matmul_reduce(
-    a: Tensor, b: Tensor, scatters: bool, group: str, rank: int, ranks: int, backend: str
-) -> Tensor:
+def _matmul_reduce(a: Tensor, b: Tensor, scatters: bool, group: str, ranks: int, backend: str) -> Tensor:
     """Ranks must take the same path, so it cannot depend on K."""
     member, rows, about = find_member(group), a.flatten(0, -2), a.shape[:-1]
     transport = member.kernels(a.device, backend)
@@ -43,7 +39,7 @@ def _matmul_reduce(
     if transport is None or ranks == 1 or a.itemsize != 2 or not has_tiles:
         partial = torch.mm(rows, b, out=a.new_empty(len(rows), b.shape[1])).view(*about, b.shape[1])
         return member.transport(a.device, backend).dense(partial, Call(0 if scatters else None, op="sum"))
-    out = _empty_reduced(a, b, scatters, group, rank, ranks)
+    out = _empty_reduced(a, b, scatters, group, ranks)
     name = "matmul_reduce_scatter" if scatters else "matmul_all_reduce"
     tag = transport.make_tag(name, a.dtype, about, b.shape[1], backend)
     kernels = implementation("narrowgauge.fused.matmul_reduce", backend)
@@ -51,15 +47,11 @@ def _matmul_reduce(
     return out
 
 
-def _empty_gathered(
-    a: Tensor, b: Tensor, wire: str | None, group: str, rank: int, ranks: int, *_: Any
-) -> Tensor:
+def _empty_gathered(a: Tensor, b: Tensor, wire: str | None, group: str, ranks: int, *_: Any) -> Tensor:
     return a.new_empty((ranks * a.shape[0], *a.shape[1:-1], b.shape[1]))
 
 
-def _empty_reduced(
-    a: Tensor, b: Tensor, scatters: bool, group: str, rank: int, ranks: int, *_: Any
-) -> Tensor:
+def _empty_reduced(a: Tensor, b: Tensor, scatters: bool, group: str, ranks: int, *_: Any) -> Tensor:
     return a.new_empty((a.shape[0] // ranks if scatters else a.shape[0], *a.shape[1:-1], b.shape[1]))
 
 
@@ -74,13 +66,13 @@ def _differentiate_gather(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     (a, b), needs = ctx.saved_tensors, ctx.needs_input_grad
     da = matmul_reduce(grad, b.T, True, ctx.where) if needs[0] else None
     db = _outer(ops.dense(a, Call(gather_dim=0, wire=ctx.option), ctx.where), grad) if needs[1] else None
-    return da, db, *[None] * 5
+    return da, db, *[None] * 4
 
 
 def _differentiate_reduce(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     (a, b), needs = ctx.saved_tensors, ctx.needs_input_grad
     whole = ops.dense(grad, Call(gather_dim=0) if ctx.option else Call(op="sum"), ctx.where)
-    return whole @ b.T if needs[0] else None, _outer(a, whole) if needs[1] else None, *[None] * 5
+    return whole @ b.T if needs[0] else None, _outer(a, whole) if needs[1] else None, *[None] * 4
 
 
 def _outer(a: Tensor, grad: Tensor) -> Tensor:

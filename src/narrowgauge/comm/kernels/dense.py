@@ -34,7 +34,8 @@ def portable_gather(
     source, target = Source(_cut(x, piece, x_run, METHOD), offsets, None), _cut(out, piece, out_run, METHOD)
     for first in range(tl.program_id(0) * round_length, tile_count, tl.num_programs(0) * round_length):
         end = tl.minimum(first + round_length, tile_count)
-        if offsets is None or first < tl.num_programs(0) * round_length:
+        # Ranks that read the same tiles must keep together, to find them in L2.
+        if offsets is None or METHOD.pieces == 1 or first < tl.num_programs(0) * round_length:
             channel = rounds.offer(channel, source, first, end, METHOD)
         for tile in range(first, end):
             values = [rounds.fetch(channel, source, rank, first, tile, METHOD) for rank in METHOD.each_rank]

@@ -72,7 +72,10 @@ def fetch(
         values = tiles.get(theirs, source.pieces, piece, tile, METHOD)
     else:
         pointer = channels.on_rank(source.pieces.pointer, source.offsets, rank)
-        values = tiles.load(tiles.alike(source.pieces, pointer), piece, tile, METHOD)
+        if METHOD.pieces > 1:
+            values = tiles.load_once(tiles.alike(source.pieces, pointer), piece, tile, METHOD)
+        else:
+            values = tiles.load(tiles.alike(source.pieces, pointer), piece, tile, METHOD)
     return values
 
 

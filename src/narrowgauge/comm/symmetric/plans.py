@@ -15,6 +15,8 @@ WARPS = 16
 _BYTES_IN_FLIGHT = 2**16
 # What a block stages between barriers. More would hide them better, but fall out of L2.
 _ROUND_BYTES = 2**17
+# For a symmetric input: what a block sums between the barriers of two shots, or else its tiles in a round.
+_RESULT_BYTES, _TILES_IN_PLACE = 2**16, 8
 # Up to here, the further barrier of two shots costs more than the further reads of one.
 _ONE_SHOT_BYTES = 2**21
 
@@ -75,12 +77,10 @@ def choose_method(
 
 
 def longest_round(method: Method, is_staged: bool = True) -> int:
-    """Without a barrier in each round, it need only be long enough to batch its loads."""
-    if not is_staged and not method.two_shots:
-        return method.ranks if method.op is None else 1
-    cells = method.pieces if is_staged else 1
+    if not is_staged:
+        return max(_RESULT_BYTES // method.cell_bytes, 1) if method.two_shots else _TILES_IN_PLACE
     budget = layout.SLOT_BYTES if method.two_shots and method.wire else _ROUND_BYTES
-    return max(budget // (cells * method.cell_bytes), 1)
+    return max(budget // (method.pieces * method.cell_bytes), 1)
 
 
 def plan_rounds(method: Method, lines: int, blocks: int, is_staged: bool) -> Plan:

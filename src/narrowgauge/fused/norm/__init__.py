@@ -34,7 +34,6 @@ def _all_reduce_norm(
     residual: Tensor | None,
     eps: float,
     group: str,
-    rank: int,
     ranks: int,
     backend: str,
 ) -> tuple[Tensor, Tensor]:
@@ -82,7 +81,7 @@ def _differentiate(ctx: Any, d_normed: Tensor, d_summed: Tensor) -> tuple[Tensor
         d_weight = (d_normed * unit).sum_to_size(weight.shape) if needs[1] else None
     dx = ops.dense(total.to(ctx.dtype), _SUM, ctx.where) if needs[0] else None
     d_bias = total.sum_to_size(total.shape[-1:]) if needs[2] else None
-    return dx, d_weight, d_bias, total if needs[3] else None, *[None] * 5
+    return dx, d_weight, d_bias, total if needs[3] else None, *[None] * 4
 
 
 _op = ops.define("all_reduce_norm", _all_reduce_norm)
