@@ -5,7 +5,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 # Ranks as streams need a queue each, and CUDA reads this when it starts.
-os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "32"
+os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
 
 HAS_GPU = torch.cuda.is_available()
 HAS_HOPPER = HAS_GPU and torch.cuda.get_device_capability() == (9, 0)

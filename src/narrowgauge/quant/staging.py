@@ -8,6 +8,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
+from narrowgauge.core import copies
 from narrowgauge.core.group_kernels import BLOCK
 
 # Swizzled by row bits 4 and 5, which are what differs between the rows of one transposing load.
@@ -49,7 +50,7 @@ def refill(
     source_row = row if gather is None else gl.load(gather + row, row < rows, other=0)
     source = corner + first_column + (source_row * row_stride + column)
     columns = gl.minimum(width - first_column, BLOCK).to(gl.int32)
-    async_copy.async_copy_global_to_shared(tile, source, (row < rows) & (column < columns))
+    copies.async_load(tile, source, (row < rows) & (column < columns))
 
 
 @gluon.jit

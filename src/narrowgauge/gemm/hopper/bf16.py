@@ -8,6 +8,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma, warpgroup_mma_wait
 from triton.tools.ragged_tma import to_ragged_indices
 
+from narrowgauge.core import copies
 from narrowgauge.gemm.hopper.epilogue import initial_sums, load_factors, make_staging, write
 from narrowgauge.gemm.hopper.ring import (
     LOADER_REGISTERS,
@@ -71,9 +72,9 @@ def load_tiles(
                 top = (0, 0, row // STRIPS, done)
                 bottom = (0, 0, row + 64, done) if STRIPS == 1 else (0, STRIPS // 2, row // STRIPS, done)
                 across = (0, group, done, column) if b.block_shape[2] == STEP else (0, group, column, done)
-            tma.async_copy_global_to_shared(a, top, ready, a_tiles.index(2 * stage))
-            tma.async_copy_global_to_shared(a, bottom, ready, a_tiles.index(2 * stage + 1))
-            tma.async_copy_global_to_shared(b, across, ready, b_tiles.index(stage))
+            copies.tma_load(a, top, ready, a_tiles.index(2 * stage))
+            copies.tma_load(a, bottom, ready, a_tiles.index(2 * stage + 1))
+            copies.tma_load(b, across, ready, b_tiles.index(stage))
             stage, lap = advance(stage, lap, full.shape[0])
 
 

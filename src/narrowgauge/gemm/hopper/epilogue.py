@@ -5,6 +5,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 from triton.tools.ragged_tma import to_ragged_indices
 
+from narrowgauge.core import copies
 from narrowgauge.gemm.schedule import Place, Problem
 
 
@@ -79,4 +80,4 @@ def write(
         i, j, k = to_ragged_indices(group * rows + row if BY_DEPTH else row, row_end - row, HALF * 64)
         inner = column + SIDE * 128
     fence_async_shared()
-    tma.async_copy_shared_to_global(out, [i, j, k, inner], staging)
+    copies.tma_store(out, [i, j, k, inner], staging)

@@ -19,6 +19,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
+from narrowgauge.core import copies
 from narrowgauge.gemm.hopper.epilogue import initial_sums, make_staging, write
 from narrowgauge.gemm.hopper.ring import (
     LOADER_REGISTERS,
@@ -118,13 +119,11 @@ def load_tiles(
             ring.labels.index(stage).store(label)
             ready = ring.full.index(stage)
             mbarrier.expect(ready, a.block_type.nbytes + b.block_type.nbytes)
-            tma.async_copy_global_to_shared(a, [panel, 0, row, 0], ready, ring.a_tiles.index(stage))
-            tma.async_copy_global_to_shared(b, [panel, matrix, column, 0], ready, ring.b_tiles.index(stage))
+            copies.tma_load(a, [panel, 0, row, 0], ready, ring.a_tiles.index(stage))
+            copies.tma_load(b, [panel, matrix, column, 0], ready, ring.b_tiles.index(stage))
             # Scales come by cp.async, since TMA cannot start at a group's unaligned first row.
-            async_copy.async_copy_global_to_shared(ring.a_scales.index(stage), a_from + lane, lane < height)
-            async_copy.async_copy_global_to_shared(
-                ring.b_scales.index(stage), b_from + side, side * 128 < width
-            )
+            copies.async_load(ring.a_scales.index(stage), a_from + lane, lane < height)
+            copies.async_load(ring.b_scales.index(stage), b_from + side, side * 128 < width)
             async_copy.mbarrier_arrive(ready, increment_count=False)
             a_from += a_rows
             b_from += matrices * b_squares

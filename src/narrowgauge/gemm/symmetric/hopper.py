@@ -17,6 +17,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
+from narrowgauge.core import copies
 from narrowgauge.core.backend import multiprocessors
 from narrowgauge.core.formats import ceil_div
 from narrowgauge.core.launch import Launch, launch
@@ -86,7 +87,7 @@ def _fetch(
     COLUMN_MAJOR: gl.constexpr,
 ) -> None:
     at = (0, matrix, step, row) if COLUMN_MAJOR else (0, matrix, row, step)
-    tma.async_copy_global_to_shared(source, at, ready, target)
+    copies.tma_load(source, at, ready, target)
 
 
 @gluon.jit
@@ -149,7 +150,7 @@ def _write_square(
     tma.store_wait(1)
     staging.reshape([64, 64]).store(sums.to(out.dtype))
     fence_async_shared()
-    tma.async_copy_shared_to_global(out, [0, matrix, row, column], staging)
+    copies.tma_store(out, [0, matrix, row, column], staging)
 
 
 @gluon.jit
@@ -172,15 +173,15 @@ def _write_mirrored(
         mirror.permute((1, 0)).store(lower)
         direct.store(gl.where(down >= across, lower, mirror.load(_SQUARE)))
         fence_async_shared()
-        tma.async_copy_shared_to_global(out, [0, matrix, row, column], staging[0])
+        copies.tma_store(out, [0, matrix, row, column], staging[0])
     # The upper square of a block on the diagonal is the other warpgroup's mirror image.
     elif (column != row + 64) | (row % 128 != 0):
         values = sums.to(out.dtype)
         direct.store(values)
         mirror.permute((1, 0)).store(values)
         fence_async_shared()
-        tma.async_copy_shared_to_global(out, [0, matrix, row, column], staging[0])
-        tma.async_copy_shared_to_global(out, [0, matrix, column, row], staging[1])
+        copies.tma_store(out, [0, matrix, row, column], staging[0])
+        copies.tma_store(out, [0, matrix, column, row], staging[1])
 
 
 @gluon.jit
