@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 # pip is told not to compile, so without this every process would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: train bench test lint
+.PHONY: train bench test pytest lint
 
 train: $(VENV)/.train
 	$(BIN)/narrowgauge train $(ARGS)
@@ -13,7 +13,11 @@ train: $(VENV)/.train
 bench: $(VENV)/.train
 	$(BIN)/narrowgauge bench gemm $(ARGS)
 
-test: lint
+# mypy uses one core, so it runs beside the tests.
+test: $(VENV)/.dev
+	$(MAKE) --no-print-directory -j 2 lint pytest
+
+pytest: $(VENV)/.dev
 	$(BIN)/pytest -n 2 $(ARGS)
 
 lint: $(VENV)/.dev

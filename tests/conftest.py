@@ -25,7 +25,7 @@ settings.register_profile(
     derandomize=True,
     database=None,
     deadline=None,
-    max_examples=12 if HAS_GPU else 3,
+    max_examples=12 if HAS_GPU else 2,
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")

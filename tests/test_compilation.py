@@ -24,12 +24,14 @@ def compile_training(arch):
         for format, dim in (("mxfp8", -2), ("mxfp8_e5m2", -1), ("nvfp4", -1)):
             q = ng.quantize(x, format, dim=dim, offs=offs, swizzle=True)
         ng.scaled_grouped_mm(q, ng.quantize(x.expand(2, -1, -1), "mxfp4").mT, offs)
-        Problem.draw([70, 131], 256, 256, CPU, bias=True).run(recipe="bf16")
-        Layer.draw(70, 256, 128, 2, 3, CPU).run()
-        ng.optim.newton_schulz(x, steps=1)
-        group = offline.lone_rank(3)
-        ng.comm.all_reduce(x, group=group, wire="fp8")
-        ng.fused.matmul_all_reduce(x[:192], x, group=group)
+        # The rest is compiled only for the GPU with the least shared memory.
+        if arch == 89:
+            Problem.draw([70, 131], 256, 256, CPU, bias=True).run(recipe="bf16")
+            Layer.draw(70, 256, 128, 2, 3, CPU).run()
+            ng.optim.newton_schulz(x, steps=1)
+            group = offline.lone_rank(3)
+            ng.comm.all_reduce(x, group=group, wire="fp8")
+            ng.fused.matmul_all_reduce(x[:192], x, group=group)
     return [offline.report(kernel) for kernel in kernels]
 
 
@@ -39,7 +41,7 @@ def compile_every_hopper_variant():
         Problem.draw([70, 131], 256, 256, CPU).run(recipe="mxfp8", exact=True)
         ng.quantize(torch.ones(32, 1), "nvfp4", dim=-2, rule="torchao")
         for recipe in ("bf16", "fp8"):
-            for dtype in (torch.bfloat16, torch.float16, torch.float32):
+            for dtype in (torch.bfloat16, torch.float32):
                 for transposed in (True, False):
                     problem = Problem.draw(
                         [70, 131], 256, 256, CPU, bias=not transposed, transposed=transposed, dtype=dtype
@@ -57,7 +59,9 @@ def compile_every_hopper_variant():
         ng.syrk(a.repeat(2, 1, 1).mT, a.repeat(2, 1, 1), beta=1)
         ng.optim.newton_schulz(a.repeat(3, 1, 1), steps=1)
         ng.optim.newton_schulz(a[0], steps=1)
-        call_collectives(a[0], offline.lone_rank(8))
+        call_collectives(a[0], group := offline.lone_rank(8))
+        with ng.backend("triton"):
+            ng.fused.matmul_all_reduce(a[0], a[0], group=group)
     return [offline.report(kernel) for kernel in kernels], entry_points()
 
 

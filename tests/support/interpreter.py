@@ -66,7 +66,7 @@ def _fuse(self, a, b, c):
 
 def _clock():
     """Kernels read it while they wait for a peer, which may need this core."""
-    time.sleep(0.001)
+    time.sleep(0.008)
     return tl.tensor(TensorHandle(np.array([time.monotonic_ns()]), tl.int64), tl.int64)
 
 

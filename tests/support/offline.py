@@ -127,6 +127,7 @@ def report(kernel):
 def in_compiler_process(function, *args):
     """Call a top-level function of a test file in a process without the interpreter or a GPU."""
     environment = os.environ | {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""}
+    environment["TRITON_DISABLE_LINE_INFO"] = "1"
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, sys.path))
     with tempfile.TemporaryDirectory() as folder:
         message = Path(folder, "message")
