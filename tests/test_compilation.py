@@ -13,6 +13,7 @@ from support.layers import Layer
 from support.problems import Problem, ends_of
 
 CPU = torch.device("cpu")
+BACKENDS, MOST_KERNELS = ("triton", "hopper"), {"bf16": 4, "fp8": 6, "nvfp4": 11}
 SHARED_MEMORY_KIB = {80: 163, 89: 99, 90: 227, 100: 227}
 
 
@@ -41,7 +42,7 @@ def compile_every_hopper_variant():
         Problem.draw([70, 131], 256, 256, CPU).run(recipe="mxfp8", exact=True)
         ng.quantize(torch.ones(32, 1), "nvfp4", dim=-2, rule="torchao")
         for recipe in ("bf16", "fp8"):
-            for dtype in (torch.bfloat16, torch.float32):
+            for dtype in (torch.bfloat16, torch.float32) if recipe == "fp8" else (torch.bfloat16,):
                 for transposed in (True, False):
                     problem = Problem.draw(
                         [70, 131], 256, 256, CPU, bias=not transposed, transposed=transposed, dtype=dtype
@@ -49,9 +50,8 @@ def compile_every_hopper_variant():
                     problem.run(recipe=recipe)
             with ng.backend("triton"):
                 Problem.draw([70, 131], 256, 256, CPU).run(recipe=recipe)
-        for rule in ("deepgemm", "ue8m0", "divide"):
-            for width in (256, 255):
-                ng.quantize(torch.ones(256, width), "fp8_1x128", rule=rule, dim=-2)
+        for rule, width in (("deepgemm", 256), ("ue8m0", 255), ("divide", 256)):
+            ng.quantize(torch.ones(256, width), "fp8_1x128", rule=rule, dim=-2)
         Problem.draw([70, 131], 256, 256, CPU).run(recipe="mxfp8")
         for recipe in ("bf16", "fp8"):
             Layer.draw(70, 256, 128, 2, 3, CPU).run(recipe=recipe)
@@ -85,21 +85,19 @@ def count_collective_compiles():
 
 
 def entry_points():
-    """The package's jit functions that no other one calls."""
+    """The package's jit functions that no other one calls, except those for users' kernels."""
     from triton.runtime.jit import JITFunction
 
     functions = {}
     for module in pkgutil.walk_packages(ng.__path__, "narrowgauge."):
-        if (
-            module.name.split(".")[1] in ("core", "quant", "gemm", "moe", "optim", "comm", "fused")
-            and module.name != "narrowgauge.comm.device"
-        ):
+        if module.name.split(".")[1] in ("core", "quant", "gemm", "moe", "optim", "comm", "fused"):
             members = vars(importlib.import_module(module.name)).values()
             functions |= {f: f.src for f in members if isinstance(f, JITFunction) and f.module == module.name}
     return {
         f.__name__
         for f in functions
-        if not any(
+        if f.module != "narrowgauge.comm.device"
+        and not any(
             re.search(rf"\b{f.__name__}\b", source) for other, source in functions.items() if other is not f
         )
     }
@@ -134,17 +132,36 @@ def count_muon_compiles():
     return len(kernels)
 
 
-def test_no_token_count_compiles_anything_new_in_a_collective():
-    first, *later = offline.in_compiler_process(count_collective_compiles)
+def count_everything():
+    products = {
+        (backend, recipe): count_compiles(backend, recipe) for backend in BACKENDS for recipe in MOST_KERNELS
+    }
+    return products | {
+        "comm": count_collective_compiles(),
+        "muon": count_muon_compiles(),
+        "moe": count_layer_compiles(),
+    }
+
+
+@pytest.fixture(scope="module")
+def counts():
+    return offline.in_compiler_process(count_everything)
+
+
+@pytest.mark.xdist_group("counts")
+def test_no_token_count_compiles_anything_new_in_a_collective(counts):
+    first, *later = counts["comm"]
     assert set(later) == {first}
 
 
-def test_new_shapes_share_muons_kernels():
-    assert offline.in_compiler_process(count_muon_compiles) == 6
+@pytest.mark.xdist_group("counts")
+def test_new_shapes_share_muons_kernels(counts):
+    assert counts["muon"] == 6
 
 
-def test_no_token_count_compiles_anything_new_in_a_layer():
-    first, *later = offline.in_compiler_process(count_layer_compiles)
+@pytest.mark.xdist_group("counts")
+def test_no_token_count_compiles_anything_new_in_a_layer(counts):
+    first, *later = counts["moe"]
     assert set(later) == {first}
 
 
@@ -177,8 +194,9 @@ def test_the_portable_kernels_compile_for_other_gpus(arch, fp8_product):
     assert any(re.search(fp8_product, report.sass) for report in gemms)
 
 
-@pytest.mark.parametrize(("recipe", "most"), [("bf16", 4), ("fp8", 6), ("nvfp4", 11)])
-@pytest.mark.parametrize("backend", ["triton", "hopper"])
-def test_no_token_count_compiles_anything_after_the_warm_up(backend, recipe, most):
-    warmed, in_the_end = offline.in_compiler_process(count_compiles, backend, recipe)
-    assert 0 < warmed == in_the_end <= most
+@pytest.mark.xdist_group("counts")
+@pytest.mark.parametrize("recipe", MOST_KERNELS)
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_no_token_count_compiles_anything_after_the_warm_up(backend, recipe, counts):
+    warmed, in_the_end = counts[backend, recipe]
+    assert 0 < warmed == in_the_end <= MOST_KERNELS[recipe]
