@@ -4,7 +4,7 @@ from torch.optim._muon import _zeropower_via_newtonschulz
 
 import narrowgauge as ng
 from narrowgauge.core.backend import choose_backend
-from narrowgauge.optim import coefficients, newton_schulz, plans
+from narrowgauge.optim import batching, coefficients, newton_schulz, plans
 from narrowgauge.train.settings import Flags
 from narrowgauge.train.trainer import Trainer
 from support.compare import assert_near, assert_same_bits
@@ -157,6 +157,16 @@ def test_dense_bfloat16_is_read_where_it_lies(path, backend, device):
     before = x.clone()
     assert_near(newton_schulz(x), newton_schulz(x.float()), 3e-3)
     assert_same_bits(x, before)
+
+
+def test_only_a_dense_result_is_offered_to_the_last_product(device, monkeypatch):
+    x, offered, run = gaussian(2, 16, 48, device=device), [], batching.iterate
+    monkeypatch.setattr(
+        batching, "iterate", lambda *args, **options: offered.append(options["out"]) or run(*args, **options)
+    )
+    assert_same_bits(newton_schulz(x.mT).mT, newton_schulz(x))
+    assert offered[0] is None
+    assert offered[1].is_contiguous()
 
 
 @pytest.mark.parametrize("shape", [(0, 5), (5, 0), (0, 3, 4)])

@@ -41,7 +41,7 @@ class Options(NamedTuple):
     backend: str
     use_syrk: bool | None
     momentum: Momentum | None = None
-    descent: Descent | None = None  # without it, the target is dense, and is overwritten
+    descent: Descent | None = None  # without it, the target is overwritten
 
 
 def orthogonalize(stacks: Iterable[Stack], options: Options) -> None:
@@ -83,7 +83,10 @@ def _run(batch: list[Stack], options: Options) -> None:
     for stack, own in places:
         target = staged[own] if copied else None
         _passes(stack, options).stage(stack.source, stack.buffer, options.momentum, target, squares[own])
-    out = batch[0].target if is_ready and options.descent is None else None
+    # A tall matrix's target is transposed here, even where its source has become dense.
+    out = (
+        batch[0].target if is_ready and options.descent is None and batch[0].target.is_contiguous() else None
+    )
     result = iterate(staged, squares, plan, in_place=copied, out=out)
     if result is out:
         return
