@@ -11,6 +11,7 @@ from torch._C._distributed_c10d import _SymmetricMemory
 
 from narrowgauge.comm import api
 from narrowgauge.comm.control import member_of
+from narrowgauge.comm.views import as_flat
 from narrowgauge.core.backend import choose_backend
 from narrowgauge.core.errors import check_integer
 
@@ -69,8 +70,6 @@ def start_all_gather(x: Tensor, *, chunks: int = 1, group: Any = None) -> Gather
 
 def _copy(transport: "Symmetric", x: Tensor, out: Tensor, progress: Tensor, tag: int) -> None:
     """An ordinary tensor goes through the workspace, as much at a time as fits."""
-    from narrowgauge.comm.symmetric.transport import as_flat
-
     space, size, chunks = transport.workspace, x.nbytes, progress.shape[1]
     own, whole = as_flat(x, torch.uint8), as_flat(out, torch.uint8)
     shared, identity = space.find(x)

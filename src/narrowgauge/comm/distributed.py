@@ -12,6 +12,7 @@ from torch import Tensor
 
 from narrowgauge.comm import faults, wire
 from narrowgauge.comm.calls import Call, make_tag
+from narrowgauge.comm.views import as_flat
 from narrowgauge.core.formats import ceil_div, round_up
 
 if TYPE_CHECKING:
@@ -135,7 +136,7 @@ def _is_native(x: Tensor, call: Call) -> bool:
 
 def _as_bytes(x: Tensor) -> Tensor:
     """A view, if x is contiguous. Back ends do not know every dtype."""
-    return x.contiguous().as_strided((x.numel(),), (1,)).view(torch.uint8)
+    return as_flat(x.contiguous(), torch.uint8)
 
 
 def _check_splits(table: list[list[int]]) -> None:

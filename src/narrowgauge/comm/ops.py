@@ -11,7 +11,7 @@ from torch import Tensor
 from narrowgauge.comm.calls import REDUCIBLE, Call
 from narrowgauge.comm.members import find_member, resolve_group
 from narrowgauge.core.backend import choose_backend
-from narrowgauge.core.tracing import is_observed, refuse_transforms
+from narrowgauge.core.tracing import needs_op
 
 
 class Where(NamedTuple):
@@ -25,12 +25,6 @@ class Where(NamedTuple):
 def locate(group: Any, x: Tensor) -> Where:
     group = resolve_group(group)
     return Where(group.group_name, group.size(), choose_backend(x.device))
-
-
-def needs_op(name: str, *tensors: Tensor | None) -> bool:
-    refuse_transforms(name, *tensors)
-    is_tracked = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
-    return is_tracked or is_observed(*tensors)
 
 
 def define(name: str, function: Any) -> torch.library.CustomOpDef:

@@ -36,6 +36,13 @@ def refuse_transforms(name: str, *tensors: torch.Tensor | None) -> None:
         )
 
 
+def needs_op(name: str, *tensors: torch.Tensor | None) -> bool:
+    """Whether autograd or an observer must see the call. Raises under transforms."""
+    refuse_transforms(name, *tensors)
+    is_tracked = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+    return is_tracked or is_observed(*tensors)
+
+
 def differentiate_first_result(
     op: torch.library.CustomOpDef, save: Callable[..., None], differentiate: Callable[..., Any]
 ) -> None:

@@ -9,6 +9,7 @@ from narrowgauge.comm import ops
 from narrowgauge.comm.calls import Call
 from narrowgauge.comm.members import find_member
 from narrowgauge.core.backend import implementation
+from narrowgauge.core.tracing import needs_op
 from narrowgauge.fused import gather_matmul as gathering
 
 # With fewer, much of every tile would be padding.
@@ -18,11 +19,11 @@ _MOST_COLUMNS = 2**25
 
 
 def gather_matmul(a: Tensor, b: Tensor, wire: str | None, where: ops.Where) -> Tensor:
-    return (_gather_op if ops.needs_op("all_gather_matmul", a, b) else _gather_matmul)(a, b, wire, *where)
+    return (_gather_op if needs_op("all_gather_matmul", a, b) else _gather_matmul)(a, b, wire, *where)
 
 
 def matmul_reduce(a: Tensor, b: Tensor, scatters: bool, where: ops.Where) -> Tensor:
-    return (_reduce_op if ops.needs_op("a fused matmul", a, b) else _matmul_reduce)(a, b, scatters, *where)
+    return (_reduce_op if needs_op("a fused matmul", a, b) else _matmul_reduce)(a, b, scatters, *where)
 
 
 def _gather_matmul(a: Tensor, b: Tensor, wire: str | None, group: str, ranks: int, backend: str) -> Tensor:

@@ -13,6 +13,7 @@ from narrowgauge.comm.kernels.dense import portable_barrier, portable_gather, po
 from narrowgauge.comm.kernels.ragged import portable_ragged_all_to_all
 from narrowgauge.comm.symmetric import plans
 from narrowgauge.comm.symmetric.workspace import Workspace
+from narrowgauge.comm.views import as_flat
 from narrowgauge.core.elements import writes_fp8
 from narrowgauge.core.formats import ceil_div
 from narrowgauge.core.launch import Launch, launch
@@ -116,11 +117,6 @@ class Symmetric:
     def launch(self, call: Launch) -> None:
         self.workspace.enter()
         launch(self.workspace.device, call)
-
-
-def as_flat(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """A dense tensor's memory."""
-    return x.as_strided((x.numel(),), (1,)).view(dtype) if x.numel() else x.new_empty(0, dtype=dtype)
 
 
 def _as_words(x: Tensor, out: Tensor, sizes: list[Any], call: Call) -> tuple[Tensor, Tensor, list[Any]]:

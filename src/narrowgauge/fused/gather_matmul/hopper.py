@@ -8,7 +8,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from narrowgauge.comm.symmetric.transport import Symmetric, as_flat
+from narrowgauge.comm.symmetric.transport import Symmetric
+from narrowgauge.comm.views import as_flat
 from narrowgauge.core.formats import BLOCK, ceil_div
 from narrowgauge.core.launch import Launch
 from narrowgauge.core.panels import Panels, as_panels

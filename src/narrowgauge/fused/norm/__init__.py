@@ -8,6 +8,7 @@ from torch import Tensor
 from narrowgauge.comm import ops
 from narrowgauge.comm.calls import Call
 from narrowgauge.comm.members import find_member
+from narrowgauge.core.tracing import needs_op
 
 _SUM = Call(op="sum")
 # A row stays in registers.
@@ -23,7 +24,7 @@ def all_reduce_norm(
     where: ops.Where,
 ) -> tuple[Tensor, Tensor]:
     """Without a weight, the first result is empty."""
-    run = _op if ops.needs_op("all_reduce_rms_norm", x, weight, bias, residual) else _all_reduce_norm
+    run = _op if needs_op("all_reduce_rms_norm", x, weight, bias, residual) else _all_reduce_norm
     return run(x, weight, bias, residual, eps, *where)
 
 

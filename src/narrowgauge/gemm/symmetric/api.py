@@ -9,7 +9,7 @@ from torch import Tensor
 from narrowgauge.core.backend import choose_backend
 from narrowgauge.core.errors import check_device, check_number, check_tensor
 from narrowgauge.core.replay import replayable
-from narrowgauge.core.tracing import is_observed, refuse_transforms
+from narrowgauge.core.tracing import needs_op
 from narrowgauge.gemm.symmetric import Sum, symmetric_product
 
 
@@ -39,9 +39,7 @@ def syrk(a: Tensor, c: Tensor | None = None, *, alpha: float = 1.0, beta: float 
     a = a.reshape(matrices, *a.shape[-2:])
     c = None if c is None or beta == 0 else c.reshape(matrices, *shape[-2:])
     arguments = (a, c, float(alpha), float(beta), choose_backend(a.device))
-    refuse_transforms("syrk", a, c)
-    needs_gradient = torch.is_grad_enabled() and (a.requires_grad or (c is not None and c.requires_grad))
-    return (_op if needs_gradient or is_observed(a, c) else _replayed)(*arguments)[0].view(shape)
+    return (_op if needs_op("syrk", a, c) else _replayed)(*arguments)[0].view(shape)
 
 
 def _syrk(a: Tensor, c: Tensor | None, alpha: float, beta: float, backend: str) -> list[Tensor]:
