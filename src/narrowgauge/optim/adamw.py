@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
+from narrowgauge.optim.sharded.shards import local, local_gradient
+
 DEFAULTS = {"betas": (0.9, 0.999), "eps": 1e-8}
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -17,18 +19,18 @@ def step_adamw(
     for parameter in parameters:
         state = states[parameter]
         if not state:
-            state["step"] = parameter.new_zeros((), dtype=torch.float32)
+            state["step"] = torch.zeros((), dtype=torch.float32, device=parameter.device)
             state.update({name: torch.zeros_like(parameter) for name in _MOMENTS})
         # Loading leaves the count wherever it was saved.
         state["step"] = state["step"].to(parameter.device, torch.float32)
     first, second, steps = (
-        [states[parameter][name] for parameter in parameters] for name in (*_MOMENTS, "step")
+        [local(states[parameter][name]) for parameter in parameters] for name in (*_MOMENTS, "step")
     )
-    gradients: list[Any] = [parameter.grad for parameter in parameters]
+    weights, gradients = list(map(local, parameters)), list(map(local_gradient, parameters))
     # The fused kernel walks memory, so it needs one dense layout for all four tensors.
-    is_dense = all(tensor.is_contiguous() for tensor in (*parameters, *gradients, *first, *second))
+    is_dense = all(tensor.is_contiguous() for tensor in (*weights, *gradients, *first, *second))
     adamw(
-        parameters,
+        weights,
         gradients,
         first,
         second,

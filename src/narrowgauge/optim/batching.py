@@ -82,7 +82,7 @@ def _run(batch: list[Stack], options: Options) -> None:
     squares = like.new_empty((shape[0], count_tiles(*shape[1:])), dtype=torch.float64)
     for stack, own in places:
         target = staged[own] if copied else None
-        _passes(stack, options).stage(stack.source, stack.buffer, options.momentum, target, squares[own])
+        passes(stack, options).stage(stack.source, stack.buffer, options.momentum, target, squares[own])
     # A tall matrix's target is transposed here, even where its source has become dense.
     out = (
         batch[0].target if is_ready and options.descent is None and batch[0].target.is_contiguous() else None
@@ -91,11 +91,11 @@ def _run(batch: list[Stack], options: Options) -> None:
     if result is out:
         return
     for stack, own in places:
-        _passes(stack, options).apply(
+        passes(stack, options).apply(
             result[own], stack.scale * result_scale(plan), options.descent, stack.target
         )
 
 
-def _passes(stack: Stack, options: Options) -> Kernels:
+def passes(stack: Stack, options: Options) -> Kernels:
     """The kernels compute in float32."""
     return kernels("reference" if stack.target.dtype == torch.float64 else options.backend)

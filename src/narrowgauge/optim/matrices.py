@@ -1,5 +1,6 @@
 """The logical matrices in a parameter, and the size of their steps."""
 
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -16,17 +17,28 @@ SCALES: dict[str, Callable[[int, int], float]] = {
 }
 
 
+def as_stack(tensor: Tensor, group: Mapping[str, Any]) -> Tensor:
+    """A view of shape (matrices, outputs, inputs)."""
+    stack = tensor if tensor.dim() == 3 else tensor[None]
+    return stack.mT if group["transposed"] else stack
+
+
+def logical_outputs(outputs: int, group: Mapping[str, Any]) -> list[range]:
+    """Those of each matrix that a fused weight holds."""
+    split = group["split"]
+    sizes = [outputs // split] * split if isinstance(split, int) else split
+    return list(itertools.starmap(range, itertools.pairwise([0, *itertools.accumulate(sizes)])))
+
+
 def logical_stacks(tensor: Tensor, group: Mapping[str, Any]) -> Sequence[Tensor]:
     """Views of shape (matrices, outputs, inputs)."""
-    stack = tensor if tensor.dim() == 3 else tensor[None]
-    stack, split = stack.mT if group["transposed"] else stack, group["split"]
+    stack, split = as_stack(tensor, group), group["split"]
     if split == 1:
         return [stack]
     return stack.tensor_split(split, dim=1) if isinstance(split, int) else stack.split(list(split), dim=1)
 
 
-def step_scale(stack: Tensor, group: Mapping[str, Any]) -> float:
-    _, outputs, inputs = stack.shape
+def step_scale(outputs: int, inputs: int, group: Mapping[str, Any]) -> float:
     return SCALES[group["adjust_lr_fn"] or "original"](outputs, max(inputs, 1)) * float(
         group["extra_scale_factor"]
     )

@@ -14,6 +14,9 @@ from narrowgauge.optim.api import DTYPES, check_use_syrk
 from narrowgauge.optim.batching import Options, Stack, orthogonalize
 from narrowgauge.optim.coefficients import SIMPLE, Coefficients, for_each_step
 from narrowgauge.optim.kernels import Descent, Momentum
+from narrowgauge.optim.sharded import shards
+from narrowgauge.optim.sharded.agreement import check_agreement
+from narrowgauge.optim.sharded.exchange import Exchange
 
 STATE_VERSION = 1
 _VERSION_KEY = "narrowgauge_version"
@@ -23,6 +26,8 @@ _TO_ADAMW = 'put it in a group with "algorithm": "adamw", as ng.optim.param_grou
 
 class Muon(torch.optim.Optimizer):
     """`torch.optim.Muon`, with its arguments, defaults and state, that also takes stacks of experts.
+
+    Parameters may be DTensors, such as FSDP2's. Then all ranks of their meshes must call `step` together.
 
     Each of these may also be set for one group.
 
@@ -123,38 +128,37 @@ class Muon(torch.optim.Optimizer):
                 if parameter.grad is not None:
                     self._check_gradient(parameter)
                     work[index, parameter.device].append(parameter)
+        check_agreement(self.param_groups)
+        exchange = Exchange()
         for (index, _), parameters in work.items():
             group = self.param_groups[index]
             if group["algorithm"] == "adamw":
                 adamw.step_adamw(parameters, group, self.state)
             else:
-                self._step_muon(parameters, group)
+                self._step_muon(parameters, group, exchange)
             # Kernels write behind autograd's back.
-            torch.autograd.graph.increment_version(parameters)
+            inner = [shards.local(parameter) for parameter in parameters if shards.is_dtensor(parameter)]
+            torch.autograd.graph.increment_version(parameters + inner)
+        exchange.run()
         return loss
 
     def _check_gradient(self, parameter: Any) -> None:
         shape = tuple(parameter.shape)
         if parameter.grad.layout != torch.strided:
             raise RuntimeError(f"gradients must be dense; got a sparse one for a parameter of shape {shape}")
+        shards.check_alike("a gradient", parameter.grad, parameter, may_move=True)
         for name, value in self.state.get(parameter, {}).items():
-            if name != "step" and (value.shape, value.device) != (shape, parameter.device):
+            if name == "step":
+                continue
+            shards.check_alike(name, value, parameter)
+            if (value.shape, value.device) != (shape, parameter.device):
                 raise RuntimeError(
                     f"{name} must have its parameter's shape, {shape}, on {parameter.device}; "
                     f"got {tuple(value.shape)} on {value.device}"
                 )
 
-    def _step_muon(self, parameters: list[Any], group: Mapping[str, Any]) -> None:
-        stacks = []
-        for parameter in parameters:
-            state = self.state[parameter]
-            if "momentum_buffer" not in state:
-                state["momentum_buffer"] = torch.zeros_like(parameter.grad)
-            tensors = (parameter.grad.resolve_neg(), state["momentum_buffer"], parameter)
-            for gradient, buffer, weight in zip(
-                *(matrices.logical_stacks(tensor, group) for tensor in tensors), strict=True
-            ):
-                stacks.append(Stack(gradient, buffer, weight, matrices.step_scale(weight, group)))
+    def _step_muon(self, parameters: list[Any], group: Mapping[str, Any], exchange: Exchange) -> None:
+        """Matrices that other ranks share are only added to `exchange`."""
         device, lr = parameters[0].device, group["lr"]
         # One that is on the device stays there, so that a CUDA graph follows it.
         lr = lr.reshape(()).to(device) if isinstance(lr, Tensor) and not lr.is_cpu else float(lr)
@@ -165,6 +169,20 @@ class Muon(torch.optim.Optimizer):
             Momentum(float(group["momentum"]), bool(group["nesterov"])),
             Descent(lr, float(group["weight_decay"])),
         )
+        stacks: list[Stack] = []
+        for parameter in parameters:
+            state, is_sharded = self.state[parameter], shards.is_dtensor(parameter)
+            if "momentum_buffer" not in state:
+                state["momentum_buffer"] = torch.zeros_like(parameter if is_sharded else parameter.grad)
+            tensors = (shards.local_gradient(parameter).resolve_neg(), shards.local(state["momentum_buffer"]))
+            if is_sharded:
+                stacks += exchange.add(parameter, *tensors, group, options)
+                continue
+            for gradient, buffer, weight in zip(
+                *(matrices.logical_stacks(tensor, group) for tensor in (*tensors, parameter)), strict=True
+            ):
+                _, outputs, inputs = weight.shape
+                stacks.append(Stack(gradient, buffer, weight, matrices.step_scale(outputs, inputs, group)))
         orthogonalize(stacks, options)
 
 
@@ -200,8 +218,10 @@ def _check_parameter(name: str, parameter: Tensor, group: Mapping[str, Any]) -> 
     check_dtype(name, parameter.dtype, DTYPES)
     if group["algorithm"] == "adamw":
         return
-    if type(parameter).__torch_dispatch__ is not Tensor.__torch_dispatch__:
-        raise TypeError(f"Muon needs plain tensors, and {name} is a {type(parameter).__name__}")
+    if (kind := type(shards.local(parameter))).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        raise TypeError(f"Muon needs plain tensors or DTensors of them, and {name} is a {kind.__name__}")
     if parameter.dim() not in (2, 3):
         raise ValueError(f"Muon needs matrices or stacks of them, and got {name}; {_TO_ADAMW}")
     matrices.check_split(name, parameter, group)
+    if shards.is_dtensor(parameter):
+        shards.check_shard(name, parameter)

@@ -13,7 +13,7 @@ def stage(
     if buffer is not None and momentum is not None:
         buffer.copy_(buffer.to(x.dtype).lerp(x, 1 - momentum.value))
         x = x.lerp(buffer.to(x.dtype), momentum.value) if momentum.nesterov else buffer
-    if x.dtype == torch.float64:
+    if x.dtype == torch.float64 and staged is not None and staged.dtype != x.dtype:
         # Its range is wider than bfloat16's.
         x = x / x.abs().amax((1, 2), keepdim=True).clamp(min=torch.finfo(x.dtype).tiny)
     if staged is None:

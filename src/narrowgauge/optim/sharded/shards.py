@@ -1,0 +1,119 @@
+"""What a DTensor's placements mean for this rank's part of it."""
+
+import functools
+import math
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from narrowgauge.comm import all_reduce
+from narrowgauge.core.formats import ceil_div
+
+# The mesh dimensions that cut one dimension of a tensor. Each cuts the parts that the one before left.
+Cuts = tuple[int, ...]
+_PLAIN = (Tensor, nn.Parameter)
+
+
+def is_dtensor(tensor: Tensor) -> bool:
+    """Importing DTensor is slow, and nobody has one before that."""
+    if type(tensor) in _PLAIN:
+        return False
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def local(tensor: Any) -> Tensor:
+    return tensor._local_tensor if is_dtensor(tensor) else tensor
+
+
+def coordinate(mesh: Any) -> list[int]:
+    """By rank in each group, which is the order in which collectives join shards."""
+    return [mesh.get_local_rank(dim) if size > 1 else 0 for dim, size in enumerate(mesh.shape)]
+
+
+def cuts_of(tensor: Any) -> tuple[Cuts, ...]:
+    return _cuts(tuple(tensor.placements), tuple(tensor.device_mesh.shape), tensor.dim())
+
+
+@functools.cache
+def _cuts(placements: tuple[Any, ...], sizes: tuple[int, ...], dims: int) -> tuple[Cuts, ...]:
+    cuts: list[list[int]] = [[] for _ in range(dims)]
+    for mesh_dim, placement in reversed(list(enumerate(placements))):
+        if placement.is_replicate() or sizes[mesh_dim] == 1:
+            continue
+        if placement.is_partial():
+            raise ValueError(f"parameters must be sharded or replicated; got {placements}")
+        # FSDP2 cuts what tensor parallelism has already cut, into `split_factor` parts.
+        later, factor = cuts[placement.dim], getattr(placement, "split_factor", 1)
+        parts = [math.prod(sizes[dim] for dim in later[:count]) for count in range(len(later) + 1)]
+        if factor not in parts:
+            raise ValueError(f"each shard must be one block of its parameter; got {placements}")
+        later.insert(parts.index(factor), mesh_dim)
+    return tuple(map(tuple, cuts))
+
+
+def span(length: int, cuts: Cuts, sizes: Sequence[int], place: Sequence[int]) -> range:
+    """What the rank at `place` holds of one dimension. As in `torch.chunk`, the last may get nothing."""
+    held = range(length)
+    for dim in cuts:
+        chunk = ceil_div(len(held), sizes[dim])
+        held = held[place[dim] * chunk : (place[dim] + 1) * chunk]
+    return held
+
+
+def check_shard(name: str, parameter: Any) -> None:
+    mesh, shard = parameter.device_mesh, local(parameter)
+    if mesh.get_coordinate() is None:
+        raise ValueError(f"parameters must be on a mesh that includes this rank; {name} is on {mesh}")
+    place = coordinate(mesh)
+    shape = tuple(
+        len(span(length, cuts, mesh.shape, place))
+        for length, cuts in zip(parameter.shape, cuts_of(parameter), strict=True)
+    )
+    if shard.shape != shape and (shard.numel() or math.prod(shape)):
+        raise ValueError(
+            f"with placements {parameter.placements}, this rank must hold {shape} of {name}; "
+            f"got {tuple(shard.shape)}"
+        )
+
+
+def check_alike(name: str, tensor: Any, parameter: Any, *, may_move: bool = False) -> None:
+    """Raise unless `tensor` is sharded as its parameter is or, if it may move, at least on the same mesh."""
+    if is_dtensor(tensor) == is_dtensor(parameter):
+        if not is_dtensor(tensor):
+            return
+        if tensor.device_mesh == parameter.device_mesh:
+            ours, theirs = local(tensor), local(parameter)
+            fits = ours.shape == theirs.shape or ours.numel() == theirs.numel() == 0
+            if fits if tensor.placements == parameter.placements else may_move:
+                return
+    raise RuntimeError(f"{name} must be, like its parameter, {_describe(parameter)}; got {_describe(tensor)}")
+
+
+def _describe(tensor: Any) -> str:
+    if not is_dtensor(tensor):
+        return f"a plain tensor of shape {tuple(tensor.shape)}"
+    return (
+        f"a DTensor of local shape {tuple(local(tensor).shape)}, {tensor.placements} on {tensor.device_mesh}"
+    )
+
+
+def local_gradient(parameter: Any) -> Tensor:
+    """What matches this rank's shard. Autograd leaves some gradients unsummed, or sharded in another way."""
+    gradient = parameter.grad
+    if not is_dtensor(gradient) or gradient.placements == parameter.placements:
+        return local(gradient)
+    from torch.distributed.tensor import DTensor, Partial, Replicate
+
+    mesh, values, placements = gradient.device_mesh, local(gradient), list(gradient.placements)
+    for dim, placement in enumerate(placements):
+        if type(placement) is Partial and placement.reduce_op in ("sum", "avg"):
+            values = all_reduce(values, op=placement.reduce_op, group=mesh.get_group(dim))
+            placements[dim] = Replicate()
+    summed = DTensor.from_local(values, mesh, placements, shape=gradient.shape, stride=gradient.stride())
+    moved = summed.redistribute(placements=parameter.placements)
+    check_alike("a gradient", moved, parameter)
+    # Torch's own collectives return before they have run.
+    return getattr(local(moved), "wait", lambda: local(moved))()
