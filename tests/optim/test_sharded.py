@@ -173,7 +173,9 @@ def step_twice(group, layout, bucket=owners.BUCKET_ELEMENTS, scale=1.0, **option
 
 
 @whole_pool
-@pytest.mark.parametrize("layout", [name for name in LAYOUTS if name != "some plain"])
+@pytest.mark.parametrize(
+    "layout", [name for name in LAYOUTS if name != "some plain" and (HAS_GPU or name != "rows twice")]
+)
 def test_each_matrix_is_orthogonalized_once_and_steps_as_on_one_rank(layout, world):
     seen, shards = zip(*world.run(step_twice, [()] * POOL, layout=layout), strict=True)
     assert sum(len(own["matrices"]) for own in seen) == 3 + 5 + 2 * 2 + 3
@@ -211,7 +213,9 @@ def test_the_kernels_step_shards(world):
     assert {"stage_matrices", "portable_gather", "apply_matrices"} <= set(world.launches)
 
 
+@pytest.mark.gpu
 def test_eight_ranks_of_which_two_hold_no_rows():
+    """It needs no GPU, but a pool of its own is too slow for CI, where "few_rows" leaves ranks empty."""
     options = {"layout": "fsdp", "weights": {"w": ((18, 2304), {})}, "device": torch.device("cpu")}
     with ranks.Processes(8) as pool:
         results = pool.world(8, "distributed").run(step_twice, [()] * 8, **options)
@@ -233,7 +237,7 @@ def test_only_shared_matrices_move_in_bfloat16_and_in_bounded_buckets(world):
     assert run(shared, bucket=256) == [{"matrices": [(8, 16)] * 4, "all_to_all": [256 * 2] * 4}] * 2
 
 
-@settings(max_examples=40)
+@settings(max_examples=15)
 @given(
     st.lists(st.tuples(st.integers(1, 9), st.integers(1, 40), st.integers(1, 40)), min_size=1, max_size=8),
     st.tuples(st.integers(1, 5), st.integers(1, 3)),

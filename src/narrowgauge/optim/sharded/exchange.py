@@ -24,19 +24,20 @@ class _Team(NamedTuple):
     """The ranks that share some matrices, as dimensions of a mesh. The others deal out whole matrices."""
 
     mesh: Any
+    seat: shards.Seat
     cutting: tuple[int, ...]
     copying: tuple[int, ...]
     dtype: torch.dtype  # of the messages
     device: torch.device
 
     def sizes(self, dims: tuple[int, ...]) -> tuple[int, ...]:
-        return tuple(self.mesh.shape[dim] for dim in dims)
+        return tuple(self.seat.sizes[dim] for dim in dims)
 
     def rank(self, dims: tuple[int, ...]) -> int:
         """Among the ranks along these dimensions."""
         rank = 0
         for dim in dims:
-            rank = rank * self.mesh.shape[dim] + self.mesh.get_local_rank(dim)
+            rank = rank * self.seat.sizes[dim] + self.seat.place[dim]
         return rank
 
 
@@ -58,17 +59,16 @@ class Exchange:
         """Yields the matrices that this rank alone holds, which are left to the caller."""
         mesh, weight = parameter.device_mesh, shards.local(parameter)
         *dealing, down, across = shards.cuts_of(parameter)
-        count = 1
-        if dealing:
-            count = len(shards.span(len(parameter), dealing[0], mesh.shape, shards.coordinate(mesh)))
+        seat = shards.seat_in(mesh)
+        count = len(shards.span(parameter.shape[0], dealing[0], *seat)) if dealing else 1
         if not count or not parameter.numel():
             return
         cutting = tuple(sorted(down + across))
         others = set(cutting).union(*dealing)
-        copying = tuple(dim for dim, size in enumerate(mesh.shape) if size > 1 and dim not in others)
+        copying = tuple(dim for dim, size in enumerate(seat.sizes) if size > 1 and dim not in others)
         # The iteration starts from bfloat16, which has the range of all our dtypes but this one.
         dtype = torch.float64 if weight.dtype == torch.float64 else torch.bfloat16
-        team = _Team(mesh, cutting, copying, dtype, weight.device)
+        team = _Team(mesh, seat, cutting, copying, dtype, weight.device)
         shape, cuts = parameter.shape[-2:], [tuple(map(cutting.index, dims)) for dims in (down, across)]
         out, into = (1, 0) if group["transposed"] else (0, 1)
         holder, grid = team.rank(cutting), team.sizes(cutting)

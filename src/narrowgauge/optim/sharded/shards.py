@@ -3,8 +3,9 @@
 import functools
 import math
 import sys
+import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
@@ -14,6 +15,17 @@ from narrowgauge.core.formats import ceil_div
 # The mesh dimensions that cut one dimension of a tensor. Each cuts the parts that the one before left.
 Cuts = tuple[int, ...]
 _PLAIN = (Tensor, nn.Parameter)
+
+
+class Seat(NamedTuple):
+    """A mesh's shape, and this rank's place in it."""
+
+    sizes: tuple[int, ...]
+    place: tuple[int, ...]
+
+
+# A mesh works these out anew each time, which for every parameter would take longer than its kernels.
+_seats: weakref.WeakKeyDictionary[Any, Seat] = weakref.WeakKeyDictionary()
 
 
 def is_dtensor(tensor: Tensor) -> bool:
@@ -28,13 +40,16 @@ def local(tensor: Any) -> Tensor:
     return tensor._local_tensor if is_dtensor(tensor) else tensor
 
 
-def coordinate(mesh: Any) -> list[int]:
+def seat_in(mesh: Any) -> Seat:
     """By rank in each group, which is the order in which collectives join shards."""
-    return [mesh.get_local_rank(dim) if size > 1 else 0 for dim, size in enumerate(mesh.shape)]
+    if (seat := _seats.get(mesh)) is None:
+        place = tuple(mesh.get_local_rank(dim) if size > 1 else 0 for dim, size in enumerate(mesh.shape))
+        seat = _seats[mesh] = Seat(tuple(mesh.shape), place)
+    return seat
 
 
 def cuts_of(tensor: Any) -> tuple[Cuts, ...]:
-    return _cuts(tuple(tensor.placements), tuple(tensor.device_mesh.shape), tensor.dim())
+    return _cuts(tuple(tensor.placements), seat_in(tensor.device_mesh).sizes, tensor.dim())
 
 
 @functools.cache
@@ -67,9 +82,8 @@ def check_shard(name: str, parameter: Any) -> None:
     mesh, shard = parameter.device_mesh, local(parameter)
     if mesh.get_coordinate() is None:
         raise ValueError(f"parameters must be on a mesh that includes this rank; {name} is on {mesh}")
-    place = coordinate(mesh)
     shape = tuple(
-        len(span(length, cuts, mesh.shape, place))
+        len(span(length, cuts, *seat_in(mesh)))
         for length, cuts in zip(parameter.shape, cuts_of(parameter), strict=True)
     )
     if shard.shape != shape and (shard.numel() or math.prod(shape)):
