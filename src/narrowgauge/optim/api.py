@@ -1,22 +1,32 @@
-"""`ng.optim.newton_schulz`: its checks and its custom op."""
+"""`ng.optim.newton_schulz`: its checks and its custom ops."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from narrowgauge.comm.members import resolve_group
 from narrowgauge.core.backend import choose_backend, fastest_backend
-from narrowgauge.core.errors import FLOAT_DTYPES, check_tensor
+from narrowgauge.core.errors import FLOAT_DTYPES, check_integer, check_tensor
 from narrowgauge.core.replay import replayable
 from narrowgauge.core.tracing import is_observed
 from narrowgauge.optim.batching import Options, Stack, orthogonalize
-from narrowgauge.optim.coefficients import Coefficients, for_each_step
+from narrowgauge.optim.coefficients import Coefficients, Triple, for_each_step
+from narrowgauge.optim.sharded.parallel import orthogonalize_shards
+from narrowgauge.optim.sharded.shards import is_dtensor
 
 DTYPES = (*FLOAT_DTYPES, torch.float64)
 
 
 def newton_schulz(
-    x: Tensor, *, steps: int = 5, coefficients: Coefficients = "simple", use_syrk: bool | None = None
+    x: Tensor,
+    *,
+    steps: int = 5,
+    coefficients: Coefficients = "simple",
+    use_syrk: bool | None = None,
+    group: Any = None,
+    dim: int | None = None,
 ) -> Tensor:
     """Move each matrix's singular values towards 1, and keep its singular vectors.
 
@@ -29,15 +39,31 @@ def newton_schulz(
         coefficients: "simple", "quintic", "polar_express", "cans", "aol", "deepseekv4" or "cubic5"; or your
             own (a, b, c); or a sequence of those triples, which cycles.
         use_syrk: True for our symmetric kernels, False for torch's matmuls, and None to choose by shape.
+        group: A ProcessGroup whose ranks each pass a shard of the matrices, and get that shard of the result.
+        dim: With a group, the dimension that is sharded: one of the last two. Shards may be uneven or empty.
     """
     check_tensor("x", x, DTYPES)
+    if is_dtensor(x):
+        raise TypeError(
+            "x must be a plain tensor; got a DTensor, so pass x.to_local() with its group and dim"
+        )
     if x.dim() < 2:
         raise ValueError(f"x must have shape (..., M, N); got {tuple(x.shape)}")
     check_use_syrk(use_syrk, x.device)
+    if (group is None) != (dim is None):
+        raise ValueError(
+            f"a sharded x needs both group and dim; got only {'group' if dim is None else 'dim'}"
+        )
     flat = [value for triple in for_each_step(coefficients, steps) for value in triple]
     stack = x.detach().reshape(math.prod(x.shape[:-2]), *x.shape[-2:])
-    (out,) = (_op if is_observed(x) else _replayed)(stack, flat, choose_backend(x.device), use_syrk)
-    return out.view(x.shape)
+    arguments = (stack, flat, choose_backend(x.device), use_syrk)
+    if dim is None:
+        return (_op if is_observed(x) else _replayed)(*arguments)[0].view(x.shape)
+    check_integer("dim", dim, -x.dim(), x.dim() - 1)
+    if (from_end := int(dim) % x.dim() - x.dim()) < -2:
+        raise ValueError(f"dim must be one of the last two of x, of shape {tuple(x.shape)}; got {dim}")
+    run = _sharded_op if is_observed(x) else _sharded
+    return run(*arguments, resolve_group(group).group_name, from_end).view(x.shape)
 
 
 def check_use_syrk(use_syrk: bool | None, device: torch.device) -> None:
@@ -50,12 +76,25 @@ def check_use_syrk(use_syrk: bool | None, device: torch.device) -> None:
 
 
 def _newton_schulz(x: Tensor, coefficients: list[float], backend: str, use_syrk: bool | None) -> list[Tensor]:
-    steps = tuple(zip(coefficients[0::3], coefficients[1::3], coefficients[2::3], strict=True))
     out = x.new_empty(x.shape)
-    orthogonalize([Stack(x, None, out)], Options(steps, backend, use_syrk))
+    orthogonalize([Stack(x, None, out)], Options(_triples(coefficients), backend, use_syrk))
     return [out]
+
+
+def _sharded(
+    x: Tensor, coefficients: list[float], backend: str, use_syrk: bool | None, group: str, dim: int
+) -> Tensor:
+    return orthogonalize_shards(x, dim, group, Options(_triples(coefficients), backend, use_syrk))
+
+
+def _triples(flat: list[float]) -> tuple[Triple, ...]:
+    return tuple(zip(flat[0::3], flat[1::3], flat[2::3], strict=True))
 
 
 _replayed = replayable(_newton_schulz)
 _op = torch.library.custom_op("narrowgauge::newton_schulz", _newton_schulz, mutates_args=())
 _op.register_fake(lambda x, *_: [x.new_empty(x.shape)])
+_sharded_op = torch.library.custom_op("narrowgauge::sharded_newton_schulz", _sharded, mutates_args=())
+_sharded_op.register_fake(lambda x, *_: x.new_empty(x.shape))
+# Inductor finds no use for an empty result, and would drop the call that the other ranks wait for.
+torch.fx.node.has_side_effect(torch.ops.narrowgauge.sharded_newton_schulz.default)

@@ -53,17 +53,19 @@ def _normalize(staged: Tensor, squares: Tensor, plan: Plan, in_place: bool) -> T
 def _take_steps(staged: Tensor, squares: Tensor, plan: Plan, in_place: bool) -> list[Tensor]:
     x = _normalize(staged, squares, plan, in_place)
     for step in plan.steps:
-        x = _step(x, step, plan)
+        x = finish_step(x, gram_matrix(x, plan), step, plan)
     return [x]
 
 
-def _step(x: Tensor, step: Triple, plan: Plan) -> Tensor:
+def gram_matrix(x: Tensor, plan: Plan) -> Tensor:
+    return symmetric_product(Sum(x, x, backwards=True), plan.backend) if plan.symmetric else x @ x.mT
+
+
+def finish_step(x: Tensor, gram: Tensor, step: Triple, plan: Plan) -> Tensor:
     a, b, c = step
     if plan.symmetric:
-        gram = symmetric_product(Sum(x, x, backwards=True), plan.backend)
         factor = symmetric_product(Sum(gram, gram, gram, c, b), plan.backend) if c else gram
     else:
-        gram = x @ x.mT
         factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c) if c else gram
     alpha = 1.0 if c else b
     if plan.own_update:

@@ -41,9 +41,16 @@ def batch_size(matrices: int, rows: int, columns: int) -> int:
 
 
 def choose_plan(
-    matrices: int, rows: int, columns: int, steps: tuple[Triple, ...], backend: str, use_syrk: bool | None
+    matrices: int,
+    rows: int,
+    columns: int,
+    steps: tuple[Triple, ...],
+    backend: str,
+    use_syrk: bool | None,
+    *,
+    standard: bool = False,
 ) -> Plan:
-    """For matrices that are no taller than they are wide."""
+    """For matrices that are no taller than they are wide, or else for the standard iteration."""
     if use_syrk is None:
         # With few tiles and long sums, cuBLAS splits each sum over the chip, and we do not.
         is_thin = columns > 4096 and matrices * ceil_div(rows, 64) ** 2 < 128
@@ -51,7 +58,7 @@ def choose_plan(
     if not use_syrk:
         return Plan(steps, backend, symmetric=False, own_update=False, replayed=False)
     work = matrices * rows * rows * columns
-    runs = gram_runs(steps) if work > _SMALL and 2 * columns >= 3 * rows else ()
+    runs = gram_runs(steps) if not standard and work > _SMALL and 2 * columns >= 3 * rows else ()
     own_update = not runs and (work <= _SMALL or backend == "hopper")
     replayed = (own_update or bool(runs)) and work <= _QUICK and matrices * rows * columns <= _MAX_REPLAYED
     return Plan(steps, backend, symmetric=True, own_update=own_update, replayed=replayed, runs=runs)

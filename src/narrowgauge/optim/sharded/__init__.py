@@ -1,1 +1,1 @@
-"""Muon on DTensors: where their shards lie, which rank orthogonalizes what, and the exchange between them."""
+"""Matrices that ranks share: Muon on DTensors, and tensor-parallel Newton-Schulz."""
