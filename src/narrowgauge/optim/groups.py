@@ -33,12 +33,7 @@ def param_groups(
         raise TypeError(f"model must be an nn.Module; got {type(model).__name__}")
     given = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
     for_adamw = {name: value for name, value in given.items() if value is not None}
-    options: dict[Tensor, tuple[tuple[str, Any], ...]] = {}
-    for name, parameter in model.named_parameters(remove_duplicate=False):
-        # Of a tied weight's uses, any that needs AdamW decides.
-        if ("algorithm", "adamw") not in options.get(parameter, ()):
-            options[parameter] = tuple(_options(model, name.split("."), parameter).items())
-    groups = collections.defaultdict(list)
+    options, groups = _sort(model), collections.defaultdict(list)
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
             groups[options[parameter]].append((name, parameter))
@@ -46,6 +41,20 @@ def param_groups(
         {"params": parameters, **(for_adamw if ("algorithm", "adamw") in own else {}), **dict(own)}
         for own, parameters in groups.items()
     ]
+
+
+def hidden_matrices(model: nn.Module) -> set[Tensor]:
+    """The parameters that would go to Muon, and frozen ones like them."""
+    return {parameter for parameter, own in _sort(model).items() if ("algorithm", "adamw") not in own}
+
+
+def _sort(model: nn.Module) -> dict[Tensor, tuple[tuple[str, Any], ...]]:
+    options: dict[Tensor, tuple[tuple[str, Any], ...]] = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        # Of a tied weight's uses, any that needs AdamW decides.
+        if ("algorithm", "adamw") not in options.get(parameter, ()):
+            options[parameter] = tuple(_options(model, name.split("."), parameter).items())
+    return options
 
 
 def _options(model: nn.Module, path: list[str], parameter: Tensor) -> dict[str, Any]:
