@@ -10,7 +10,7 @@ import torch
 
 from narrowgauge.bench import timing
 from narrowgauge.bench.comm.races import Race
-from narrowgauge.bench.comm.run import _measure
+from narrowgauge.bench.comm.racing import _measure
 from narrowgauge.cli import bench
 from narrowgauge.core.errors import UserError
 from narrowgauge.gemm import reference
@@ -209,4 +209,4 @@ def test_a_wrong_collective_is_not_timed():
         "all_reduce", {"staged": lambda group: torch.full((4,), torch.nan)}, lambda rank: torch.ones(4)
     )
     with pytest.raises(UserError, match="all_reduce, staged: the result is inf% off, so it is not timed"):
-        _measure(world, race, 16, 1)
+        _measure(world, race, 1)

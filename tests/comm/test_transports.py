@@ -3,7 +3,6 @@
 import gc
 from unittest import mock
 
-import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -14,6 +13,7 @@ from narrowgauge.comm.control import member_of
 from narrowgauge.comm.symmetric import memory
 from support import ranks
 from support.collectives import call, draw
+from support.links import counting_link_bytes
 from support.ranks import worlds
 
 
@@ -85,42 +85,7 @@ def test_a_tensor_that_the_back_end_cannot_take_is_refused_and_leaves_no_fault(w
 
 
 def count_link_bytes(group, *inputs, **options):
-    """What interpreted kernels load from or store to peers, or else what the back end is handed."""
-    from triton.runtime.interpreter import InterpreterBuilder
-
-    x, counts = inputs[0], []
-    transport = member_of(group).kernels(x.device, ng.core.backend.choose_backend(x.device))
-    views = [] if transport is None else transport.workspace.slots()
-    peers = [view for rank, view in enumerate(views) if rank != group.rank()]
-
-    def counting(original, mask_position):
-        def access(builder, pointers, *others):
-            used = pointers.data[
-                np.broadcast_to(others[mask_position].data, pointers.data.shape).astype(bool)
-            ]
-            remote = sum(
-                ((used >= view.data_ptr()) & (used < view.data_ptr() + len(view))).sum() for view in peers
-            )
-            counts.append(int(remote) * pointers.get_element_ty().primitive_bitwidth // 8)
-            return original(builder, pointers, *others)
-
-        return access
-
-    def handing(original, trips):
-        def collective(*tensors, **keywords):
-            counts.append(trips * max(tensor.nbytes for tensor in tensors[:2]))
-            return original(*tensors, **keywords)
-
-        return collective
-
-    loads = {"create_masked_load": 0, "create_masked_store": 1}
-    trips = {"all_reduce": 2, "all_gather_into_tensor": 1, "reduce_scatter_tensor": 1, "all_to_all_single": 1}
-    with (
-        mock.patch.multiple(
-            InterpreterBuilder, **{n: counting(getattr(InterpreterBuilder, n), i) for n, i in loads.items()}
-        ),
-        mock.patch.multiple(dist, **{name: handing(getattr(dist, name), n) for name, n in trips.items()}),
-    ):
+    with counting_link_bytes(group, inputs[0].device) as counts:
         call(group, *inputs, **options)
     return sum(counts)
 

@@ -50,9 +50,21 @@ def test_one_dynamic_graph_serves_every_token_count(recipe, layer):
 )
 def test_opcheck_of_the_fused_layer(recipe, width, keep, device):
     x, ids, weights, gate_up, down, _ = Layer.draw(20, 32, width, 3, 2, device)
-    row_weights, *indices = route(ids, weights, 3)
+    row_weights, *indices, offs = route(ids, weights, 3)
     x, row_weights, gate_up, down = (t.requires_grad_() for t in (x, row_weights, gate_up, down))
-    arguments = (x, row_weights, gate_up, None, down, *indices, recipe, choose_backend(device), keep)
+    arguments = (
+        x,
+        row_weights,
+        gate_up,
+        None,
+        down,
+        [offs, *indices],
+        40,
+        None,
+        recipe,
+        choose_backend(device),
+        keep,
+    )
     torch.library.opcheck(torch.ops.narrowgauge.experts, arguments)
 
 

@@ -49,5 +49,10 @@ class Layer(NamedTuple):
         out = experts(x, self.ids, weights, gate_up, down, **options)
         return out.detach(), *torch.autograd.grad(out, leaves, self.grad.to(out.dtype))
 
+    def split(self, tokens):
+        """A layer for each rank, with so many of the tokens and an equal run of the experts."""
+        pieces = (t.split(tokens) if t.dim() == 2 else t.chunk(len(tokens)) for t in self)
+        return [Layer(*(t.clone() for t in own)) for own in zip(*pieces, strict=True)]
+
     def exact(self):
         return Layer(*(t.double() if t.is_floating_point() else t for t in self)).run(loop_over_experts)

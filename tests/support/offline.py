@@ -68,9 +68,9 @@ def compiling_for(arch):
 
     launch_fill = group_kernels.fill_table
 
-    def fill_table(offs, blocks):
+    def fill_table(offs, blocks, used=None):
         # The host's own operations index with the table, so it must be real.
-        launch_fill(offs, blocks)
+        launch_fill(offs, blocks, used)
         groups.fill_table(offs, blocks)
 
     triton.runtime.driver.set_active(_AbsentGpu(arch))

@@ -1,8 +1,10 @@
 """`narrowgauge bench`."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import torch
 import typer
@@ -10,6 +12,9 @@ import typer
 from narrowgauge.cli.extras import require_transformers
 from narrowgauge.core.backend import fastest_backend
 from narrowgauge.core.errors import UserError
+
+if TYPE_CHECKING:
+    from narrowgauge.bench.comm.worlds import World
 
 app = typer.Typer(help="Check results, then time them beside the peers.", no_args_is_help=True)
 
@@ -65,16 +70,26 @@ def moe(
     ] = None,
     rounds: Rounds = 3,
     compiled: Annotated[bool, typer.Option(help="Time transformers' block under torch.compile too.")] = True,
+    ranks: Annotated[
+        int | None,
+        typer.Option(min=1, max=8, help="Time expert parallelism instead, on so many streams of one GPU."),
+    ] = None,
     json: Json = None,
     plot: Plot = None,
 ) -> None:
-    """A whole MoE block forward and backward, beside transformers' own."""
+    """A whole MoE block forward and backward, beside transformers' own; under torchrun, across ranks."""
     require_transformers("this benchmark")
     from narrowgauge.bench.moe.cases import SHAPES, Shape
     from narrowgauge.bench.moe.run import run
 
     shapes = [Shape.parse(text) for text in shape or SHAPES]
-    run(shapes, _gpu(), rounds=rounds, with_compiled=compiled, json=json, plot=plot)
+    if ranks is None and not _is_under_torchrun():
+        run(shapes, _gpu(), rounds=rounds, with_compiled=compiled, json=json, plot=plot)
+        return
+    with _world(ranks or 1) as world:
+        from narrowgauge.bench.moe import parallel
+
+        parallel.run(world, shapes, rounds=rounds, json=json, plot=plot)
 
 
 @app.command()
@@ -109,16 +124,25 @@ def comm(
     plot: Plot = None,
 ) -> None:
     """The collectives. Under torchrun, beside NCCL and torch's own; otherwise as streams of one GPU."""
-    under_torchrun = "LOCAL_WORLD_SIZE" in os.environ
-    if not under_torchrun:
+    with _world(ranks) as world:
+        from narrowgauge.bench.comm.run import run
+
+        run(world, mebibytes=mib, side=side, rounds=rounds, json=json, plot=plot)
+
+
+def _is_under_torchrun() -> bool:
+    return "LOCAL_WORLD_SIZE" in os.environ
+
+
+@contextlib.contextmanager
+def _world(streams: int) -> Iterator["World"]:
+    if not _is_under_torchrun():
         os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "32"
     device = _gpu()
     from narrowgauge.bench.comm import worlds
-    from narrowgauge.bench.comm.run import run
 
-    world = worlds.Torchrun() if under_torchrun else worlds.OneGpu(ranks, device)
-    run(world, mebibytes=mib, side=side, rounds=rounds, json=json, plot=plot)
-    if under_torchrun:
+    yield worlds.Torchrun() if _is_under_torchrun() else worlds.OneGpu(streams, device)
+    if _is_under_torchrun():
         torch.distributed.destroy_process_group()
 
 

@@ -22,6 +22,8 @@ OPERATIONS = (
     "matmul_all_reduce",
     "all_reduce_bias",
     "all_reduce_rms_norm",
+    "moe.dispatch",
+    "moe.combine",
 )
 HASH_BITS = 37
 REDUCIBLE = (torch.bfloat16, torch.float16, torch.float32, torch.float64, torch.int32, torch.int64)
@@ -41,9 +43,12 @@ class Call(NamedTuple):
     src: int | None = None
     wire: str | None = None
     about: Hashable = None  # anything else that ranks must agree on
+    part_of: str | None = None  # the operation that errors should name instead
 
     @property
     def name(self) -> str:
+        if self.part_of is not None:
+            return self.part_of
         if self.gather_dim is not None:
             return "all_gather" if self.scatter_dim is None else "all_to_all"
         if self.src is not None:
@@ -68,4 +73,4 @@ def make_tag(name: str, dtype: torch.dtype, *others: Hashable) -> int:
 def describe(label: int) -> str:
     """In words, the bits of a tag above its hash."""
     name, dtype = OPERATIONS[label >> 5], _NAMED_DTYPES[label & 31]
-    return name if dtype is None else f"{name} of {dtype}"
+    return name if dtype is None or name.startswith("moe.") else f"{name} of {dtype}"

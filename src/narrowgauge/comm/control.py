@@ -21,19 +21,31 @@ class Peers(NamedTuple):
     max_blocks: int  # the largest grid, which is flat, and the same on every rank
 
 
-def configure(group: Any = None, *, timeout: float | None = None, max_sms: int | None = None) -> None:
+def configure(
+    group: Any = None,
+    *,
+    timeout: float | None = None,
+    max_sms: int | None = None,
+    max_tokens: int | None = None,
+) -> None:
     """Change this rank's settings for a group. It does not communicate, and None leaves a setting alone.
 
     Args:
         timeout: Seconds to wait for a peer; 300 at first.
         max_sms: The most blocks in a kernel that waits for a peer; at first, one for each SM. All ranks must
             give the same.
+        max_tokens: The most tokens that any rank brings to an expert-parallel layer, which sets its default
+            capacity; at first, the most of the first such call. All ranks must give the same.
     """
     if timeout is not None:
         check_number("timeout", timeout, 0.001, 1e6)
     if max_sms is not None:
         check_integer("max_sms", max_sms, 1)
-    member_of(group).configure(timeout and float(timeout), max_sms and int(max_sms))
+    if max_tokens is not None:
+        check_integer("max_tokens", max_tokens, 1)
+    member = member_of(group)
+    member.configure(timeout and float(timeout), max_sms and int(max_sms))
+    member.max_tokens = member.max_tokens if max_tokens is None else int(max_tokens)
 
 
 def check(group: Any = None) -> None:

@@ -69,6 +69,14 @@ class Distributed:
                 self._swap_narrow(source.split(sent_sizes), target.split(sizes), wire_name)
             return out, splits.new_tensor(received)
 
+    def swap_rows(self, x: Tensor, sent: list[int], received: list[int], tag: int) -> Tensor:
+        """For splits that the hosts know already. The result has a spare row, so it can be indexed with 0."""
+        out, row_bytes = x.new_empty((sum(received) + 1, *x.shape[1:])), math.prod(x.shape[1:]) * x.itemsize
+        incoming, outgoing = ([rows * row_bytes for rows in counts] for counts in (received, sent))
+        with self._agreeing_on(x, tag):
+            dist.all_to_all_single(_as_bytes(out[:-1]), _as_bytes(x), incoming, outgoing, self._member.group)
+        return out
+
     @contextlib.contextmanager
     def _agreeing_on(self, x: Tensor, tag: int) -> Iterator[None]:
         kinds = [device.type for device in getattr(self._member.group, "_device_types", [x.device])]

@@ -7,6 +7,9 @@ from narrowgauge.comm.calls import describe
 # A kernel reports one word: 3 bits of kind, 4 of a rank, and 56 of detail. The largest report stays.
 KIND_SHIFT, RANK_SHIFT = 60, 56
 STARVED, TIMEOUT, OVERLAP, OVERFLOW, BAD_SPLITS, MISMATCH = range(1, 7)
+_AGREED_FOR_EXPERTS = (
+    "numbers of experts, top_k, widths, dtypes, recipes, capacities, inputs that require gradients"
+)
 
 
 class CommError(RuntimeError):
@@ -24,14 +27,18 @@ def missing(ranks: Sequence[int], timeout: float) -> CommError:
 def mismatch(rank: int, call: str, other_rank: int, other_call: str) -> CommError:
     if call != other_call:
         return CommError(f"rank {rank} called {call}, but rank {other_rank} called {other_call}")
+    agreed = _AGREED_FOR_EXPERTS if call.startswith("moe.") else "shapes, options, symmetric tensors"
     return CommError(
         f"ranks {min(rank, other_rank)} and {max(rank, other_rank)} both called {call}, but with different "
-        "shapes, options, symmetric tensors or max_sms"
+        f"{agreed} or max_sms"
     )
 
 
 def overflow(rank: int, rows: int) -> CommError:
-    return CommError(f"rank {rank} was sent {rows} rows, which is more than its capacity")
+    return CommError(
+        f"rank {rank} was sent {rows} rows, which is more than its capacity; where that has a default, it "
+        "follows ng.comm.configure(max_tokens=...)"
+    )
 
 
 def bad_splits(rank: int) -> CommError:

@@ -40,6 +40,7 @@ class Member:
         self.rank, self.size = rank, size
         self.timeout = DEFAULT_TIMEOUT
         self.max_sms: int | None = None
+        self.max_tokens: int | None = None
         # By device, once the ranks have agreed. None where they cannot map each other.
         self.symmetric: dict[torch.device, Symmetric | None] = {}
 
@@ -63,8 +64,9 @@ class Member:
         for workspace in self.workspaces():
             workspace.check()
 
-    def agree(self, purpose: str) -> None:
-        """Raise unless all ranks bring this purpose."""
+    def agree(self, purpose: str, value: Any = None) -> list[Any]:
+        """Raise unless all ranks bring this purpose. Returns the JSON values of the ranks that can meet."""
+        return [value]
 
     def reset(self) -> None:
         raise NotImplementedError
@@ -101,19 +103,16 @@ class Process(Member):
         self.hosts.raise_fault()
         super().check()
 
-    def agree(self, purpose: str) -> None:
-        self._meet(purpose)
-
     def reset(self) -> None:
         for workspace in self.workspaces():
             workspace.synchronize()
         self.hosts.restart()
-        self._meet("reset")
+        self.agree("reset")
         for workspace in self.workspaces():
             workspace.clear()
-        self._meet("reset")
+        self.agree("reset")
 
-    def _meet(self, purpose: str, value: Any = None) -> list[Any]:
+    def agree(self, purpose: str, value: Any = None) -> list[Any]:
         return self.hosts.meet(purpose, self.timeout, value)
 
     def _connect(self, device: torch.device) -> "Symmetric | None":
@@ -124,10 +123,10 @@ class Process(Member):
                 "a group's first collective sets it up, so call one before capturing a CUDA graph"
             )
         channels = multiprocessors(device) if device.type == "cuda" else _CPU_CHANNELS
-        places = self._meet("its first collective", memory.whereabouts(device) | {"channels": channels})
+        places = self.agree("its first collective", memory.whereabouts(device) | {"channels": channels})
         channels = min(layout.MAX_CHANNELS, *(place["channels"] for place in places))
         if (obstacle := memory.find_obstacle(places)) is None:
-            meet = functools.partial(Process._meet, weakref.proxy(self))
+            meet = functools.partial(Process.agree, weakref.proxy(self))
             allocate = functools.partial(
                 memory.allocate, device=device, rank=self.rank, ranks=self.size, meet=meet
             )
@@ -138,7 +137,7 @@ class Process(Member):
             else:
                 workspace.configure(self.timeout, self.max_sms)
                 workspace.clear()
-                self._meet("its first collective")
+                self.agree("its first collective")
                 return Symmetric(workspace)
         self.obstacles[device] = obstacle
         return None

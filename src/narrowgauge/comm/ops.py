@@ -28,8 +28,11 @@ def locate(group: Any, x: Tensor) -> Where:
 
 
 def define(name: str, function: Any) -> torch.library.CustomOpDef:
-    """Pure, like torch's functional collectives. Its compiler cannot checkpoint an op that has effects."""
-    return torch.library.custom_op(f"narrowgauge::{name}", function, mutates_args=())
+    """An op that other ranks wait for. It registers no effect, as torch could not then checkpoint it."""
+    op = torch.library.custom_op(f"narrowgauge::{name}", function, mutates_args=())
+    # Otherwise Inductor drops the call on a rank whose result is empty or unused.
+    torch.fx.node.has_side_effect(getattr(torch.ops.narrowgauge, name).default)
+    return op
 
 
 def dense(x: Tensor, call: Call, where: Where) -> Tensor:

@@ -54,16 +54,19 @@ def clamped_bounds(
     )
 
 
-@triton.jit(do_not_specialize=["offs", "stride", "rows", "group_count", "lines"])
+@triton.jit(do_not_specialize=["offs", "stride", "used", "rows", "group_count", "lines"])
 def plan_row_blocks(
     offs: tl.tensor,
     stride: tl.tensor,
+    used: tl.tensor,
     table: tl.tensor,
     rows: tl.tensor,
     group_count: tl.tensor,
     lines: tl.tensor,
 ) -> None:
     """Each program fills a few lines, and walks all the groups to do so."""
+    if used is not None:
+        rows = tl.minimum(tl.maximum(tl.load(used), 0), rows)
     line = tl.program_id(0) * _LINES + tl.arange(0, _LINES)
     row_offset = tl.zeros([_LINES], tl.int32)
     group = tl.zeros([_LINES], tl.int32)
@@ -88,11 +91,11 @@ def plan_row_blocks(
     tl.store(table + 3 * line + _FIRST_BLOCK, blocks_before, line < lines)
 
 
-def fill_table(offs: torch.Tensor, blocks: groups.RowBlocks) -> None:
+def fill_table(offs: torch.Tensor, blocks: groups.RowBlocks, used: torch.Tensor | None = None) -> None:
     table, rows, group_count = blocks
     lines = table.shape[0]
     programs = formats.ceil_div(lines, _LINES.value)
     launch(
         offs.device,
-        Launch(plan_row_blocks, programs, (offs, offs.stride(0), table, rows, group_count, lines)),
+        Launch(plan_row_blocks, programs, (offs, offs.stride(0), used, table, rows, group_count, lines)),
     )

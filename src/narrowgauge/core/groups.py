@@ -73,8 +73,11 @@ def empty_blocks(offs: torch.Tensor, rows: int) -> RowBlocks:
     return RowBlocks(offs.new_empty((rows // BLOCK + groups + 3, 3)), rows, groups)
 
 
-def plan_blocks(offs: torch.Tensor, rows: int, backend: str) -> RowBlocks:
-    """Cut groups into blocks. Bad offsets raise on the CPU; a GPU clamps each to [the one before, rows]."""
+def plan_blocks(offs: torch.Tensor, rows: int, backend: str, used: torch.Tensor | None = None) -> RowBlocks:
+    """Cut groups into blocks. Bad offsets raise on the CPU; a GPU clamps each to [the one before, rows].
+
+    Rows from `used` on, a count on the device, need get no blocks. Kernels then leave them unwritten.
+    """
     check_ends(offs, rows)
     blocks = empty_blocks(offs, rows)
     if backend == "reference":
@@ -82,7 +85,7 @@ def plan_blocks(offs: torch.Tensor, rows: int, backend: str) -> RowBlocks:
     else:
         from narrowgauge.core import group_kernels
 
-        group_kernels.fill_table(offs, blocks)
+        group_kernels.fill_table(offs, blocks, used)
     return blocks
 
 

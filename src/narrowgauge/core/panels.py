@@ -43,6 +43,11 @@ def squares(data: torch.Tensor, scale: torch.Tensor) -> Panels:
     return Panels(data.view(E4M3), scale, BLOCK)
 
 
+def by_rows(data: torch.Tensor, scale: torch.Tensor) -> Panels:
+    """The same, with a scale for each row."""
+    return Panels(data.view(E4M3), scale, 1)
+
+
 def as_panels(data: torch.Tensor, scale: torch.Tensor, height: int) -> Panels:
     """(matrices, rows, length) elements as panels: a view if they are dense, aligned blocks, else a copy."""
     matrices, rows, length = data.shape

@@ -3,6 +3,7 @@
 from narrowgauge.moe.api import experts
 from narrowgauge.moe.balancing import load_balancing_loss
 from narrowgauge.moe.layer import MoE
+from narrowgauge.moe.parallel.api import Dispatched, combine, dispatch
 from narrowgauge.moe.weight_casts import cast_weights
 
-__all__ = ["MoE", "cast_weights", "experts", "load_balancing_loss"]
+__all__ = ["Dispatched", "MoE", "cast_weights", "combine", "dispatch", "experts", "load_balancing_loss"]

@@ -3,19 +3,33 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from narrowgauge.comm.members import resolve_group
 from narrowgauge.core.backend import choose_backend
-from narrowgauge.core.errors import check_choice, check_device, check_dtype, check_shape, check_tensor
-from narrowgauge.core.formats import BLOCK
+from narrowgauge.core.errors import (
+    check_choice,
+    check_device,
+    check_dtype,
+    check_number,
+    check_shape,
+    check_tensor,
+)
 from narrowgauge.core.groups import MAX_ROWS
 from narrowgauge.core.tracing import autocast_dtype, refuse_transforms
 from narrowgauge.gemm import RECIPES, grouped_mm
 from narrowgauge.gemm.recipes import resolve_recipe
 from narrowgauge.moe import fused, passes
+from narrowgauge.moe.kernels import gate_and_up
+from narrowgauge.moe.lora import Adapters, add_adapter, check_adapters, with_summed_gradients
+from narrowgauge.moe.parallel import api as parallel
+from narrowgauge.moe.parallel.ops import collect
+from narrowgauge.moe.parallel.plan import plan_dispatch
 from narrowgauge.moe.recipes import FUSED_RECIPES
-from narrowgauge.moe.routing import route
+from narrowgauge.moe.routing import check_capacities, check_slots, drop_excess, route
+
+# What carries tokens to experts that are composed of `grouped_mm` calls.
+_WIRES = {"bf16": None, "fp8": "fp8", "mxfp8": "mxfp8", "nvfp4": "mxfp8"}
 
 
 def experts(
@@ -27,7 +41,13 @@ def experts(
     *,
     recipe: str = "fp8",
     exact: bool = False,
-) -> Tensor:
+    group: Any = None,
+    capacity: int | None = None,
+    expert_capacity: int | None = None,
+    return_dropped: bool = False,
+    lora: Adapters | None = None,
+    lora_scale: float = 1.0,
+) -> Any:
     """Send each token through its k SwiGLU experts, and add up their weighted outputs.
 
     Differentiable in `x`, `expert_weights`, `gate_up` and `down`. The result is (T, H), in x's dtype or
@@ -41,41 +61,70 @@ def experts(
         down: (E, H, I). All weights have one dtype, which is x's unless autocast is on.
         recipe: "fp8", "mxfp8", "nvfp4" or "bf16", as in `grouped_mm`.
         exact: As in `grouped_mm`.
+        group: A ProcessGroup, for expert parallelism. Each rank passes its own tokens, and rank r the r-th
+            equal run of the experts; ids count all of them. Gradients are of the sum of all ranks' losses.
+        capacity: With a group, the slots that a rank's experts can receive; more is a `CommError`. By default
+            the most that the group's `max_tokens` can fill.
+        expert_capacity: Each expert takes its first so many slots from each rank, and the rest are dropped.
+        return_dropped: Also return how many of this rank's slots were dropped, as a tensor.
+        lora: An (A, B) pair for any of "gate", "up" and "down", which adds `lora_scale * B @ A` to it. Each
+            is a stack with a matrix for each of this rank's experts, or one matrix that all experts share.
     """
     check_choice("recipe", recipe, RECIPES)
     parts: list[Any] = list(gate_up) if isinstance(gate_up, tuple | list) else [gate_up]
     check_tensor("x", x)
     check_shape("x", x, T=None, H=None)
     _check_weights(x, parts, down, is_pair=isinstance(gate_up, tuple | list))
-    check_slots(x, expert_ids, expert_weights, down.shape[0])
-    refuse_transforms("moe.experts", x, expert_weights, *parts, down)
+    num_experts = down.shape[0] * (1 if group is None else resolve_group(group).size())
+    check_slots(x, expert_ids, expert_weights, num_experts)
+    check_capacities(capacity, expert_capacity)
+    lora = {} if lora is None else lora
+    check_adapters(lora, down)
+    check_number("lora_scale", lora_scale)
+    leaves = [x, expert_weights, *parts, down, *(factor for name in sorted(lora) for factor in lora[name])]
+    refuse_transforms("moe.experts", *leaves)
     if (dtype := autocast_dtype(x.device)) is None:
         check_dtype("the weights, like x outside autocast,", down.dtype, [x.dtype])
     else:
         # Once, rather than in each of the k gathers.
         x = x.to(dtype)
 
-    backend, routing = choose_backend(x.device), route(expert_ids, expert_weights, down.shape[0])
-    if resolve_recipe(recipe, exact, x.device, backend) in FUSED_RECIPES:
-        return fused.experts(x, routing, parts, down, recipe, backend)
-    rows = passes.dispatch(x, routing)
-    hidden = [grouped_mm(rows, part.mT, routing.offs, recipe=recipe, exact=exact) for part in parts]
-    activations = passes.weighted_swiglu(hidden, routing)
-    return passes.combine(grouped_mm(activations, down.mT, routing.offs, recipe=recipe, exact=exact), routing)
+    backend, dropped = choose_backend(x.device), None
+    is_fused = not lora and resolve_recipe(recipe, exact, x.device, backend) in FUSED_RECIPES
+    if expert_capacity is not None or return_dropped:
+        expert_ids, dropped = drop_excess(expert_ids, num_experts, expert_capacity)
 
+    def compose(rows: Tensor, offs: Tensor, row_weights: Tensor, adapters: Adapters) -> Tensor:
+        def project(rows: Tensor, weight: Tensor) -> Tensor:
+            return grouped_mm(rows, weight.mT, offs, recipe=recipe, exact=exact)
 
-def check_slots(x: Tensor, expert_ids: Tensor, expert_weights: Tensor, experts: int) -> None:
-    check_tensor("expert_ids", expert_ids, [torch.int32, torch.int64])
-    check_shape("expert_ids", expert_ids, T=x.shape[0], k=None)
-    check_device("expert_ids", expert_ids, x.device)
-    check_tensor("expert_weights", expert_weights)
-    check_shape("expert_weights", expert_weights, T=x.shape[0], k=expert_ids.shape[1])
-    check_device("expert_weights", expert_weights, x.device)
-    if expert_ids.numel() + BLOCK * experts > MAX_ROWS:
-        raise ValueError(
-            f"T * k + 128 * E must be at most {MAX_ROWS}; "
-            f"got (T, k) = {tuple(expert_ids.shape)}, E = {experts}"
-        )
+        hidden = [project(rows, part) for part in parts]
+        if "gate" in adapters or "up" in adapters:
+            halves = zip(("gate", "up"), gate_and_up(hidden), strict=True)
+            hidden = [
+                add_adapter(half, rows, offs, adapters, name, lora_scale).contiguous()
+                for name, half in halves
+            ]
+        activations = passes.weighted_swiglu(hidden, row_weights)
+        return add_adapter(project(activations, down), activations, offs, adapters, "down", lora_scale)
+
+    if group is None:
+        routing = route(expert_ids, expert_weights, num_experts)
+        if is_fused:
+            out = fused.on_one_rank(x, routing, parts, down, recipe, backend)
+        else:
+            rows = compose(passes.dispatch(x, routing), routing.offs, routing.row_weights, lora)
+            out = passes.combine(rows, routing)
+    else:
+        about = parallel.describe_call(x, f"{recipe} {is_fused}", *leaves)
+        plan = plan_dispatch(expert_ids, num_experts, group, capacity, expert_capacity, about=about)
+        if is_fused:
+            out = fused.across_ranks(x, expert_weights.float(), plan, parts, down, recipe)
+        else:
+            rows, offs, expert_of_row, row_weights = parallel.send(x, expert_weights, plan, _WIRES[recipe])
+            rows = compose(rows, offs, row_weights, with_summed_gradients(lora, group))
+            out = collect(rows, plan, expert_of_row, _WIRES[recipe])
+    return (out, dropped) if return_dropped else out
 
 
 def _check_weights(x: Tensor, parts: list[Tensor], down: Tensor, *, is_pair: bool) -> None:

@@ -1,6 +1,6 @@
 """`ng.moe.MoE`: a router, its experts, and a shared expert."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import torch
@@ -8,12 +8,14 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn import functional
 
-from narrowgauge.core.errors import check_choice, check_device, check_dtype, check_tensor
+from narrowgauge.core.errors import check_choice, check_device, check_dtype, check_number, check_tensor
 from narrowgauge.core.tracing import autocast_dtype
 from narrowgauge.gemm import RECIPES
 from narrowgauge.moe.api import experts
 from narrowgauge.moe.balancing import count_tokens
-from narrowgauge.moe.routing import check_top_k
+from narrowgauge.moe.lora import PROJECTIONS
+from narrowgauge.moe.parallel.placement import Placement
+from narrowgauge.moe.routing import check_capacities, check_top_k
 
 
 class MoE(nn.Module):
@@ -31,6 +33,14 @@ class MoE(nn.Module):
         routed_scale: Then multiply them by this.
         balance_bias: Choose experts by their score plus `expert_bias`, which `update_expert_bias` moves.
         shared_intermediate: The width of one more expert that every token goes through; 0 for none.
+        group: A ProcessGroup to split the experts over. All its ranks must build the layer, and call it.
+        capacity: As in `experts`.
+        expert_capacity: As in `experts`.
+        sum_gradients: Sum the gradients of the router and the shared expert over `group`. False if DDP or
+            FSDP reduces them.
+        lora_rank: The rank of adapters on the routed experts' three projections; 0 for none.
+        lora_scale: What their product is multiplied by.
+        share_lora: All experts share the factors on the tokens' side: A of gate and up, and B of down.
     """
 
     expert_bias: Tensor | None
@@ -48,6 +58,13 @@ class MoE(nn.Module):
         routed_scale: float = 1.0,
         balance_bias: bool = False,
         shared_intermediate: int = 0,
+        group: Any = None,
+        capacity: int | None = None,
+        expert_capacity: int | None = None,
+        sum_gradients: bool = True,
+        lora_rank: int = 0,
+        lora_scale: float = 1.0,
+        share_lora: bool = False,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -55,20 +72,35 @@ class MoE(nn.Module):
         for name, size in (("hidden", hidden), ("intermediate", intermediate), ("num_experts", num_experts)):
             _check_size(name, size, 1)
         _check_size("shared_intermediate", shared_intermediate, 0)
+        _check_size("lora_rank", lora_rank, 0)
+        check_number("lora_scale", lora_scale)
         check_top_k(top_k, num_experts)
+        check_capacities(capacity, expert_capacity)
         check_choice("recipe", recipe, RECIPES)
         check_choice("score", score, ("softmax", "sigmoid"))
         self.top_k, self.recipe, self.score = top_k, recipe, score
         self.renormalize, self.routed_scale = top_k > 1 if renormalize is None else renormalize, routed_scale
+        self.capacity, self.expert_capacity, self.lora_scale = capacity, expert_capacity, lora_scale
+        self._placement = Placement(group, num_experts, sum_gradients)
+        local = self._placement.local_experts
 
         def weight(*shape: int) -> nn.Parameter:
             return nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
 
         self.router = weight(num_experts, hidden)
-        self.gate_up = weight(num_experts, 2 * intermediate, hidden)
-        self.down = weight(num_experts, hidden, intermediate)
+        self.gate_up = weight(local, 2 * intermediate, hidden)
+        self.down = weight(local, hidden, intermediate)
         self.shared_gate_up = weight(1, 2 * shared_intermediate, hidden) if shared_intermediate else None
         self.shared_down = weight(1, hidden, shared_intermediate) if shared_intermediate else None
+        self._adapted = PROJECTIONS if lora_rank else ()
+        for name in self._adapted:
+            own, outer = [local], [] if share_lora else [local]
+            if name == "down":
+                a, b = [*own, lora_rank, intermediate], [*outer, hidden, lora_rank]
+            else:
+                a, b = [*outer, lora_rank, hidden], [*own, intermediate, lora_rank]
+            self.register_parameter(f"{name}_lora_a", weight(*a))
+            self.register_parameter(f"{name}_lora_b", weight(*b))
         bias = torch.empty(num_experts, device=device, dtype=torch.float32) if balance_bias else None
         self.register_buffer("expert_bias", bias)
         # Not a buffer: DDP would overwrite every rank's counts with those of the first.
@@ -76,15 +108,25 @@ class MoE(nn.Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        """As `nn.Linear` draws each matrix."""
-        for weight in self.parameters(recurse=False):
-            nn.init.uniform_(weight, -(weight.shape[-1] ** -0.5), weight.shape[-1] ** -0.5)
+        """As `nn.Linear` draws each matrix, but adapters start without effect.
+
+        With a group, all its ranks must call this. They get equal routers and distinct experts.
+        """
+        for_copies, for_experts = self._placement.generators(self.router.device)
+        for name, weight, is_split in self._weights():
+            bound = 0 if name.endswith("lora_b") else weight.shape[-1] ** -0.5
+            nn.init.uniform_(weight, -bound, bound, generator=for_experts if is_split else for_copies)
         if self.expert_bias is not None:
             self.expert_bias.zero_()
             self._counts(self.expert_bias.device).zero_()
 
-    def forward(self, x: Tensor, *, return_router_logits: bool = False) -> Tensor | tuple[Tensor, Tensor]:
-        """On request also the router's logits, (..., num_experts), for `load_balancing_loss`."""
+    def forward(
+        self, x: Tensor, *, return_router_logits: bool = False, return_dropped: bool = False
+    ) -> Tensor | tuple[Tensor, ...]:
+        """On request, the output is followed by the router's logits and then by the count of dropped slots.
+
+        The logits are (..., num_experts), for `load_balancing_loss`.
+        """
         check_tensor("x", x)
         num_experts, hidden = self.router.shape
         if x.dim() == 0 or x.shape[-1] != hidden:
@@ -94,14 +136,16 @@ class MoE(nn.Module):
             check_dtype("x, like the layer outside autocast,", x.dtype, [self.router.dtype])
         # One narrow copy serves the router and all the experts.
         tokens = x.reshape(-1, hidden).to(dtype or x.dtype)
-        logits = functional.linear(tokens, self.router)
+        logits = functional.linear(tokens, self._placement.copy_of(self.router))
         ids, weights = self._choose(logits)
-        out = experts(tokens, ids, weights, self.gate_up, self.down, recipe=self.recipe)
+        out, dropped = self._run_experts(tokens, ids, weights, return_dropped)
         if self.shared_gate_up is not None and self.shared_down is not None:
             everyone = torch.zeros_like(ids[:, :1]), torch.ones_like(weights[:, :1])
-            out = out + experts(tokens, *everyone, self.shared_gate_up, self.shared_down, recipe=self.recipe)
-        out = out.view(x.shape)
-        return (out, logits.view(*x.shape[:-1], num_experts)) if return_router_logits else out
+            gate_up, down = (self._placement.copy_of(w) for w in (self.shared_gate_up, self.shared_down))
+            out = out + experts(tokens, *everyone, gate_up, down, recipe=self.recipe)
+        extras = [logits.view(*x.shape[:-1], num_experts)] if return_router_logits else []
+        extras += [] if dropped is None else [dropped]
+        return (out.view(x.shape), *extras) if extras else out.view(x.shape)
 
     @torch.no_grad()
     def update_expert_bias(self, rate: float = 1e-3, *, group: "dist.ProcessGroup | None" = None) -> None:
@@ -119,8 +163,31 @@ class MoE(nn.Module):
         load.zero_()
 
     def extra_repr(self) -> str:
-        num_experts, hidden, intermediate = self.down.shape
+        (num_experts, hidden), intermediate = self.router.shape, self.down.shape[2]
         return f"{hidden}, {intermediate}, {num_experts=}, top_k={self.top_k}, recipe={self.recipe!r}"
+
+    def _run_experts(
+        self, tokens: Tensor, ids: Tensor, weights: Tensor, return_dropped: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        def local(name: str) -> Tensor:
+            return self._placement.part_of(getattr(self, name))
+
+        result = experts(
+            *(tokens, ids, weights, local("gate_up"), local("down")),
+            recipe=self.recipe,
+            group=self._placement.group,
+            capacity=self.capacity,
+            expert_capacity=self.expert_capacity,
+            return_dropped=return_dropped,
+            lora={name: (local(f"{name}_lora_a"), local(f"{name}_lora_b")) for name in self._adapted},
+            lora_scale=self.lora_scale,
+        )
+        return result if return_dropped else (result, None)
+
+    def _weights(self) -> Iterator[tuple[str, Tensor, bool]]:
+        """With whether each is split over the group, rather than copied."""
+        for name, weight in self.named_parameters(recurse=False):
+            yield name, weight, weight.dim() == 3 and not name.startswith("shared")
 
     def _choose(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         scores = logits.softmax(1, torch.float32) if self.score == "softmax" else logits.float().sigmoid()
@@ -151,8 +218,11 @@ class MoE(nn.Module):
                 self.expert_bias = values.to(self.expert_bias.device, torch.float32)
             self._counts(self.expert_bias.device)
 
-    def _load_from_state_dict(self, *arguments: Any) -> None:
-        super()._load_from_state_dict(*arguments)
+    def _load_from_state_dict(self, state: Any, prefix: str, *arguments: Any) -> None:
+        for name, weight, is_split in self._weights():
+            if is_split and isinstance(saved := state.get(prefix + name), Tensor):
+                state[prefix + name] = self._placement.select(saved, weight)
+        super()._load_from_state_dict(state, prefix, *arguments)
         self._settle_bias(self.expert_bias)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:

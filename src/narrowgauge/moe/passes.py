@@ -20,9 +20,9 @@ def combine(rows: Tensor, routing: Routing) -> Tensor:
     return _combine(rows, routing.token_of_row, routing.row_of_slot, choose_backend(rows.device))
 
 
-def weighted_swiglu(hidden: list[Tensor], routing: Routing) -> Tensor:
+def weighted_swiglu(hidden: list[Tensor], row_weights: Tensor) -> Tensor:
     """`hidden` is one matrix with the gate first, or a (gate, up) pair."""
-    return _swiglu(hidden, routing.row_weights, choose_backend(hidden[0].device))
+    return _swiglu(hidden, row_weights, choose_backend(hidden[0].device))
 
 
 @torch.library.custom_op("narrowgauge::dispatch", mutates_args=())

@@ -9,6 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from narrowgauge.core.errors import check_device, check_integer, check_shape, check_tensor
+from narrowgauge.core.formats import BLOCK
+from narrowgauge.core.groups import MAX_ROWS
 from narrowgauge.core.tracing import is_observed
 
 
@@ -19,6 +22,45 @@ class Routing(NamedTuple):
     offs: Tensor  # (E,)
 
 
+class Order(NamedTuple):
+    slot_of_row: Tensor
+    in_tail: Tensor
+    token_of_row: Tensor
+    row_of_slot: Tensor
+    offs: Tensor
+
+
+def check_slots(x: Tensor, expert_ids: Tensor, expert_weights: Tensor, experts: int) -> None:
+    check_tensor("expert_ids", expert_ids, [torch.int32, torch.int64])
+    check_shape("expert_ids", expert_ids, T=x.shape[0], k=None)
+    check_device("expert_ids", expert_ids, x.device)
+    check_tensor("expert_weights", expert_weights)
+    check_shape("expert_weights", expert_weights, T=x.shape[0], k=expert_ids.shape[1])
+    check_device("expert_weights", expert_weights, x.device)
+    if expert_ids.numel() + BLOCK * experts > MAX_ROWS:
+        raise ValueError(
+            f"T * k + 128 * E must be at most {MAX_ROWS}; "
+            f"got (T, k) = {tuple(expert_ids.shape)}, E = {experts}"
+        )
+
+
+def check_ids(expert_ids: Tensor, experts: int) -> None:
+    """Only on the CPU, where reading them waits for nothing."""
+    if expert_ids.is_cpu and (bad := expert_ids[(expert_ids < -1) | (expert_ids > experts)]).numel():
+        raise ValueError(
+            f"expert_ids must be from 0 to {experts - 1}, or -1 or {experts} for no expert; "
+            f"got {bad[0].item()}"
+        )
+
+
+def check_capacities(capacity: int | None, expert_capacity: int | None) -> None:
+    for name, value in (("capacity", capacity), ("expert_capacity", expert_capacity)):
+        if value is not None:
+            check_integer(name, value, 1)
+    if capacity is not None and expert_capacity is not None:
+        raise ValueError("expert_capacity fixes the capacity, so give only one of them; got both")
+
+
 def check_top_k(top_k: object, experts: int) -> None:
     if not isinstance(top_k, int) or not 1 <= top_k <= experts:
         raise ValueError(f"top_k must be from 1 to the {experts} experts; got {top_k!r}")
@@ -26,10 +68,23 @@ def check_top_k(top_k: object, experts: int) -> None:
 
 def route(expert_ids: Tensor, expert_weights: Tensor, experts: int) -> Routing:
     """Differentiable in the weights. Each expert's tokens stay in their order."""
-    sort = _sort_op if is_observed(expert_ids) else _sort
-    slot_of_row, in_tail, token_of_row, row_of_slot, offs = sort(expert_ids, experts)
+    slot_of_row, in_tail, token_of_row, row_of_slot, offs = sort_slots(expert_ids, experts)
     row_weights = _Permute.apply(expert_weights.float().flatten(), slot_of_row, row_of_slot.flatten())
     return Routing(row_weights.masked_fill(in_tail, 0), token_of_row, row_of_slot, offs)
+
+
+def sort_slots(expert_ids: Tensor, experts: int) -> Order:
+    return Order(*(_sort_op if is_observed(expert_ids) else _sort)(expert_ids, experts))
+
+
+def drop_excess(expert_ids: Tensor, experts: int, expert_capacity: int | None) -> tuple[Tensor, Tensor]:
+    """Each expert keeps its first slots, in the order of the tokens. Also returns how many others had it."""
+    if expert_capacity is None:
+        return expert_ids, expert_ids.new_zeros((), dtype=torch.int64)
+    order = sort_slots(expert_ids, experts)
+    starts = torch.nn.functional.pad(order.offs, (1, 0))[expert_ids.clamp(0, experts)]
+    is_excess = (order.row_of_slot - starts >= expert_capacity) & (expert_ids >= 0) & (expert_ids < experts)
+    return expert_ids.masked_fill(is_excess, -1), is_excess.sum()
 
 
 class _Permute(torch.autograd.Function):
@@ -46,12 +101,8 @@ class _Permute(torch.autograd.Function):
 
 
 def _sort(expert_ids: Tensor, experts: int) -> list[Tensor]:
+    check_ids(expert_ids, experts)
     ids = expert_ids.flatten()
-    if ids.is_cpu and (bad := ids[(ids < -1) | (ids > experts)]).numel():
-        raise ValueError(
-            f"expert_ids must be from 0 to {experts - 1}, or -1 or {experts} for no expert; "
-            f"got {bad[0].item()}"
-        )
     # Narrow keys save passes of the radix sort.
     keys = ids.clamp(-1, experts).remainder(experts + 1).to(torch.int16 if experts < 2**15 else torch.int32)
     keys, slot_of_row = keys.sort(stable=True)

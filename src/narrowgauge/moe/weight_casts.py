@@ -35,7 +35,7 @@ class _Source(NamedTuple):
         )
 
 
-_mode = Switch()
+_mode = Switch[str]()
 _remembered: dict[Hashable, tuple[list[_Source], Casts]] = {}
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from narrowgauge.comm.members import resolve_group
+from narrowgauge.comm.ops import define
 from narrowgauge.core.backend import choose_backend, fastest_backend
 from narrowgauge.core.errors import FLOAT_DTYPES, check_integer, check_tensor
 from narrowgauge.core.replay import replayable
@@ -94,7 +95,5 @@ def _triples(flat: list[float]) -> tuple[Triple, ...]:
 _replayed = replayable(_newton_schulz)
 _op = torch.library.custom_op("narrowgauge::newton_schulz", _newton_schulz, mutates_args=())
 _op.register_fake(lambda x, *_: [x.new_empty(x.shape)])
-_sharded_op = torch.library.custom_op("narrowgauge::sharded_newton_schulz", _sharded, mutates_args=())
+_sharded_op = define("sharded_newton_schulz", _sharded)
 _sharded_op.register_fake(lambda x, *_: x.new_empty(x.shape))
-# Inductor finds no use for an empty result, and would drop the call that the other ranks wait for.
-torch.fx.node.has_side_effect(torch.ops.narrowgauge.sharded_newton_schulz.default)

@@ -34,6 +34,12 @@ def request(
 
 
 @gluon.jit
+def hold(values: gl.tensor) -> gl.shared_memory_descriptor:
+    """A tile that is in registers already."""
+    return gl.allocate_shared_memory(values.dtype, [BLOCK, BLOCK], _SHARED, values)
+
+
+@gluon.jit
 def refill(
     tile: gl.shared_memory_descriptor,
     corner: gl.tensor,

@@ -32,7 +32,8 @@ class Race(NamedTuple):
     works: dict[str, Work]
     exact: Callable[[int], Tensor]  # for a rank
     unchecked: tuple[str, ...] = ()  # contenders that do only the local part of the work
-    counts_bytes: bool = False
+    input_bytes: int | None = None  # that this process's ranks read, if the race is for bandwidth
+    output_bytes: int | None = None  # unless all of each result counts
     repeats: int = 8
 
 
@@ -66,7 +67,7 @@ def copy(world: World, rows: int) -> Race:
         "copy",
         {"torch": lambda group: x.ordinary(group).clone()},
         lambda rank: x.all[rank],
-        counts_bytes=True,
+        input_bytes=x.all[0].nbytes * len(world.groups),
     )
 
 
@@ -95,7 +96,9 @@ def collectives(world: World, rows: int) -> Iterator[Race]:
         works |= {wire: _bind(function, x.ordinary, wire=wire) for wire in _WIRES.get(name, ())}
         if name == "all_gather":
             works["copy engine"] = lambda group: comm.start_all_gather(symmetric(group), group=group).wait()
-        yield Race(name, works, result, counts_bytes=True, repeats=4 if name == "all_gather" else 8)
+        # Only the source's input is read in a broadcast.
+        read = x.all[0].nbytes * (1 if name == "broadcast" else len(world.groups))
+        yield Race(name, works, result, input_bytes=read, repeats=4 if name == "all_gather" else 8)
     weight, residual = x.all[0, 0], Data(world, rows, WIDTH, seed=1).all[0].clone()
 
     def norm(summed: Tensor) -> Tensor:

@@ -1,90 +1,25 @@
-"""A whole benchmark of the collectives: check each contender, time them, and report."""
+"""A whole benchmark of the collectives."""
 
 import itertools
+from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
-import torch
-
-from narrowgauge.bench import output
-from narrowgauge.bench.comm import races, worlds
-from narrowgauge.bench.comm.races import Race
+from narrowgauge.bench.comm import races
+from narrowgauge.bench.comm.racing import hold
 from narrowgauge.bench.comm.worlds import World
-from narrowgauge.core.errors import UserError
 from narrowgauge.core.formats import round_up
 
 FORMAT, VERSION = "narrowgauge.bench.comm", 1
-_TOLERANCE, _NARROW_TOLERANCE = 0.01, 0.05
-
-
-class Result(NamedTuple):
-    operation: str
-    contender: str
-    microseconds: float
-    over_first: float  # its time over the baseline's
-    gigabytes_per_second: float | None  # each input read once and each output written once, in this process
-    error: float | None
 
 
 def run(
     world: World, *, mebibytes: int, side: int, rounds: int, json: Path | None, plot: Path | None
 ) -> None:
-    reports = world.groups[0].rank() == 0
-    console, setup = output.start(world.device, rounds, json, plot, quiet=not reports)
-    console.print(world.description, soft_wrap=True)
     rows, side = round_up(mebibytes * 2**19 // races.WIDTH, world.size), round_up(side, 32 * world.size)
-    results: list[Result] = []
-    with output.explaining_out_of_memory(setup, f"{mebibytes} MiB a rank", "choose less with --mib"):
-        first = [races.copy(world, rows), races.latency(world)]
-        for race in itertools.chain(first, races.collectives(world, rows), races.products(world, side)):
-            results += _measure(world, race, rows * races.WIDTH * 2, rounds)
-    if not reports:
-        return
-    if json is not None:
-        sizes = {"ranks": world.size, "where": world.description, "rows": rows, "side": side}
-        output.write_json(json, FORMAT, VERSION, setup, **sizes, results=[each._asdict() for each in results])
-    table, copy_speed = output.make_table(["", "", "us", "x first", "of copy", "error"]), results[0][4] or 1
-    for before, (operation, contender, time, ratio, speed, error) in zip(
-        [None, *results], results, strict=False
-    ):
-        shares = (
-            "" if speed is None else f"{speed / copy_speed:.0%}",
-            "" if error is None else f"{error:.2%}",
-        )
-        label = "" if before is not None and before.operation == operation else operation
-        table.add_row(label, contender, f"{time:.1f}", f"{ratio:.2f}", *shares)
-    console.print(table)
-    if plot is not None:
-        bars = {f"{each.operation}: {each.contender}": each.over_first for each in results}
-        title = f"{world.description}\n{setup.caption()}"
-        output.write_plot(plot, output.draw_ratios(bars, "time over the operation's first contender", title))
 
+    def all_races() -> Iterator[races.Race]:
+        yield from (races.copy(world, rows), races.latency(world))
+        yield from itertools.chain(races.collectives(world, rows), races.products(world, side))
 
-def _measure(world: World, race: Race, input_bytes: int, rounds: int) -> list[Result]:
-    errors, moved = {}, 0
-    for name, work in race.works.items():
-        if name in race.unchecked:
-            continue
-        outs = world.run(work)
-        exact = (race.exact(group.rank()).float() for group in world.groups)
-        own = [float((out - want).norm() / want.norm()) for out, want in zip(outs, exact, strict=True)]
-        errors[name] = world.slowest(max(error if error == error else float("inf") for error in own))
-        if errors[name] > (_NARROW_TOLERANCE if "8" in name else _TOLERANCE):
-            raise UserError(f"{race.name}, {name}: the result is {errors[name]:.2%} off, so it is not timed")
-        # Only the source's input is read in a broadcast.
-        moved = sum(out.nbytes for out in outs) + input_bytes * (1 if race.name == "broadcast" else len(outs))
-        del outs
-    torch.cuda.empty_cache()
-    times = worlds.alternate(world, race.works, race.repeats, rounds)
-    baseline = next(iter(times.values()))
-    return [
-        Result(
-            race.name,
-            name,
-            time,
-            time / baseline,
-            moved / time / 1000 if race.counts_bytes else None,
-            errors.get(name),
-        )
-        for name, time in times.items()
-    ]
+    too_large = (f"{mebibytes} MiB a rank", "choose less with --mib")
+    hold(world, all_races(), (FORMAT, VERSION), {"rows": rows, "side": side}, too_large, rounds, json, plot)

@@ -46,12 +46,18 @@ def begin(state: tl.tensor, tag: tl.tensor) -> Channel:
 
 @triton.jit
 def begin_with(state: tl.tensor, tag: tl.tensor, lanes: tl.tensor) -> Channel:
-    rank, size = tl.load(state + _RANK).to(tl.int32), tl.load(state + _SIZE).to(tl.int32)
-    offsets = tl.load(state + _OFFSETS + lanes)
+    rank, size, _, _, _, _, offsets = bystander(state, lanes)
     step = tl.atomic_xchg(_record(state) + _STEP, -1, sem="relaxed")
     channel = Channel(rank, size, state, tl.cast(tag, tl.int64), tl.maximum(step, 0), lanes, offsets)
     report(channel, step < 0, _OVERLAP, rank, 0)
     return channel
+
+
+@triton.jit
+def bystander(state: tl.tensor, lanes: tl.tensor) -> Channel:
+    """Enough to report faults, for a kernel that never waits and so may have any grid."""
+    rank, size = tl.load(state + _RANK).to(tl.int32), tl.load(state + _SIZE).to(tl.int32)
+    return Channel(rank, size, state, rank * 0, rank * 0, lanes, tl.load(state + _OFFSETS + lanes))
 
 
 @triton.jit
@@ -133,6 +139,24 @@ def wait(channel: Channel, rank: tl.tensor) -> Channel:
         pending = _judge(channel, seen, chosen & (seen <= taken), channel.lanes < 0, started)
     tl.debug_barrier()
     return channel
+
+
+@triton.jit
+def post(channel: Channel, words: tl.tensor) -> None:
+    """Before a barrier: a word for each of `MAX_RANKS` ranks, which goes to the head of its slot."""
+    rank = tl.arange(0, words.numel)
+    heads = slot(channel.state, channel.step + 1, rank).to(channel.state.dtype)
+    tl.store(heads + channel.rank, words, rank < channel.size)
+
+
+@triton.jit
+def posted(channel: Channel) -> tl.tensor:
+    """After it: each rank's word, or zeros after a fault. All warps see the same, so loops can use them."""
+    head = _SLOTS + (2 * tl.program_id(0) + (channel.step & 1)) * (_SLOT_BYTES // 8)
+    is_rank, is_fault = channel.lanes < channel.size, channel.lanes == _FAULT_LANE
+    places = channel.state + tl.where(is_fault, _FAULT, head + channel.lanes)
+    words = tl.atomic_add(places, _spread(channel, 0), is_rank | is_fault, sem="relaxed", scope="sys")
+    return tl.where(is_rank & (tl.max((is_fault & (words != 0)).to(tl.int32), 0) == 0), words, 0)
 
 
 @triton.jit

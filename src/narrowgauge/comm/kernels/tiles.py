@@ -113,7 +113,7 @@ def put(
     if METHOD.wire is None:
         tl.store(cell.to(pieces.pointer.dtype) + places, values.to(pieces.pointer.dtype.element_ty), inside)
     else:
-        codes, scales = _encode(values.to(tl.float32), METHOD)
+        codes, scales = encode(values.to(tl.float32), METHOD)
         tl.store(cell + places, codes, inside)
         # With a column for each of a line's threads, the scales leave from the threads that have them.
         thread = tl.arange(0, METHOD.width // METHOD.vector)[None, :]
@@ -130,16 +130,22 @@ def get(
         values = tl.load(cell.to(pieces.pointer.dtype) + places, inside, other=0)
     else:
         codes, scales = tl.load(cell + places, inside, other=0), tl.load(_scales(cell, METHOD), used, other=0)
-        if METHOD.wire == "int8":
-            values = codes.to(tl.int8, bitcast=True).to(tl.float32) * scales
-        else:
-            values = elements.decode(codes, "e4m3", METHOD.native)
-            values *= elements.decode_e8m0(scales) if METHOD.wire == "mxfp8" else scales
+        values = decode(codes, scales, METHOD)
     return values
 
 
 @triton.jit
-def _encode(values: tl.tensor, METHOD: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def decode(codes: tl.tensor, scales: tl.tensor, METHOD: tl.constexpr) -> tl.tensor:
+    if METHOD.wire == "int8":
+        values = codes.to(tl.int8, bitcast=True).to(tl.float32) * scales
+    else:
+        values = elements.decode(codes, "e4m3", METHOD.native)
+        values *= elements.decode_e8m0(scales) if METHOD.wire == "mxfp8" else scales
+    return values
+
+
+@triton.jit
+def encode(values: tl.tensor, METHOD: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     amax = tl.max(elements.magnitude_bits(values), 1, keep_dims=True).to(tl.float32, bitcast=True)
     if METHOD.wire == "mxfp8":
         power, factor = choose_power(amax, "e4m3", "floor")

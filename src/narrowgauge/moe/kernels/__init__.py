@@ -22,7 +22,10 @@ class BackwardCasts(NamedTuple):
 
 
 class Kernels(Protocol):
-    """Each function writes every element of its outputs, which are dense, and computes in float32."""
+    """Each function writes every element of its outputs, which are dense, and computes in float32.
+
+    But it may skip the rows from `used` on, a count on the device, and those in none of the `blocks`.
+    """
 
     def gather_rows(self, x: Tensor, index: Tensor, out: Tensor) -> None:
         """`out = x[index]`."""
@@ -30,17 +33,30 @@ class Kernels(Protocol):
     def gather_panels(self, x: Panels, index: Tensor, out: Panels) -> None:
         """The same, for one matrix with a scale for each row."""
 
-    def sum_rows(self, parts: Sequence[Tensor], index: Tensor, out: Tensor) -> None:
-        """`out = sum(part[index].sum(1) for part in parts)`, for one or two dense parts."""
+    def sum_rows(
+        self, parts: Sequence[Tensor], index: Tensor, out: Tensor, row_weights: Tensor | None = None
+    ) -> None:
+        """`out = sum(part[index].sum(1) for part in parts)`, for one or two dense parts. -1 adds nothing."""
 
-    def swiglu(self, hidden: Hidden, row_weights: Tensor, out: Tensor) -> None:
+    def clear_rows(self, expert_of_row: Tensor, out: Tensor) -> None:
+        """`out[expert_of_row < 0] = 0`, and no other row is touched."""
+
+    def swiglu(self, hidden: Hidden, row_weights: Tensor, out: Tensor, used: Tensor | None = None) -> None:
         """`out = silu(gate) * up * row_weights[:, None]`."""
 
-    def swiglu_fp8(self, hidden: Hidden, row_weights: Tensor, out: Panels, rule: str) -> None:
+    def swiglu_fp8(
+        self, hidden: Hidden, row_weights: Tensor, out: Panels, rule: str, used: Tensor | None
+    ) -> None:
         """The same, cast."""
 
     def swiglu_backward(
-        self, grad: Tensor, hidden: Hidden, row_weights: Tensor, grad_hidden: Hidden, out: Tensor | None
+        self,
+        grad: Tensor,
+        hidden: Hidden,
+        row_weights: Tensor,
+        grad_hidden: Hidden,
+        out: Tensor | None,
+        used: Tensor | None = None,
     ) -> Tensor:
         """Returns the gradient of `row_weights`. `out` receives the forward result again."""
 

@@ -60,7 +60,7 @@ def _read(pointers: tl.tensor, inside: tl.tensor) -> tl.tensor:
     return tl.load(pointers, inside, other=0.0).to(tl.float32)
 
 
-@triton.jit(do_not_specialize=["row_weights", "rows"])
+@triton.jit(do_not_specialize=["row_weights", "used", "rows"])
 def weighted_swiglu(
     gates: tl.tensor,
     ups: tl.tensor,
@@ -68,12 +68,15 @@ def weighted_swiglu(
     row_weights: tl.tensor,
     out: tl.tensor,
     out_scales: tl.tensor,
+    used: tl.tensor,
     rows: tl.tensor,
     width: tl.tensor,
     HEIGHT: tl.constexpr,
     RULE: tl.constexpr,
 ) -> None:
     span, row, column, inside = _locate(rows, width, HEIGHT)
+    if used is not None and span.first >= tl.load(used):
+        return
     gate, up = _read(gates + row * stride + column, inside), _read(ups + row * stride + column, inside)
     values = gate * _sigmoid(gate) * up * _read(row_weights + row, row < rows)
     if out_scales is None:
@@ -82,7 +85,7 @@ def weighted_swiglu(
         cast_rows(values, Target(out, out_scales, 1, True), span, RULE)
 
 
-@triton.jit(do_not_specialize=["row_weights", "partial_sums", "rows"])
+@triton.jit(do_not_specialize=["row_weights", "partial_sums", "used", "rows"])
 def weighted_swiglu_backward(
     grads: tl.tensor,
     gates: tl.tensor,
@@ -93,11 +96,14 @@ def weighted_swiglu_backward(
     grad_ups: tl.tensor,
     partial_sums: tl.tensor,
     out: tl.tensor,
+    used: tl.tensor,
     rows: tl.tensor,
     width: tl.tensor,
     HEIGHT: tl.constexpr,
 ) -> None:
     span, row, column, inside = _locate(rows, width, HEIGHT)
+    if used is not None and span.first >= tl.load(used):
+        return
     narrow, wide = row * width + column, row * stride + column
     grad_gate, grad_up, terms, values = differentiate(
         _read(grads + narrow, inside),
@@ -113,21 +119,26 @@ def weighted_swiglu_backward(
         tl.store(out + narrow, values.to(DTYPE), inside)
 
 
-def swiglu(hidden: Hidden, row_weights: Tensor, out: Tensor) -> None:
-    _launch_forward(hidden, row_weights, out, None, None)
+def swiglu(hidden: Hidden, row_weights: Tensor, out: Tensor, used: Tensor | None = None) -> None:
+    _launch_forward(hidden, row_weights, out, None, None, used)
 
 
-def swiglu_fp8(hidden: Hidden, row_weights: Tensor, out: Panels, rule: str) -> None:
-    _launch_forward(hidden, row_weights, elements.for_writing(out.data), out.scale, rule)
+def swiglu_fp8(hidden: Hidden, row_weights: Tensor, out: Panels, rule: str, used: Tensor | None) -> None:
+    _launch_forward(hidden, row_weights, elements.for_writing(out.data), out.scale, rule, used)
 
 
 def swiglu_backward(
-    grad: Tensor, hidden: Hidden, row_weights: Tensor, grad_hidden: Hidden, out: Tensor | None
+    grad: Tensor,
+    hidden: Hidden,
+    row_weights: Tensor,
+    grad_hidden: Hidden,
+    out: Tensor | None,
+    used: Tensor | None = None,
 ) -> Tensor:
     partial_sums = empty_partial_sums(grad)
     arguments = (
         *(grad, *gate_and_up(hidden), hidden[0].shape[1], row_weights),
-        *(*gate_and_up(grad_hidden), partial_sums, out, *grad.shape),
+        *(*gate_and_up(grad_hidden), partial_sums, out, used, *grad.shape),
     )
     programs = count_tiles(grad, (_BACKWARD_HEIGHT, BLOCK.value))
     launch(grad.device, Launch(weighted_swiglu_backward, programs, arguments, (_BACKWARD_HEIGHT,)))
@@ -140,9 +151,14 @@ def empty_partial_sums(grad: Tensor) -> Tensor:
 
 
 def _launch_forward(
-    hidden: Hidden, row_weights: Tensor, out: Tensor, scales: Tensor | None, rule: str | None
+    hidden: Hidden,
+    row_weights: Tensor,
+    out: Tensor,
+    scales: Tensor | None,
+    rule: str | None,
+    used: Tensor | None,
 ) -> None:
     gate, up = gate_and_up(hidden)
-    arguments = (gate, up, hidden[0].shape[1], row_weights, out, scales, *gate.shape)
+    arguments = (gate, up, hidden[0].shape[1], row_weights, out, scales, used, *gate.shape)
     programs = count_tiles(gate, (_FORWARD_HEIGHT, BLOCK.value))
     launch(gate.device, Launch(weighted_swiglu, programs, arguments, (_FORWARD_HEIGHT, rule)))

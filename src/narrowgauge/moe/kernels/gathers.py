@@ -17,6 +17,7 @@ from narrowgauge.core.panels import Panels
 
 _GATHERED_TILE = (32, 256)
 _SUMMED_TILE = (4, 512)
+_CLEARED_TILE = (16, 512)
 
 
 @triton.jit(do_not_specialize=["index", "rows"])
@@ -60,10 +61,11 @@ def gather_token_panels(
     tl.store(out_scales + target, scale, row < rows)
 
 
-@triton.jit(do_not_specialize=["index", "tokens"])
+@triton.jit(do_not_specialize=["row_weights", "index", "tokens"])
 def sum_token_rows(
     first: tl.tensor,
     second: tl.tensor,
+    row_weights: tl.tensor,
     index: tl.tensor,
     out: tl.tensor,
     tokens: tl.tensor,
@@ -78,11 +80,30 @@ def sum_token_rows(
     inside = (token < tokens) & (column < width)
     total = tl.zeros([HEIGHT, WIDTH], tl.float32)
     for slot in tl.range(0, SLOTS, loop_unroll_factor=4):
-        offset = tl.load(index + token * SLOTS + slot, token < tokens, other=0) * width + column
-        total += tl.load(first + offset, inside, other=0.0).to(tl.float32)
+        row = tl.load(index + token * SLOTS + slot, token < tokens, other=-1)
+        offset, exists = row * width + column, inside & (row >= 0)
+        weight = 1.0 if row_weights is None else tl.load(row_weights + row, row >= 0, other=0.0)
+        total += tl.load(first + offset, exists, other=0.0).to(tl.float32) * weight
         if second is not None:
-            total += tl.load(second + offset, inside, other=0.0).to(tl.float32)
+            total += tl.load(second + offset, exists, other=0.0).to(tl.float32) * weight
     tl.store(out + token * width + column, total.to(out.dtype.element_ty), inside)
+
+
+@triton.jit(do_not_specialize=["expert_of_row", "rows"])
+def clear_unused_rows(
+    expert_of_row: tl.tensor,
+    out: tl.tensor,
+    rows: tl.tensor,
+    width: tl.tensor,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64) * HEIGHT + tl.arange(0, HEIGHT)[:, None]
+    is_unused = tl.load(expert_of_row + row, row < rows, other=0) < 0
+    if tl.max(is_unused.to(tl.int32)) > 0:
+        for first in range(0, width, WIDTH):
+            column = first + tl.arange(0, WIDTH)[None, :]
+            tl.store(out + row * width + column, 0.0, is_unused & (column < width))
 
 
 def gather_rows(x: Tensor, index: Tensor, out: Tensor) -> None:
@@ -97,10 +118,15 @@ def gather_panels(x: Panels, index: Tensor, out: Panels) -> None:
     launch(index.device, Launch(gather_token_panels, panels * ceil_div(len(index), BLOCK.value), arguments))
 
 
-def sum_rows(parts: Sequence[Tensor], index: Tensor, out: Tensor) -> None:
-    arguments = (parts[0], parts[1] if len(parts) > 1 else None, index, out, *out.shape)
+def sum_rows(parts: Sequence[Tensor], index: Tensor, out: Tensor, row_weights: Tensor | None = None) -> None:
+    arguments = (parts[0], parts[1] if len(parts) > 1 else None, row_weights, index, out, *out.shape)
     constants = (index.shape[1], *_SUMMED_TILE)
     launch(out.device, Launch(sum_token_rows, count_tiles(out, _SUMMED_TILE), arguments, constants, stages=1))
+
+
+def clear_rows(expert_of_row: Tensor, out: Tensor) -> None:
+    programs = ceil_div(len(out), _CLEARED_TILE[0])
+    launch(out.device, Launch(clear_unused_rows, programs, (expert_of_row, out, *out.shape), _CLEARED_TILE))
 
 
 def count_tiles(matrix: Tensor, tile: tuple[int, int]) -> int:

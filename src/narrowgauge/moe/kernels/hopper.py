@@ -19,12 +19,20 @@ from narrowgauge.moe.kernels.activation import (
     swiglu_backward,
     swiglu_fp8,
 )
-from narrowgauge.moe.kernels.gathers import gather_panels, gather_rows, sum_rows
+from narrowgauge.moe.kernels.gathers import clear_rows, gather_panels, gather_rows, sum_rows
 from narrowgauge.quant import staging
 from narrowgauge.quant.blockwise.hopper import cast_staged
 from narrowgauge.quant.blockwise.tiling import Span, Target, locate
 
-__all__ = ["gather_panels", "gather_rows", "sum_rows", "swiglu", "swiglu_backward", "swiglu_fp8"]
+__all__ = [
+    "clear_rows",
+    "gather_panels",
+    "gather_rows",
+    "sum_rows",
+    "swiglu",
+    "swiglu_backward",
+    "swiglu_fp8",
+]
 
 # Shared memory holds two programs' tiles.
 _WARPS, _REGISTERS = 8, 128
@@ -109,6 +117,8 @@ def hopper_swiglu_backward_cast(
     RULE: gl.constexpr,
 ) -> None:
     rows, columns, readable = locate(table, groups, gl.to_tensor(1), height, width, row_tiles)
+    if rows.count == 0:
+        return
     grad = staging.request(grads + rows.first * width, width, readable, columns.first, width)
     gate = staging.request(gates + rows.first * stride, stride, readable, columns.first, width)
     up = staging.request(ups + rows.first * stride, stride, readable, columns.first, width)

@@ -4,8 +4,16 @@ import functools
 
 from narrowgauge.moe.kernels import two_passes
 from narrowgauge.moe.kernels.activation import swiglu, swiglu_backward, swiglu_fp8
-from narrowgauge.moe.kernels.gathers import gather_panels, gather_rows, sum_rows
+from narrowgauge.moe.kernels.gathers import clear_rows, gather_panels, gather_rows, sum_rows
 
-__all__ = ["gather_panels", "gather_rows", "sum_rows", "swiglu", "swiglu_backward", "swiglu_fp8"]
+__all__ = [
+    "clear_rows",
+    "gather_panels",
+    "gather_rows",
+    "sum_rows",
+    "swiglu",
+    "swiglu_backward",
+    "swiglu_fp8",
+]
 
 swiglu_backward_fp8 = functools.partial(two_passes.swiglu_backward_fp8, "triton")

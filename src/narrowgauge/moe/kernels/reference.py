@@ -20,27 +20,37 @@ def gather_panels(x: Panels, index: Tensor, out: Panels) -> None:
     out.scale.copy_(x.scale[:, :, index])
 
 
-def sum_rows(parts: Sequence[Tensor], index: Tensor, out: Tensor) -> None:
+def sum_rows(parts: Sequence[Tensor], index: Tensor, out: Tensor, row_weights: Tensor | None = None) -> None:
     total = torch.zeros_like(out, dtype=torch.float32)
     for rows in index.unbind(1):
         for part in parts:
-            total += part[rows]
+            values = part[rows] if row_weights is None else part[rows] * row_weights[rows, None]
+            total += values.masked_fill(rows[:, None] < 0, 0)
     out.copy_(total)
 
 
-def swiglu(hidden: Hidden, row_weights: Tensor, out: Tensor) -> None:
+def clear_rows(expert_of_row: Tensor, out: Tensor) -> None:
+    out.masked_fill_(expert_of_row[:, None] < 0, 0)
+
+
+def swiglu(hidden: Hidden, row_weights: Tensor, out: Tensor, used: Tensor | None = None) -> None:
     gate, up = (part.float() for part in gate_and_up(hidden))
     out.copy_(gate * gate.sigmoid() * up * row_weights[:, None])
 
 
-def swiglu_fp8(hidden: Hidden, row_weights: Tensor, out: Panels, rule: str) -> None:
+def swiglu_fp8(hidden: Hidden, row_weights: Tensor, out: Panels, rule: str, used: Tensor | None) -> None:
     activations = empty_activations(hidden).float()
     swiglu(hidden, row_weights, activations)
     cast_fp8(activations, out, None, backend="reference", rule=rule)
 
 
 def swiglu_backward(
-    grad: Tensor, hidden: Hidden, row_weights: Tensor, grad_hidden: Hidden, out: Tensor | None
+    grad: Tensor,
+    hidden: Hidden,
+    row_weights: Tensor,
+    grad_hidden: Hidden,
+    out: Tensor | None,
+    used: Tensor | None = None,
 ) -> Tensor:
     gate, up = (part.float() for part in gate_and_up(hidden))
     sigmoid, weighted = gate.sigmoid(), grad * row_weights[:, None]

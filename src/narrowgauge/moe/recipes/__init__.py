@@ -30,6 +30,9 @@ class FusedRecipe(Protocol):
     def empty_kept(self, parts: Sequence[Tensor]) -> list[Tensor]:
         """Buffers like the backward casts of these weights."""
 
+    def empty_inputs(self, x: Tensor, rows: int) -> list[Tensor]:
+        """Buffers like the rows that go into the experts."""
+
     def cast_weights(
         self, parts: Sequence[Tensor], dtype: torch.dtype, backend: str, *, forward: bool, backward: bool
     ) -> tuple[list[Tensor], list[Tensor]]:
@@ -37,19 +40,25 @@ class FusedRecipe(Protocol):
 
     def forward(
         self, step: Step, gate_up: Sequence[Tensor], down: Sequence[Tensor], hidden: Hidden, rows: Tensor
-    ) -> None:
-        """From cast weights, fill `hidden`, and `rows` with each row's weighted output."""
+    ) -> list[Tensor]:
+        """From cast weights, fill `hidden`, and `rows` with each row's weighted output.
+
+        Returns the rows that went in, if the traffic keeps them.
+        """
 
     def backward(
         self,
         step: Step,
-        grad: Tensor,
+        inputs: Sequence[Tensor],
         gate_up: Sequence[Tensor],
         down: Sequence[Tensor],
         hidden: Hidden,
         gradients: Gradients,
     ) -> Tensor:
-        """From cast weights, fill the gradients that are given. Returns that of the rows' weights."""
+        """From cast weights, fill the gradients that are given. Returns that of the rows' weights.
+
+        `inputs` are what `forward` returned, or else x.
+        """
 
 
 FUSED_RECIPES: dict[str, FusedRecipe] = {

@@ -1,7 +1,7 @@
 """The fused layer on FP8 tensor cores, with the blocks of `grouped_mm`'s recipe.
 
-Forward casts each token once and gathers its bytes. A weight gradient's blocks run across one expert's
-tokens, so backward gathers as it casts. `FusedRecipe` describes each function.
+A weight gradient's blocks run across one expert's tokens, so its operands are cast only once the rows are
+sorted. `FusedRecipe` describes each function.
 """
 
 from collections.abc import Sequence
@@ -30,6 +30,9 @@ class Fp8Recipe:
             empty_panels(parts[0], experts, inputs, len(parts) * round_up(outputs, BLOCK), BLOCK)
         )
 
+    def empty_inputs(self, x: Tensor, rows: int) -> list[Tensor]:
+        return as_tensors(empty_panels(x, 1, rows, x.shape[1], 1))
+
     def cast_weights(
         self, parts: Sequence[Tensor], dtype: torch.dtype, backend: str, *, forward: bool, backward: bool
     ) -> tuple[list[Tensor], list[Tensor]]:
@@ -44,49 +47,50 @@ class Fp8Recipe:
 
     def forward(
         self, step: Step, gate_up: Sequence[Tensor], down: Sequence[Tensor], hidden: Hidden, rows: Tensor
-    ) -> None:
-        multiply, passes, x = products(step.backend).fp8_mm, kernels(step.backend), step.x
-        tokens, gathered = empty_panels(x, 1, len(x), x.shape[1], 1), _by_token(step, x.shape[1])
-        cast_fp8(x, tokens, None, backend=step.backend, rule=self.rule)
-        passes.gather_panels(tokens, step.token_of_row, gathered)
+    ) -> list[Tensor]:
+        multiply, traffic = products(step.backend).fp8_mm, step.traffic
+        tokens = _by_token(step, step.tokens.shape[1])
+        traffic.dispatch_fp8(step.tokens, tokens, None, step.blocks, self.rule)
         for index, part in enumerate(hidden):
-            multiply(gathered, squares(*gate_up[2 * index : 2 * index + 2]), step.blocks, None, part)
-        del tokens, gathered
+            multiply(tokens, squares(*gate_up[2 * index : 2 * index + 2]), step.blocks, None, part)
+        kept = as_tensors(tokens) if traffic.keeps_rows else []
+        del tokens
         activations = _by_token(step, hidden[0].shape[1] * len(hidden) // 2)
-        passes.swiglu_fp8(hidden, step.row_weights, activations, self.rule)
+        kernels(step.backend).swiglu_fp8(hidden, step.row_weights, activations, self.rule, traffic.used)
         multiply(activations, squares(*down), step.blocks, None, rows)
+        return kept
 
     def backward(
         self,
         step: Step,
-        grad: Tensor,
+        inputs: Sequence[Tensor],
         gate_up: Sequence[Tensor],
         down: Sequence[Tensor],
         hidden: Hidden,
         gradients: Gradients,
     ) -> Tensor:
-        gemms, blocks, width = products(step.backend), step.blocks, step.x.shape[1]
-        grad_weights, casts = self._through_down(step, grad, squares(*down), hidden, gradients)
+        gemms, blocks, width = products(step.backend), step.blocks, step.tokens.shape[1]
+        grad_weights, casts = self._through_down(step, squares(*down), hidden, gradients)
         if gradients.gate_up:
             tokens = _by_channel(step, width, BLOCK)
-            self._gather_and_cast(step, step.x, None, tokens)
+            step.traffic.recall_fp8(inputs, tokens, blocks, self.rule)
             for part, out in zip(casts.by_channel, gradients.gate_up, strict=True):
                 gemms.fp8_weight_grad(part, tokens, blocks, out)
             del tokens
         if gradients.x is not None and casts.by_token is not None:
             grad_tokens = step.empty_rows(width)
             gemms.fp8_mm(casts.by_token, squares(*gate_up), blocks, None, grad_tokens)
-            kernels(step.backend).sum_rows([grad_tokens], step.row_of_slot, gradients.x)
+            step.traffic.combine([grad_tokens], gradients.x)
         return grad_weights
 
     def _through_down(
-        self, step: Step, grad: Tensor, down: Panels, hidden: Hidden, gradients: Gradients
+        self, step: Step, down: Panels, hidden: Hidden, gradients: Gradients
     ) -> tuple[Tensor, BackwardCasts]:
         """Fills down's gradient. Returns that of the rows' weights, and that of `hidden`, cast."""
-        gemms, blocks = products(step.backend), step.blocks
+        gemms, blocks, grad = products(step.backend), step.blocks, step.tokens
         by_token = _by_token(step, grad.shape[1])
         by_channel = None if gradients.down is None else _by_channel(step, grad.shape[1], 1)
-        self._gather_and_cast(step, grad, by_token, by_channel)
+        step.traffic.dispatch_fp8(grad, by_token, by_channel, blocks, self.rule)
         grad_activations = empty_activations(hidden)
         gemms.fp8_mm(by_token, down, blocks, None, grad_activations)
         del by_token
@@ -104,23 +108,10 @@ class Fp8Recipe:
             gemms.fp8_weight_grad(by_channel, casts.activations, blocks, gradients.down)
         return grad_weights, casts._replace(activations=None)
 
-    def _gather_and_cast(
-        self, step: Step, tokens: Tensor, rows: Panels | None, columns: Panels | None
-    ) -> None:
-        cast_fp8(
-            tokens,
-            rows,
-            columns,
-            backend=step.backend,
-            blocks=step.blocks,
-            rule=self.rule,
-            gather=step.token_of_row,
-        )
-
 
 def _by_token(step: Step, width: int) -> Panels:
-    return empty_panels(step.x, 1, step.blocks.rows, width, 1)
+    return empty_panels(step.tokens, 1, step.blocks.rows, width, 1)
 
 
 def _by_channel(step: Step, width: int, height: int) -> Panels:
-    return empty_panels(step.x, 1, width, step.blocks.capacity * BLOCK, height)
+    return empty_panels(step.tokens, 1, width, step.blocks.capacity * BLOCK, height)

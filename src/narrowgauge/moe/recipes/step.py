@@ -7,21 +7,21 @@ import torch
 from torch import Tensor
 
 from narrowgauge.core.groups import RowBlocks
+from narrowgauge.moe.traffic import Traffic
 
 
 class Step(NamedTuple):
-    """The tokens and where they go."""
+    """What travels to the experts, which in backward is the output's gradient, and how."""
 
-    x: Tensor
+    tokens: Tensor
     row_weights: Tensor
-    token_of_row: Tensor
-    row_of_slot: Tensor
+    traffic: Traffic
     blocks: RowBlocks
     backend: str
 
     def empty_rows(self, width: int) -> Tensor:
         """Values between products are bfloat16 whatever x is: float16 would lose small gradients."""
-        return self.x.new_empty((self.blocks.rows, width), dtype=torch.bfloat16)
+        return self.tokens.new_empty((self.blocks.rows, width), dtype=torch.bfloat16)
 
 
 class Gradients(NamedTuple):

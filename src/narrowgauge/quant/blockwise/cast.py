@@ -34,3 +34,11 @@ def cast_fp8(
     implementation("narrowgauge.quant.blockwise", backend).cast_fp8(
         x, rows, columns, blocks, rule, via or x.dtype, gather
     )
+
+
+def recast_fp8(rows: Panels, columns: Panels, blocks: RowBlocks, rule: str, backend: str) -> None:
+    """`cast_fp8`'s `columns` of a matrix that is already cast by rows, and read as bfloat16.
+
+    The panels of blocks without rows may be left unwritten.
+    """
+    implementation("narrowgauge.quant.blockwise", backend).recast_fp8(rows, columns, blocks, rule)

@@ -11,7 +11,16 @@ from narrowgauge.core.panels import Panels
 from narrowgauge.quant import staging
 from narrowgauge.quant.blockwise import portable
 from narrowgauge.quant.blockwise.rules import apply_factor, choose_scale
-from narrowgauge.quant.blockwise.tiling import UNSPECIALIZED, Span, Target, launch_cast, line_index, locate
+from narrowgauge.quant.blockwise.tiling import (
+    UNSPECIALIZED,
+    Span,
+    Target,
+    decode_lines,
+    launch_cast,
+    launch_recast,
+    line_index,
+    locate,
+)
 from narrowgauge.quant.stacks import has_aligned_rows
 
 # Few enough registers for four programs, and so four tiles, on each SM.
@@ -146,6 +155,41 @@ def hopper_fp8_cast(
             RULE,
             VIA,
         )
+
+
+@gluon.jit(do_not_specialize=["groups", "height", "row_tiles"])
+def hopper_fp8_recast(
+    codes: gl.tensor,
+    scales: gl.tensor,
+    columns: gl.tensor,
+    column_scales: gl.tensor,
+    table: gl.tensor,
+    groups: gl.tensor,
+    height: gl.tensor,
+    width: gl.tensor,
+    row_tiles: gl.tensor,
+    COLUMN_HEIGHT: gl.constexpr,
+    RULE: gl.constexpr,
+) -> None:
+    row_span, column_span, readable = locate(table, groups, groups * 0 + 1, height, width, row_tiles)
+    if row_span.count > 0:
+        layout: gl.constexpr = gl.BlockedLayout([1, 16], [4, 8], [gl.num_warps(), 1], [1, 0])
+        row = gl.arange(0, BLOCK, gl.SliceLayout(1, layout))[:, None]
+        element = gl.arange(0, BLOCK, gl.SliceLayout(0, layout))[None, :]
+        tile = staging.hold(decode_lines(codes, scales, row_span, readable, row, element))
+        cast_staged(
+            tile,
+            None,
+            Target(columns, column_scales, COLUMN_HEIGHT, True),
+            column_span,
+            True,
+            RULE,
+            gl.bfloat16,
+        )
+
+
+def recast_fp8(rows: Panels, columns: Panels, blocks: RowBlocks, rule: str) -> None:
+    launch_recast(hopper_fp8_recast, rows, columns, blocks, rule, _WARPS, _REGISTERS)
 
 
 def cast_fp8(

@@ -9,17 +9,33 @@ from narrowgauge.core.group_kernels import BLOCK
 from narrowgauge.core.groups import RowBlocks
 from narrowgauge.core.panels import Panels
 from narrowgauge.quant.blockwise.rules import apply_factor, choose_scale
-from narrowgauge.quant.blockwise.tiling import UNSPECIALIZED, Span, Target, launch_cast, line_index, locate
+from narrowgauge.quant.blockwise.tiling import (
+    UNSPECIALIZED,
+    Span,
+    Target,
+    decode_lines,
+    launch_cast,
+    launch_recast,
+    line_index,
+    locate,
+)
 
 
 @triton.jit
-def cast_rows(tile: tl.tensor, target: Target, span: Span, RULE: tl.constexpr) -> None:
-    row = tl.arange(0, tile.shape[0])[:, None]
+def measure_rows(tile: tl.tensor, RULE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The values to round, and the bits of each row's amax."""
     if RULE == "mxfp8":
         amax = tl.max(elements.finite_magnitude_bits(tile), 1)
         tile = elements.inf_to_nan(tile)
     else:
         amax = tl.max(elements.magnitude_bits(tile), 1)
+    return tile, amax
+
+
+@triton.jit
+def cast_rows(tile: tl.tensor, target: Target, span: Span, RULE: tl.constexpr) -> None:
+    row = tl.arange(0, tile.shape[0])[:, None]
+    tile, amax = measure_rows(tile, RULE)
     if target.HEIGHT == 1:
         scale, factor = choose_scale(amax.to(tl.float32, bitcast=True)[:, None], RULE)
         tl.store(target.scale + line_index(target, span, row, 1), scale, row < span.count)
@@ -70,6 +86,36 @@ def portable_fp8_cast(
         cast_rows(
             tl.trans(tile), Target(columns, column_scales, COLUMN_HEIGHT, PANEL_MAJOR), column_span, RULE
         )
+
+
+@triton.jit(do_not_specialize=["groups", "height", "row_tiles"])
+def portable_fp8_recast(
+    codes: tl.tensor,
+    scales: tl.tensor,
+    columns: tl.tensor,
+    column_scales: tl.tensor,
+    table: tl.tensor,
+    groups: tl.tensor,
+    height: tl.tensor,
+    width: tl.tensor,
+    row_tiles: tl.tensor,
+    COLUMN_HEIGHT: tl.constexpr,
+    RULE: tl.constexpr,
+) -> None:
+    row_span, column_span, readable = locate(table, groups, groups * 0 + 1, height, width, row_tiles)
+    if row_span.count > 0:
+        index = tl.arange(0, BLOCK)
+        tile = decode_lines(codes, scales, row_span, readable, index[:, None], index[None, :])
+        cast_rows(
+            tl.trans(tile).to(tl.float32),
+            Target(columns, column_scales, COLUMN_HEIGHT, True),
+            column_span,
+            RULE,
+        )
+
+
+def recast_fp8(rows: Panels, columns: Panels, blocks: RowBlocks, rule: str) -> None:
+    launch_recast(portable_fp8_recast, rows, columns, blocks, rule, warps=8)
 
 
 def cast_fp8(

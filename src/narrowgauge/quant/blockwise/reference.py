@@ -28,6 +28,11 @@ def cast_fp8(
         _cast_rows(padded.mT, columns, rule)
 
 
+def recast_fp8(rows: Panels, columns: Panels, blocks: RowBlocks, rule: str) -> None:
+    x = (rows.data.float() * rows.scale[..., None]).permute(1, 2, 0, 3).flatten(2)
+    cast_fp8(x[..., : columns.data.shape[2]], None, columns, blocks, rule, torch.bfloat16, None)
+
+
 def _split_groups(x: torch.Tensor, blocks: RowBlocks) -> tuple[torch.Tensor, torch.Tensor]:
     """`x` with its tail zeroed, and `x` with every block of rows padded to 128."""
     row = torch.arange(blocks.rows, device=x.device)

@@ -85,6 +85,39 @@ def line_index(target: Target, span: Span, offset: tl.tensor, HEIGHT: tl.constex
     return index
 
 
+@triton.jit
+def decode_lines(
+    codes: tl.tensor,
+    scales: tl.tensor,
+    span: Span,
+    readable: tl.tensor,
+    row: tl.tensor,
+    element: tl.tensor,
+) -> tl.tensor:
+    """A tile that was cast by rows, in bfloat16, with zeros from row `readable` on."""
+    line = line_index(Target(codes, scales, 1, True), span, row, 1)
+    stored = tl.load(codes + line * BLOCK + element, row < readable)
+    values = elements.decode(stored.to(tl.uint8, bitcast=True), "e4m3", stored.dtype.is_fp8())
+    return tl.where(row < readable, values * tl.load(scales + line, row < readable), 0.0).to(tl.bfloat16)
+
+
+def launch_recast(
+    kernel: triton.KernelInterface,
+    rows: Panels,
+    columns: Panels,
+    blocks: RowBlocks,
+    rule: str,
+    warps: int,
+    registers: int | None = None,
+) -> None:
+    arguments = (
+        *(elements.for_reading(rows.data), rows.scale, elements.for_writing(columns.data), columns.scale),
+        *(blocks.table, blocks.groups, blocks.rows, columns.data.shape[2], blocks.capacity),
+    )
+    call = Launch(kernel, blocks.capacity * len(rows.data), arguments, (columns.height, rule), warps)
+    launch(rows.data.device, call._replace(registers=registers))
+
+
 def launch_cast(
     kernel: triton.KernelInterface,
     x: torch.Tensor,

@@ -1,0 +1,1 @@
+"""Expert parallelism over torch.distributed, for ranks that cannot map each other's memory."""

@@ -1,0 +1,119 @@
+"""Where each slot goes, and the messages that take it there. A message is one token, for one owner."""
+
+from collections.abc import Hashable
+from typing import NamedTuple, cast
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from narrowgauge.comm import faults
+from narrowgauge.comm.calls import Call, make_tag
+from narrowgauge.comm.distributed import Distributed
+from narrowgauge.comm.members import Member, Process
+from narrowgauge.moe.parallel.exchange import Sizes
+from narrowgauge.moe.routing import sort_slots
+
+
+class Messages(NamedTuple):
+    """Those that a rank sends are in order of owner, and those that arrive in order of home. -1 is none."""
+
+    message_of_slot: Tensor  # (T, k)
+    messages_of_token: Tensor  # (T, k), rising, and each only once
+    token_of_message: Tensor
+    rows_of_arrival: Tensor  # (capacity, k): what each slot of the token became here
+    arrival_of_row: Tensor  # (capacity,), and 0 for unused rows
+    splits: Tensor  # on the host: the messages to each rank, and from each
+
+
+def empty_messages(expert_ids: Tensor, sizes: Sizes, ranks: int) -> list[Tensor]:
+    tokens, slots = expert_ids.shape
+    sent = sizes.capacity if sizes.is_static else tokens * slots
+    shapes = ((tokens, slots), (tokens, slots), (sent,), (sizes.capacity, slots), (sizes.capacity,))
+    splits = torch.empty((2, ranks), dtype=torch.int64, device="cpu")
+    return [*(expert_ids.new_empty(shape, dtype=torch.int64) for shape in shapes), splits]
+
+
+def connect(member: Member) -> Distributed:
+    return Distributed(cast(Process, member))
+
+
+def plan_on_hosts(member: Member, expert_ids: Tensor, sizes: Sizes, about: Hashable) -> list[Tensor]:
+    """This is the only step that waits for the device, and with static sizes it does not."""
+    ranks, slots, transport = member.size, expert_ids.shape[1], connect(member)
+    has_expert = (expert_ids >= 0) & (expert_ids < sizes.experts)
+    expert = expert_ids.long().where(has_expert, 0)
+    owner = (expert // (sizes.experts // ranks)).where(has_expert, -1)
+    # Of a token's slots for one owner, the first leads the message.
+    leader = ((owner[:, :, None] == owner[:, None, :]).cumsum(2) == 0).sum(2)
+    leads = has_expert & (leader == torch.arange(slots, device=owner.device))
+    by_expert, by_owner = sort_slots(expert_ids, sizes.experts), sort_slots(owner.where(leads, -1), ranks)
+
+    own_counts = torch.cat([_sizes(by_expert.offs), _sizes(by_owner.offs)])
+    table = transport.dense(own_counts[None], Call(gather_dim=0, about=about, part_of="moe.dispatch")).long()
+    counts, messages = table.split([sizes.experts, ranks], dim=1)
+    totals = counts.sum(0).view(ranks, -1)
+    rows = _first_rows(counts, totals, member.rank, sizes)[expert] + by_expert.row_of_slot
+
+    message_of_slot, slot_of_message = by_owner.row_of_slot.gather(1, leader), by_owner.slot_of_row
+    if sizes.is_static:
+        share = sizes.capacity // ranks
+        splits = torch.full((2, ranks), share, device="cpu")
+        starts, place = by_owner.offs - messages[member.rank], torch.arange(share, device=owner.device)
+        message_of_slot += owner * share - starts[owner]
+        # Padding names one slot past the last.
+        order = (starts[:, None] + place).where(place < messages[member.rank, :, None], owner.numel())
+        slot_of_message = pad(slot_of_message, (0, 1), value=owner.numel())[order.flatten()]
+    else:
+        splits = _read_splits(messages, totals.sum(1), member.rank, sizes.capacity)
+
+    sent, received = splits.tolist()
+    notices = _notices(slot_of_message[: sum(sent)], owner, rows)
+    arrived = transport.swap_rows(notices, sent, received, make_tag("moe.dispatch", notices.dtype))[:-1]
+    rows_of_arrival = pad(arrived.long(), (0, 0, 0, sizes.capacity - len(arrived)), value=-1)
+    arrival = torch.arange(len(arrived), device=owner.device)[:, None].expand_as(arrived)
+    return [
+        totals[member.rank].cumsum(0).int(),
+        message_of_slot.where(has_expert, -1),
+        message_of_slot.where(leads, -1).sort(dim=1).values,
+        (slot_of_message // slots).clamp(max=max(len(owner) - 1, 0)),
+        rows_of_arrival,
+        scatter_to_rows(arrival, rows_of_arrival[: len(arrived)], sizes.capacity),
+        splits,
+    ]
+
+
+def scatter_to_rows(values: Tensor, rows: Tensor, capacity: int) -> Tensor:
+    """Values without a row land past the end, each in its own place, which keeps the scatter repeatable."""
+    spare = capacity + torch.arange(rows.numel(), device=rows.device)
+    out = values.new_zeros(capacity + rows.numel())
+    out[rows.flatten().where(rows.flatten() >= 0, spare)] = values.flatten()
+    return out[:capacity].clone()
+
+
+def _sizes(ends: Tensor) -> Tensor:
+    return pad(ends, (1, 0)).diff()
+
+
+def _first_rows(counts: Tensor, totals: Tensor, rank: int, sizes: Sizes) -> Tensor:
+    """For each expert, what to add to a slot's position in this rank's sorted order."""
+    if sizes.is_padded:
+        totals = torch.full_like(totals, sizes.capacity // totals.shape[1])
+    starts = (totals.cumsum(1) - totals).flatten()
+    return starts + counts[:rank].sum(0) - (counts[rank].cumsum(0) - counts[rank])
+
+
+def _read_splits(messages: Tensor, needed: Tensor, rank: int, capacity: int) -> Tensor:
+    table = torch.stack([messages[rank], messages[:, rank], needed]).cpu()
+    rows, fullest = max((rows, owner) for owner, rows in enumerate(table[2].tolist()))
+    if rows > capacity:
+        raise faults.overflow(fullest, rows)
+    return table[:2].clone()
+
+
+def _notices(slot_of_message: Tensor, owner: Tensor, rows: Tensor) -> Tensor:
+    """For each message, the row that each slot of its token becomes on its owner."""
+    token = slot_of_message // owner.shape[1]
+    owner, rows = (pad(table, (0, 0, 0, 1), value=-1) for table in (owner, rows))
+    receiver = owner.flatten()[slot_of_message]
+    return rows[token].where(owner[token] == receiver[:, None], -1).int()

@@ -1,0 +1,113 @@
+"""A call's plan: its sizes, which all ranks must share, and the op that works out the rest."""
+
+import operator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
+
+from narrowgauge.comm.members import find_member
+from narrowgauge.comm.ops import Where, define, locate
+from narrowgauge.core.errors import check_integer
+from narrowgauge.core.formats import BLOCK
+from narrowgauge.core.tracing import is_observed
+from narrowgauge.moe.parallel.distributed.planning import empty_messages
+from narrowgauge.moe.parallel.exchange import Sizes, make_plan
+from narrowgauge.moe.routing import check_ids
+
+MAX_CAPACITY, MAX_SLOTS = 2**28, 256
+
+
+class Plan(NamedTuple):
+    tensors: list[Tensor]  # from `make_plan`
+    capacity: int
+    where: Where
+
+
+def check_divides(experts: int, ranks: int) -> None:
+    if experts % ranks or experts == 0:
+        raise ValueError(
+            f"the group's {ranks} ranks must divide the experts, with one or more each; got {experts}"
+        )
+
+
+def plan_dispatch(
+    expert_ids: Tensor,
+    experts: int,
+    group: Any,
+    capacity: int | None,
+    expert_capacity: int | None,
+    *,
+    about: str,
+    padded: bool = False,
+) -> Plan:
+    """With `expert_capacity`, the excess must be gone from the ids. Ranks must agree on `about`."""
+    where, (tokens, slots) = locate(group, expert_ids), expert_ids.shape
+    check_divides(experts, where.ranks)
+    check_integer("with a group, k", slots, 1, MAX_SLOTS)
+    if expert_capacity is not None:
+        capacity = experts * expert_capacity
+    elif capacity is None:
+        most_tokens = _known_max_tokens(where.group)
+        most_tokens = most_tokens or _agree_on_max_tokens(where.group, operator.index(tokens))
+        capacity = where.ranks * most_tokens * slots
+    if capacity + BLOCK * experts > MAX_CAPACITY:
+        raise ValueError(
+            f"capacity + 128 * E must be at most {MAX_CAPACITY}; got {capacity} and E = {experts}"
+        )
+    sizes = Sizes(experts, capacity, expert_capacity is not None, padded and expert_capacity is not None)
+    on_device = _has_kernels(where.group, expert_ids.device, where.backend)
+    run = _plan_op if is_observed(expert_ids) else _plan
+    return Plan(run(expert_ids, *sizes, about, on_device, *where), capacity, where)
+
+
+@torch.compiler.assume_constant_result
+def _known_max_tokens(group: str) -> int:
+    return find_member(group).max_tokens or 0
+
+
+@torch.compiler.assume_constant_result
+def _agree_on_max_tokens(group: str, tokens: int) -> int:
+    member = find_member(group)
+    member.max_tokens = max(member.agree("a first dispatch without a capacity or max_tokens", tokens))
+    return member.max_tokens
+
+
+@torch.compiler.assume_constant_result
+def _has_kernels(group: str, device: torch.device, backend: str) -> bool:
+    """A group's first call sets it up, which a tracer or a checkpoint's policy must not see."""
+    member = find_member(group)
+    if device in member.symmetric:
+        return member.kernels(device, backend) is not None
+    with _disable_current_modes():
+        return member.kernels(device, backend) is not None
+
+
+def _plan(
+    expert_ids: Tensor,
+    experts: int,
+    capacity: int,
+    is_static: bool,
+    is_padded: bool,
+    about: str,
+    on_device: bool,
+    group: str,
+    ranks: int,
+    backend: str,
+) -> list[Tensor]:
+    check_ids(expert_ids, experts)
+    sizes = Sizes(experts, capacity, is_static, is_padded)
+    return make_plan(expert_ids, sizes, (sizes, expert_ids.shape[1], about), group, backend)
+
+
+def _plan_shapes(expert_ids: Tensor, *others: Any) -> list[Tensor]:
+    sizes, (_, on_device, _, ranks, _) = Sizes(*others[:4]), others[4:]
+    offs = expert_ids.new_empty(sizes.experts // ranks, dtype=torch.int32)
+    if on_device:
+        return [offs, offs.new_empty(expert_ids.shape)]
+    return [offs, *empty_messages(expert_ids, sizes, ranks)]
+
+
+_plan_op = define("plan_dispatch", _plan)
+_plan_op.register_fake(_plan_shapes)

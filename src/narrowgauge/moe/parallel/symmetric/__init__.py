@@ -1,0 +1,1 @@
+"""Expert parallelism in kernels, through the group's fixed workspace. No size reaches the host."""
