@@ -2,7 +2,10 @@ import copy
 
 import pytest
 import torch
+import torch.distributed as dist
 import transformers
+from torch.distributed.device_mesh import init_device_mesh
+from torch.testing._internal.distributed.fake_pg import FakeStore
 from transformers.models.deepseek_v4.modeling_deepseek_v4 import DeepseekV4Experts
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 from transformers.models.nemotron_h.modeling_nemotron_h import NemotronHExperts
@@ -11,7 +14,7 @@ from transformers.models.openai_privacy_filter.modeling_openai_privacy_filter im
 )
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
 
-import narrowgauge.integrations.transformers  # noqa: F401
+from narrowgauge.integrations.transformers import split_experts
 from narrowgauge.moe import fused
 from support.synchronization import forbidding_synchronization
 
@@ -102,8 +105,8 @@ def test_every_layout_matches_eager_experts(layout, implementation, device):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_only_plain_swiglu_is_fused(layout, monkeypatch):
-    calls, experts = [], fused.experts
-    monkeypatch.setattr(fused, "experts", lambda *args: calls.append(args) or experts(*args))
+    calls, experts = [], fused.on_one_rank
+    monkeypatch.setattr(fused, "on_one_rank", lambda *args: calls.append(args) or experts(*args))
     make_experts(layout, "narrowgauge", "cpu")(*make_inputs("cpu"))
     assert len(calls) == (layout == "default")
 
@@ -246,3 +249,49 @@ def test_one_call_switches_a_whole_model(config_class, sizes, implementation):
     actual, expected = run(implementation), run("eager")
     assert not torch.equal(actual["logits"], expected["logits"])
     assert_near(actual, expected, TOLERANCES[implementation])
+
+
+@pytest.fixture
+def mesh():
+    """As the last of five ranks, which never communicates. The training tests run split experts."""
+    dist.init_process_group("fake", store=FakeStore(), rank=EXPERTS - 1, world_size=EXPERTS)
+    yield init_device_mesh("cpu", (EXPERTS,))
+    dist.destroy_process_group()
+
+
+def test_a_rank_keeps_only_its_own_experts(mesh):
+    experts = make_experts("default", "narrowgauge", "cpu")
+    experts.down_proj.requires_grad_(False)
+    whole = dict(experts.named_parameters())
+    split_experts(experts, mesh)
+    for name, weight in experts.named_parameters():
+        assert (weight.shape, weight.requires_grad) == (whole[name].shape, whole[name].requires_grad)
+        assert torch.equal(weight.to_local(), whole[name][-1:])
+        assert weight.to_local().untyped_storage().nbytes() == whole[name].nbytes // EXPERTS
+    with pytest.raises(ValueError, match="already sharded"):
+        split_experts(experts, mesh)
+
+
+@pytest.mark.parametrize(
+    ("layout", "implementation", "message"),
+    [
+        *((layout, "narrowgauge", "only SwiGLU experts") for layout in LAYOUTS if layout != "default"),
+        ("default", "eager", "set_experts_implementation"),
+    ],
+)
+def test_experts_that_cannot_be_split_leave_the_model_whole(layout, implementation, message, mesh):
+    first = make_experts("default", "narrowgauge", "cpu")
+    with pytest.raises(ValueError, match=message):
+        split_experts(torch.nn.Sequential(first, make_experts(layout, implementation, "cpu")), mesh)
+    assert type(first.down_proj) is torch.nn.Parameter
+
+
+def test_splitting_needs_experts_that_the_mesh_divides(mesh):
+    experts = make_experts("default", "narrowgauge", "cpu")
+    experts.down_proj.data = experts.down_proj.data[:3]
+    with pytest.raises(ValueError, match="5 ranks must divide the 3 experts"):
+        split_experts(experts, mesh)
+    with pytest.raises(ValueError, match="experts interface; Linear does not"):
+        split_experts(torch.nn.Linear(2, 2), mesh)
+    with pytest.raises(TypeError, match="must be a DeviceMesh; got ProcessGroup"):
+        split_experts(experts, mesh.get_group())

@@ -8,23 +8,88 @@ model.set_experts_implementation("narrowgauge")  # FP8; "narrowgauge_mxfp8" and 
 import functools
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Shard
 from transformers.activations import SiLUActivation
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, _default_apply_gate
 
 from narrowgauge import moe
+from narrowgauge.core.errors import check_integer
 from narrowgauge.core.tracing import autocast_dtype
 from narrowgauge.gemm import RECIPES, grouped_mm
 from narrowgauge.moe.api import check_slots
 from narrowgauge.moe.passes import combine, dispatch
 from narrowgauge.moe.routing import Routing, route
 
-__all__: list[str] = []
+__all__ = ["split_experts"]
 
 # The name that transformers knows each recipe by.
 IMPLEMENTATIONS = {
     recipe: "narrowgauge" if recipe == "fp8" else f"narrowgauge_{recipe}" for recipe in RECIPES
 }
+_SWIGLU_WEIGHTS = ("gate_up_proj", "down_proj")
+
+
+def split_experts(model: nn.Module, mesh: DeviceMesh, *, capacity: int | None = None) -> None:
+    """Keep only this rank's experts, and from now on send each token to the ranks of its experts.
+
+    The experts' weights become DTensors, cut along the experts. Their gradients are those of the sum of the
+    mesh's losses. Call it on every rank with the same weights, before `fully_shard` and the optimizer.
+
+    Args:
+        model: A transformers model, or part of one, whose SwiGLU experts are set to one of our names.
+        mesh: One-dimensional, of a size that divides the number of experts.
+        capacity: As in `ng.moe.experts`.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be an nn.Module; got {type(model).__name__}")
+    if not isinstance(mesh, DeviceMesh):
+        raise TypeError(f"mesh must be a DeviceMesh; got {type(mesh).__name__}")
+    if mesh.ndim != 1:
+        raise ValueError(f'mesh must have one dimension, as mesh["ep"] does; got shape {mesh.shape}')
+    if capacity is not None:
+        check_integer("capacity", capacity, 0)
+    # `use_experts_implementation` leaves no other mark.
+    layers: dict[str, Any] = {
+        name or type(module).__name__: module
+        for name, module in model.named_modules()
+        if hasattr(module, "has_gate") and hasattr(module, "is_concatenated")
+    }
+    if not layers:
+        raise ValueError(f"model must use transformers' experts interface; {type(model).__name__} does not")
+    # All are checked before any changes.
+    for name, experts in layers.items():
+        _check_splittable(name, experts, mesh.size())
+    for experts in layers.values():
+        for name in _SWIGLU_WEIGHTS:
+            whole = getattr(experts, name)
+            own = whole.detach().chunk(mesh.size())[mesh.get_local_rank()]
+            own = own.clone(memory_format=torch.contiguous_format)
+            setattr(
+                experts, name, nn.Parameter(DTensor.from_local(own, mesh, [Shard(0)]), whole.requires_grad)
+            )
+        # Its presence also tells our split from a DTensor of anyone else's.
+        experts._narrowgauge_capacity = capacity
+
+
+def _check_splittable(name: str, experts: Any, ranks: int) -> None:
+    if not _is_plain_swiglu(experts):
+        raise ValueError(
+            f"only SwiGLU experts without biases can be split; {name} is a {type(experts).__name__} "
+            "with another layout, gate or activation"
+        )
+    if (implementation := experts.config._experts_implementation) not in IMPLEMENTATIONS.values():
+        raise ValueError(
+            f'call model.set_experts_implementation("narrowgauge") first; {name} uses {implementation!r}'
+        )
+    if isinstance(experts.down_proj, DTensor):
+        raise ValueError(f"split the experts once, and before fully_shard; {name} is already sharded")
+    if len(experts.down_proj) % ranks:
+        raise ValueError(
+            f"the mesh's {ranks} ranks must divide the {len(experts.down_proj)} experts of {name}"
+        )
 
 
 def _experts_forward(
@@ -32,7 +97,14 @@ def _experts_forward(
 ) -> Tensor:
     """(T, H) -> (T, H), for any module that transformers' `use_experts_implementation` decorates."""
     tokens = hidden_states.to(autocast_dtype(hidden_states.device) or hidden_states.dtype)
-    if _is_plain_swiglu(experts):
+    if hasattr(experts, "_narrowgauge_capacity"):
+        gate_up, down = (_weight(experts, name, local=True) for name in _SWIGLU_WEIGHTS)
+        split = {
+            "group": experts.down_proj.device_mesh.get_group(),
+            "capacity": experts._narrowgauge_capacity,
+        }
+        out = moe.experts(tokens, top_k_index, top_k_weights, gate_up, down, recipe=recipe, **split)
+    elif _is_plain_swiglu(experts):
         gate_up, down = _weight(experts, "gate_up_proj"), _weight(experts, "down_proj")
         out = moe.experts(tokens, top_k_index, top_k_weights, gate_up, down, recipe=recipe)
     else:
@@ -51,9 +123,9 @@ def _is_plain_swiglu(experts: Any) -> bool:
     )
 
 
-def _weight(experts: Any, name: str) -> Tensor:
+def _weight(experts: Any, name: str, *, local: bool = False) -> Tensor:
     """(experts, outputs, inputs)."""
-    weight = getattr(experts, name)
+    weight = getattr(experts, name).to_local() if local else getattr(experts, name)
     return weight.mT if experts.is_transposed else weight
 
 
