@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import os
 import subprocess
@@ -6,12 +7,17 @@ from pathlib import Path
 
 import pytest
 
+from narrowgauge.train.presets import PRESETS
+
 TEXT = "Größe, 幅 and gauge\nare all text.\n" * 40
 
 
 @pytest.fixture
-def train(command):
+def train(command, monkeypatch):
     """Runs the command on the CPU, in a folder that holds text.txt. Returns (status, stdout, stderr)."""
+    monkeypatch.setitem(
+        PRESETS, "tiny", dataclasses.replace(PRESETS["tiny"], layers=1, validation_sequences=8)
+    )
     Path("text.txt").write_text(TEXT, encoding="utf-8")
     return lambda *arguments: command("train", "--device", "cpu", *arguments)
 
@@ -47,6 +53,8 @@ def test_a_run_is_replaced_only_when_asked(train):
     arguments = ("text.txt", "--steps", "1", "--out", "run")
     train(*arguments)
     Path("run/notes.txt").write_text("mine")
+    for name in ("checkpoint-shards-7", "checkpoint-shards-7.mine"):
+        Path("run", name).mkdir()
     before = Path("run/checkpoint.safetensors").read_bytes()
     assert_refused(train(*arguments), "already holds a run")
     assert_refused(train("missing.txt", "--out", "run", "--overwrite"), "cannot read missing.txt")
@@ -54,6 +62,7 @@ def test_a_run_is_replaced_only_when_asked(train):
     assert train(*arguments, "--overwrite", "--seed", "1")[0] == 0
     assert Path("run/checkpoint.safetensors").read_bytes() != before
     assert Path("run/notes.txt").read_text() == "mine"
+    assert [path.name for path in Path("run").glob("checkpoint-*")] == ["checkpoint-shards-7.mine"]
 
 
 def test_resume_refuses_other_flags_other_text_and_damage(train):
@@ -89,6 +98,10 @@ def test_resume_refuses_other_flags_other_text_and_damage(train):
         (["--seed", "-1"], "got -1"),
         (["--device", "tpu"], "cpu, cuda or cuda:N; got 'tpu'"),
         (["--device", "cuda:99"], "cuda:99 is not a GPU"),
+        (["--expert-parallel", "2"], "--expert-parallel 2 needs several ranks; start them with: torchrun"),
+        (["--expert-parallel", "0"], "at least 1; got 0"),
+        (["--fsdp-wire", "fp8"], "--fsdp-wire fp8 needs several ranks"),
+        (["--fsdp-wire", "fp4"], "got 'fp4'"),
         (["--resume"], "no numbered run under runs/"),
         (["--resume", "--out", "nowhere"], "no checkpoint to resume in nowhere"),
         (["--resume", "--overwrite"], "give only one"),

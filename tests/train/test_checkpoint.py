@@ -7,6 +7,7 @@ from narrowgauge.core.errors import UserError
 from narrowgauge.train import checkpoint
 from narrowgauge.train import metrics as metrics_module
 from narrowgauge.train.metrics import Metrics
+from narrowgauge.train.ranks import Ranks
 from narrowgauge.train.settings import Flags
 from narrowgauge.train.text import Source
 
@@ -25,7 +26,7 @@ STATE = {"model/w": torch.arange(6.0).view(2, 3), "optimizer/w/step": torch.tens
 
 def save(folder):
     path = folder / "checkpoint.safetensors"
-    checkpoint.save_checkpoint(path, METRICS, STATE)
+    checkpoint.save_checkpoint(path, METRICS, STATE, Ranks())
     return path
 
 
@@ -62,12 +63,12 @@ def test_truncation_is_detected(length, tmp_path):
         checkpoint.load_metrics(path)
 
 
-@pytest.mark.parametrize(("module", "version"), [(checkpoint, "2"), (metrics_module, 2)])
+@pytest.mark.parametrize(("module", "version"), [(checkpoint, "3"), (metrics_module, 3)])
 def test_a_newer_version_is_refused(module, version, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(module, "VERSION", version)
         path = save(tmp_path)
-    with pytest.raises(UserError, match="version 2; this narrowgauge reads 1"):
+    with pytest.raises(UserError, match="version 3; this narrowgauge reads 1"):
         checkpoint.load_metrics(path)
 
 

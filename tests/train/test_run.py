@@ -21,7 +21,7 @@ from narrowgauge.train.trainer import Trainer
 
 
 def start(file, out, device="cpu", **flags):
-    return start_run([file], Flags(**flags), out, device, overwrite=False)
+    return start_run([file], Flags(**{"preset": "micro2", **flags}), out, device, overwrite=False)
 
 
 def read_metrics(folder):
@@ -157,7 +157,7 @@ def test_a_compiled_run_is_one_graph_and_learns_as_an_eager_one(experts, text_fi
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: contextlib.nullcontext())
     monkeypatch.setattr(Trainer, "_forward", forward)
     for name, compile in (("eager", False), ("compiled", True)):
-        start(text_file, tmp_path / name, steps=3, experts=experts, compile=compile)
+        start(text_file, tmp_path / name, preset="micro", steps=3, experts=experts, compile=compile)
     assert counter.frame_count == 1
     assert read_metrics(tmp_path / "compiled")["loss"] == pytest.approx(
         read_metrics(tmp_path / "eager")["loss"], rel=1e-3

@@ -6,9 +6,12 @@ from typing import Annotated
 import typer
 
 from narrowgauge.cli.extras import require_transformers
+from narrowgauge.comm.wire import WIRES
 from narrowgauge.core.errors import UserError
 from narrowgauge.gemm import RECIPES
+from narrowgauge.train.parallelism import Parallelism
 from narrowgauge.train.presets import PRESETS
+from narrowgauge.train.ranks import joining_ranks
 from narrowgauge.train.settings import EXPERTS, Flags
 
 
@@ -54,6 +57,16 @@ def train(
     device: Annotated[
         str | None, typer.Option(help="cpu, cuda or cuda:N.", show_default="a GPU if there is one")
     ] = None,
+    expert_parallel: Annotated[
+        int, typer.Option(metavar="E", help="Under torchrun: split the experts over E consecutive ranks.")
+    ] = 1,
+    fsdp_wire: Annotated[
+        str | None,
+        typer.Option(
+            help=f"Under torchrun: the format that FSDP2 sends weights and gradients in: {', '.join(WIRES)}.",
+            show_default="float32",
+        ),
+    ] = None,
     out: Annotated[
         Path | None,
         typer.Option(
@@ -66,24 +79,29 @@ def train(
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the run in --out.")] = False,
 ) -> None:
     """Train a Qwen3-MoE language model on the bytes of text files."""
-    flags = Flags(
-        preset=preset,
-        recipe=recipe,
-        experts=experts,
-        freeze_experts=freeze_experts or None,
-        steps=steps,
-        seed=seed,
-        optimizer=optimizer,
-        compile=compile or None,
-    )
-    if resume and overwrite:
-        raise UserError("--resume continues a run and --overwrite replaces it; give only one")
-    if overwrite and out is None:
-        raise UserError("--overwrite needs --out, to name the run to replace")
-    require_transformers("training")
-    # transformers and matplotlib take seconds to import, which no other command should pay.
-    from narrowgauge.train.run import resume_run, start_run
+    # First, so that even a bad option is reported once.
+    with joining_ranks() as ranks:
+        flags = Flags(
+            preset=preset,
+            recipe=recipe,
+            experts=experts,
+            freeze_experts=freeze_experts or None,
+            steps=steps,
+            seed=seed,
+            optimizer=optimizer,
+            compile=compile or None,
+        )
+        parallelism = Parallelism(ranks, expert_parallel, fsdp_wire)
+        if resume and overwrite:
+            raise UserError("--resume continues a run and --overwrite replaces it; give only one")
+        if overwrite and out is None:
+            raise UserError("--overwrite needs --out, to name the run to replace")
+        require_transformers("training")
+        # transformers and matplotlib take seconds to import, which no other command should pay.
+        from narrowgauge.train.run import resume_run, start_run
 
-    if resume:
-        raise typer.Exit(resume_run(files or [], flags, out, device))
-    raise typer.Exit(start_run(files or [], flags, out, device, overwrite=overwrite))
+        if resume:
+            status = resume_run(files or [], flags, out, device, parallelism=parallelism)
+        else:
+            status = start_run(files or [], flags, out, device, overwrite=overwrite, parallelism=parallelism)
+    raise typer.Exit(status)

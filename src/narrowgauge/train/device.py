@@ -12,7 +12,7 @@ from narrowgauge.core.environment import device_name
 from narrowgauge.core.errors import UserError
 
 
-def choose_device(name: str | None) -> torch.device:
+def choose_device(name: str | None, local_rank: int = 0) -> torch.device:
     if name is None:
         name = "cuda" if _usable_gpus() else "cpu"
     if name == "cpu":
@@ -20,7 +20,8 @@ def choose_device(name: str | None) -> torch.device:
     match = re.fullmatch(r"cuda(?::([0-9]+))?", name)
     if not match:
         raise UserError(f"--device must be cpu, cuda or cuda:N; got {name!r}")
-    index, usable = int(match[1] or 0), _usable_gpus()
+    usable = _usable_gpus()
+    index = int(match[1]) if match[1] else usable[local_rank % len(usable)] if usable else 0
     if index not in usable:
         choices = ", ".join(["cpu", *(f"cuda:{gpu}" for gpu in usable)])
         raise UserError(f"{name} is not a GPU with bf16 support on this machine; --device can be {choices}")

@@ -11,8 +11,14 @@ from narrowgauge.train.metrics import Metrics
 
 
 class Display:
-    def __init__(self) -> None:
-        self._console = Console(markup=False, emoji=False, highlight=False)
+    def __init__(self, *, quiet: bool = False) -> None:
+        self._console = Console(
+            markup=False,
+            emoji=False,
+            highlight=False,
+            quiet=quiet,
+            force_interactive=False if quiet else None,
+        )
         self._progress = Progress(
             BarColumn(bar_width=None),
             MofNCompleteColumn(),

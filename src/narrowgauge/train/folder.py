@@ -4,6 +4,8 @@ import contextlib
 import fcntl
 import itertools
 import os
+import re
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -15,6 +17,7 @@ METRICS = "metrics.json"
 PLOT = "loss.png"
 
 _RUNS = Path("runs")
+_SHARDS = "checkpoint-shards-"
 
 
 def new_folder() -> Path:
@@ -37,8 +40,12 @@ def latest_folder() -> Path:
     return folders[max(folders)]
 
 
+def shards_folder(folder: Path, step: int) -> Path:
+    return folder / f"{_SHARDS}{step}"
+
+
 def check_unused(folder: Path) -> None:
-    for name in (CHECKPOINT, METRICS, PLOT):
+    for name in (CHECKPOINT, METRICS, PLOT, *(shards.name for shards in _all_shards(folder))):
         if os.path.lexists(folder / name):
             ways = "--resume, --overwrite" if name == CHECKPOINT else "--overwrite"
             raise UserError(f"{folder} already holds a run ({name}); use {ways} or another --out")
@@ -54,6 +61,15 @@ def remove_run(folder: Path) -> None:
     with explaining_failure(folder):
         for name in (CHECKPOINT, METRICS, PLOT):
             (folder / name).unlink(missing_ok=True)
+    remove_shards(folder)
+
+
+def remove_shards(folder: Path, keep: Path | None = None) -> None:
+    """Delete the shards of earlier checkpoints, and of saves that were cut short."""
+    for shards in _all_shards(folder):
+        if shards != keep:
+            with explaining_failure(shards):
+                shards.unlink() if shards.is_symlink() else shutil.rmtree(shards)
 
 
 @contextlib.contextmanager
@@ -72,6 +88,10 @@ def locked(folder: Path) -> Iterator[None]:
         yield
     finally:
         os.close(descriptor)
+
+
+def _all_shards(folder: Path) -> list[Path]:
+    return [path for path in folder.glob(f"{_SHARDS}*") if re.fullmatch(f"{_SHARDS}[0-9]+", path.name)]
 
 
 def _numbered_folders() -> dict[int, Path]:

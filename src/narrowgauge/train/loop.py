@@ -16,6 +16,7 @@ from narrowgauge.train.display import Display
 from narrowgauge.train.folder import CHECKPOINT, METRICS, PLOT
 from narrowgauge.train.metrics import Metrics, write_metrics
 from narrowgauge.train.plot import plot_runs
+from narrowgauge.train.ranks import Ranks
 from narrowgauge.train.text import Text
 from narrowgauge.train.trainer import Trainer
 
@@ -26,7 +27,9 @@ _VALIDATIONS_PER_RUN = 10
 _MAX_STEPS_PER_VALIDATION = 500
 
 
-def train_to_end(trainer: Trainer, text: Text, metrics: Metrics, folder: Path, display: Display) -> int:
+def train_to_end(
+    trainer: Trainer, text: Text, metrics: Metrics, folder: Path, display: Display, ranks: Ranks
+) -> int:
     """Take the remaining steps and save. Returns the signal that stopped the run early, or else 0."""
     total = metrics.settings.steps
     readings_per_validation = math.ceil(total / _VALIDATIONS_PER_RUN / STEPS_PER_READING)
@@ -34,23 +37,28 @@ def train_to_end(trainer: Trainer, text: Text, metrics: Metrics, folder: Path, d
     last_saved = time.monotonic()
     with _deferring_signals() as signals, display.live(metrics):
         while metrics.steps_taken < total:
-            _take_steps(trainer, text, metrics, signals)
+            _take_steps(trainer, text, metrics, signals, ranks)
             display.show_progress(metrics)
             finished = metrics.steps_taken == total
             if finished or metrics.steps_taken % steps_per_validation == 0:
                 _validate(trainer, text, metrics)
                 display.show_validation(metrics)
-                write_metrics(metrics, folder / METRICS)
+                if ranks.is_first:
+                    write_metrics(metrics, folder / METRICS)
             # Read once: a signal that comes during a save is handled by the next round.
-            stopping = bool(signals) and not finished
-            if stopping:
+            stopped_by = 0 if finished else ranks.largest(signals[0] if signals else 0)
+            if stopped_by:
                 display.say(f"Stopping: saving step {metrics.steps_taken}")
-            if finished or stopping or time.monotonic() - last_saved >= SECONDS_PER_CHECKPOINT:
-                save_checkpoint(folder / CHECKPOINT, metrics, trainer.state())
-                write_reports(metrics, folder)
+            is_due = ranks.largest(int(time.monotonic() - last_saved >= SECONDS_PER_CHECKPOINT))
+            if finished or stopped_by or is_due:
+                save_checkpoint(folder / CHECKPOINT, metrics, trainer.state(), ranks)
+                if ranks.is_first:
+                    write_reports(metrics, folder)
+                # On the host, which has a longer deadline than the next step's kernels.
+                ranks.wait_for_all()
                 last_saved = time.monotonic()
-            if stopping:
-                return signals[0]
+            if stopped_by:
+                return stopped_by
     return 0
 
 
@@ -59,7 +67,7 @@ def write_reports(metrics: Metrics, folder: Path) -> None:
     plot_runs([folder], folder / PLOT)
 
 
-def _take_steps(trainer: Trainer, text: Text, metrics: Metrics, signals: list[int]) -> None:
+def _take_steps(trainer: Trainer, text: Text, metrics: Metrics, signals: list[int], ranks: Ranks) -> None:
     """Train until the next reading is due or a signal has come, and record the results."""
     settings, first = metrics.settings, metrics.steps_taken
     end = min(first - first % STEPS_PER_READING + STEPS_PER_READING, settings.steps)
@@ -67,9 +75,11 @@ def _take_steps(trainer: Trainer, text: Text, metrics: Metrics, signals: list[in
     results = []
     for step in range(first, end):
         results.append(trainer.step(step, text.training_batch(settings.seed, step)))
-        if signals:
+        if ranks.largest(len(signals)):
             break
-    for loss, gradient_norm in torch.stack(results).tolist():
+    readings = torch.stack(results).tolist()
+    trainer.check()
+    for loss, gradient_norm in readings:
         _check_finite("loss", loss, metrics.steps_taken + 1)
         # A bad gradient ruins the weights a step before the loss shows it.
         _check_finite("gradient norm", gradient_norm, metrics.steps_taken + 1)
@@ -81,6 +91,7 @@ def _take_steps(trainer: Trainer, text: Text, metrics: Metrics, signals: list[in
 
 def _validate(trainer: Trainer, text: Text, metrics: Metrics) -> None:
     loss = trainer.validate(text.validation_batches())
+    trainer.check()
     _check_finite("validation loss", loss, metrics.steps_taken)
     metrics.validation_loss.append((metrics.steps_taken, loss))
 

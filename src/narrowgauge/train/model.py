@@ -1,7 +1,10 @@
 """The byte-level Qwen3-MoE and its losses."""
 
+from collections.abc import Callable
+
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from torch.nn import functional
 from transformers import AttentionInterface, Qwen3MoeConfig, Qwen3MoeForCausalLM
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
@@ -52,11 +55,25 @@ def predict(model: Qwen3MoeForCausalLM, inputs: Tensor) -> tuple[Tensor, tuple[T
     if model.config._experts_implementation == "grouped_mm" and torch.is_autocast_enabled(device_type):
         # torch's grouped GEMM ignores autocast, and a float32 baseline would flatter us.
         dtype = torch.get_autocast_dtype(device_type)
-        weights = {name: weight.to(dtype) for name, weight in _expert_weights(model).items()}
+        # FSDP2 casts the sharded ones as it gathers them.
+        weights = {
+            name: w.to(dtype) for name, w in _expert_weights(model).items() if not isinstance(w, DTensor)
+        }
         output = torch.func.functional_call(model.model, weights, kwargs=arguments)
     else:
         output = model.model(**arguments)
     return model.lm_head(output.last_hidden_state), output.router_logits
+
+
+class Predictor(nn.Module):
+    """`predict` as a module, which FSDP2 needs for its root."""
+
+    def __init__(self, model: Qwen3MoeForCausalLM) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, inputs: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
+        return predict(self.model, inputs)
 
 
 def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
@@ -67,6 +84,21 @@ def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
 def balancing_loss(router_logits: tuple[Tensor, ...], top_k: int) -> Tensor:
     """The Switch Transformer loss, averaged over layers: 1 when the load is even, more when it is not."""
     return torch.stack([load_balancing_loss(layer, top_k) for layer in router_logits]).mean() / top_k
+
+
+def balancing_loss_part(
+    router_logits: tuple[Tensor, ...], top_k: int, all_tokens: int, sum_over_ranks: Callable[[Tensor], Tensor]
+) -> Tensor:
+    """One rank's term of `balancing_loss` over the tokens of all ranks.
+
+    That loss multiplies each expert's load by its mean probability. Only the probability has a gradient, so
+    with the load of the whole batch, the ranks' terms and their gradients add up to the whole.
+    """
+    logits = torch.stack(router_logits).float()  # (layers, tokens, experts)
+    chosen = torch.zeros_like(logits).scatter(2, logits.detach().topk(top_k, dim=2).indices, 1.0)
+    load = sum_over_ranks(chosen.sum(1)) / all_tokens
+    probability = logits.softmax(dim=2).sum(1) / all_tokens
+    return logits.shape[2] * (load * probability).sum(1).mean() / top_k
 
 
 def _expert_weights(model: Qwen3MoeForCausalLM) -> dict[str, Tensor]:

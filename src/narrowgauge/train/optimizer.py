@@ -2,6 +2,7 @@
 
 import torch
 from torch import nn
+from torch.distributed.tensor import DTensor
 
 from narrowgauge.optim import Muon, param_groups
 from narrowgauge.train.settings import Settings
@@ -24,6 +25,10 @@ def build_optimizer(model: nn.Module, settings: Settings) -> torch.optim.Optimiz
         {"params": [weight for weight in weights if weight.dim() > 1], "weight_decay": decay},
         {"params": [weight for weight in weights if weight.dim() == 1], "weight_decay": 0.0},
     ]
+    if isinstance(weights[0], DTensor):
+        # The same kernel and state, on the local shards. Given DTensors, torch's AdamW works out and caches
+        # their sharding anew for every learning rate.
+        return Muon([group | {"algorithm": "adamw", "betas": _BETAS} for group in groups])
     return torch.optim.AdamW(groups, betas=_BETAS, fused=True)
 
 

@@ -1,0 +1,84 @@
+"""The processes of a run, and how their hosts agree without waiting for their devices."""
+
+import contextlib
+import datetime
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from narrowgauge.comm.hosts import Hosts
+from narrowgauge.core.errors import UserError
+from narrowgauge.train.failure import failing_together
+
+# Long enough for the slowest rank to write its shards.
+_PATIENCE_SECONDS = 1800.0
+_SHARING = "TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """This process among the run's. Every rank must call the same methods in the same order."""
+
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    store: dist.Store | None = None
+    hosts: Hosts | None = None
+
+    @property
+    def is_first(self) -> bool:
+        return self.rank == 0
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's JSON value. It is slow, so not for each step."""
+        return self.hosts.meet("train", _PATIENCE_SECONDS, value) if self.hosts else [value]
+
+    def largest(self, number: int) -> int:
+        return max(self.hosts.exchange([number], _PATIENCE_SECONDS))[0] if self.hosts else number
+
+    def wait_for_all(self) -> None:
+        self.largest(0)
+
+    def connect(self, device: torch.device) -> bool:
+        """Start torch.distributed. Returns whether some ranks share a GPU."""
+        gpu = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None
+        gpus, allowed = zip(*self.gather([gpu, os.environ.get(_SHARING) == "1"]), strict=True)
+        is_shared = gpu is not None and len(set(gpus)) < self.size
+        if is_shared and not all(allowed):
+            raise UserError(
+                f"{self.size} ranks need a GPU each; got {len(set(gpus))}. Start fewer, "
+                f"give --device cpu, or set {_SHARING}=1 to share"
+            )
+        # NCCL refuses ranks that share a GPU.
+        backend = "gloo" if gpu is None or is_shared else "cpu:gloo,cuda:nccl"
+        dist.init_process_group(backend, store=self.store, rank=self.rank, world_size=self.size)
+        return is_shared
+
+
+@contextlib.contextmanager
+def joining_ranks() -> Iterator[Ranks]:
+    """Meet the other processes that torchrun started, if any. An error on one then ends them all."""
+    if "LOCAL_RANK" not in os.environ or os.environ.get("WORLD_SIZE", "1") == "1":
+        yield Ranks()
+        return
+    try:
+        local_rank = int(os.environ["LOCAL_RANK"])
+        store, rank, size = next(
+            dist.rendezvous("env://", timeout=datetime.timedelta(seconds=_PATIENCE_SECONDS))
+        )
+    except (ValueError, dist.DistError) as error:
+        raise UserError(f"cannot meet the other ranks; start them all with torchrun: {error}") from None
+    # torchrun may keep its store when it restarts the ranks.
+    store = dist.PrefixStore(f"train/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}", store)
+    hosts = Hosts(dist.PrefixStore("hosts", store), rank, size)
+    ranks = Ranks(rank, size, local_rank, dist.PrefixStore("groups", store), hosts)
+    with failing_together(dist.PrefixStore("failure", store), rank):
+        yield ranks
+        # torchrun ends all ranks once one exits with a status, so none may leave before the first has spoken.
+        ranks.wait_for_all()
+    if dist.is_initialized():
+        dist.destroy_process_group()

@@ -1,0 +1,99 @@
+"""Spread a model over the ranks: its experts by expert parallelism, and then everything by FSDP2."""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor, Shard
+
+from narrowgauge import comm
+from narrowgauge.core.backend import multiprocessors
+from narrowgauge.core.formats import ceil_div
+from narrowgauge.integrations.fsdp import use_narrow_collectives
+from narrowgauge.integrations.transformers import split_experts
+from narrowgauge.train.model import Predictor
+from narrowgauge.train.parallelism import Parallelism
+from narrowgauge.train.settings import Settings
+
+
+class Meshes(NamedTuple):
+    everyone: DeviceMesh
+    # Consecutive ranks, which hold different experts and exchange tokens.
+    experts: DeviceMesh
+    # The ranks that hold shards of the same experts.
+    expert_shards: DeviceMesh
+
+    @property
+    def groups(self) -> list[dist.ProcessGroup]:
+        return [mesh.get_group() for mesh in self if mesh.size() > 1]
+
+
+def shard_model(
+    root: Predictor,
+    settings: Settings,
+    parallelism: Parallelism,
+    device: torch.device,
+    *,
+    gpu_is_shared: bool,
+) -> Meshes:
+    """Afterwards each weight is on one rank only, with the gradient of the sum of all ranks' losses."""
+    meshes = _build_meshes(parallelism, device)
+    config, wire = settings.config, parallelism.fsdp_wire
+    if meshes.experts.size() > 1:
+        split_experts(root.model, meshes.experts)
+        sequences = ceil_div(config.batch_size, parallelism.ranks.size)
+        comm.configure(meshes.experts.get_group(), max_tokens=sequences * config.sequence_length)
+    # torch's grouped GEMM ignores autocast, so transformers' experts are gathered in bf16.
+    _apply_fsdp(root, meshes, experts_in_bf16=settings.experts == "grouped_mm" and device.type == "cuda")
+    if wire or gpu_is_shared:
+        use_narrow_collectives(root, all_gather=wire, reduce_scatter=wire)
+        _share_multiprocessors(meshes, device)
+    return meshes
+
+
+def _build_meshes(parallelism: Parallelism, device: torch.device) -> Meshes:
+    size, split = parallelism.ranks.size, parallelism.expert_ranks
+    everyone = init_device_mesh(device.type, (size,), mesh_dim_names=("everyone",))
+    grid = init_device_mesh(device.type, (size // split, split), mesh_dim_names=("expert_shards", "experts"))
+    return Meshes(everyone, grid["experts"], grid["expert_shards"] if split > 1 else everyone)
+
+
+def _apply_fsdp(root: Predictor, meshes: Meshes, *, experts_in_bf16: bool) -> None:
+    policy = MixedPrecisionPolicy(
+        torch.bfloat16 if experts_in_bf16 else None, torch.float32, cast_forward_inputs=False
+    )
+    place = functools.partial(_place, ranks=meshes.expert_shards.size())
+    left_whole: set[nn.Parameter] = set()
+    layer: Any
+    for layer in root.model.model.layers:
+        experts = layer.mlp.experts
+        if meshes.expert_shards.size() == 1:
+            # FSDP2 over one rank would only copy them.
+            left_whole.update(experts.parameters())
+        elif meshes.experts.size() > 1 or experts_in_bf16:
+            fully_shard(experts, mesh=meshes.expert_shards, shard_placement_fn=place, mp_policy=policy)
+        fully_shard(layer, mesh=meshes.everyone, shard_placement_fn=place, ignored_params=left_whole)
+    fully_shard(root, mesh=meshes.everyone, ignored_params=left_whole)
+    for module in root.modules():
+        if isinstance(module, FSDPModule):
+            # Each rank's loss is its part of the whole, so gradients add up on both meshes alike.
+            module.set_gradient_divide_factor(1.0)
+            module.set_force_sum_reduction_for_comms(True)
+
+
+def _place(weight: nn.Parameter, ranks: int) -> Shard:
+    """Whole experts if they divide evenly, which saves Muon an exchange; else the rows of each."""
+    shape = (weight.to_local() if isinstance(weight, DTensor) else weight).shape
+    return Shard(1 if len(shape) == 3 and shape[0] % ranks and shape[1] % ranks == 0 else 0)
+
+
+def _share_multiprocessors(meshes: Meshes, device: torch.device) -> None:
+    """FSDP2's collectives run beside the experts', and kernels that wait for peers must all fit at once."""
+    if device.type == "cuda" and meshes.experts.size() > 1:
+        quarter = max(multiprocessors(device) // 4, 1)
+        for mesh, quarters in ((meshes.everyone, 1), (meshes.expert_shards, 1), (meshes.experts, 2)):
+            comm.configure(mesh.get_group(), max_sms=quarters * quarter)

@@ -1,0 +1,119 @@
+"""What the tests do to a rank. Each is a context manager around its whole life, given its number last."""
+
+import contextlib
+import json
+import os
+import resource
+import signal
+import sys
+from pathlib import Path
+from unittest import mock
+
+import torch
+from torch.distributed.tensor import DTensor
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from narrowgauge import comm
+from narrowgauge.train import checkpoint, loop, shards
+from narrowgauge.train.trainer import Trainer
+from support.synchronization import forbidding_synchronization
+
+
+@contextlib.contextmanager
+def _around_steps(context):
+    """`context(trainer, step)` is a generator, and the step is taken at its yield."""
+    step, context = Trainer.step, contextlib.contextmanager(context)
+
+    def wrapped(trainer, number, batch):
+        with context(trainer, number):
+            return step(trainer, number, batch)
+
+    with mock.patch.object(Trainer, "step", wrapped):
+        yield
+
+
+def watch_gradients(folder, rank):
+    """Write the squared norm of this rank's part of each first gradient. On a GPU, no later step may wait."""
+
+    def record(trainer):
+        parts = {name: weight.grad for weight, name in trainer._names.items()}
+        parts = {name: part.to_local() if isinstance(part, DTensor) else part for name, part in parts.items()}
+        squares = {name: part.square().sum().item() for name, part in parts.items()}
+        Path(f"{folder}.{rank}.json").write_text(json.dumps(squares))
+
+    def watch(trainer, step):
+        if step == 0:
+            with register_optimizer_step_pre_hook(lambda *_: record(trainer)):
+                yield
+        elif torch.cuda.is_available() and trainer._settings.experts == "narrowgauge":
+            with forbidding_synchronization():
+                yield
+        else:
+            yield
+
+    return _around_steps(watch)
+
+
+def signal_last_rank(number, at_step, rank):
+    def send(trainer, step):
+        if step == at_step and rank == int(os.environ["WORLD_SIZE"]) - 1:
+            signal.raise_signal(number)
+        yield
+
+    return _around_steps(send)
+
+
+@contextlib.contextmanager
+def fail_after_one_checkpoint(how, rank):
+    """Save every two steps, and fail during the fourth step or the save after it."""
+
+    def die(*_):
+        signal.raise_signal(signal.SIGKILL)
+
+    def exhaust(*_):
+        raise torch.OutOfMemoryError
+
+    def fault(_):
+        raise comm.CommError("rank 1 was sent 9 rows")
+
+    def fail(trainer, step):
+        if step == 3:
+            embedding = trainer._model.model.embed_tokens
+            match how, rank:
+                case "killed in backward", 1:
+                    embedding.register_forward_hook(lambda _, __, out: out.register_hook(die) and None)
+                case "killed among the shards", 1:
+                    shards._checksum = lambda file: die(os.truncate(file, 100))
+                case "killed before the switch", 0:
+                    checkpoint.save_file = die
+                case "out of memory", 1:
+                    embedding.register_forward_hook(exhaust)
+                case "full disk", 1:
+                    resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
+                case "device fault", 1:
+                    embedding.register_forward_hook(lambda _, __, out: out * torch.nan)
+                    comm.check = fault
+        yield
+
+    loop.SECONDS_PER_CHECKPOINT, loop.STEPS_PER_READING = 0, 2
+    with _around_steps(fail):
+        yield
+
+
+@contextlib.contextmanager
+def add_arguments_on_rank_1(arguments, rank):
+    sys.argv += arguments if rank == 1 else []
+    yield
+
+
+@contextlib.contextmanager
+def compile_quickly(rank):
+    """Without generating code. It says how many graphs were made."""
+    from torch._dynamo.testing import CompileCounterWithBackend
+
+    counter, compile = CompileCounterWithBackend("aot_eager"), torch.compile
+    torch.compile = lambda function, **options: compile(function, backend=counter, **options)
+    try:
+        yield
+    finally:
+        print(f"{counter.frame_count} graphs")
