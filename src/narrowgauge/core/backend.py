@@ -16,9 +16,7 @@ from narrowgauge.core.switch import Switch
 _MODULES = {"reference": "reference", "triton": "portable", "hopper": "hopper"}
 BACKENDS = tuple(_MODULES)
 
-_forced = Switch[str]()
-# The SMs of a grouped GEMM, where ranks are streams that each stand for a smaller GPU.
-sm_share = Switch[int]()
+_forced = Switch()
 
 
 class Choice(NamedTuple):

@@ -84,6 +84,11 @@ def _run(call: Launch, gpu: int | None) -> None:
         this_thread.recorder.add_launch(compiled, programs, (*arguments, *constants))
 
 
+def constants(count: int) -> tl.tuple:
+    """0, 1, and so on, for a comprehension in a kernel to run over."""
+    return tl.tuple([*map(tl.constexpr, range(count))])
+
+
 def is_hooked() -> bool:
     """Profilers that hook Triton's launches need its own path."""
     return bool(getattr(triton.knobs.runtime.launch_enter_hook, "calls", None))

@@ -3,22 +3,19 @@
 import contextlib
 import threading
 from collections.abc import Iterator
-from typing import Generic, TypeVar
-
-Value = TypeVar("Value")
 
 
-class Switch(Generic[Value]):
+class Switch:
     """Process-wide, like torch's back-end flags: autograd recomputes checkpoints in its own threads."""
 
     def __init__(self) -> None:
-        self.value: Value | None = None
+        self.value: str | None = None
         # The blocks that are open, oldest first. Those of different threads may close in any order.
-        self._open_blocks: dict[object, Value] = {}
+        self._open_blocks: dict[object, str] = {}
         self._lock = threading.Lock()
 
     @contextlib.contextmanager
-    def set_to(self, value: Value) -> Iterator[None]:
+    def set_to(self, value: str) -> Iterator[None]:
         block = object()
         with self._lock:
             self._open_blocks[block] = self.value = value

@@ -35,7 +35,7 @@ class _Source(NamedTuple):
         )
 
 
-_mode = Switch[str]()
+_mode = Switch()
 _remembered: dict[Hashable, tuple[list[_Source], Casts]] = {}
 
 

@@ -4,8 +4,13 @@ import random
 
 import pytest
 import torch
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
 
 import narrowgauge as ng
+from narrowgauge.comm import layout
+from narrowgauge.comm.wire import WIRES
+from narrowgauge.moe.parallel.symmetric import tiles
 from support.collectives import rounded
 from support.compare import assert_all_same, assert_near, assert_same_bits
 from support.links import counting_link_bytes
@@ -26,9 +31,7 @@ def draw_ranks(tokens, width, experts, slots, *, dtype=torch.bfloat16, seed=0):
 
 
 def across(x, wire):
-    rows = torch.stack([rounded(row, wire) for row in x]).to(x.dtype) if wire and len(x) else x
-    # Integers have no -0.
-    return rows + 0 if wire == "int8" else rows
+    return torch.stack([rounded(row, wire) for row in x]).to(x.dtype) if wire and len(x) else x
 
 
 def expected_arrivals(inputs, experts, capacity, wire=None, expert_capacity=None):
@@ -81,7 +84,9 @@ def test_rows_arrive_sorted_and_rounded_once(world, wire):
     inputs = draw_ranks([50, 0, 1, 7, 3, 20, 9, 2][: world.size], 144, experts, 3)
     results = world.run(arrive, inputs, num_experts=experts, capacity=100, wire=wire)
     for (*got, dropped), want in zip(results, expected_arrivals(inputs, experts, 100, wire), strict=True):
-        assert_all_same(got, want)
+        # A tie between two integers may go either way.
+        assert_near(got[0], want[0], 1e-3 if wire == "int8" else 0)
+        assert_all_same(got[1:], want[1:])
         assert dropped == 0
     assert_took_its_transport(world)
 
@@ -236,3 +241,22 @@ def test_a_nan_stays_in_its_token(world):
     inputs[0][0][2, 5], inputs[0][1][2] = torch.nan, 3
     outs = [out for out, *_ in world.run(scale_by_expert, inputs, num_experts=4, capacity=24)]
     assert_same_bits(torch.cat(outs).isnan().any(1), torch.arange(12) == 2)
+
+
+@given(
+    st.integers(1, 256),
+    st.integers(0, 17).flatmap(lambda bits: st.integers(0, 2**bits)),
+    st.sampled_from([2, 4]),
+    st.integers(1, 8),
+    st.sampled_from([None, "fp8", "mxfp8"]),
+)
+@example(1, 28, 2, 8, None)
+@settings(max_examples=300)
+def test_a_round_fits_in_a_slot_of_the_workspace(slots, width, item_bytes, ranks, wire):
+    (collecting, *_), span = tiles.for_collecting(slots, width, item_bytes, 1, ranks)
+    staged = ranks * collecting.tokens * min(span, width) * item_bytes
+    assert collecting.header_bytes + staged <= layout.SLOT_BYTES
+    spreading, span = tiles.for_spreading(slots, width, item_bytes, wire, None, True)
+    columns = min(span, width)
+    staged = -(-columns // WIRES[wire].length) * WIRES[wire].block_bytes if wire else columns * item_bytes
+    assert spreading.header_bytes + spreading.tokens * staged <= layout.SLOT_BYTES

@@ -16,9 +16,8 @@ from narrowgauge import comm, moe
 from narrowgauge.bench.comm import races
 from narrowgauge.bench.comm.races import Race
 from narrowgauge.bench.comm.racing import hold
-from narrowgauge.bench.comm.worlds import OneGpu, Work, World
+from narrowgauge.bench.comm.worlds import Work, World
 from narrowgauge.bench.moe.cases import Shape
-from narrowgauge.core.backend import multiprocessors, sm_share
 from narrowgauge.core.errors import UserError
 
 FORMAT, VERSION = "narrowgauge.bench.moe.parallel", 1
@@ -128,7 +127,6 @@ def _exchanges(world: World, shape: Shape, whole: Inputs, loads: list[int]) -> I
 
 
 def _layer(world: World, shape: Shape, whole: Inputs, recipe: str, capacity: int) -> Race:
-    share = multiprocessors(world.device) // (world.size if isinstance(world, OneGpu) else 1)
     for group in world.groups:
         comm.configure(group, max_tokens=shape.T // world.size)
 
@@ -136,8 +134,7 @@ def _layer(world: World, shape: Shape, whole: Inputs, recipe: str, capacity: int
         return whole.step(recipe=recipe) if group.rank() == 0 else whole.x[0].clone()
 
     def across_ranks(group: Any, capacity: int | None) -> Tensor:
-        with sm_share.set_to(share):
-            return whole.of(group.rank(), world.size).step(recipe=recipe, group=group, capacity=capacity)
+        return whole.of(group.rank(), world.size).step(recipe=recipe, group=group, capacity=capacity)
 
     works: dict[str, Work] = {
         "one rank": on_one_rank,

@@ -9,6 +9,7 @@ import triton.language as tl
 from narrowgauge.comm import layout
 from narrowgauge.comm.wire import WIRES
 from narrowgauge.core.formats import ceil_div, round_up
+from narrowgauge.core.launch import constants
 
 WARPS = 16
 # What a block loads at once, from all ranks together. It is enough to keep the memory busy.
@@ -38,8 +39,7 @@ class Method:
 
     @property
     def each_rank(self) -> tl.tuple:
-        """What a comprehension in a kernel can run over."""
-        return tl.tuple([*map(tl.constexpr, range(self.ranks))])
+        return constants(self.ranks)
 
 
 class Plan(NamedTuple):

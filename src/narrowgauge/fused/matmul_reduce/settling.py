@@ -10,6 +10,7 @@ from narrowgauge.comm.kernels import channels, tiles
 from narrowgauge.comm.kernels.channels import Channel
 from narrowgauge.comm.symmetric.workspace import Workspace
 from narrowgauge.core.formats import BLOCK, ceil_div
+from narrowgauge.core.launch import constants
 from narrowgauge.fused import plans
 from narrowgauge.gemm.schedule import Place
 
@@ -31,7 +32,7 @@ class Method:
 
     @property
     def each_rank(self) -> tl.tuple:
-        return tl.tuple([*map(tl.constexpr, range(self.ranks))])
+        return constants(self.ranks)
 
     def count_tiles(self, shard: int, columns: int, width: int) -> int:
         return ceil_div(shard, self.height) * ceil_div(columns, width)

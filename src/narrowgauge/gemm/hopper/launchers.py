@@ -3,7 +3,7 @@
 import torch
 import triton
 
-from narrowgauge.core.backend import multiprocessors, sm_share
+from narrowgauge.core.backend import multiprocessors
 from narrowgauge.core.formats import BLOCK, ceil_div
 from narrowgauge.core.groups import RowBlocks
 from narrowgauge.core.launch import Launch, launch
@@ -107,7 +107,7 @@ def _launch(
     boxes = ragged(target, width, row_stride, *((128, 64) if transposed else (64, 128)))
     row_tiles = blocks.groups * ceil_div(rows, BLOCK) if by_depth else blocks.capacity
     count = row_tiles * ceil_div(columns, _WIDTH)
-    programs = min(count, sm_share.value or multiprocessors(out.device))
+    programs = min(count, multiprocessors(out.device))
     bias = None if bias is None else bias.contiguous()
     arguments = (a, b, boxes, *arguments, bias, blocks.table, blocks.groups, rows, columns)
     constants = (*tiles.hopper_tiles(out.element_size()), by_depth)

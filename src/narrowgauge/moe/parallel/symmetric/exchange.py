@@ -8,6 +8,7 @@ import triton
 from torch import Tensor
 
 from narrowgauge.comm.symmetric.transport import Symmetric
+from narrowgauge.core.backend import capability
 from narrowgauge.core.elements import writes_fp8
 from narrowgauge.core.launch import Launch
 from narrowgauge.core.panels import Panels
@@ -29,10 +30,10 @@ class SymmetricExchange(NamedTuple):
 
     def collect(self, parts: Sequence[Tensor], row_weights: Tensor | None, out: Tensor) -> None:
         slots, width, ranks = self.places.shape[1], out.shape[1], self.transport.workspace.ranks
-        method, span = tiles.for_collecting(slots, width, parts[0].itemsize, len(parts), ranks)
-        tag = self.transport.make_tag("moe.combine", parts[0].dtype, method, width, row_weights is None)
+        methods, span = tiles.for_collecting(slots, width, parts[0].itemsize, len(parts), ranks)
+        tag = self.transport.make_tag("moe.combine", parts[0].dtype, slots, width, row_weights is None)
         arguments = (parts[0], parts[1] if len(parts) > 1 else None, row_weights, self.places, out)
-        self._launch(portable_collect, arguments, width, span, tag, method)
+        self._launch(portable_collect, arguments, width, span, tag, *methods, capability(out.device) > 0)
 
     def spread_slots(self, values: Tensor) -> Tensor:
         out = values.new_zeros(self.capacity)
@@ -63,12 +64,12 @@ class SymmetricExchange(NamedTuple):
         width: int,
         span: int,
         tag: int,
-        method: tiles.Method,
+        *methods: object,
     ) -> None:
         """No host knows the others' tokens, so the grid is always full."""
         space, sizes = self.transport.workspace, (len(self.places), self.capacity)
         for first in range(0, max(width, 1), span):
             arguments = (*tensors, *sizes, first, min(span, width - first), width, space.state, tag)
             self.transport.launch(
-                Launch(kernel, space.blocks, arguments, (method,), tiles.WARPS, 1, 2048 // tiles.WARPS)
+                Launch(kernel, space.blocks, arguments, methods, tiles.WARPS, 1, 2048 // tiles.WARPS)
             )

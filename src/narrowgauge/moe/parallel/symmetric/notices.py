@@ -58,6 +58,15 @@ def read(
 
 
 @triton.jit
+def read_each(channel: Channel, homes: tl.tensor, first: tl.tensor, METHOD: tl.constexpr) -> Notice:
+    """After a fault, warps may see different notices."""
+    heads = channels.slot(channel.state, channel.step, channel.rank).to(channel.state.dtype)
+    tokens = (tl.load(heads + homes, homes < channel.size, other=0) >> _COUNT_BITS).to(tl.int32) - first
+    words = _locate(channel, 0, channel.rank, homes, METHOD)
+    return Notice(homes, words, tokens, tl.cast(METHOD.slots, tl.int32))
+
+
+@triton.jit
 def count_rows(notice: Notice, token: tl.tensor) -> tl.tensor:
     return tl.minimum(tl.load(notice.words + token, token < notice.tokens, other=0), notice.most_rows)
 

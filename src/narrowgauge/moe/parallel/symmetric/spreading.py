@@ -98,7 +98,12 @@ def _deliver(
                 tl.store(targets, values, exists & (column < columns.count), eviction_policy="evict_first")
             else:
                 target = (columns.first // METHOD.line + line).to(tl.int64) * capacity + row
-                tl.store(out + target * METHOD.line + tl.arange(0, METHOD.line)[None, :], values, exists)
+                tl.store(
+                    out + target * METHOD.line + tl.arange(0, METHOD.line)[None, :],
+                    values,
+                    exists,
+                    eviction_policy="evict_first",
+                )
                 tl.store(out_scales + target, scales, exists)
 
 
