@@ -3,7 +3,7 @@
 The names below are public. Of the submodules, only those that the manual shows are.
 """
 
-from narrowgauge import comm, fused, moe, optim
+from narrowgauge import comm, fused, moe, optim, suite
 from narrowgauge.core.backend import backend
 from narrowgauge.core.quantized import Quantized
 from narrowgauge.gemm import grouped_mm, linear, scaled_grouped_mm, syrk, warm_up
@@ -21,6 +21,7 @@ __all__ = [
     "optim",
     "quantize",
     "scaled_grouped_mm",
+    "suite",
     "syrk",
     "warm_up",
 ]

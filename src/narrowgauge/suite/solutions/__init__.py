@@ -1,0 +1,1 @@
+"""Our solution to each problem, in a file of the same name."""

@@ -1,0 +1,57 @@
+"""Running a suite problem's reference and solution on the shared ranks, without the judge.
+
+Problems use the default group, so the world's group stands in for it.
+"""
+
+import contextlib
+import json
+from unittest import mock
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from narrowgauge import suite
+from support import golden
+from support.ranks import own_device
+
+
+@contextlib.contextmanager
+def as_default_group(group):
+    with mock.patch.object(dist.distributed_c10d, "_default_pg", group):
+        yield
+
+
+def call(group, *arguments, number, which):
+    """For `world.run`. `which` is "reference" or "solution"."""
+    arguments = [a.to(own_device()) if isinstance(a, torch.nn.Module) else a for a in arguments]
+    with as_default_group(group):
+        return getattr(suite.problem(number), which)(*arguments)
+
+
+def call_both(group, *, number, size="tiny", seed=0):
+    """For `world.run`: the reference's result and the solution's, on the problem's own inputs."""
+    arguments = suite.problem(number).inputs(suite.Draw(group.rank(), group.size(), size, own_device(), seed))
+    return [call(group, *arguments, number=number, which=which) for which in ("reference", "solution")]
+
+
+def recorded(name):
+    """Each of the two ranks' arguments, and each one's outputs, from ParallelKernelBench's reference."""
+    arrays = np.load(golden.path(f"problems/{name}.npz"))
+
+    def restore(entry):
+        match entry["kind"]:
+            case "tensor":
+                dtype = getattr(torch, entry["dtype"].removeprefix("torch."))
+                return torch.from_numpy(arrays[entry["key"]]).to(dtype)
+            case "list" | "tuple":
+                return (list if entry["kind"] == "list" else tuple)(map(restore, entry["items"]))
+            case "linear":
+                weight, bias = restore(entry["weight"]), restore(entry["bias"])
+                layer = torch.nn.Linear(*weight.shape[::-1], dtype=weight.dtype)
+                layer.load_state_dict({"weight": weight, "bias": bias})
+                return layer
+        return entry.get("value")
+
+    ranks = json.loads(str(arrays["meta"]))["ranks"]
+    return ([tuple(map(restore, rank[part])) for rank in ranks] for part in ("args", "outputs"))
