@@ -2,8 +2,12 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-# pip is told not to compile, so without this every process would compile torch again.
+# The installers do not compile, so without this every process would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
+DEV_EXTRAS := train,dev
+# uv fetches and unpacks in parallel, but only pip reads pip's settings, such as a mirror.
+install = $(BIN)/uv pip install --quiet --python $(BIN)/python --constraint constraints.txt $(1) \
+	|| $(BIN)/pip install --quiet --no-compile --constraint constraints.txt $(1)
 
 .PHONY: train bench test pytest lint
 
@@ -26,12 +30,15 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-$(VENV)/.train: pyproject.toml constraints.txt
+$(BIN)/uv:
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable ".[train]"
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt uv
+
+$(VENV)/.train: pyproject.toml constraints.txt | $(BIN)/uv
+	$(call install,--editable ".[train]")
 	touch $@
 
-$(VENV)/.dev: $(VENV)/.train
-	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable ".[train,dev]"
-	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --no-deps torchtitan
-	touch $@
+$(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/uv
+	$(call install,--editable ".[$(DEV_EXTRAS)]")
+	$(call install,--no-deps torchtitan)
+	touch $(VENV)/.train $@
