@@ -6,6 +6,7 @@ bound under numpy 2.4, and has no clock.
 """
 
 import functools
+import sys
 import time
 import warnings
 
@@ -13,9 +14,10 @@ import numpy as np
 import torch
 import triton.language as tl
 from triton.language.extra import cuda
-from triton.language.semantic import TritonSemantic
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+from support import shortcuts
 
 # numpy has neither type, so the interpreter keeps their bits in unsigned integers.
 _NARROW = {
@@ -25,24 +27,32 @@ _NARROW = {
 }
 
 
+@functools.cache
+def _every_value(name):
+    dtype, bits = _NARROW[name]
+    patterns = np.arange(256**bits.itemsize, dtype=f"u{bits.itemsize}")
+    return torch.from_numpy(patterns).view(dtype).float().numpy()
+
+
 def _widen(handle):
-    if handle.dtype.scalar.name not in _NARROW:
-        return handle.data
-    dtype, _ = _NARROW[handle.dtype.scalar.name]
-    return torch.from_numpy(np.array(handle.data)).view(dtype).float().numpy()
+    name = handle.dtype.scalar.name
+    return _every_value(name).take(handle.data) if name in _NARROW else handle.data
 
 
 def _narrow(values, target):
     if target.name not in _NARROW:
         return values.astype(interpreter._get_np_dtype(target))
     dtype, bits = _NARROW[target.name]
-    tensor = torch.from_numpy(np.array(values, dtype=np.float32))
+    values = np.array(values, dtype=np.float32, order="C")
     if dtype.itemsize == 1:
         # As cvt.rn.satfinite does: saturate, and give NaN no sign.
-        tensor = torch.where(
-            tensor.isnan(), tensor.abs(), tensor.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max)
-        )
-    return tensor.to(dtype).view(bits).numpy()
+        values = _unsigned_nan(values.clip(torch.finfo(dtype).min, torch.finfo(dtype).max))
+    return torch.from_numpy(values).to(dtype).view(bits).numpy()
+
+
+def _unsigned_nan(values):
+    is_nan = np.isnan(values)
+    return np.where(is_nan, np.abs(values), values) if is_nan.any() else values
 
 
 def _convert(self, source, target, rounding=None):
@@ -56,8 +66,7 @@ def _dot(self, a, b, total, *precision):
 
 
 def _multiply(self, a, b):
-    product = a.data * b.data
-    return TensorHandle(np.where(np.isnan(product), np.abs(product), product), a.dtype.scalar)
+    return TensorHandle(_unsigned_nan(a.data * b.data), a.dtype.scalar)
 
 
 def _fuse(self, a, b, c):
@@ -65,8 +74,11 @@ def _fuse(self, a, b, c):
 
 
 def _clock():
-    """Kernels read it while they wait for a peer, which may need this core."""
-    time.sleep(0.008)
+    """A line that reads it twice running is waiting for a peer, which may need this core."""
+    caller = sys._getframe(1)
+    previous, _clock.reader = getattr(_clock, "reader", None), (caller.f_code, caller.f_lineno)
+    if previous == _clock.reader:
+        time.sleep(0.005)
     return tl.tensor(TensorHandle(np.array([time.monotonic_ns()]), tl.int64), tl.int64)
 
 
@@ -86,61 +98,12 @@ def repair():
 
     interpreter._patch_lang_tensor = patch_tensor_and_index
 
-    patched = _quicken()
+    shortcuts.take()
     execute = interpreter.GridExecutor.__call__
 
     def execute_quietly(self, *args, **kwargs):
-        patched.clear()
         # A GPU does not warn of NaN or overflow either.
         with np.errstate(all="ignore"), warnings.catch_warnings(category=RuntimeWarning, action="ignore"):
             return execute(self, *args, **kwargs)
 
     interpreter.GridExecutor.__call__ = execute_quietly
-
-
-def _quicken():
-    """Skip bookkeeping that takes most of its time. Returns a set to clear before each launch."""
-    # The check costs several operations for each of a kernel's, and can only fail in debug mode.
-    TritonSemantic.binary_op_sanitize_overflow_impl = lambda *_: None
-
-    numpy_type, numpy_types = interpreter._get_np_dtype, {}
-
-    def remember_numpy_type(kind):
-        if kind.scalar.name not in numpy_types:
-            numpy_types[kind.scalar.name] = numpy_type(kind)
-        return numpy_types[kind.scalar.name]
-
-    interpreter._get_np_dtype = remember_numpy_type
-
-    def remembering(cls, key):
-        """Objects with the same key start with the same fields."""
-        initialize, fields = cls.__init__, {}
-
-        def initialize_once(self, *arguments):
-            if (known := key(*arguments)) not in fields:
-                initialize(self, *arguments)
-                fields[known] = dict(vars(self))
-            vars(self).update(fields[known])
-
-        return initialize_once
-
-    tl.block_type.__init__ = remembering(tl.block_type, lambda kind, shape: (kind.name, *map(int, shape)))
-    describe = remembering(tl.tensor, lambda _, kind: kind.name)
-
-    def make_tensor(self, handle, type):
-        describe(self, None, type)
-        self.handle = handle
-
-    tl.tensor.__init__ = make_tensor
-
-    # It patches the language anew for every call of a jit function.
-    patch_language, patched = interpreter._patch_lang, set()
-    has_core = functools.cache(lambda function: any(v is tl.core for v in function.__globals__.values()))
-
-    def patch_language_once(function):
-        if has_core(function) not in patched:
-            patched.add(has_core(function))
-            return patch_language(function)
-
-    interpreter._patch_lang = patch_language_once
-    return patched
