@@ -15,6 +15,11 @@ from support.problems import Problem, ends_of
 CPU = torch.device("cpu")
 BACKENDS, MOST_KERNELS = ("triton", "hopper"), {"bf16": 4, "fp8": 6, "nvfp4": 11}
 SHARED_MEMORY_KIB = {80: 163, 89: 99, 90: 227, 100: 227}
+FP8_PRODUCTS = {
+    80: r"mma\.sync\S*m16n8k16\S*\.f32\.f16\.f16",
+    89: r"mma\.sync\S*\.e4m3\.e4m3",
+    100: r"tcgen05\.mma\S*f8f6f4",
+}
 
 
 def compile_training(arch):
@@ -34,6 +39,10 @@ def compile_training(arch):
             ng.comm.all_reduce(x, group=group, wire="fp8")
             ng.fused.matmul_all_reduce(x[:192], x, group=group)
     return [offline.report(kernel) for kernel in kernels]
+
+
+def compile_for_other_gpus():
+    return {arch: compile_training(arch) for arch in FP8_PRODUCTS}
 
 
 def compile_every_hopper_variant():
@@ -62,6 +71,9 @@ def compile_every_hopper_variant():
         call_collectives(a[0], group := offline.lone_rank(8))
         with ng.backend("triton"):
             ng.fused.matmul_all_reduce(a[0], a[0], group=group)
+        call_expert_parallel(70, 256, group := offline.lone_rank(2))
+        with ng.backend("triton"):
+            call_expert_parallel(70, 256, group)
     return [offline.report(kernel) for kernel in kernels], entry_points()
 
 
@@ -73,6 +85,23 @@ def call_collectives(x, group):
     ng.fused.matmul_all_reduce(x, x[:1].expand(512, -1), group=group)
     for recipe in ("bf16", "fp8"):
         ng.fused.all_gather_matmul(x, x[:1].expand(512, -1), group=group, recipe=recipe)
+
+
+def call_expert_parallel(tokens, capacity, group):
+    layer = Layer.draw(tokens, 256, 128, 2, 3, CPU)
+    layer.run(recipe="fp8", group=group, capacity=capacity)
+    ng.moe.dispatch(*layer[:3], 4, group=group, capacity=capacity, wire="fp8")
+
+
+def count_expert_parallel_compiles():
+    counts, group = [], offline.lone_rank(2)
+    with offline.counting_for(90) as kernels:
+        for tokens, capacity in ((70, 256), (1, 2), (16, 333), (128, 1024), (333, 1001)):
+            for backend in BACKENDS:
+                with ng.backend(backend):
+                    call_expert_parallel(tokens, capacity, group)
+            counts.append(len(kernels))
+    return counts
 
 
 def count_collective_compiles():
@@ -140,6 +169,7 @@ def count_everything():
         "comm": count_collective_compiles(),
         "muon": count_muon_compiles(),
         "moe": count_layer_compiles(),
+        "parallel": count_expert_parallel_compiles(),
     }
 
 
@@ -165,33 +195,45 @@ def test_no_token_count_compiles_anything_new_in_a_layer(counts):
     assert set(later) == {first}
 
 
+@pytest.mark.xdist_group("counts")
+def test_no_token_count_or_capacity_compiles_anything_new_with_experts_over_ranks(counts):
+    first, *later = counts["parallel"]
+    assert set(later) == {first}
+
+
 def test_every_kernel_compiles_for_hopper_and_no_gemm_spills():
     reports, kernels = offline.in_compiler_process(compile_every_hopper_variant)
     assert {report.name for report in reports} == kernels
-    for name, _, stack_bytes, shared_bytes, sass in reports:
+    for report in reports:
+        name, _, stack_bytes, shared_bytes, *_ = report
         assert shared_bytes <= SHARED_MEMORY_KIB[90] * 1024, name
         if "gemm" in name or "swiglu" in name:
             # A courier may spill a few scalars.
             assert stack_bytes <= (96 if name in ("hopper_gather_gemm", "hopper_gemm_reduce") else 0), name
         if name.startswith("hopper") and "gemm" in name:
+            sass = report.sass
             products = sass.count("GMMA.64x")
             # ptxas may put a wait after every product, which silently halves the speed.
             assert 0 < sass.count("WARPGROUP.DEPBAR") <= products / 2, name
             assert "UTMALDG" in sass, name
 
 
-@pytest.mark.parametrize(
-    ("arch", "fp8_product"), [(80, r"HMMA\.16816\.F32 "), (89, r"QMMA\.\S*E4M3"), (100, "UTCQMMA")]
-)
-def test_the_portable_kernels_compile_for_other_gpus(arch, fp8_product):
-    reports = offline.in_compiler_process(compile_training, arch)
+@pytest.fixture(scope="module")
+def other_gpus():
+    return offline.in_compiler_process(compile_for_other_gpus)
+
+
+@pytest.mark.xdist_group("other_gpus")
+@pytest.mark.parametrize("arch", FP8_PRODUCTS)
+def test_the_portable_kernels_compile_for_other_gpus(arch, other_gpus):
+    reports = other_gpus[arch]
     assert not any(report.name.startswith("hopper") for report in reports)
     assert max(report.shared_bytes for report in reports) <= SHARED_MEMORY_KIB[arch] * 1024
     # Triton would reach e4m3 on sm_89 by way of a truncated float16.
-    assert not any(".F16.F32.PACK_AB.RZ" in report.sass for report in reports)
+    assert not any("cvt.rz.f16" in report.ptx for report in reports)
     gemms = [report for report in reports if report.name == "portable_gemm"]
     assert not any(report.stack_bytes for report in gemms)
-    assert any(re.search(fp8_product, report.sass) for report in gemms)
+    assert any(re.search(FP8_PRODUCTS[arch], report.ptx) for report in gemms)
 
 
 @pytest.mark.xdist_group("counts")

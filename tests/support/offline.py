@@ -29,7 +29,13 @@ class Report(NamedTuple):
     registers: int
     stack_bytes: int  # where spills go
     shared_bytes: int
-    sass: str
+    ptx: str
+    cubin: bytes
+
+    @property
+    def sass(self):
+        """Each disassembly takes about a second."""
+        return _inspect(self.cubin, triton.knobs.nvidia.nvdisasm, "--print-code", "--no-dataflow")
 
 
 class _AbsentGpu:
@@ -65,18 +71,25 @@ def compiling_for(arch):
     import narrowgauge.moe.kernels.hopper
     import narrowgauge.quant.micro.hopper  # noqa: F401
     from narrowgauge.core import backend, group_kernels, groups
+    from narrowgauge.moe.parallel.symmetric import planning
 
-    launch_fill = group_kernels.fill_table
+    launch_fill, launch_plan = group_kernels.fill_table, planning.plan_on_device
 
     def fill_table(offs, blocks, used=None):
         # The host's own operations index with the table, so it must be real.
         launch_fill(offs, blocks, used)
         groups.fill_table(offs, blocks)
 
+    def plan_nothing(*arguments):
+        # The host checks the experts' ends, which no kernel has written.
+        ends, places = launch_plan(*arguments)
+        return [ends.zero_(), places]
+
     triton.runtime.driver.set_active(_AbsentGpu(arch))
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(JITFunction, "run", compile_only))
         stack.enter_context(mock.patch.object(group_kernels, "fill_table", fill_table))
+        stack.enter_context(mock.patch.object(planning, "plan_on_device", plan_nothing))
         for name, module in list(sys.modules.items()):
             for query, answer in (("capability", arch), ("multiprocessors", 132)):
                 if name.startswith("narrowgauge.") and hasattr(module, query):
@@ -112,16 +125,19 @@ def lone_rank(ranks):
     return group
 
 
+def _inspect(cubin, tool, *options):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        command = [tool.path, *options, file.name]
+        return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+
+
 def report(kernel):
-    """Disassembling is slow, so only products and kernels that cast come with their SASS."""
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
-        cubin.write(kernel.asm["cubin"])
-        cubin.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name]
-        command += ["-sass"] if re.search("gemm|cast|^portable_reduce$", kernel.name) else []
-        text = subprocess.run(command, check=True, capture_output=True, text=True).stdout
-    registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", text).groups())
-    return Report(kernel.name, registers, stack, kernel.metadata.shared, text)
+    cubin = kernel.asm["cubin"]
+    usage = _inspect(cubin, triton.knobs.nvidia.cuobjdump, "-res-usage")
+    registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
+    return Report(kernel.name, registers, stack, kernel.metadata.shared, kernel.asm["ptx"], cubin)
 
 
 def in_compiler_process(function, *args):
@@ -132,7 +148,8 @@ def in_compiler_process(function, *args):
     with tempfile.TemporaryDirectory() as folder:
         message = Path(folder, "message")
         message.write_bytes(pickle.dumps((function.__code__.co_filename, function.__name__, args)))
-        command = [sys.executable, "-c", f"from {__name__} import _serve; _serve()", message]
+        script = f"import gc; gc.set_threshold(100_000); from {__name__} import _serve; _serve()"
+        command = [sys.executable, "-c", script, message]
         done = subprocess.run(command, env=environment, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr[-4000:]
         return pickle.loads(message.read_bytes())
