@@ -18,7 +18,7 @@ from support.ranks import own_device
 
 @contextlib.contextmanager
 def as_default_group(group):
-    with mock.patch.object(dist.distributed_c10d, "_default_pg", group):
+    with mock.patch.object(dist.distributed_c10d._world, "_default_pg", group):
         yield
 
 
