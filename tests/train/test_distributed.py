@@ -93,7 +93,11 @@ def test_ranks_follow_one_rank(ranks, split, train):
     expected, expected_norms = train(1, options)
     actual, norms = train(ranks, f"{options} --expert-parallel {split}")
     assert expected.loss[-1] < (0.7 if steps == 100 else 1) * expected.loss[0]
-    assert_follows(actual, expected, 0.01)
+    # One batch's loss is noisy once rounding has changed a routing choice, so 1% is for ten steps together.
+    assert_follows(actual, expected, 0.02)
+    ours, theirs = ([sum(run.loss[i : i + 10]) for i in range(0, steps, 10)] for run in (actual, expected))
+    assert ours == pytest.approx(theirs, rel=0.01)
+    assert actual.validation_loss[-1] == pytest.approx(expected.validation_loss[-1], rel=0.01)
     # The norm is over 1, so the gradients compared here were clipped.
     assert 1 < actual.gradient_norm[0] == pytest.approx(expected.gradient_norm[0], rel=0.01)
     assert norms == pytest.approx(expected_norms, rel=0.02 if recipe == "fp8" else 1e-4)
