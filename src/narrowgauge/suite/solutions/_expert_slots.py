@@ -1,0 +1,69 @@
+"""Handing out each of a few experts' slots to the first tokens that choose it."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from narrowgauge.core.launch import Launch, launch
+
+_TILE_ELEMENTS = 4096
+
+
+class Slots(NamedTuple):
+    tokens: Tensor  # (E * capacity,): each slot's token; a spare slot repeats the first token
+    weights: Tensor  # (E * capacity,) float32; a spare slot's is not written
+    of_token: Tensor  # (T, E): each token's slot with each expert, or -1
+
+
+@triton.jit(do_not_specialize=["tokens", "capacity"])
+def fill_expert_slots(
+    logits: tl.tensor,
+    token_of_slot: tl.tensor,
+    weight_of_slot: tl.tensor,
+    slot_of_token: tl.tensor,
+    tokens: tl.tensor,
+    capacity: tl.tensor,
+    EXPERTS: tl.constexpr,
+    K: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    """A program walks all tokens for one expert."""
+    own, expert = tl.program_id(0), tl.arange(0, WIDTH)[None, :]
+    taken = 0
+    for first in range(0, tokens, HEIGHT):
+        token = first + tl.arange(0, HEIGHT).to(tl.int64)
+        inside = token < tokens
+        values = tl.load(
+            logits + token[:, None] * EXPERTS + expert, inside[:, None] & (expert < EXPERTS), 0.0
+        )
+        values = tl.where(expert < EXPERTS, values.to(tl.float32), -float("inf"))
+        ours = tl.sum(tl.where(expert == own, values, 0.0), 1)
+        is_ahead = (values > ours[:, None]) | ((values == ours[:, None]) & (expert < own))
+        is_chosen = inside & (tl.sum(is_ahead.to(tl.int32), 1) < K)
+        place = taken + tl.cumsum(is_chosen.to(tl.int32), 0) - 1
+        taken += tl.sum(is_chosen.to(tl.int32))
+
+        largest = tl.max(values, 1)
+        weight = tl.exp(ours - largest) / tl.sum(tl.exp(values - largest[:, None]), 1)
+        slot, is_kept = own.to(tl.int64) * capacity + place, is_chosen & (place < capacity)
+        tl.store(token_of_slot + slot, token, is_kept)
+        tl.store(weight_of_slot + slot, weight, is_kept)
+        tl.store(slot_of_token + token * EXPERTS + own, tl.where(is_kept, slot, -1), inside)
+
+
+def assign_slots(logits: Tensor, top_k: int, capacity: int) -> Slots:
+    tokens, experts = logits.shape
+    slots = Slots(
+        logits.new_zeros(experts * capacity, dtype=torch.int64),
+        logits.new_empty(experts * capacity, dtype=torch.float32),
+        logits.new_empty((tokens, experts), dtype=torch.int64),
+    )
+    width = triton.next_power_of_2(experts)
+    arguments = (logits.contiguous(), *slots, tokens, capacity)
+    constants = (experts, top_k, max(_TILE_ELEMENTS // width, 1), width)
+    launch(logits.device, Launch(fill_expert_slots, experts, arguments, constants, warps=16, stages=1))
+    return slots

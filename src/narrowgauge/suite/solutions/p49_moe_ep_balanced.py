@@ -1,0 +1,44 @@
+"""One kernel routes and hands out the slots. Filling them and the weighted sum are then one gather each."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.functional import linear
+
+from narrowgauge import comm
+from narrowgauge.core.backend import choose_backend
+from narrowgauge.moe.kernels import kernels
+from narrowgauge.suite.problems.p49_moe_ep_balanced import reference
+from narrowgauge.suite.solutions._expert_mlp import apply_mlp
+
+
+@torch.no_grad()
+def solution(
+    hidden_states: Tensor,
+    gate_weight: Tensor,
+    gate_bias: Tensor | None,
+    gate_proj: nn.Linear,
+    up_proj: nn.Linear,
+    down_proj: nn.Linear,
+    num_experts: int,
+    top_k: int,
+    group: Any = None,
+    capacity: int | None = None,
+) -> Tensor:
+    x, layers = hidden_states, (gate_proj, up_proj, down_proj)
+    if (backend := choose_backend(x.device)) == "reference":
+        return reference(x, gate_weight, gate_bias, *layers, num_experts, top_k, group, capacity)
+    from narrowgauge.suite.solutions._expert_slots import assign_slots
+
+    def exchange(rows: Tensor) -> Tensor:
+        return rows if dist.get_world_size(group) == 1 else comm.all_to_all(rows, group=group)
+
+    slots = assign_slots(linear(x, gate_weight, gate_bias), top_k, len(x) if capacity is None else capacity)
+    rows = x.new_empty((len(slots.tokens), x.shape[1]))
+    kernels(backend).gather_rows(x, slots.tokens, rows)
+    rows = exchange(apply_mlp(exchange(rows), layers))
+    out = x.new_empty(x.shape)
+    kernels(backend).sum_rows([rows], slots.of_token, out, slots.weights)
+    return out
