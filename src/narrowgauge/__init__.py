@@ -3,7 +3,7 @@
 The names below are public. Of the submodules, only those that the manual shows are.
 """
 
-from narrowgauge import comm, fused, moe, optim, suite
+from narrowgauge import comm, fused, moe, optim, suite, vocab
 from narrowgauge.core.backend import backend
 from narrowgauge.core.quantized import Quantized
 from narrowgauge.gemm import grouped_mm, linear, scaled_grouped_mm, syrk, warm_up
@@ -23,5 +23,6 @@ __all__ = [
     "scaled_grouped_mm",
     "suite",
     "syrk",
+    "vocab",
     "warm_up",
 ]

@@ -1,0 +1,95 @@
+"""The passes as launches of Triton kernels, and their tiles. `passes.Passes` says what each does."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from narrowgauge.core.formats import ceil_div
+from narrowgauge.core.launch import Launch, launch
+from narrowgauge.vocab import kernels
+from narrowgauge.vocab.passes import HEADER, Softmax
+
+# Elements in a tile that only streams, and in one that has a sum for each pivot.
+_STREAMED = 4096
+_TALLIED = 512
+
+
+def summarize(logits: Tensor, target: Tensor, first: int, floor: Tensor | None) -> Tensor:
+    records = logits.new_empty((len(target), HEADER + 1), dtype=torch.float32)
+    rows, block = _tile(logits.shape[-1], _STREAMED)
+    arguments = (*_describe(logits), target, first, floor, records)
+    programs = ceil_div(len(target), rows)
+    launch(logits.device, Launch(kernels.portable_vocab_summarize, programs, arguments, (rows, block), 8))
+    return records
+
+
+def shortlist(logits: Tensor, target: Tensor, first: int, k: int) -> Tensor:
+    tokens, width = len(target), logits.shape[-1]
+    # A step goes over one span and over all the spans' maxima, so the square root is the best size.
+    span = 1 << (width - 1).bit_length() // 2
+    maxima = logits.new_empty((tokens, ceil_div(width, span)), dtype=torch.float32)
+    spans = _power_of_two(maxima.shape[1])
+    together = min(spans, max(_STREAMED // span, 1))
+    programs, arguments = tokens * ceil_div(width, together * span), (*_describe(logits), maxima)
+    launch(logits.device, Launch(kernels.portable_vocab_span_maxima, programs, arguments, (together, span)))
+
+    records = logits.new_empty((tokens, HEADER + k), dtype=torch.float32)
+    slots = _power_of_two(k)
+    rows = max(256 // max(spans, slots), 1)
+    arguments = (*_describe(logits), target, first, maxima, k, records)
+    tile = rows, spans, span, slots
+    call = Launch(kernels.portable_vocab_shortlist, ceil_div(tokens, rows), arguments, tile, _warps(spans))
+    launch(logits.device, call)
+    return records
+
+
+def settle(
+    records: Tensor, target: Tensor, width: int, floor: Tensor | None, top_k: int, top_p: float
+) -> tuple[Tensor, Tensor]:
+    ranks, tokens, k = *records.shape[:2], records.shape[2] - HEADER
+    log_probs, softmax = records.new_empty(tokens), records.new_empty((len(Softmax._fields), tokens))
+    block = _power_of_two(ranks * k)
+    rows = min(max(512 // block, 1), 32)
+    filters = floor, top_k or None, top_p if top_p < 1 else None
+    arguments = (records, tokens, ranks, k, target, width, *filters, log_probs, softmax)
+    programs, warps = ceil_div(tokens, rows), max(_warps(4 * block), 4)
+    launch(records.device, Launch(kernels.portable_vocab_settle, programs, arguments, (rows, block), warps))
+    return log_probs, softmax
+
+
+def tally(logits: Tensor, pivots: Tensor, peak: Tensor | None) -> Tensor:
+    tallies = torch.empty_like(pivots, dtype=torch.float64)
+    rows, block = _tile(logits.shape[-1], _TALLIED)
+    programs, arguments = ceil_div(len(pivots), rows), (*_describe(logits), pivots, peak, tallies)
+    launch(logits.device, Launch(kernels.portable_vocab_tally, programs, arguments, (rows, block)))
+    return tallies
+
+
+def differentiate(
+    logits: Tensor, target: Tensor, first: int, softmax: Tensor, grad: Tensor, out: Tensor
+) -> None:
+    _, block = _tile(logits.shape[-1], _STREAMED)
+    programs = len(target) * ceil_div(logits.shape[-1], block)
+    arguments = (*_describe(logits), target, first, softmax, grad, out)
+    launch(logits.device, Launch(kernels.portable_vocab_differentiate, programs, arguments, (block,)))
+
+
+def _describe(logits: Tensor) -> tuple[Any, ...]:
+    sequences, length, width = logits.shape
+    return logits, sequences * length, length, width, *logits.stride()
+
+
+def _tile(width: int, elements: int) -> tuple[int, int]:
+    """Rows and columns. Short rows share a program."""
+    block = min(max(_power_of_two(width), 32), elements)
+    return elements // block, block
+
+
+def _warps(elements: int) -> int:
+    """As few as can hold them, since a reduction within a warp needs no barrier."""
+    return min(max(elements // 1024, 1), 16)
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()

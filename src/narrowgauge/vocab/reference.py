@@ -1,0 +1,76 @@
+"""The passes in plain PyTorch. `passes.Passes` says what each does."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from narrowgauge.vocab.passes import HEADER
+
+
+def summarize(logits: Tensor, target: Tensor, first: int, floor: Tensor | None) -> Tensor:
+    rows = _widen(logits)
+    kept = rows if floor is None else rows.masked_fill(rows < floor[:, None], -math.inf)
+    peak = kept.amax(1, keepdim=True)
+    weight = (kept - peak.masked_fill(peak == -math.inf, 0)).exp().sum(1, keepdim=True)
+    return _records(rows, target, first, weight, peak)
+
+
+def shortlist(logits: Tensor, target: Tensor, first: int, k: int) -> Tensor:
+    rows = _widen(logits).nan_to_num(math.inf, math.inf, -math.inf)
+    values = F.pad(rows, (0, max(k - rows.shape[1], 0)), value=-math.inf).topk(k).values
+    weight = (rows >= values[:, -1:]).sum(1, keepdim=True).sub(k - 1).clamp(min=1)
+    return _records(rows, target, first, weight.float(), values)
+
+
+def settle(
+    records: Tensor, target: Tensor, width: int, floor: Tensor | None, top_k: int, top_p: float
+) -> tuple[Tensor, Tensor]:
+    picked, widths, weight = records[..., :HEADER].unbind(2)
+    values = records[..., HEADER:]
+    weights = F.pad(weight[..., None], (values.shape[2] - 1, 0), value=1)
+    values, order = values.transpose(0, 1).flatten(1).sort(descending=True)
+    peak = values[:, 0]
+    mass = weights.transpose(0, 1).flatten(1).gather(1, order) * (values - peak[:, None]).exp()
+    if top_k:
+        floor = values[:, top_k - 1]
+    elif floor is None:
+        floor = torch.full_like(peak, -math.inf)
+    if top_p < 1:
+        running = mass.masked_fill(values < floor[:, None], 0).cumsum(1)
+        last = (running < top_p * running[:, -1:]).sum(1, keepdim=True)
+        floor = values.gather(1, last)[:, 0]
+    is_valid = (target >= 0) & (target.long() < width * len(records)) & (widths == float(width)).all(0)
+    log_total = mass.masked_fill(values < floor[:, None], 0).sum(1).log().where(is_valid, math.nan)
+    logit = picked.sum(0)
+    log_prob = logit.masked_fill(logit < floor, -math.inf) - peak - log_total
+    return log_prob, torch.stack([peak, log_total, floor])
+
+
+def tally(logits: Tensor, pivots: Tensor, peak: Tensor | None) -> Tensor:
+    rows = _widen(logits)
+    mass = torch.ones_like(rows) if peak is None else (rows - peak[:, None]).exp()
+    sums = [mass.where(rows >= pivot[:, None], 0).sum(1, dtype=torch.float64) for pivot in pivots.T]
+    return torch.stack(sums, 1)
+
+
+def differentiate(
+    logits: Tensor, target: Tensor, first: int, softmax: Tensor, grad: Tensor, out: Tensor
+) -> None:
+    rows, (peak, log_total, floor) = _widen(logits), softmax[..., None]
+    is_target = torch.arange(first, first + rows.shape[1], device=rows.device) == target[:, None]
+    slope = (is_target.float() - (rows - peak - log_total).exp()).masked_fill(rows < floor, 0)
+    out.copy_((slope * grad[:, None].masked_fill(log_total.isnan(), math.nan)).view(out.shape))
+
+
+def _widen(logits: Tensor) -> Tensor:
+    # Contiguous, so that the order of the sums does not depend on the strides.
+    return logits.flatten(0, 1).float().contiguous()
+
+
+def _records(rows: Tensor, target: Tensor, first: int, weight: Tensor, values: Tensor) -> Tensor:
+    column = target[:, None].long() - first
+    inside = column.clamp(0, rows.shape[1] - 1)
+    picked = rows.gather(1, inside).where(column == inside, 0)
+    return torch.cat([picked, torch.full_like(picked, rows.shape[1]), weight, values], 1)
