@@ -1,0 +1,15 @@
+from typing import Any
+
+from torch import Tensor
+
+from narrowgauge import vocab
+
+
+def solution(
+    vocab_parallel_logits: Tensor,
+    target: Tensor,
+    tp_group: Any = None,
+    top_k: int | None = None,
+    top_p: float = 1.0,
+) -> Tensor:
+    return vocab.log_probs(vocab_parallel_logits, target, top_k=top_k, top_p=top_p, group=tp_group)
