@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from narrowgauge.cli import bench, doctor, train
+from narrowgauge.cli import bench, doctor, suite, train
 from narrowgauge.core.errors import UserError, printable
 
 app = typer.Typer(
@@ -15,6 +15,7 @@ app = typer.Typer(
 )
 app.command()(train.train)
 app.add_typer(bench.app, name="bench")
+app.add_typer(suite.app, name="suite")
 app.command()(doctor.doctor)
 
 

@@ -1,16 +1,31 @@
 """Finding problems: ours by number, and anyone's by file."""
 
 import importlib
+import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
+from narrowgauge.suite import sources
 from narrowgauge.suite.contract import Draw, Rules
 
 _FILE_NAME = re.compile(r"p?([0-9]+)_(\w+)\.py")
+_OWN_FOLDER = Path(__file__).resolve().with_name("problems")
+
+
+class Entry(NamedTuple):
+    """What is known of a problem without running its file."""
+
+    number: int
+    name: str
+    path: Path
+
+    @property
+    def is_own(self) -> bool:
+        return self.path.parent == _OWN_FOLDER
 
 
 @dataclass(frozen=True)
@@ -37,20 +52,42 @@ class Problem:
 
     @property
     def solution(self) -> Callable[..., Any]:
-        """Ours, which has the reference's signature."""
-        return importlib.import_module(self._module.__name__.replace(".problems.", ".solutions.")).solution
+        """Ours, which has the reference's signature. A problem outside the package may define its own."""
+        name = self._module.__name__
+        if ".problems." in name:
+            return importlib.import_module(name.replace(".problems.", ".solutions.")).solution
+        if not hasattr(self._module, "solution"):
+            raise AttributeError(f"{self._module.__file__} defines no `solution`")
+        return self._module.solution
 
 
-def problem(number: int) -> Problem:
-    files = own_files()
-    if number not in files:
-        raise ValueError(f"number must be one of {', '.join(map(str, files))}; got {number!r}")
-    module = importlib.import_module(f"narrowgauge.suite.problems.{files[number].stem}")
-    return Problem(number, files[number].stem.partition("_")[2], module)
+def problem(number: int | str | os.PathLike[str]) -> Problem:
+    """One of ours by its number, or anyone's by the path of its file."""
+    entry = find(number)
+    if entry.is_own:
+        module = importlib.import_module(f"narrowgauge.suite.problems.{entry.path.stem}")
+    else:
+        sources.allow_imports_beside(entry.path)
+        module = sources.load(entry.path)
+    for name in ("reference", "inputs"):
+        if not callable(getattr(module, name, None)):
+            raise ValueError(f"a problem must define the function `{name}`; {entry.path} does not")
+    if not isinstance(rules := getattr(module, "RULES", Rules()), Rules):
+        raise TypeError(f"RULES must be a narrowgauge.suite.Rules; got {type(rules).__name__}")
+    return Problem(entry.number, entry.name, module)
+
+
+def find(number: int | str | os.PathLike[str]) -> Entry:
+    files, text = own_files(), str(number)
+    path = files.get(int(text)) if re.fullmatch("[0-9]{1,9}", text) else Path(text)
+    if path is None or not os.path.isfile(path):
+        known = ", ".join(map(str, files))
+        raise ValueError(f"a problem must be one of {known}, or the path of a problem's file; got {text!r}")
+    if not (match := _FILE_NAME.fullmatch(path.name)):
+        raise ValueError(f"a problem's file must be named NUMBER_name.py; got {path.name!r}")
+    return Entry(int(match[1]), match[2], path.parent.resolve() / path.name)
 
 
 def own_files() -> dict[int, Path]:
-    matches = (
-        (_FILE_NAME.fullmatch(path.name), path) for path in Path(__file__).with_name("problems").iterdir()
-    )
+    matches = ((_FILE_NAME.fullmatch(path.name), path) for path in _OWN_FOLDER.iterdir())
     return dict(sorted((int(match[1]), path) for match, path in matches if match))

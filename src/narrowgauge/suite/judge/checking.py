@@ -1,0 +1,178 @@
+"""The calls that a solution must get right, on one rank."""
+
+import contextlib
+import itertools
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from narrowgauge import comm
+from narrowgauge.core.environment import device_name
+from narrowgauge.suite.catalog import Problem
+from narrowgauge.suite.contract import Draw
+from narrowgauge.suite.judge import comparing, traffic, trees
+from narrowgauge.suite.judge.messages import Failure, Fault, Findings, Status, Task
+from narrowgauge.suite.judge.seat import Seat
+
+Arguments = tuple[Any, ...]
+
+_DELAY_SECONDS = 0.1
+# About 10 ms.
+_STALL_CYCLES = 20_000_000
+
+
+class Call(NamedTuple):
+    name: str
+    arguments: Arguments
+    values: Arguments  # what the arguments held; the solution never sees these tensors
+    result: Any
+    copy: Any  # of the result, made at once and on the calling stream
+    usage: traffic.Usage | None = None
+
+
+class Trial:
+    def __init__(self, seat: Seat, task: Task, problem: Problem, solution: Callable[..., Any]) -> None:
+        self.seat, self.task, self.problem, self.solution = seat, task, problem, solution
+        self.findings = Findings(device=device_name(seat.device))
+        self._draws = itertools.count()
+        self._layout: list[Any] | None = None
+
+    def draw(self) -> Arguments:
+        seat = self.seat
+        seat.begin("the problem's inputs", Status.BAD_PROBLEM)
+        seed = self.task.seed * 1000 + next(self._draws)
+        # Modules draw their first weights from torch's own generator.
+        torch.manual_seed(hash((seed, seat.rank)) % 2**63)
+        values = self.problem.inputs(Draw(seat.rank, seat.ranks, self.task.size, seat.device, seed))
+        if not isinstance(values, tuple | list):
+            raise Failure(Status.BAD_PROBLEM, f"`inputs` must return a tuple; got {type(values).__name__}")
+        shapes = [(name, x.shape, x.dtype) for name, x in trees.tensors(values).items()]
+        if self._layout not in (None, shapes):
+            raise Failure(
+                Status.BAD_PROBLEM, "the shapes of the problem's inputs must not depend on the seed"
+            )
+        self._layout = shapes
+        return tuple(values)
+
+    def check(self, when: str = "") -> None:
+        """Three calls, each with values of its own. Afterwards all ranks know the same fault, if any."""
+        seat, values = self.seat, self.draw()
+        arguments = trees.clone(values)
+        seat.meet()
+        first = self._call(f"call 1{when}", arguments, values)
+        if not self.judge([first]):
+            return
+        last = seat.ranks - 1
+        late = [f", rank {rank} late" if last else "" for rank in (last, 0)]
+        values, other_values = self.draw(), self.draw()
+        other_arguments = trees.clone(values)
+        seat.meet()
+        # With no meeting between them, a quick rank can run into the next call while a slow one is in this.
+        second = self._call(f"call 2{when} (new values, same addresses{late[0]})", arguments, values, last)
+        third = self._call(f"call 3{when} (new addresses{late[1]})", other_arguments, other_values, 0)
+        self.judge([second, third], held=first)
+
+    def judge(self, calls: list[Call], held: Call | None = None) -> bool:
+        """`held` is an earlier call, whose result these must have left alone."""
+        self.seat.synchronize()
+        comm.check()
+        self.seat.meet()
+        faults = []
+        for call in calls:
+            # Only now, or the answer could lie in memory that the solution is given as uninitialized.
+            expected = self._expect(call.values)
+            self.seat.begin(f"the comparison of {call.name}", Status.BAD_PROBLEM)
+            faults += self._find_faults(call, expected)
+            # The first call may spend bytes on setting up.
+            faults += self._count_traffic(call, is_limited=held is not None)
+            del expected
+        for call in filter(None, (held, *calls)):
+            faults += self._find_overwritten(call)
+        found = [fault for theirs in self.seat.meet(faults) for fault in theirs]
+        self.findings.fault = min(found, key=lambda fault: list(Status).index(fault.status), default=None)
+        return not found
+
+    def _call(self, name: str, arguments: Arguments, values: Arguments, late: int | None = None) -> Call:
+        seat = self.seat
+        seat.begin(name)
+        if seat.rank == late and seat.ranks > 1:
+            time.sleep(_DELAY_SECONDS)
+        with traffic.watching() as usage:
+            if seat.device.type == "cuda":
+                # The host gets ahead, so work on a stream that does not wait for this one sees old values.
+                torch.cuda._sleep(_STALL_CYCLES)
+            trees.refill(arguments, values)
+            result = self.solution(*arguments)
+            return Call(name, arguments, values, result, trees.clone(result), usage)
+
+    def _expect(self, values: Arguments) -> comparing.Expected:
+        self.seat.begin("the problem's reference", Status.BAD_PROBLEM)
+        problem, rules = self.problem, self.problem.rules
+        with undisturbed():
+            reference = problem.reference(*trees.clone(values))
+            truth = (rules.truth or problem.reference)(*trees.clone(values, widen=rules.truth is None))
+            return comparing.Expected(reference, truth, rules.before(*values) if rules.before else {})
+
+    def _fault(self, status: Status, call: Call, message: str) -> Fault:
+        return Fault(status, f"rank {self.seat.rank}, {call.name}: {message}", self.seat.rank)
+
+    def _find_faults(self, call: Call, expected: comparing.Expected) -> Iterator[Fault]:
+        rules = self.problem.rules
+        for index, (argument, values) in enumerate(zip(call.arguments, call.values, strict=True)):
+            if trees.tensors(values) and (path := trees.first_change(argument, values)) is not None:
+                yield self._fault(Status.MUTATED_INPUT, call, f"argument {index}{path} was changed")
+        for index, output in enumerate(comparing.outputs(call.result, expected.reference)):
+            for name, x in trees.tensors(output, f"output {index}").items():
+                if index not in rules.passed_through and _is_among(x, call.arguments):
+                    yield self._fault(Status.ALIASED_OUTPUT, call, f"{name} shares memory with an argument")
+        try:
+            self.findings.error = max(self.findings.error, comparing.compare(call.copy, expected, rules))
+        except comparing.Mismatch as mismatch:
+            yield self._fault(Status.WRONG_RESULT, call, str(mismatch))
+
+    def _find_overwritten(self, call: Call) -> Iterator[Fault]:
+        copies = trees.tensors(call.copy)
+        for path, x in trees.tensors(call.result).items():
+            if x.is_meta or _is_among(x, call.arguments):
+                continue
+            if path not in copies or not trees.same_bits(x, copies[path]):
+                cause = "it lies in a buffer that a later call uses, or another stream was still writing it"
+                yield self._fault(
+                    Status.ALIASED_OUTPUT, call, f"the result{path} changed afterwards; {cause}"
+                )
+
+    def _count_traffic(self, call: Call, is_limited: bool) -> Iterator[Fault]:
+        findings, usage, limit = self.findings, call.usage, self.problem.rules.wire_bytes
+        if usage is None:
+            return
+        findings.library_collectives = sorted({*findings.library_collectives, *usage.collectives})
+        findings.kernels = sorted({*findings.kernels, *usage.kernels})
+        if not is_limited:
+            return
+        findings.wire_limit = limit(self.seat.ranks, *call.values) if limit else None
+        if usage.sent is not None:
+            findings.wire_bytes = max(findings.wire_bytes or 0, usage.sent)
+            findings.wire = "partly unobserved" if usage.is_partial else "observed"
+            if findings.wire_limit is not None and usage.sent > findings.wire_limit:
+                message = f"{usage.sent} bytes went to the link, where {findings.wire_limit} are allowed"
+                yield self._fault(Status.TOO_MANY_BYTES, call, message)
+
+
+@contextlib.contextmanager
+def undisturbed() -> Iterator[None]:
+    """Solutions often turn TF32 on for the process, which would make the reference worse, and faster."""
+    matmul = torch.backends.cuda.matmul
+    is_changed = matmul.fp32_precision == "tf32"
+    if is_changed:
+        matmul.allow_tf32 = False
+    try:
+        yield
+    finally:
+        if is_changed:
+            matmul.allow_tf32 = True
+
+
+def _is_among(x: torch.Tensor, arguments: Arguments) -> bool:
+    return any(trees.overlap(x, argument) for argument in trees.tensors(arguments).values())

@@ -1,0 +1,38 @@
+"""Loading other people's Python files, as editors save them and as models write them."""
+
+import itertools
+import re
+import sys
+from pathlib import Path
+from types import ModuleType
+
+_FENCE = re.compile(rb"^(`{3,})[^`\n]*\n(.*?)(?:^\1`*[ \t\r]*$|\Z)", re.MULTILINE | re.DOTALL)
+_DEFINITION = re.compile(rb"^(def solution\b|solution\s*=)", re.MULTILINE)
+_numbers = itertools.count()
+
+
+def unfenced(text: bytes) -> bytes:
+    """Python stays as it is. Of Markdown, the last block that defines `solution`, or else the longest."""
+    try:
+        compile(text, "", "exec", dont_inherit=True)
+    except (SyntaxError, ValueError):
+        blocks = [match[2] for match in _FENCE.finditer(text.removeprefix(b"\xef\xbb\xbf"))]
+        defining = [block for block in blocks if _DEFINITION.search(block)]
+        return defining[-1] if defining else max(blocks, key=len, default=text)
+    return text
+
+
+def load(path: Path) -> ModuleType:
+    """Run a file as a new module. No bytecode is cached, since it may change within a second."""
+    code = compile(path.read_bytes(), str(path), "exec", dont_inherit=True)
+    module = ModuleType(f"narrowgauge_file_{next(_numbers)}")
+    module.__file__ = str(path)
+    sys.modules[module.__name__] = module
+    exec(code, vars(module))
+    return module
+
+
+def allow_imports_beside(path: Path) -> None:
+    """Last on the path, so that a neighbour cannot hide an installed package."""
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))

@@ -1,0 +1,1 @@
+"""What ParallelKernelBench's solutions import as `utils`. The judge's ranks know it under that name."""
