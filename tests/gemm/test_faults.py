@@ -20,7 +20,8 @@ def assert_near_float64(problem, recipe):
 
 @pytest.mark.large
 def test_empty_experts_get_exactly_zero_gradients(recipe, backend, device):
-    problem = Problem.draw([162, 0, 2577, 446, 0, 83], 2048, 768, device, bias=True)
+    widths = (2048, 768) if device.type == "cuda" else (256, 128)
+    problem = Problem.draw([162, 0, 2577, 446, 0, 83], *widths, device, bias=True)
     _, _, dw, dbias = assert_near_float64(problem, recipe)
     assert not dw[[1, 4]].any()
     assert not dbias[[1, 4]].any()
@@ -112,11 +113,12 @@ def test_each_scale_block_along_k_keeps_its_own_scale(recipe, inputs, backend, d
 
 @pytest.mark.large
 def test_a_long_sum_loses_no_bits(recipe, backend, device):
-    x = torch.full((512, 8192), 1 / 32, dtype=torch.bfloat16, device=device)
-    w = torch.full((1, 8192, 512), 3.0, dtype=torch.bfloat16, device=device)
-    assert (ng.grouped_mm(x, w, ends_of([512], device), recipe=recipe) == 768).all()
+    size = 512 if device.type == "cuda" else 128
+    x = torch.full((size, 8192), 1 / 32, dtype=torch.bfloat16, device=device)
+    w = torch.full((1, 8192, size), 3.0, dtype=torch.bfloat16, device=device)
+    assert (ng.grouped_mm(x, w, ends_of([size], device), recipe=recipe) == 768).all()
     # The same sum as a weight gradient, where it runs over the tokens.
-    problem = Problem(x.T.contiguous(), w[:, :512], ends_of([8192], device), w[0], None)
+    problem = Problem(x.T.contiguous(), w[:, :size], ends_of([8192], device), w[0], None)
     assert (problem.run(recipe=recipe)[2] == 768).all()
 
 

@@ -52,7 +52,12 @@ def test_small_integers_are_exact(layout, stack, size, depth, adds, backend, dev
 @pytest.mark.large
 @pytest.mark.parametrize("layout", [torch.clone, column_major], ids=["rows", "columns"])
 @pytest.mark.parametrize(
-    "shape", [(384, 520), (640, 64), (3, 768, 328), (900, 200), (40, 1032, 72), (2440, 136)]
+    "shape",
+    [
+        *[(384, 520), (640, 64), (3, 768, 328), (900, 200)],
+        # More tiles than SMs, which means nothing to the reference.
+        *[pytest.param(shape, marks=pytest.mark.gpu) for shape in [(40, 1032, 72), (2440, 136)]],
+    ],
 )
 def test_many_tiles_are_exact(shape, layout, backend, device):
     a, c = integers(*shape, device=device), symmetric_integers(*shape[:-2], size=shape[-2], device=device)

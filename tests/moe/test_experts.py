@@ -58,7 +58,7 @@ def test_ragged_layers_match_the_reference(
 @pytest.mark.parametrize("recipe", ["bf16", "fp8", "mxfp8"])
 @pytest.mark.parametrize("gradient_scale", [1, 2**-30])
 def test_many_tiles_and_experts(recipe, gradient_scale, backend, device):
-    layer = Layer.draw(700, 640, 384, 12, 4, device)
+    layer = Layer.draw(700, *((640, 384) if device.type == "cuda" else (256, 128)), 12, 4, device)
     layer.grad.mul_(gradient_scale)
     assert_all_near(layer.run(recipe=recipe), layer.exact(), TOLERANCE[recipe])
 
