@@ -21,8 +21,9 @@ bench: $(VENV)/.train
 test: $(VENV)/.dev
 	$(MAKE) --no-print-directory -j 2 lint pytest
 
+# Without these, glibc gives each large tensor back to the system and faults its pages in anew.
 pytest: $(VENV)/.dev
-	$(BIN)/pytest -n 2 $(ARGS)
+	MALLOC_MMAP_THRESHOLD_=33554432 MALLOC_TRIM_THRESHOLD_=268435456 $(BIN)/pytest -n 2 $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

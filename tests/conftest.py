@@ -1,4 +1,8 @@
+import gc
 import os
+
+# numpy's products are small here, and its idle threads would spin on the other workers' cores.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 import pytest
 import torch
@@ -7,15 +11,18 @@ from hypothesis import HealthCheck, settings
 # Ranks as streams need a queue each, and CUDA reads this when it starts.
 os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
 
+gc.set_threshold(20_000)
+
 HAS_GPU = torch.cuda.is_available()
 HAS_HOPPER = HAS_GPU and torch.cuda.get_device_capability() == (9, 0)
 
 if not HAS_GPU:
     # Triton reads this when it is imported.
     os.environ["TRITON_INTERPRET"] = "1"
-    from support import interpreter
+    from support import inductor, interpreter
 
     interpreter.repair()
+    inductor.compile_plainly()
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
@@ -33,7 +40,12 @@ settings.load_profile("seeded")
 
 def pytest_collection_modifyitems(items):
     # The longest tests first, or one worker would finish them alone.
-    items.sort(key=lambda item: item.path.name != "test_compilation.py")
+    items.sort(key=lambda item: (item.path.name != "test_compilation.py", item.path.parent.name != "train"))
+
+
+def pytest_collection_finish():
+    # Each full collection would walk all of torch, transformers and the tests.
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

@@ -5,6 +5,7 @@ Without a GPU, the processes run the real kernels in Triton's interpreter, over 
 
 import contextlib
 import functools
+import gc
 import io
 import multiprocessing
 import os
@@ -179,10 +180,13 @@ def _serve(rank, size, folder, pipe):
     # A GPU has only so many queues for all its processes.
     os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "2"
     torch.set_num_threads(1)
+    # A full collection would walk, and so copy, all that was forked.
+    gc.freeze()
     if not torch.cuda.is_available():
-        from support import interpreter
+        from support import inductor, interpreter
 
         interpreter.repair()
+        inductor.compile_plainly()
     dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=size)
     groups = {tuple(range(first, size)): dist.new_group(range(first, size)) for first in range(1, size)}
     groups[tuple(range(size))] = dist.group.WORLD

@@ -1,0 +1,10 @@
+"""Without a GPU, inductor builds a few lines of C++ around our operators."""
+
+
+def compile_plainly():
+    """Skip preparations that take longer than all those builds."""
+    from torch._inductor import config
+
+    config.cpp.vec_isa_ok = False
+    config.cpp_cache_precompile_headers = False
+    config.compile_threads = 1
