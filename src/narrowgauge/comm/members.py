@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import _resolve_process_group
 
-from narrowgauge.comm import layout
+from narrowgauge.comm import layout, ordering
 from narrowgauge.comm.calls import Call
 from narrowgauge.comm.distributed import Distributed
 from narrowgauge.comm.hosts import Hosts
@@ -151,6 +151,8 @@ stand_ins: weakref.WeakValueDictionary[str, Member] = weakref.WeakValueDictionar
 
 def resolve_group(group: Any) -> Any:
     """Something with a `group_name`, a `rank()` and a `size()`."""
+    if torch.compiler.is_compiling():
+        ordering.prepare_compiler()
     if group is None:
         if not dist.is_initialized():
             raise RuntimeError(

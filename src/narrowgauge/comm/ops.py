@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from narrowgauge.comm import ordering
 from narrowgauge.comm.calls import REDUCIBLE, Call
 from narrowgauge.comm.members import find_member, resolve_group
 from narrowgauge.core.backend import choose_backend
@@ -15,7 +16,7 @@ from narrowgauge.core.tracing import needs_op
 
 
 class Where(NamedTuple):
-    """The last arguments of every op. They are the same on all ranks, so all compile the same graph."""
+    """The last arguments of every op. They are the same on all ranks."""
 
     group: str
     ranks: int
@@ -28,10 +29,9 @@ def locate(group: Any, x: Tensor) -> Where:
 
 
 def define(name: str, function: Any) -> torch.library.CustomOpDef:
-    """An op that other ranks wait for. It registers no effect, as torch could not then checkpoint it."""
+    """An op that other ranks wait for."""
     op = torch.library.custom_op(f"narrowgauge::{name}", function, mutates_args=())
-    # Otherwise Inductor drops the call on a rank whose result is empty or unused.
-    torch.fx.node.has_side_effect(getattr(torch.ops.narrowgauge, name).default)
+    ordering.protect(getattr(torch.ops.narrowgauge, name).default)
     return op
 
 

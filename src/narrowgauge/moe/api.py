@@ -116,8 +116,11 @@ def experts(
             rows = compose(passes.dispatch(x, routing), routing.offs, routing.row_weights, lora)
             out = passes.combine(rows, routing)
     else:
-        about = parallel.describe_call(x, f"{recipe} {is_fused}", *leaves)
-        plan = plan_dispatch(expert_ids, num_experts, group, capacity, expert_capacity, about=about)
+        about = parallel.describe_call(x, " ".join([recipe, str(is_fused), *sorted(lora)]), *leaves)
+        shapes = [size for weight in leaves[2:] for size in weight.shape]
+        plan = plan_dispatch(
+            expert_ids, num_experts, group, capacity, expert_capacity, about=about, shapes=shapes
+        )
         if is_fused:
             out = fused.across_ranks(x, expert_weights.float(), plan, parts, down, recipe)
         else:

@@ -36,8 +36,6 @@ class MoE(nn.Module):
         group: A ProcessGroup to split the experts over. All its ranks must build the layer, and call it.
         capacity: As in `experts`.
         expert_capacity: As in `experts`.
-        sum_gradients: Sum the gradients of the router and the shared expert over `group`. False if DDP or
-            FSDP reduces them.
         lora_rank: The rank of adapters on the routed experts' three projections; 0 for none.
         lora_scale: What their product is multiplied by.
         share_lora: All experts share the factors on the tokens' side: A of gate and up, and B of down.
@@ -61,7 +59,6 @@ class MoE(nn.Module):
         group: Any = None,
         capacity: int | None = None,
         expert_capacity: int | None = None,
-        sum_gradients: bool = True,
         lora_rank: int = 0,
         lora_scale: float = 1.0,
         share_lora: bool = False,
@@ -81,7 +78,7 @@ class MoE(nn.Module):
         self.top_k, self.recipe, self.score = top_k, recipe, score
         self.renormalize, self.routed_scale = top_k > 1 if renormalize is None else renormalize, routed_scale
         self.capacity, self.expert_capacity, self.lora_scale = capacity, expert_capacity, lora_scale
-        self._placement = Placement(group, num_experts, sum_gradients)
+        self._placement = Placement(group, num_experts)
         local = self._placement.local_experts
 
         def weight(*shape: int) -> nn.Parameter:
@@ -115,10 +112,21 @@ class MoE(nn.Module):
         for_copies, for_experts = self._placement.generators(self.router.device)
         for name, weight, is_split in self._weights():
             bound = 0 if name.endswith("lora_b") else weight.shape[-1] ** -0.5
-            nn.init.uniform_(weight, -bound, bound, generator=for_experts if is_split else for_copies)
+            own = self._placement.part_of(weight.detach())
+            nn.init.uniform_(own, -bound, bound, generator=for_experts if is_split else for_copies)
         if self.expert_bias is not None:
             self.expert_bias.zero_()
             self._counts(self.expert_bias.device).zero_()
+
+    def distribute(self, mesh: "dist.DeviceMesh") -> Self:
+        """Turn the parameters into DTensors on a mesh of the group's ranks: experts sharded, all else copied.
+
+        Checkpoints, gradient norms and FSDP2 need to know that. Call it before making the optimizer.
+        """
+        for name, weight, is_split in list(self._weights()):
+            placed = self._placement.distribute(weight, is_split, mesh)
+            self.register_parameter(name, nn.Parameter(placed, weight.requires_grad))
+        return self
 
     def forward(
         self, x: Tensor, *, return_router_logits: bool = False, return_dropped: bool = False
@@ -172,6 +180,7 @@ class MoE(nn.Module):
         def local(name: str) -> Tensor:
             return self._placement.part_of(getattr(self, name))
 
+        self._placement.check_distinct_once(local("gate_up"))
         result = experts(
             *(tokens, ids, weights, local("gate_up"), local("down")),
             recipe=self.recipe,
@@ -220,8 +229,8 @@ class MoE(nn.Module):
 
     def _load_from_state_dict(self, state: Any, prefix: str, *arguments: Any) -> None:
         for name, weight, is_split in self._weights():
-            if is_split and isinstance(saved := state.get(prefix + name), Tensor):
-                state[prefix + name] = self._placement.select(saved, weight)
+            if isinstance(saved := state.get(prefix + name), Tensor):
+                state[prefix + name] = self._placement.select(saved, weight, is_split)
         super()._load_from_state_dict(state, prefix, *arguments)
         self._settle_bias(self.expert_bias)
 

@@ -18,7 +18,8 @@ def fail_and_recover(group, *tensors, changes, **options):
     x, ids, weights, gate_up, down, _ = layer
     experts, slots, width = own.pop("experts", None), own.pop("slots", None), own.pop("width", None)
     x = x[:, :width].detach().requires_grad_(own.pop("trains", False))
-    weights_of_experts = gate_up[:experts, :, :width], down[:experts, :width]
+    inner = own.pop("intermediate", 16)
+    weights_of_experts = gate_up[:experts, : 2 * inner, :width], down[:experts, :width, :inner]
     try:
         out = ng.moe.experts(x, ids[:, :slots], weights[:, :slots], *weights_of_experts, group=group, **own)
         ng.comm.check(group)
@@ -49,6 +50,7 @@ CHANGES = [
     {"experts": 1},
     {"slots": 1},
     {"width": 16},
+    {"intermediate": 8},
     {"capacity": 33},
     {"recipe": "fp8"},
     {"trains": True},
@@ -59,8 +61,8 @@ CHANGES = [
 @worlds(kernels=(2,), distributed=(2,))
 @pytest.mark.parametrize("changes", CHANGES, ids=lambda changes: [*changes][-1])
 def test_ranks_that_disagree_are_named_on_every_rank(world, changes):
-    if world.kind == "kernels" and not torch.cuda.is_available() and changes not in CHANGES[:3:2]:
-        pytest.skip("in Triton's interpreter, one for each of the two checks is enough")
+    if world.kind == "kernels" and not torch.cuda.is_available() and changes not in CHANGES[:1]:
+        pytest.skip("in Triton's interpreter, one is enough")
     layer = Layer.draw(8, 32, 16, 4, 2, CPU)
     layer.ids.remainder_(2)
     inputs = [tuple(own) for own in layer.split([4, 4])]

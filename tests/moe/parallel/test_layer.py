@@ -160,7 +160,7 @@ def checkpointed_first_and_then_plain(group, x, *, backend):
     plain = layer.forward
     layer.forward = functools.partial(checkpoint, plain, use_reentrant=False)
     if backend:
-        layer.forward = torch.compile(layer.forward, fullgraph=True, backend=backend)
+        layer.forward = torch.compile(layer.forward, fullgraph=True, backend=backend, dynamic=True)
     checkpointed = differentiate_module(layer, x)
     layer.forward = plain
     return checkpointed, differentiate_module(layer, x), member_of(group).max_tokens
@@ -205,7 +205,9 @@ def check_ops(group, x, ids, weights, gate_up, down, _):
     expert_of_row, tail = ids.new_zeros(plan.capacity, dtype=torch.int32), (None, plan.capacity, *plan.where)
     rows = ops.spread(x, plan.tensors, expert_of_row, *tail).detach().requires_grad_()
     row_weights = ops.spread(weights, plan.tensors, None, *tail).detach().requires_grad_()
-    torch.library.opcheck(ops.plan_dispatch, (ids, 4, plan.capacity, False, False, "", False, *plan.where))
+    torch.library.opcheck(
+        ops.plan_dispatch, (ids, 4, plan.capacity, False, False, "", [], False, *plan.where)
+    )
     torch.library.opcheck(ops.spread, (x, plan.tensors, expert_of_row, *tail))
     torch.library.opcheck(ops.collect, (rows, row_weights, plan.tensors, expert_of_row, *tail))
     layer = (x, weights, gate_up, None, down, plan.tensors, plan.capacity, plan.where.group)

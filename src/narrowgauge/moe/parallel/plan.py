@@ -1,6 +1,6 @@
 """A call's plan: its sizes, which all ranks must share, and the op that works out the rest."""
 
-import operator
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -40,18 +40,17 @@ def plan_dispatch(
     expert_capacity: int | None,
     *,
     about: str,
+    shapes: Sequence[int] = (),
     padded: bool = False,
 ) -> Plan:
-    """With `expert_capacity`, the excess must be gone from the ids. Ranks must agree on `about`."""
+    """With `expert_capacity`, the ids must have no excess. Ranks must agree on `about` and `shapes`."""
     where, (tokens, slots) = locate(group, expert_ids), expert_ids.shape
     check_divides(experts, where.ranks)
     check_integer("with a group, k", slots, 1, MAX_SLOTS)
     if expert_capacity is not None:
         capacity = experts * expert_capacity
     elif capacity is None:
-        most_tokens = _known_max_tokens(where.group)
-        most_tokens = most_tokens or _agree_on_max_tokens(where.group, operator.index(tokens))
-        capacity = where.ranks * most_tokens * slots
+        capacity = where.ranks * _max_tokens(where.group, _as_of_now(tokens)) * slots
     if capacity + BLOCK * experts > MAX_CAPACITY:
         raise ValueError(
             f"capacity + 128 * E must be at most {MAX_CAPACITY}; got {capacity} and E = {experts}"
@@ -59,18 +58,20 @@ def plan_dispatch(
     sizes = Sizes(experts, capacity, expert_capacity is not None, padded and expert_capacity is not None)
     on_device = _has_kernels(where.group, expert_ids.device, where.backend)
     run = _plan_op if is_observed(expert_ids) else _plan
-    return Plan(run(expert_ids, *sizes, about, on_device, *where), capacity, where)
+    return Plan(run(expert_ids, *sizes, about, list(shapes), on_device, *where), capacity, where)
+
+
+def _as_of_now(size: int) -> int:
+    """A dynamic size's present value, which a compiled graph does not then depend on."""
+    return torch.fx.experimental.symbolic_shapes.size_hint(size) if torch.compiler.is_compiling() else size
 
 
 @torch.compiler.assume_constant_result
-def _known_max_tokens(group: str) -> int:
-    return find_member(group).max_tokens or 0
-
-
-@torch.compiler.assume_constant_result
-def _agree_on_max_tokens(group: str, tokens: int) -> int:
+def _max_tokens(group: str, tokens: int) -> int:
+    """A tracer may ask twice, and must get the same answer."""
     member = find_member(group)
-    member.max_tokens = max(member.agree("a first dispatch without a capacity or max_tokens", tokens))
+    if member.max_tokens is None:
+        member.max_tokens = max(1, *member.agree("a first dispatch without a capacity or max_tokens", tokens))
     return member.max_tokens
 
 
@@ -91,6 +92,7 @@ def _plan(
     is_static: bool,
     is_padded: bool,
     about: str,
+    shapes: list[int],
     on_device: bool,
     group: str,
     ranks: int,
@@ -98,11 +100,11 @@ def _plan(
 ) -> list[Tensor]:
     check_ids(expert_ids, experts)
     sizes = Sizes(experts, capacity, is_static, is_padded)
-    return make_plan(expert_ids, sizes, (sizes, expert_ids.shape[1], about), group, backend)
+    return make_plan(expert_ids, sizes, (sizes, expert_ids.shape[1], about, *shapes), group, backend)
 
 
 def _plan_shapes(expert_ids: Tensor, *others: Any) -> list[Tensor]:
-    sizes, (_, on_device, _, ranks, _) = Sizes(*others[:4]), others[4:]
+    sizes, (_, _, on_device, _, ranks, _) = Sizes(*others[:4]), others[4:]
     offs = expert_ids.new_empty(sizes.experts // ranks, dtype=torch.int32)
     if on_device:
         return [offs, offs.new_empty(expert_ids.shape)]
