@@ -16,28 +16,37 @@ _COUNTS = ("tokens", "length", "first", "k", "top_k")
 
 
 @triton.jit
-def _own_rows(tokens, ROWS: tl.constexpr):
+def _own_rows(tokens: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
     """Rows past the end repeat the last one, and so store what it stores."""
     return tl.minimum(tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], tokens - 1)
 
 
 @triton.jit
-def _row_start(logits, row, length, sequence_stride, row_stride):
+def _row_start(
+    logits: tl.tensor, row: tl.tensor, length: tl.tensor, sequence_stride: tl.tensor, row_stride: tl.tensor
+) -> tl.tensor:
     return logits + row // length * sequence_stride + row % length * row_stride
 
 
 @triton.jit
-def _read(start, columns, width, stride):
+def _read(start: tl.tensor, columns: tl.tensor, width: tl.tensor, stride: tl.tensor) -> tl.tensor:
     return tl.load(start + columns.to(tl.int64) * stride, columns < width, -_INF).to(tl.float32)
 
 
 @triton.jit
-def _nan_as_inf(x):
+def _nan_as_inf(x: tl.tensor) -> tl.tensor:
     return tl.where(x == x, x, _INF)
 
 
 @triton.jit
-def _write_header(record, start, column, width, stride, weight):
+def _write_header(
+    record: tl.tensor,
+    start: tl.tensor,
+    column: tl.tensor,
+    width: tl.tensor,
+    stride: tl.tensor,
+    weight: tl.tensor,
+) -> None:
     is_here = (column >= 0) & (column < width)
     tl.store(record, tl.load(start + column * stride, is_here, 0.0).to(tl.float32))
     tl.store(record + 1, tl.cast(width, tl.float32))
@@ -46,10 +55,20 @@ def _write_header(record, start, column, width, stride, weight):
 
 @triton.jit(do_not_specialize=_COUNTS)
 def portable_vocab_summarize(
-    logits, tokens, length, width, sequence_stride, row_stride, stride,
-    target, first, floors, records,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
+    logits: tl.tensor,
+    tokens: tl.tensor,
+    length: tl.tensor,
+    width: tl.tensor,
+    sequence_stride: tl.tensor,
+    row_stride: tl.tensor,
+    stride: tl.tensor,
+    target: tl.tensor,
+    first: tl.tensor,
+    floors: tl.tensor,
+    records: tl.tensor,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
     row = _own_rows(tokens, ROWS)
     start = _row_start(logits, row, length, sequence_stride, row_stride)
     if floors is not None:
@@ -72,10 +91,17 @@ def portable_vocab_summarize(
 
 @triton.jit(do_not_specialize=_COUNTS)
 def portable_vocab_span_maxima(
-    logits, tokens, length, width, sequence_stride, row_stride, stride,
-    maxima,
-    SPANS: tl.constexpr, SPAN: tl.constexpr,
-):  # fmt: skip
+    logits: tl.tensor,
+    tokens: tl.tensor,
+    length: tl.tensor,
+    width: tl.tensor,
+    sequence_stride: tl.tensor,
+    row_stride: tl.tensor,
+    stride: tl.tensor,
+    maxima: tl.tensor,
+    SPANS: tl.constexpr,
+    SPAN: tl.constexpr,
+) -> None:
     """The largest of every SPAN logits."""
     spans, blocks = tl.cdiv(width, SPAN), tl.cdiv(width, SPANS * SPAN)
     row = (tl.program_id(0) // blocks).to(tl.int64)
@@ -87,10 +113,23 @@ def portable_vocab_span_maxima(
 
 @triton.jit(do_not_specialize=_COUNTS)
 def portable_vocab_shortlist(
-    logits, tokens, length, width, sequence_stride, row_stride, stride,
-    target, first, maxima, k, records,
-    ROWS: tl.constexpr, SPANS: tl.constexpr, SPAN: tl.constexpr, K: tl.constexpr,
-):  # fmt: skip
+    logits: tl.tensor,
+    tokens: tl.tensor,
+    length: tl.tensor,
+    width: tl.tensor,
+    sequence_stride: tl.tensor,
+    row_stride: tl.tensor,
+    stride: tl.tensor,
+    target: tl.tensor,
+    first: tl.tensor,
+    maxima: tl.tensor,
+    k: tl.tensor,
+    records: tl.tensor,
+    ROWS: tl.constexpr,
+    SPANS: tl.constexpr,
+    SPAN: tl.constexpr,
+    K: tl.constexpr,
+) -> None:
     """Takes logits from the largest down. Each step reads only the span that holds the best one left."""
     row = _own_rows(tokens, ROWS)
     start = _row_start(logits, row, length, sequence_stride, row_stride)
@@ -117,7 +156,7 @@ def portable_vocab_shortlist(
 
 
 @triton.jit
-def _cut_off(values, weights, goal):
+def _cut_off(values: tl.tensor, weights: tl.tensor, goal: tl.tensor) -> tl.tensor:
     """The largest value such that it and its betters weigh at least `goal`, found one bit at a time."""
     bits = values.to(tl.int32, bitcast=True)
     keys = tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
@@ -131,10 +170,21 @@ def _cut_off(values, weights, goal):
 
 @triton.jit(do_not_specialize=_COUNTS)
 def portable_vocab_settle(
-    records, tokens, ranks, k, target, width, floors, top_k, top_p, log_probs, softmax,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
-    """A record has k values. A filter that is off is None."""
+    records: tl.tensor,
+    tokens: tl.tensor,
+    ranks: tl.tensor,
+    k: tl.tensor,
+    target: tl.tensor,
+    width: tl.tensor,
+    floors: tl.tensor,
+    top_k: tl.tensor,
+    top_p: tl.tensor,
+    log_probs: tl.tensor,
+    softmax: tl.tensor,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """A record has k values. Each of `floors`, `top_k` and `top_p` may be None."""
     row = _own_rows(tokens, ROWS)
     index = tl.arange(0, BLOCK)[None, :]
     rank, slot = index // k, index % k
@@ -170,17 +220,26 @@ def portable_vocab_settle(
 
 @triton.jit(do_not_specialize=_COUNTS)
 def portable_vocab_tally(
-    logits, tokens, length, width, sequence_stride, row_stride, stride,
-    all_pivots, peaks, tallies,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
+    logits: tl.tensor,
+    tokens: tl.tensor,
+    length: tl.tensor,
+    width: tl.tensor,
+    sequence_stride: tl.tensor,
+    row_stride: tl.tensor,
+    stride: tl.tensor,
+    all_pivots: tl.tensor,
+    peaks: tl.tensor,
+    tallies: tl.tensor,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
     row = _own_rows(tokens, ROWS)
     start = _row_start(logits, row, length, sequence_stride, row_stride)
     if peaks is not None:
         peak = tl.load(peaks + row)
     pivots = ()
     for i in tl.static_range(_PIVOTS):
-        pivots += (tl.load(all_pivots + row * _PIVOTS + i),)
+        pivots += (tl.load(all_pivots + row * _PIVOTS + i),)  # type: ignore[assignment]
     sums = [tl.zeros((ROWS, BLOCK), tl.float32) for _ in pivots]
     lane = tl.arange(0, BLOCK)[None, :]
     x = _read(start, lane, width, stride)
@@ -190,18 +249,28 @@ def portable_vocab_tally(
         mass = 1.0 if peaks is None else tl.exp(x - peak)
         added = ()
         for i in tl.static_range(_PIVOTS):
-            added += (tl.where(x >= pivots[i], sums[i] + mass, sums[i]),)
-        x, sums = following, added
+            added += (tl.where(x >= pivots[i], sums[i] + mass, sums[i]),)  # type: ignore[assignment]
+        x, sums = following, added  # type: ignore[assignment]
     for i in tl.static_range(_PIVOTS):
         tl.store(tallies + row * _PIVOTS + i, tl.sum(sums[i].to(tl.float64), 1, keep_dims=True))
 
 
 @triton.jit(do_not_specialize=_COUNTS)
 def portable_vocab_differentiate(
-    logits, tokens, length, width, sequence_stride, row_stride, stride,
-    target, first, softmax, grad, out,
+    logits: tl.tensor,
+    tokens: tl.tensor,
+    length: tl.tensor,
+    width: tl.tensor,
+    sequence_stride: tl.tensor,
+    row_stride: tl.tensor,
+    stride: tl.tensor,
+    target: tl.tensor,
+    first: tl.tensor,
+    softmax: tl.tensor,
+    grad: tl.tensor,
+    out: tl.tensor,
     BLOCK: tl.constexpr,
-):  # fmt: skip
+) -> None:
     blocks = tl.cdiv(width, BLOCK)
     row = (tl.program_id(0) // blocks).to(tl.int64)
     columns = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
