@@ -24,6 +24,8 @@ OPERATIONS = (
     "all_reduce_rms_norm",
     "moe.dispatch",
     "moe.combine",
+    "reduce_scatter_rms_norm",
+    "adam_all_gather",
 )
 HASH_BITS = 37
 REDUCIBLE = (torch.bfloat16, torch.float16, torch.float32, torch.float64, torch.int32, torch.int64)

@@ -6,6 +6,7 @@ from narrowgauge.fused.api import (
     all_reduce_rms_norm,
     matmul_all_reduce,
     matmul_reduce_scatter,
+    reduce_scatter_rms_norm,
 )
 
 __all__ = [
@@ -14,4 +15,5 @@ __all__ = [
     "all_reduce_rms_norm",
     "matmul_all_reduce",
     "matmul_reduce_scatter",
+    "reduce_scatter_rms_norm",
 ]

@@ -83,6 +83,37 @@ def all_reduce_rms_norm(
     return norm.all_reduce_norm(x, weight, bias, residual, float(eps), locate(group, x))
 
 
+def reduce_scatter_rms_norm(
+    x: Tensor,
+    weight: Tensor,
+    *,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    eps: float = 1e-5,
+    op: str = "sum",
+    group: Any = None,
+) -> tuple[Tensor, Tensor]:
+    """As `all_reduce_rms_norm`, for this rank's rows only: `summed` is `reduce_scatter(x) + bias + residual`.
+
+    Args:
+        x: (M, ..., D), bfloat16, float16 or float32. The ranks must divide M.
+        weight, bias: (D,).
+        residual: (M / ranks, ..., D), like the results.
+        op: "sum" or "avg".
+    """
+    _check_addends(x, bias, None)
+    _check_vector("weight", weight, x)
+    check_number("eps", eps, 0)
+    check_choice("op", op, ("sum", "avg"))
+    where = locate(group, x)
+    if x.dim() < 2 or x.shape[0] % where.ranks:
+        raise ValueError(
+            f"x must have shape (M, ..., D), where the {where.ranks} ranks divide M; got {tuple(x.shape)}"
+        )
+    _check_residual(residual, x, "the results'", (x.shape[0] // where.ranks, *x.shape[1:]))
+    return norm.reduce_scatter_norm(x, weight, bias, residual, float(eps), op, where)
+
+
 def _prepare(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     check_tensor("a", a)
     check_tensor("b", b)
@@ -108,11 +139,15 @@ def _check_addends(x: Tensor, bias: Tensor | None, residual: Tensor | None) -> N
         raise ValueError("x must have shape (..., D); got ()")
     if bias is not None:
         _check_vector("bias", bias, x)
+    _check_residual(residual, x, "x's", tuple(x.shape))
+
+
+def _check_residual(residual: Tensor | None, x: Tensor, whose: str, shape: tuple[int, ...]) -> None:
     if residual is not None:
         check_tensor("residual", residual)
         check_device("residual", residual, x.device)
-        if residual.shape != x.shape:
-            raise ValueError(f"residual must have x's shape, {tuple(x.shape)}; got {tuple(residual.shape)}")
+        if residual.shape != shape:
+            raise ValueError(f"residual must have {whose} shape, {shape}; got {tuple(residual.shape)}")
 
 
 def _check_vector(name: str, vector: Tensor, x: Tensor) -> None:

@@ -1,5 +1,6 @@
-"""An all-reduce that ends in a bias, a residual and an RMSNorm: its op, reference and gradient."""
+"""An all-reduce or reduce-scatter, then a bias, a residual and an RMSNorm: ops, reference and gradient."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -28,6 +29,19 @@ def all_reduce_norm(
     return run(x, weight, bias, residual, eps, *where)
 
 
+def reduce_scatter_norm(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    eps: float,
+    op: str,
+    where: ops.Where,
+) -> tuple[Tensor, Tensor]:
+    is_seen = needs_op("reduce_scatter_rms_norm", x, weight, bias, residual)
+    return (_scatter_op if is_seen else _reduce_scatter_norm)(x, weight, bias, residual, eps, op, *where)
+
+
 def _all_reduce_norm(
     x: Tensor,
     weight: Tensor | None,
@@ -38,14 +52,41 @@ def _all_reduce_norm(
     ranks: int,
     backend: str,
 ) -> tuple[Tensor, Tensor]:
-    member, (normed, summed) = find_member(group), _empty_results(x, weight, bias, residual)
+    return _reduce_norm(x, weight, bias, residual, eps, _SUM, ops.Where(group, ranks, backend))
+
+
+def _reduce_scatter_norm(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    eps: float,
+    op: str,
+    group: str,
+    ranks: int,
+    backend: str,
+) -> tuple[Tensor, Tensor]:
+    return _reduce_norm(x, weight, bias, residual, eps, Call(0, op=op), ops.Where(group, ranks, backend))
+
+
+def _reduce_norm(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    eps: float,
+    call: Call,
+    where: ops.Where,
+) -> tuple[Tensor, Tensor]:
+    normed, summed = _empty_results(x, weight, residual, call.piece_shape(x.shape, where.ranks))
+    member, backend = find_member(where.group), where.backend
     transport = member.kernels(x.device, backend)
     if transport is not None and 0 < x.shape[-1] * x.itemsize <= _MAX_ROW_BYTES:
         from narrowgauge.fused.norm import portable
 
-        portable.all_reduce_norm(transport, x, weight, bias, residual, eps, normed, summed)
+        portable.reduce_norm(transport, x, weight, bias, residual, eps, call, normed, summed)
         return normed, summed
-    total = member.transport(x.device, backend).dense(x, _SUM).float()
+    total = member.transport(x.device, backend).dense(x, call).float()
     for addend in (bias, residual):
         if addend is not None:
             total += addend
@@ -56,10 +97,22 @@ def _all_reduce_norm(
 
 
 def _empty_results(
-    x: Tensor, weight: Tensor | None, bias: Tensor | None, residual: Tensor | None, *_: Any
+    x: Tensor, weight: Tensor | None, residual: Tensor | None, shape: Sequence[int]
 ) -> tuple[Tensor, Tensor]:
     dtype = torch.float32 if residual is not None and residual.dtype == torch.float32 else x.dtype
-    return x.new_empty(0 if weight is None else x.shape), x.new_empty(x.shape, dtype=dtype)
+    return x.new_empty(0 if weight is None else shape), x.new_empty(shape, dtype=dtype)
+
+
+def _reduction(options: Sequence[Any]) -> tuple[Call, ops.Where]:
+    """From either op's arguments after `eps`. Only the reduce-scatter has an `op`."""
+    return Call(0, op=options[0]) if len(options) > 3 else _SUM, ops.Where(*options[-3:])
+
+
+def _fake(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, residual: Tensor | None, eps: float, *options: Any
+) -> tuple[Tensor, Tensor]:
+    call, where = _reduction(options)
+    return _empty_results(x, weight, residual, call.piece_shape(x.shape, where.ranks))
 
 
 def _inverse_rms(summed: Tensor, eps: float) -> Tensor:
@@ -67,8 +120,8 @@ def _inverse_rms(summed: Tensor, eps: float) -> Tensor:
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    x, weight, _, _, ctx.eps, *where = inputs
-    ctx.dtype, ctx.where = x.dtype, ops.Where(*where)
+    x, weight, _, _, ctx.eps, *options = inputs
+    ctx.dtype, (ctx.call, ctx.where) = x.dtype, _reduction(options)
     ctx.save_for_backward(weight, None if weight is None else output[1])
 
 
@@ -80,11 +133,16 @@ def _differentiate(ctx: Any, d_normed: Tensor, d_summed: Tensor) -> tuple[Tensor
         unit, d_unit = summed * inverse, d_normed.float() * weight
         total = total + (d_unit - unit * (d_unit * unit).mean(-1, keepdim=True)) * inverse
         d_weight = (d_normed * unit).sum_to_size(weight.shape) if needs[1] else None
-    dx = ops.dense(total.to(ctx.dtype), _SUM, ctx.where) if needs[0] else None
+    dx = None
+    if needs[0]:
+        share = total / ctx.where.ranks if ctx.call.op == "avg" else total
+        dx = ops.dense(share.to(ctx.dtype), _SUM if ctx.call == _SUM else Call(gather_dim=0), ctx.where)
     d_bias = total.sum_to_size(total.shape[-1:]) if needs[2] else None
-    return dx, d_weight, d_bias, total if needs[3] else None, *[None] * 4
+    return dx, d_weight, d_bias, total if needs[3] else None, *[None] * (len(needs) - 4)
 
 
 _op = ops.define("all_reduce_norm", _all_reduce_norm)
-_op.register_fake(_empty_results)
-_op.register_autograd(_differentiate, setup_context=_save)
+_scatter_op = ops.define("reduce_scatter_norm", _reduce_scatter_norm)
+for _each in (_op, _scatter_op):
+    _each.register_fake(_fake)
+    _each.register_autograd(_differentiate, setup_context=_save)

@@ -1,4 +1,4 @@
-"""The all-reduce's rounds on tiles of whole rows, each finished where it arrives."""
+"""A reduction's rounds on tiles of whole rows, each finished where it arrives."""
 
 import math
 
@@ -6,8 +6,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from narrowgauge.comm.calls import Call
 from narrowgauge.comm.kernels import channels, rounds, tiles
 from narrowgauge.comm.kernels.rounds import Rounds, Source
+from narrowgauge.comm.kernels.tiles import Pieces
 from narrowgauge.comm.symmetric import plans
 from narrowgauge.comm.symmetric.transport import Symmetric
 
@@ -50,7 +52,11 @@ def portable_reduce_norm(
     round_length: tl.tensor,
     METHOD: tl.constexpr,
 ) -> None:
-    pieces = rounds.shares(x, rows * width, width, tile_count, METHOD)
+    """The results have `rows` rows."""
+    if METHOD.two_shots:
+        pieces = rounds.shares(x, rows * width, width, tile_count, METHOD)
+    else:
+        pieces = Pieces(x, rows * width, rows * width, 0, (), width)
     target = (pieces, normed, summed, weight, bias, residual, eps)
     channel, source = channels.begin(state, tag), Source(pieces, offsets, None)
     channel = rounds.reduce(channel, source, Rounds(tile_count, round_length), target, _finish, METHOD)
@@ -60,28 +66,31 @@ def portable_reduce_norm(
             tiles.poison(normed, rows * width, tl.arange(0, 8192))
 
 
-def all_reduce_norm(
+def reduce_norm(
     transport: Symmetric,
     x: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,
     residual: Tensor | None,
     eps: float,
+    call: Call,
     normed: Tensor,
     summed: Tensor,
 ) -> None:
     ranks, source = transport.workspace.ranks, transport.prepare(x)
-    rows, width = math.prod(x.shape[:-1]), x.shape[-1]
+    rows, width = math.prod(summed.shape[:-1]), x.shape[-1]
+    scatters = call.scatter_dim is not None
     method = plans.choose_method(
         ranks,
         x.itemsize,
-        op="sum",
-        two_shots=plans.takes_two_shots(ranks, x.nbytes, None),
+        scatters=scatters,
+        op=call.op,
+        two_shots=not scatters and plans.takes_two_shots(ranks, x.nbytes, None),
         is_aligned=width % 16 == 0,
         width=triton.next_power_of_2(width),
     )
     others = (None if tensor is None else tensor.contiguous() for tensor in (weight, bias, residual))
     arguments = (source.tensor, None if weight is None else normed, summed, *others, eps, rows, width)
-    name = "all_reduce_bias" if weight is None else "all_reduce_rms_norm"
-    tag = transport.make_tag(name, x.dtype, x.shape, source.identity)
+    name = "all_reduce_bias" if weight is None else f"{call.name}_rms_norm"
+    tag = transport.make_tag(name, x.dtype, x.shape, call.op, source.identity)
     transport.launch_rounds(portable_reduce_norm, arguments, source, tag, rows, method)
