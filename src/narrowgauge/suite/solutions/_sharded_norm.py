@@ -1,0 +1,82 @@
+"""An RMSNorm in one kernel, whose ranks swap sums of squares. A round's rows are read again from L2."""
+
+import dataclasses
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from narrowgauge.comm.kernels import channels, rounds
+from narrowgauge.comm.kernels.channels import Channel
+from narrowgauge.comm.symmetric import plans
+from narrowgauge.comm.symmetric.transport import Symmetric
+from narrowgauge.fused import staging
+from narrowgauge.suite.solutions._transport import OWN_KERNEL
+
+
+@triton.jit
+def _sums(
+    channel: Channel, AHEAD: tl.constexpr, rank: tl.tensor, index: tl.tensor, METHOD: tl.constexpr
+) -> tl.tensor:
+    cell = rounds.cell(channel, AHEAD, rank, index, METHOD).to(tl.pointer_type(tl.float32))
+    return cell + tl.arange(0, METHOD.height)
+
+
+@triton.jit
+def _locate(
+    tile: tl.tensor, column: tl.tensor, rows: tl.tensor, width: tl.tensor, METHOD: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    row = tl.cast(tile, tl.int64) * METHOD.height + tl.arange(0, METHOD.height)[:, None]
+    return row * width + column, (row < rows) & (column < width)
+
+
+@triton.jit(do_not_specialize=["rows", "tag", "tile_count", "round_length"])
+def portable_sharded_norm(
+    x: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    rows: tl.int64,
+    width: tl.tensor,
+    eps: tl.tensor,
+    state: tl.tensor,
+    tag: tl.int64,
+    tile_count: tl.tensor,
+    round_length: tl.tensor,
+    METHOD: tl.constexpr,
+) -> None:
+    HEIGHT: tl.constexpr = METHOD.height
+    channel, columns = channels.begin(state, tag), tl.arange(0, METHOD.width)[None, :]
+    for first in range(tl.program_id(0) * round_length, tile_count, tl.num_programs(0) * round_length):
+        end = tl.minimum(first + round_length, tile_count)
+        for tile in range(first, end):
+            squares = tl.zeros((HEIGHT,), tl.float32)
+            for start in range(0, width, METHOD.width):
+                places, inside = _locate(tile, start + columns, rows, width, METHOD)
+                values = tl.load(x + places, inside, other=0).to(tl.float32)
+                squares += tl.sum(values * values, 1)
+            tl.store(_sums(channel, 1, channel.rank, tile - first, METHOD), squares)
+        channel = channels.barrier(channel)
+        for tile in range(first, end):
+            total = tl.zeros((HEIGHT,), tl.float32)
+            for rank in tl.static_range(len(METHOD.each_rank)):
+                total += tl.load(_sums(channel, 0, rank, tile - first, METHOD))
+            inverse = tl.rsqrt(total / width / METHOD.ranks + eps)[:, None]
+            for start in range(0, width, METHOD.width):
+                places, inside = _locate(tile, start + columns, rows, width, METHOD)
+                unit = tl.load(x + places, inside, eviction_policy="evict_first").to(tl.float32) * inverse
+                factor = tl.load(weight + start + columns, start + columns < width)
+                normed = unit.to(x.dtype.element_ty).to(tl.float32) * factor
+                tl.store(out + places, normed.to(out.dtype.element_ty), inside, eviction_policy="evict_first")
+    rounds.close(channel, out, rows * width)
+
+
+def normalize(transport: Symmetric, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    out, width = x.new_empty(x.shape), x.shape[-1]
+    rows, line = x.numel() // width, min(max(triton.next_power_of_2(width), 16), 4096)
+    # A tile is one rank's alone. Its cell is as large as its rows, which keeps a round within L2.
+    alone = plans.choose_method(1, x.itemsize, is_aligned=width % 16 == 0, width=line)
+    method = dataclasses.replace(alone, ranks=transport.workspace.ranks)
+    arguments = (x.contiguous(), weight.contiguous(), out, rows, width, float(eps))
+    tag = transport.make_tag(OWN_KERNEL, x.dtype, "sharded norm", x.shape)
+    staging.launch(transport, portable_sharded_norm, arguments, tag, rows, method)
+    return out

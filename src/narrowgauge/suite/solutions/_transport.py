@@ -1,0 +1,19 @@
+"""Whether a solution may launch kernels that meet their peers."""
+
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+
+from narrowgauge.comm.control import member_of
+from narrowgauge.core.backend import choose_backend
+
+if TYPE_CHECKING:
+    from narrowgauge.comm.symmetric.transport import Symmetric
+
+# Errors give this name to a call that is none of the library's.
+OWN_KERNEL = "a kernel of its own"
+
+
+def kernels_for(x: Tensor) -> "Symmetric | None":
+    """The default group's symmetric transport, or None where it uses torch.distributed."""
+    return member_of(None).kernels(x.device, choose_backend(x.device))
