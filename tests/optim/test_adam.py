@@ -69,12 +69,21 @@ def test_unequal_shards_spoil_every_result(world):
         assert all(result.isnan().all() for result in results)
 
 
-def trace(group, *state):
+def check_op(group, *state):
     step = torch.ones((), device=state[0].device)
     arguments = (*state, step, None, 0, 0.1, [0.9, 0.99, 1e-8, 0.0], torch.bfloat16, *locate(group, step))
     torch.library.opcheck(
         torch.ops.narrowgauge.adam_all_gather, arguments, test_utils=("test_schema", "test_faketensor")
     )
+
+
+@worlds(distributed=(2,))
+def test_its_op_is_as_declared(world):
+    world.run(check_op, draw_state(world.size, (3, 5), torch.float32))
+
+
+def trace(group, *state):
+    step = torch.ones((), device=state[0].device)
 
     def run(*state):
         return ng.optim.adam_all_gather(*state, step=step, group=group)
@@ -82,7 +91,8 @@ def trace(group, *state):
     assert all(map(torch.equal, torch.compile(run, fullgraph=True, backend="aot_eager")(*state), run(*state)))
 
 
-@worlds(distributed=(2,))
+@pytest.mark.gpu
+@worlds(kernels=(2,))
 def test_it_compiles_as_one_op(world):
     world.run(trace, draw_state(world.size, (3, 5), torch.float32))
 
