@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import narrowgauge as ng
-from support import offline
+from support import offline, suite_kernels
 from support.layers import Layer
 from support.problems import Problem, ends_of
 
@@ -74,6 +74,7 @@ def compile_every_hopper_variant():
         call_expert_parallel(70, 256, group := offline.lone_rank(2))
         with ng.backend("triton"):
             call_expert_parallel(70, 256, group)
+        suite_kernels.launch_all(group)
     return [offline.report(kernel) for kernel in kernels], entry_points()
 
 
@@ -119,13 +120,23 @@ def entry_points():
 
     functions = {}
     for module in pkgutil.walk_packages(ng.__path__, "narrowgauge."):
-        if module.name.split(".")[1] in ("core", "quant", "gemm", "moe", "optim", "comm", "fused"):
+        if module.name.split(".")[1] in (
+            "core",
+            "quant",
+            "gemm",
+            "moe",
+            "optim",
+            "comm",
+            "fused",
+            "vocab",
+            "suite",
+        ):
             members = vars(importlib.import_module(module.name)).values()
             functions |= {f: f.src for f in members if isinstance(f, JITFunction) and f.module == module.name}
     return {
         f.__name__
         for f in functions
-        if f.module != "narrowgauge.comm.device"
+        if f.module not in ("narrowgauge.comm.device", "narrowgauge.suite.utils.triton_utils")
         and not any(
             re.search(rf"\b{f.__name__}\b", source) for other, source in functions.items() if other is not f
         )

@@ -78,13 +78,7 @@ def reference(
     own = [_decode(z, tile, axes) for tile in order[dist.get_rank(group) :: ranks]]
     everyone = _gather(own, math.ceil(len(order) / ranks), z, group)
     decoded = {tile: everyone[place % ranks][place // ranks] for place, tile in enumerate(order)}
-
-    def join(start: Tile) -> Tensor:
-        if len(start) == 3:
-            return _blend(decoded, start, axes)
-        return torch.cat([join((*start, n)) for n in range(len(axes[len(start)].spans))], 2 + len(start))
-
-    return join(())
+    return _join(decoded, (), axes)
 
 
 def by_falling_size(axes: tuple[Axis, ...]) -> list[Tile]:
@@ -122,6 +116,14 @@ def _gather(tiles: list[Tensor], most: int, z: Tensor, group: Any) -> list[list[
         list(map(Tensor.view, flat[: sum(counts)].split(counts), theirs))
         for flat, counts, theirs in zip(everyone, sizes, shapes, strict=True)
     ]
+
+
+def _join(decoded: dict[Tile, Tensor], start: Tile, axes: tuple[Axis, ...]) -> Tensor:
+    """All the tiles whose numbers begin with `start`."""
+    if len(start) == 3:
+        return _blend(decoded, start, axes)
+    parts = [_join(decoded, (*start, n), axes) for n in range(len(axes[len(start)].spans))]
+    return torch.cat(parts, 2 + len(start))
 
 
 def _blend(decoded: dict[Tile, Tensor], tile: Tile, axes: tuple[Axis, ...]) -> Tensor:
