@@ -19,9 +19,10 @@ HAS_HOPPER = HAS_GPU and torch.cuda.get_device_capability() == (9, 0)
 if not HAS_GPU:
     # Triton reads this when it is imported.
     os.environ["TRITON_INTERPRET"] = "1"
-    from support import inductor, interpreter
+    from narrowgauge.core.interpreter.repairs import repair
+    from support import inductor
 
-    interpreter.repair()
+    repair()
     inductor.compile_plainly()
 
 if "PYTEST_XDIST_WORKER" in os.environ:

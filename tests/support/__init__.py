@@ -1,1 +1,1 @@
-"""What the tests share: the interpreter's repairs, offline compilation, dirty memory, and comparisons."""
+"""What the tests share: ranks, offline compilation, dirty memory, and comparisons."""

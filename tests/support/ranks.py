@@ -183,9 +183,10 @@ def _serve(rank, size, folder, pipe):
     # A full collection would walk, and so copy, all that was forked.
     gc.freeze()
     if not torch.cuda.is_available():
-        from support import inductor, interpreter
+        from narrowgauge.core.interpreter.repairs import repair
+        from support import inductor
 
-        interpreter.repair()
+        repair()
         inductor.compile_plainly()
     dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=size)
     groups = {tuple(range(first, size)): dist.new_group(range(first, size)) for first in range(1, size)}

@@ -48,10 +48,10 @@ class Trial:
         values = self.problem.inputs(Draw(seat.rank, seat.ranks, self.task.size, seat.device, seed))
         if not isinstance(values, tuple | list):
             raise Failure(Status.BAD_PROBLEM, f"`inputs` must return a tuple; got {type(values).__name__}")
-        shapes = [(name, x.shape, x.dtype) for name, x in trees.tensors(values).items()]
+        shapes = trees.layout(values)
         if self._layout not in (None, shapes):
             raise Failure(
-                Status.BAD_PROBLEM, "the shapes of the problem's inputs must not depend on the seed"
+                Status.BAD_PROBLEM, "of the problem's inputs, only tensors' values may depend on the seed"
             )
         self._layout = shapes
         return tuple(values)
@@ -99,7 +99,7 @@ class Trial:
         seat.begin(name)
         if seat.rank == late and seat.ranks > 1:
             time.sleep(_DELAY_SECONDS)
-        with traffic.watching() as usage:
+        with traffic.watching(seat.device) as usage:
             if seat.device.type == "cuda":
                 # The host gets ahead, so work on a stream that does not wait for this one sees old values.
                 torch.cuda._sleep(_STALL_CYCLES)
@@ -121,7 +121,7 @@ class Trial:
     def _find_faults(self, call: Call, expected: comparing.Expected) -> Iterator[Fault]:
         rules = self.problem.rules
         for index, (argument, values) in enumerate(zip(call.arguments, call.values, strict=True)):
-            if trees.tensors(values) and (path := trees.first_change(argument, values)) is not None:
+            if (path := trees.first_change(argument, values)) is not None:
                 yield self._fault(Status.MUTATED_INPUT, call, f"argument {index}{path} was changed")
         for index, output in enumerate(comparing.outputs(call.result, expected.reference)):
             for name, x in trees.tensors(output, f"output {index}").items():

@@ -29,10 +29,10 @@ def preload() -> None:
     """What every rank needs, done once before they are forked. It must not start CUDA."""
     sys.modules["utils"] = utils
     if _is_interpreting():
-        from support import interpreter
+        from narrowgauge.core.interpreter.repairs import repair
 
-        interpreter.repair()
-        importlib.import_module("narrowgauge.comm.symmetric.transport")
+        repair()
+        importlib.import_module("narrowgauge.fused.matmul_reduce.portable")
 
 
 def serve(rank: int, ranks: int, placement: Placement, folder: Path, pipe: Connection) -> None:
@@ -69,6 +69,9 @@ def _judge(seat: Seat, task: Task) -> Findings:
     seat.begin("the start of the process group", Status.SETUP_FAILED)
     seat.join_group()
     _forget_other_tasks(seat, task)
+    # Its imports are not to count against the solution's deadline.
+    with traffic.watching(seat.device):
+        pass
     trial = Trial(seat, task, problem, solution)
     trial.check()
     if task.timing is not None and trial.findings.fault is None:

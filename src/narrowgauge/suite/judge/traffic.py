@@ -16,11 +16,14 @@ import torch
 from torch import Tensor
 from torch.distributed import _symmetric_memory
 
+from narrowgauge.comm import copy_engine
 from narrowgauge.comm.calls import Call
 from narrowgauge.comm.distributed import Distributed
 from narrowgauge.comm.symmetric.workspace import Workspace
 from narrowgauge.comm.wire import WIRES
+from narrowgauge.core.backend import choose_backend, implementation
 from narrowgauge.core.formats import ceil_div
+from narrowgauge.fused import gather_matmul, norm
 from narrowgauge.suite.judge import trees
 
 # Every process group's collectives pass through these operators, the functional ones too.
@@ -47,6 +50,8 @@ _OPERATORS = {
     "barrier": ("barrier", 0, 0),
     "monitored_barrier_": ("barrier", 0, 0),
 }
+# Of the kernels that stage what they compute, those whose payload is the size of their slots' cells.
+_FILL_THEIR_CELLS = ("portable_adam_gather", "portable_fp8_exchange")
 _SYMMETRIC_COLLECTIVE = re.compile("reduce|all_gather|all_to_all|broadcast")
 # Every call passes through it, in any mode and thread, and these operators have no kernel for it.
 _KEY = torch._C.DispatchKey.BackendSelect
@@ -84,7 +89,7 @@ def notice_peer_memory() -> None:
 
 
 @contextlib.contextmanager
-def watching() -> Iterator[Usage]:
+def watching(device: torch.device) -> Iterator[Usage]:
     """It leaves no hook behind, so timed calls pay nothing."""
     usage = Usage()
     with contextlib.ExitStack() as stack:
@@ -92,6 +97,7 @@ def watching() -> Iterator[Usage]:
         _watch_transport(Distributed, usage, stack)
         if importlib.util.find_spec("triton") is not None:
             _watch_kernels(usage, stack)
+            _watch_fused(choose_backend(device), usage, stack)
         yield usage
     usage.is_partial |= _has_peer_memory
 
@@ -125,7 +131,7 @@ def _symmetric_collectives() -> list[str]:
 
 def _watch_transport(transport: type, usage: Usage, stack: contextlib.ExitStack) -> None:
     def dense(_: Any, x: Tensor, call: Call) -> int:
-        return _travelling(x, call.wire) * (2 if call.op is not None and call.scatter_dim is None else 1)
+        return _travelling(x, call.wire) * _times(call)
 
     def ragged(_: Any, x: Tensor, splits: Tensor, capacity: int, wire: str | None) -> int:
         return _travelling(x[: max(0, int(splits.sum()))], wire)
@@ -154,20 +160,51 @@ def _watch_kernels(usage: Usage, stack: contextlib.ExitStack) -> None:
     _watch_transport(Symmetric, usage, stack)
 
 
+def _watch_fused(backend: str, usage: Usage, stack: contextlib.ExitStack) -> None:
+    """Each counts as the plain collective inside it. Expert parallelism's kernels stay unobserved."""
+    from narrowgauge.fused import staging
+
+    def gathered(_: Any, a: Tensor, b: Tensor, is_fp8: bool, *others: Any) -> int:
+        return _travelling(a, "fp8" if is_fp8 else None)
+
+    def reduced(_: Any, a: Tensor, b: Tensor, out: Tensor, tag: int) -> int:
+        return len(a) * b.shape[1] * a.itemsize * (2 if len(out) == len(a) else 1)
+
+    def staged(
+        _: Any, kernel: Any, arguments: Any, tag: int, lines: int, method: Any, *others: Any
+    ) -> int | None:
+        if kernel.fn.__name__ not in _FILL_THEIR_CELLS:
+            return None
+        return lines * method.pieces * method.cell_bytes // method.height
+
+    _count(gather_matmul, "multiply", gathered, usage, stack)
+    if backend != "reference":
+        _count(implementation("narrowgauge.fused.matmul_reduce", backend), "multiply", reduced, usage, stack)
+    _count(norm, "_reduce_norm", lambda x, *others: x.nbytes * _times(others[4]), usage, stack)
+    _count(copy_engine, "_copy", lambda _, x, *others: x.nbytes, usage, stack)
+    _count(staging, "launch", staged, usage, stack)
+
+
 def _count(
-    owner: Any, name: str, size: Callable[..., int], usage: Usage, stack: contextlib.ExitStack
+    owner: Any, name: str, measure: Callable[..., int | None], usage: Usage, stack: contextlib.ExitStack
 ) -> None:
     function = getattr(owner, name)
 
     def counting(*arguments: Any, **options: Any) -> Any:
-        usage.add(size(*arguments, **options))
-        was_inside, usage.is_inside = usage.is_inside, True
+        if usage.is_inside or (size := measure(*arguments, **options)) is None:
+            return function(*arguments, **options)
+        usage.add(size)
+        usage.is_inside = True
         try:
             return function(*arguments, **options)
         finally:
-            usage.is_inside = was_inside
+            usage.is_inside = False
 
     stack.enter_context(mock.patch.object(owner, name, counting))
+
+
+def _times(call: Call) -> int:
+    return 2 if call.op is not None and call.scatter_dim is None else 1
 
 
 def _travelling(x: Tensor, wire: str | None) -> int:

@@ -8,6 +8,8 @@ the array operations that it asked for are replayed from then on.
 import functools
 import inspect
 import types
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import triton.language as tl
@@ -21,7 +23,7 @@ _Tensor = tl.tensor
 _FOLDED = ("get_", "create_make_range", "create_splat", "create_broadcast", "create_int_cast")
 
 
-def take():
+def take() -> None:
     # The check costs several operations for each of a kernel's, and can only fail in debug mode.
     TritonSemantic.binary_op_sanitize_overflow_impl = lambda *_: None
     _remember_types()
@@ -36,21 +38,21 @@ def take():
     InterpreterBuilder.create_masked_store = _store
 
 
-def _remember_types():
+def _remember_types() -> None:
     numpy_type, numpy_types = interpreter._get_np_dtype, {}
 
-    def remember_numpy_type(kind):
+    def remember_numpy_type(kind: tl.dtype) -> Any:
         if kind.scalar.name not in numpy_types:
             numpy_types[kind.scalar.name] = numpy_type(kind)
         return numpy_types[kind.scalar.name]
 
     interpreter._get_np_dtype = remember_numpy_type
 
-    def remembering(cls, key):
+    def remembering(cls: Any, key: Callable[..., Any]) -> Callable[..., Any]:
         """Objects with the same key start with the same fields."""
         initialize, fields = cls.__init__, {}
 
-        def initialize_once(self, *arguments):
+        def initialize_once(self: Any, *arguments: Any) -> None:
             if (known := key(*arguments)) not in fields:
                 initialize(self, *arguments)
                 fields[known] = dict(vars(self))
@@ -61,26 +63,26 @@ def _remember_types():
     tl.block_type.__init__ = remembering(tl.block_type, lambda kind, shape: (kind.name, *map(int, shape)))
     describe = remembering(_Tensor, lambda _, kind: kind.name)
 
-    def make_tensor(self, handle, type):
+    def make_tensor(self: Any, handle: TensorHandle, type: Any) -> None:
         describe(self, None, type)
         self.handle = handle
 
     _Tensor.__init__ = make_tensor
 
 
-def _patch_language_once():
+def _patch_language_once() -> None:
     """It would patch the language anew for every launch, and for every call of a jit function."""
     patch, nothing = interpreter._patch_lang, interpreter._LangPatchScope()
 
     @functools.cache
-    def patch_for_good():
+    def patch_for_good() -> Any:
         patch(types.SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
         return nothing
 
     interpreter._patch_lang = lambda _: patch_for_good()
 
 
-def _to_tensor(value, check_type=True):
+def _to_tensor(value: Any, check_type: bool = True) -> tl.tensor:
     return value if type(value) is _Tensor else TritonSemantic.to_tensor(_semantic, value, check_type)
 
 
@@ -88,7 +90,7 @@ class _Irregular(Exception):
     """A call that cannot be replayed."""
 
 
-def _describe(value):
+def _describe(value: Any) -> Any:
     """All that the front end can learn from an argument that holds no tensor."""
     if value is None or type(value) in (int, str):
         return value
@@ -105,17 +107,18 @@ def _describe(value):
     raise _Irregular
 
 
-def _replaying(builtin):
-    replays = {}
+def _replaying(builtin: Callable[..., Any]) -> Callable[..., Any]:
+    replays: dict[tuple[Any, ...], Any] = {}
 
-    def call(*arguments, _semantic=None, **options):
+    def call(*arguments: Any, _semantic: Any = None, **options: Any) -> Any:
         return builtin(*arguments, **options, _semantic=interpreter.interpreter_semantic)
 
-    def replay_or_record(*arguments, **options):
+    def replay_or_record(*arguments: Any, **options: Any) -> Any:
         if _semantic.builder is not _builder:
             return call(*arguments, **options)
         options.pop("_semantic", None)
-        key, handles = [*options], []
+        key: Any = [*options]
+        handles = []
         try:
             for value in (*arguments, *options.values()) if options else arguments:
                 if type(value) is _Tensor:
@@ -135,17 +138,19 @@ def _replaying(builtin):
         return result
 
     # Gluon wraps some of these when it is imported.
-    replay_or_record.__signature__ = inspect.signature(builtin)
+    replay_or_record.__signature__ = inspect.signature(builtin)  # type: ignore[attr-defined]
     return replay_or_record
 
 
 class _Recording:
     """Stands in for the builder during one call."""
 
-    def __init__(self):
-        self._values, self._steps, self._is_regular = [], [], True
+    def __init__(self) -> None:
+        self._values: list[Any] = []
+        self._steps: list[tuple[str, list[Any], list[tuple[int, int]]]] = []
+        self._is_regular = True
 
-    def run(self, call, arguments, options):
+    def run(self, call: Callable[..., Any], arguments: Any, options: Any) -> tuple[Any, Any]:
         """Returns the call's result, and a function of its tensors' handles that repeats it, or None."""
         arguments = [self._admit(value) for value in arguments]
         options = {name: self._admit(value) for name, value in options.items()}
@@ -160,7 +165,7 @@ class _Recording:
         steps, last = self._steps, self._place(result.handle)
         fields = vars(result) | {"handle": result.handle if last is None else None}
 
-        def replay(values):
+        def replay(values: Any) -> tl.tensor:
             for name, operands, places in steps:
                 operands = operands.copy()
                 for position, place in places:
@@ -174,24 +179,24 @@ class _Recording:
 
         return result, replay
 
-    def _admit(self, value):
+    def _admit(self, value: Any) -> Any:
         if type(value) is not _Tensor:
             return value
         # A handle of its own, since the same tensor may be passed twice.
         self._values.append(TensorHandle(value.handle.data, value.handle.dtype))
         return _Tensor(self._values[-1], value.type)
 
-    def _place(self, operand):
+    def _place(self, operand: Any) -> int | None:
         if not isinstance(operand, TensorHandle):
             return None
         return next((place for place, value in enumerate(self._values) if value is operand), None)
 
-    def __getattr__(self, name):
+    def __getattr__(self, name: str) -> Any:
         method = getattr(_builder, name)
         if not callable(method):
             return method
 
-        def record(*operands):
+        def record(*operands: Any) -> Any:
             result = method(*operands)
             places = [
                 (i, place) for i, each in enumerate(operands) if (place := self._place(each)) is not None
@@ -208,7 +213,7 @@ class _Recording:
         return record
 
 
-def _stretched(data, shape):
+def _stretched(data: np.ndarray, shape: Any) -> np.ndarray:
     """`np.broadcast_to`, in a fraction of its time."""
     if not data.flags.c_contiguous or data.ndim != len(shape):
         return np.broadcast_to(data, shape)
@@ -216,26 +221,26 @@ def _stretched(data, shape):
     return np.ndarray(shape, data.dtype, data, 0, strides)
 
 
-def _broadcast(self, source, shape):
+def _broadcast(self: Any, source: TensorHandle, shape: Any) -> TensorHandle:
     return TensorHandle(_stretched(source.data, [int(size) for size in shape]), source.dtype.scalar)
 
 
-def _splat(self, kind, source):
+def _splat(self: Any, kind: tl.dtype, source: TensorHandle) -> TensorHandle:
     data, shape = source.data.astype(interpreter._get_np_dtype(source.dtype)), kind.shape.values
     return TensorHandle(np.ndarray(shape, data.dtype, data, 0, [0] * len(shape)), source.dtype.scalar)
 
 
-def _add_to_pointer(self, pointer, offset):
+def _add_to_pointer(self: Any, pointer: TensorHandle, offset: TensorHandle) -> TensorHandle:
     width = max(1, pointer.get_element_ty().primitive_bitwidth // 8)
     addresses = np.multiply(offset.data, width, dtype=np.uint64, casting="unsafe")
     return TensorHandle(pointer.data + addresses, pointer.dtype)
 
 
-def _scan(self, operands):
+def _scan(self: Any, operands: Any) -> list[tl.tensor]:
     """Whole tensors at a time, in doubling steps, where it would combine single elements."""
     totals, distance = [operand.handle.data for operand in operands], 1
 
-    def tensors(arrays):
+    def tensors(arrays: Any) -> list[tl.tensor]:
         return [self.to_tensor(array, like.dtype) for array, like in zip(arrays, operands, strict=True)]
 
     while distance < totals[0].shape[self.axis]:
@@ -254,20 +259,25 @@ _FEW = 512
 
 
 @functools.cache
-def _memory(width):
+def _memory(width: int) -> np.ndarray:
     """The address space from `width` on, as integers of that many bytes."""
     layout = {"data": (width, False), "shape": (2**57 // width,), "typestr": f"u{width}", "version": 3}
     return np.asarray(types.SimpleNamespace(__array_interface__=layout))
 
 
-def _indices(addresses, width):
-    assert not np.bitwise_or.reduce(addresses, axis=None) % width, "misaligned address"
+def _indices(addresses: np.ndarray, width: int) -> np.ndarray:
+    if np.bitwise_or.reduce(addresses, axis=None) % width:
+        raise ValueError(
+            f"addresses must be multiples of their elements' {width} bytes; got a misaligned one"
+        )
     indices = (addresses >> (width.bit_length() - 1)).view(np.int64)
     indices -= 1
     return indices
 
 
-def _load(self, pointers, mask, other, *hints, **named_hints):
+def _load(
+    self: Any, pointers: TensorHandle, mask: TensorHandle, other: Any, *hints: Any, **named_hints: Any
+) -> TensorHandle:
     if pointers.data.size < _FEW:
         return _load_each(self, pointers, mask, other, *hints, **named_hints)
     kind = pointers.get_element_ty()
@@ -280,7 +290,7 @@ def _load(self, pointers, mask, other, *hints, **named_hints):
     return TensorHandle(values, kind)
 
 
-def _store(self, pointers, values, mask, *hints):
+def _store(self: Any, pointers: TensorHandle, values: Any, mask: TensorHandle, *hints: Any) -> None:
     if pointers.data.size < _FEW:
         return _store_each(self, pointers, values, mask, *hints)
     addresses, values, mask = pointers.data, values.data, mask.data.astype(bool, copy=False)
