@@ -32,7 +32,8 @@ class Rules:
     tolerances: Mapping[int, float] = field(default_factory=dict)
     # Outputs that may be an argument itself, as where a rank is to return its input.
     passed_through: tuple[int, ...] = ()
-    # From the number of ranks and the arguments, the most bytes that a rank may hand to the link in a call.
+    # From the number of ranks and the arguments, the most bytes that a rank may hand to the link in a call:
+    # those of each collective's input as it travels, and twice that for an all-reduce.
     wire_bytes: Callable[..., int] | None = None
     # Why so many ranks cannot run the problem, or None if they can.
     refuse_ranks: Callable[[int], str | None] | None = None

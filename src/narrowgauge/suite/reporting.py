@@ -88,7 +88,7 @@ def geometric_mean(reports: list[Report]) -> float | None:
 
 
 def write_json(path: Path, command: str, reports: list[Report], **fields: Any) -> None:
-    document = {"format": f"narrowgauge-suite-{command}", "version": _VERSION, "versions": versions()}
+    document = {"format": f"narrowgauge.suite.{command}", "version": _VERSION, "versions": versions()}
     with replacing(path) as partial:
         partial.write_text(json.dumps(document | fields | {"results": reports}, indent=1) + "\n", "utf-8")
 

@@ -136,7 +136,8 @@ def _allowance(
     run = max(0.25 * signal.run, 4 * own.run)
     if tolerance is not None:
         return Distance(tolerance * signal.norm, math.inf, max(run, 4 * tolerance * signal.run))
-    step, slack = torch.finfo(dtype).eps, _SLACK.get(dtype, 0.0)
+    # Wide results are rounded at every operation, where narrow ones are computed in float32 and rounded once.
+    step, slack = torch.finfo(dtype).eps * (4 if dtype in _SLACK else 1), _SLACK.get(dtype, 0.0)
     element = max(2 * step * whole.element, 4 * slack * signal.element, 6 * own.element)
     # FP8's steps are so coarse that only a few elements may be one off.
     rounding = step / (8 if dtype.itemsize == 1 else 2) * whole.norm

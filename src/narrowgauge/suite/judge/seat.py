@@ -72,4 +72,7 @@ class Seat:
                 "TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES": "1",
                 "CUDA_DEVICE_MAX_CONNECTIONS": "2",
             }
+        if self.ranks == 1:
+            # There is nobody to multicast to, and setting it up can fail.
+            os.environ["TORCH_SYMM_MEM_DISABLE_MULTICAST"] = "1"
         torch.set_num_threads(1)

@@ -41,9 +41,13 @@ def clone(tree: Any, *, widen: bool = False) -> Any:
 
 def layout(tree: Any) -> list[Any]:
     """All but the tensors' values."""
-    return [
-        (name, (leaf.shape, leaf.dtype) if isinstance(leaf, Tensor) else leaf) for name, leaf in leaves(tree)
-    ]
+
+    def describe(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return leaf.shape, leaf.dtype
+        return repr(leaf) if isinstance(leaf, int | float | str) else type(leaf)
+
+    return [(name, describe(leaf)) for name, leaf in leaves(tree)]
 
 
 @torch.no_grad()

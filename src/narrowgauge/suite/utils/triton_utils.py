@@ -5,10 +5,9 @@ if the signal is to carry earlier writes with it. Only the judge's deadline ends
 interpreter a block is one thread.
 """
 
-import time
-
 import triton
 import triton.language as tl
+from triton.language.extra import cuda
 
 _INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
 
@@ -58,7 +57,7 @@ def _barrier_code(sem: str) -> str:
 
 
 @triton.jit
-def _register(CODE: tl.constexpr, INTERPRETED_VALUE: tl.constexpr):
+def _register(CODE: tl.constexpr, INTERPRETED_VALUE: tl.constexpr) -> tl.tensor:
     if _INTERPRETED:
         value = tl.full((), INTERPRETED_VALUE, tl.uint32)
     else:
@@ -67,59 +66,64 @@ def _register(CODE: tl.constexpr, INTERPRETED_VALUE: tl.constexpr):
 
 
 @triton.jit
-def get_tid():
+def get_tid() -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     x = _register("mov.u32 $0, %tid.x;", 0)
     return x, _register("mov.u32 $0, %tid.y;", 0), _register("mov.u32 $0, %tid.z;", 0)
 
 
 @triton.jit
-def get_ntid():
+def get_ntid() -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     x = _register("mov.u32 $0, %ntid.x;", 1)
     return x, _register("mov.u32 $0, %ntid.y;", 1), _register("mov.u32 $0, %ntid.z;", 1)
 
 
 @triton.jit
-def get_flat_tid():
+def get_flat_tid() -> tl.tensor:
     # Triton's blocks have one dimension.
     return get_tid()[0]
 
 
 @triton.jit
-def get_flat_bid():
+def get_flat_bid() -> tl.tensor:
     return (tl.program_id(2) * tl.num_programs(1) + tl.program_id(1)) * tl.num_programs(0) + tl.program_id(0)
 
 
 @triton.jit
-def sync_threads():
+def sync_threads() -> None:
     tl.debug_barrier()
 
 
 @triton.jit
-def _signal(addrs, OLD: tl.constexpr, sem: tl.constexpr):
+def _signal(addrs: tl.tensor, OLD: tl.constexpr, sem: tl.constexpr) -> None:
     if _INTERPRETED:
         words = addrs.to(tl.pointer_type(tl.int32))
         while (tl.load(words) != OLD).handle.data.any():
-            time.sleep(0.001)
+            # In the interpreter, reading the clock again and again gives up the core.
+            cuda.globaltimer()
         tl.store(words, 1 - OLD)
     else:
         tl.inline_asm_elementwise(_signal_code(OLD, sem), "=r,l", [addrs], tl.int32, is_pure=False, pack=1)
 
 
 @triton.jit
-def send_signal(addrs, sem: tl.constexpr):
+def send_signal(addrs: tl.tensor, sem: tl.constexpr) -> None:
     """Each thread that calls it sends, so call it from as many threads as there are addresses."""
     _signal(addrs, 0, sem)
 
 
 @triton.jit
-def wait_signal(addrs, sem: tl.constexpr):
+def wait_signal(addrs: tl.tensor, sem: tl.constexpr) -> None:
     _signal(addrs, 1, sem)
 
 
 @triton.jit
 def blockwise_barrier(
-    signal_pad_ptrs, block_id, rank: tl.constexpr, world_size: tl.constexpr, sem: tl.constexpr
-):
+    signal_pad_ptrs: tl.tensor,
+    block_id: tl.tensor,
+    rank: tl.constexpr,
+    world_size: tl.constexpr,
+    sem: tl.constexpr,
+) -> None:
     """Meets the block of the same number on every rank. It holds only the first warp: add `sync_threads`."""
     first = (get_flat_bid() if block_id is None else tl.cast(block_id, tl.int32)) * world_size
     if _INTERPRETED:

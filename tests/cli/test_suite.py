@@ -1,0 +1,124 @@
+import contextlib
+import functools
+import json
+import shlex
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from narrowgauge.cli import suite
+from narrowgauge.suite.catalog import own_files
+from support.judging import FILES, is_running, shared_judge, together, wait_until, write
+
+pytestmark = together
+
+
+@pytest.fixture(autouse=True)
+def _one_judge(monkeypatch):
+    monkeypatch.setattr(suite, "Judge", lambda device: contextlib.nullcontext(shared_judge()))
+
+
+def test_list_and_show(command):
+    status, out, _ = command("suite", "list")
+    assert (status, [int(line.split()[0]) for line in out.splitlines()]) == (0, list(own_files()))
+    assert own_files()[7].read_text() in command("suite", "show", "7")[1]
+
+
+@pytest.mark.parametrize(("language", "helper"), [("triton", "blockwise_barrier"), ("cuda", "cuda_helpers")])
+@pytest.mark.parametrize(("number", "imported"), [(41, ["_zero", "_joins"]), (82, ["_vocabulary"])])
+def test_a_prompt_holds_all_that_the_problem_imports(command, language, helper, number, imported):
+    status, out, _ = command("suite", "prompt", str(number), "--language", language)
+    assert status == 0
+    assert helper in out
+    for name in [own_files()[number].stem, *imported]:
+        assert own_files()[number].with_stem(name).read_text() in out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["show", "9"], "one of 1, 2"),
+        (["prompt", __file__], "NUMBER_name.py"),
+        (["check", "all", "--solution", "it.py"], "needs one problem; got 40"),
+        (["check", "1", "--json", "no/such.json"], "cannot write"),
+    ],
+)
+def test_bad_arguments_get_one_line(command, arguments, words):
+    status, out, error = command("suite", *arguments)
+    assert (status, out, error.count("\n")) == (1, "", 1)
+    assert words in error
+
+
+def test_check_goes_on_after_a_failure(command):
+    status, out, _ = command("suite", "check", "9", "2", str(FILES / "100_spectrum.py"), "--json", "out.json")
+    document = json.loads(Path("out.json").read_text())
+    assert (status, document["format"], document["version"]) == (1, "narrowgauge.suite.check", 1)
+    assert [each["status"] for each in document["results"]] == ["unknown_problem", "passed", "passed"]
+    assert f"seed {document['results'][1]['seed']}" in out
+    assert "2 of 3 passed; not 9" in out
+
+
+def test_bench_passes_with_status_0(command):
+    assert command("suite", "bench", "1", "--size", "tiny", "--json", "out.json")[0] == 0
+    assert "geometric_mean" in json.loads(Path("out.json").read_text())
+
+
+def test_solve_feeds_a_failure_back(command):
+    right = "Sorry!\n```python\nimport narrowgauge\nsolution = narrowgauge.suite.problem(1).reference\n```"
+    Path("right.md").write_text(right)
+    generator = "tee -a asked | grep -c wrong_result >&2 && cat right.md || echo 'solution = abs'"
+    status, out, _ = command("suite", "solve", "1", "--generator", generator, "--json", "out.json")
+    results = json.loads(Path("out.json").read_text())["results"]
+    assert (status, [each["status"] for each in results]) == (0, ["wrong_result", "passed"]), out
+    assert "solution = abs" in Path("asked").read_text()
+    assert Path("answers/1_allreduce_triton_2.py").read_text().startswith("import narrowgauge")
+
+
+@pytest.mark.parametrize(
+    ("generator", "words"),
+    [
+        ("echo no key >&2; exit 3", "no key"),
+        ("true", "printed nothing"),
+        ("sleep 600 & echo $! > pid; wait", "within 1 s"),
+    ],
+)
+def test_a_generator_that_fails(command, generator, words):
+    status, out, _ = command("suite", "solve", "1", "--generator", generator, "--generator-timeout", "1")
+    assert status == 1
+    assert "generator_failed" in out
+    assert words in out
+    if Path("pid").exists():
+        wait_until(lambda: not is_running(Path("pid").read_text().strip()), 5)
+
+
+@pytest.mark.parametrize(
+    "number",
+    [signal.SIGTERM, *(pytest.param(n, marks=pytest.mark.gpu) for n in (signal.SIGINT, signal.SIGKILL))],
+)
+def test_an_interrupted_command_leaves_nothing(number, tmp_path):
+    source = """
+        def solution(x):
+            stray = subprocess.Popen(["sleep", "600"], start_new_session=True)
+            facts = f"{os.environ['TMPDIR']} {os.getppid()} {os.getpid()} {stray.pid}"
+            os.symlink(facts, f"{__file__}.{RANK}")
+            time.sleep(600)
+    """
+    path = write(tmp_path, source)
+    arguments = shlex.split("-m narrowgauge suite check 1 --device cpu --solution")
+    # A shell's background jobs inherit an ignored SIGINT.
+    heed = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen([sys.executable, *arguments, path], preexec_fn=heed) as process:
+        try:
+            wait_until(lambda: len(list(tmp_path.iterdir())) == 3 or process.poll() is not None)
+        finally:
+            process.send_signal(number)
+    assert process.returncode != 0
+    for rank in range(2):
+        folder, *pids = str(Path(f"{path}.{rank}").readlink()).split()
+        if number == signal.SIGKILL:
+            wait_until(lambda pids=pids: not any(map(is_running, pids)), 30)
+        assert not any(map(is_running, pids))
+        assert not Path(folder).exists()
