@@ -134,6 +134,9 @@ def test_a_late_rank_shows_a_missing_barrier(tmp_path):
         ("collectives.all_reduce(x, 'sum', dist.group.WORLD).wait()", ["all_reduce"], 2 * _BYTES),
         ("torch.inference_mode()(reference)(x)", ["all_reduce"], 2 * _BYTES),
         ("dist.barrier() or ng.comm.all_gather(x[None]).sum(0)", ["barrier"], _BYTES),
+        ("ng.comm.start_all_gather(x[None]).wait().sum(0)", [], _BYTES),
+        ("ng.fused.all_gather_matmul(x[None], torch.eye(40).to(x)).sum(0)", [], _BYTES),
+        ("ng.fused.matmul_all_reduce(torch.eye(128, 24).to(x), x)[:24]", [], 2 * 128 * 40 * 2),
         ("ng.fused.all_reduce_bias(x, x.new_zeros(40))", [], 2 * _BYTES),
         ("(ng.comm.all_reduce(x, wire='int8'), ng.comm.all_reduce(x))[1]", [], 2 * (8 * 132 + _BYTES)),
         (

@@ -79,7 +79,7 @@ class Trial:
         self.seat.synchronize()
         comm.check()
         self.seat.meet()
-        faults = []
+        faults: list[Fault] = []
         for call in calls:
             # Only now, or the answer could lie in memory that the solution is given as uninitialized.
             expected = self._expect(call.values)

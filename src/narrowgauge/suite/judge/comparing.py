@@ -47,8 +47,10 @@ def compare(result: Any, expected: Expected, rules: Rules) -> float:
         _check_container("the result", result, reference)
     parts = zip(*(outputs(each, reference) for each in (result, reference, expected.truth)), strict=True)
     shares = [
-        _compare(f"output {index}", *part, expected.before.get(index), rules.tolerances.get(index))
-        for index, part in enumerate(parts)
+        _compare(
+            f"output {index}", got, plain, truth, expected.before.get(index), rules.tolerances.get(index)
+        )
+        for index, (got, plain, truth) in enumerate(parts)
     ]
     return max(shares, default=0.0)
 

@@ -15,7 +15,9 @@ from narrowgauge.suite.judge.messages import Placement, Status, Timing
 
 Figures = dict[str, dict[str, Any]]
 
-_MOST_SETS, _MOST_BYTES = 12, 2**30
+_MOST_SETS = 12
+# Of a GPU's memory, for the sets of a batch. Their values take as much again.
+_MEMORY_SHARE = 1 / 20
 _PROFILED_CALLS = 3
 
 
@@ -54,26 +56,32 @@ class _Track:
 
     def __init__(self, trial: Trial) -> None:
         self._seat, self._values = trial.seat, [trial.draw()]
-        size = max(self._seat.meet(sum(x.numel() * x.itemsize for x in trees.tensors(self._values).values())))
-        self._values += [trial.draw() for _ in range(min(max(_MOST_BYTES // (size + 1), 2), _MOST_SETS))]
-        self._sets: list[Arguments] = trees.clone(self._values)
         self._is_gpu, self._turn = self._seat.device.type == "cuda", 0
-        cache = torch.cuda.get_device_properties(self._seat.device).L2_cache_size if self._is_gpu else 0
-        self._flush = torch.empty(2 * cache, dtype=torch.uint8, device=self._seat.device)
+        card = torch.cuda.get_device_properties(self._seat.device) if self._is_gpu else None
+        size = sum(x.numel() * x.itemsize for x in trees.tensors(self._values).values())
+        fitting = min(self._seat.meet(int(card.total_memory * _MEMORY_SHARE / (size + 1)) if card else 0))
+        self._values += [trial.draw() for _ in range(min(max(fitting, 2), _MOST_SETS))]
+        self._sets: list[Arguments] = trees.clone(self._values)
+        self._flush = torch.empty(
+            2 * card.L2_cache_size if card else 0, dtype=torch.uint8, device=self._seat.device
+        )
         self._choice = random.Random(trial.task.seed)
         self.longest = len(self._sets) - 1
-        # One call of the latest batch, chosen at random.
         self.sample: Call | None = None
 
-    def run(self, contender: Contender, calls: int) -> Batch:
+    def run(self, contender: Contender, calls: int, fresh: Arguments | None = None) -> Batch:
+        """One call, chosen at random, gets the `fresh` values, and is kept as the sample."""
         seat, begun = self._seat, time.perf_counter()
         seat.begin(f"the timing of the {contender.name}", contender.blame)
-        self._turn, self.sample = self._turn + 1, None
+        self._turn += 1
         values = [self._values[(self._turn + index) % len(self._sets)] for index in range(calls + 1)]
+        chosen = None
+        if fresh is not None:
+            chosen = self._choice.randint(1, calls)
+            values[chosen] = fresh
         for arguments, source in zip(self._sets, values, strict=False):
             trees.refill(arguments, source)
         self._flush.zero_()
-        chosen = self._choice.randint(1, calls)
         events = [torch.cuda.Event(enable_timing=True) for _ in range(2)] if self._is_gpu else []
         with contender.setting():
             # Untimed. It brings the ranks into step more closely than a meeting could.
@@ -98,7 +106,6 @@ class _Track:
         """The most that a call takes from torch's allocator, its result included."""
         if not self._is_gpu:
             return None
-        self.sample = None
         self._seat.begin(f"the timing of the {contender.name}", contender.blame)
         torch.cuda.reset_peak_memory_stats()
         # What was asked for: the size of the blocks that it got depends on what ran before.
@@ -122,9 +129,9 @@ def _race(trial: Trial, contenders: list[Contender], timing: Timing) -> Figures:
                 batches.append(track.run(contender, calls[contender]))
             figures[contender.name]["ms"].append(statistics.median(batch.wall for batch in batches))
             figures[contender.name]["stream_ms"].append(statistics.median(batch.stream for batch in batches))
-            is_judged = contender.name == "solution" and index == timing.rounds - 1
-            if is_judged and track.sample is not None and not trial.judge([track.sample]):
-                return figures
+    # With values that came round before, an old result could happen to be the right one.
+    track.run(contenders[-1], calls[contenders[-1]], fresh=trial.draw())
+    trial.judge([track.sample] if track.sample else [])
     return figures
 
 

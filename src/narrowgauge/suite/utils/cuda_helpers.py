@@ -3,6 +3,7 @@
 import fcntl
 import hashlib
 import os
+import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -41,8 +42,21 @@ def compile_cuda_extension(
             cuda_sources=_HEADERS + cuda_src,
             extra_cuda_cflags=["-O3", *(extra_cuda_cflags or [])],
             extra_include_paths=list(extra_include_paths or []),
-            extra_ldflags=list(extra_ldflags or []),
+            extra_ldflags=[*(extra_ldflags or []), *_runtime_flags(folder)],
             build_directory=str(folder),
             with_cuda=True,
             no_implicit_headers=True,
         )
+
+
+def _runtime_flags(folder: Path) -> list[str]:
+    """torch looks for libcudart.so beside nvcc. A wrapper or a wheel has none, so its own copy stands in."""
+    if cpp_extension.CUDA_HOME is None or any(Path(cpp_extension.CUDA_HOME).glob("lib*/libcudart.so")):
+        return []
+    loaded = re.search(r"/.*/libcudart[^/]*\.so[.0-9]*$", Path("/proc/self/maps").read_text(), re.MULTILINE)
+    if loaded is None:
+        return []
+    (folder / "libcudart.so").unlink(missing_ok=True)
+    (folder / "libcudart.so").symlink_to(loaded[0])
+    # ninja runs in that folder.
+    return ["-L."]
