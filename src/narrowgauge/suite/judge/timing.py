@@ -1,6 +1,7 @@
 """Timing a correct solution beside the reference, on one rank."""
 
 import contextlib
+import gc
 import random
 import statistics
 import time
@@ -107,6 +108,8 @@ class _Track:
         if not self._is_gpu:
             return None
         self._seat.begin(f"the timing of the {contender.name}", contender.blame)
+        # Garbage that went during the call would hide as much of its peak.
+        gc.collect()
         torch.cuda.reset_peak_memory_stats()
         # What was asked for: the size of the blocks that it got depends on what ran before.
         before = torch.cuda.memory_stats()["requested_bytes.all.current"]
