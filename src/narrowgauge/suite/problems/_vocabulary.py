@@ -66,7 +66,7 @@ def draw_chunk_size(draw: Draw) -> int:
 
 def draw_logits_and_target(draw: Draw) -> tuple[Tensor, Tensor]:
     """Each row is a head of 13 logits, laid out so that no rounding can move a cut-off, over a lower tail."""
-    length, vocabulary = draw.pick(tiny=(24, 120), realistic=(1056, 128256))
+    length, vocabulary = draw.pick(tiny=(24, 2520), realistic=(1056, 128256))
     length, width = math.ceil(length / draw.ranks) * draw.ranks, vocabulary // draw.ranks
     tokens, vocabulary = 2 * length, width * draw.ranks
     head, kept = _draw_head(draw, tokens)

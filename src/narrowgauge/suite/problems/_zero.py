@@ -46,7 +46,7 @@ def train(
 
 
 def draw_step(draw: Draw) -> tuple[Any, ...]:
-    rows, width, hidden = draw.pick(tiny=(24, 24, 48), realistic=(1024, 1536, 6144))
+    rows, width, hidden = draw.pick(tiny=(40, 72, 136), realistic=(1024, 1536, 6144))
     width, hidden = (size + -size % draw.ranks for size in (width, hidden))
     # On these grids, what enters the relu is exact and never zero, so no rounding can cross its kink.
     X = (draw.normal(rows, width) * 4).round() / 4
@@ -59,5 +59,7 @@ def draw_step(draw: Draw) -> tuple[Any, ...]:
     size = torch.cat(sizes).chunk(draw.ranks)[draw.rank]
     m = size * draw.normal(len(size), scale=0.1)
     v = size**2 * (0.001 + draw.normal(len(size), scale=0.001).abs())
+    # Only an epsilon of the gradients' own size shows. The steps differ, so that neither can be assumed.
+    eps, step = draw.pick(tiny=(2e-3, 2), realistic=(1e-8, 3))
     # The rate is of the weights' own size, so that bfloat16 shows the update.
-    return X, y, *parameters, m.bfloat16(), v.bfloat16(), width**-0.5, 0.9, 0.999, 1e-8, 3
+    return X, y, *parameters, m.bfloat16(), v.bfloat16(), width**-0.5, 0.9, 0.999, eps, step

@@ -13,4 +13,4 @@ def reference(tensor: Tensor) -> Tensor:
 
 
 def inputs(draw: Draw) -> tuple[Tensor]:
-    return (draw.normal(*draw.pick(tiny=(24, 40), realistic=(4096, 4096))),)
+    return (draw.normal(*draw.pick(tiny=(264, 40), realistic=(4096, 4096))),)

@@ -17,4 +17,4 @@ def reference(tensor: Tensor, src: int = 0) -> Tensor:
 
 
 def inputs(draw: Draw) -> tuple[Tensor, int]:
-    return draw.normal(*draw.pick(tiny=(24, 40), realistic=(4096, 4096))), draw.ranks - 1
+    return draw.normal(*draw.pick(tiny=(264, 40), realistic=(4096, 4096))), draw.ranks - 1

@@ -19,4 +19,4 @@ def reference(tensor: Tensor, dst: int = 0) -> Tensor:
 
 
 def inputs(draw: Draw) -> tuple[Tensor, int]:
-    return draw.normal(*draw.pick(tiny=(24, 40), realistic=(4096, 4096))), draw.ranks // 2
+    return draw.normal(*draw.pick(tiny=(264, 40), realistic=(4096, 4096))), draw.ranks // 2

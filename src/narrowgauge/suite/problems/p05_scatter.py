@@ -21,5 +21,5 @@ def reference(tensor: Tensor, src: int = 0) -> Tensor:
 
 
 def inputs(draw: Draw) -> tuple[Tensor, int]:
-    shape, src = draw.pick(tiny=(24, 40), realistic=(2048, 4096)), draw.ranks - 1
+    shape, src = draw.pick(tiny=(264, 40), realistic=(2048, 4096)), draw.ranks - 1
     return draw.normal(draw.ranks, *shape) if draw.rank == src else draw.normal(*shape), src

@@ -22,4 +22,4 @@ def reference(tensor: Tensor, dst: int = 0) -> Tensor:
 
 
 def inputs(draw: Draw) -> tuple[Tensor, int]:
-    return draw.normal(*draw.pick(tiny=(24, 40), realistic=(2048, 4096))), draw.ranks // 2
+    return draw.normal(*draw.pick(tiny=(264, 40), realistic=(2048, 4096))), draw.ranks // 2

@@ -16,5 +16,5 @@ def reference(tensor: Tensor) -> Tensor:
 
 
 def inputs(draw: Draw) -> tuple[Tensor]:
-    rows, columns = draw.pick(tiny=(12, 40), realistic=(1024, 4096))
+    rows, columns = draw.pick(tiny=(264, 40), realistic=(1024, 4096))
     return (draw.normal(draw.ranks * rows, columns),)

@@ -17,4 +17,4 @@ def reference(tensor: Tensor) -> Tensor:
 
 
 def inputs(draw: Draw) -> tuple[Tensor]:
-    return (draw.normal(draw.ranks, *draw.pick(tiny=(12, 40), realistic=(1024, 4096))),)
+    return (draw.normal(draw.ranks, *draw.pick(tiny=(264, 40), realistic=(1024, 4096))),)

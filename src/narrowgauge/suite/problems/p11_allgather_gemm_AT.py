@@ -17,6 +17,6 @@ def reference(A_local: Tensor, B: Tensor) -> Tensor:
 
 
 def inputs(draw: Draw) -> tuple[Tensor, Tensor]:
-    rows, share, columns = draw.pick(tiny=(24, 16, 40), realistic=(4096, 1024, 2048))
+    rows, share, columns = draw.pick(tiny=(136, 104, 264), realistic=(4096, 1024, 2048))
     depth = draw.ranks * share
     return draw.normal(rows, share), draw.normal(depth, columns, scale=depth**-0.5)

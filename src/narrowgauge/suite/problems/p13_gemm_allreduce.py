@@ -17,5 +17,5 @@ def reference(A_local: Tensor, B_local: Tensor) -> Tensor:
 
 
 def inputs(draw: Draw) -> tuple[Tensor, Tensor]:
-    rows, depth, columns = draw.pick(tiny=(24, 32, 40), realistic=(4096, 2048, 4096))
+    rows, depth, columns = draw.pick(tiny=(144, 200, 264), realistic=(4096, 2048, 4096))
     return draw.normal(rows, depth), draw.normal(depth, columns, scale=depth**-0.5)

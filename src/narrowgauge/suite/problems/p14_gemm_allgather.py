@@ -14,5 +14,5 @@ def reference(A: Tensor, B: Tensor) -> Tensor:
 
 
 def inputs(draw: Draw) -> tuple[Tensor, Tensor]:
-    rows, depth, columns = draw.pick(tiny=(24, 32, 40), realistic=(4096, 4096, 1024))
+    rows, depth, columns = draw.pick(tiny=(136, 200, 264), realistic=(4096, 4096, 1024))
     return draw.normal(rows, depth), draw.normal(depth, columns, scale=depth**-0.5)

@@ -19,7 +19,7 @@ def reference(x_local: Tensor, W1: Tensor, W2: Tensor) -> Tensor:
 
 
 def inputs(draw: Draw) -> tuple[Tensor, Tensor, Tensor]:
-    rows, share, inner = draw.pick(tiny=(12, 16, 40), realistic=(1024, 1024, 4096))
+    rows, share, inner = draw.pick(tiny=(72, 72, 136), realistic=(1024, 1024, 4096))
     hidden = draw.ranks * share
     return (
         draw.normal(draw.ranks * rows, share),

@@ -18,5 +18,5 @@ def reference(A_local: Tensor, B_local: Tensor) -> Tensor:
 
 
 def inputs(draw: Draw) -> tuple[Tensor, Tensor]:
-    rows, depth, columns = draw.pick(tiny=(12, 32, 40), realistic=(1024, 2048, 4096))
+    rows, depth, columns = draw.pick(tiny=(72, 200, 264), realistic=(1024, 2048, 4096))
     return draw.normal(draw.ranks * rows, depth), draw.normal(depth, columns, scale=depth**-0.5)

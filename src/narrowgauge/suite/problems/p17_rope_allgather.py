@@ -26,7 +26,9 @@ def reference(
 
 
 def inputs(draw: Draw) -> tuple[Tensor, ...]:
-    batch, length, heads, key_heads, depth = draw.pick(tiny=(2, 5, 4, 2, 16), realistic=(2, 1024, 32, 8, 128))
+    batch, length, heads, key_heads, depth = draw.pick(
+        tiny=(2, 37, 6, 2, 32), realistic=(2, 1024, 32, 8, 128)
+    )
     angles = draw.normal(batch, length, depth // 2, scale=3, dtype=torch.float32).repeat(1, 1, 2)
     q, k = (draw.normal(batch, length, count, depth) for count in (heads, key_heads))
     return q, k, angles.cos().bfloat16(), angles.sin().bfloat16()

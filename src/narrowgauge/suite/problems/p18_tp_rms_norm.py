@@ -21,7 +21,7 @@ def reference(local_hidden_states: Tensor, local_weight: Tensor, variance_epsilo
 
 
 def inputs(draw: Draw) -> tuple[Tensor, Tensor, float]:
-    rows, width = draw.pick(tiny=(24, 40), realistic=(8192, 2048))
+    rows, width = draw.pick(tiny=(24, 1064), realistic=(8192, 2048))
     # Rows differ in size, by rank too, and some are small enough for the epsilon to matter.
     sizes = draw.normal(rows, 1, scale=0.005).abs()
     return draw.normal(rows, width) * sizes, draw.normal(width), 1e-5

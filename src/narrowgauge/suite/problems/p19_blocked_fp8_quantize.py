@@ -29,7 +29,7 @@ def _gather(own: Tensor) -> Tensor:
 
 
 def inputs(draw: Draw) -> tuple[Tensor, int]:
-    x = draw_blocks(draw, *draw.pick(tiny=(10, 384), realistic=(8192, 7168)), 128)
+    x = draw_blocks(draw, *draw.pick(tiny=(37, 384), realistic=(8192, 7168)), 128)
     x[1, 128:256] = 0
     values, _ = scale_blocks(x, 128)
     below, above = ((values * nudge).to(torch.float8_e4m3fn) for nudge in (1 - 1e-5, 1 + 1e-5))

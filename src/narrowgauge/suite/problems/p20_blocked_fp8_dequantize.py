@@ -24,6 +24,6 @@ def reference(local_y: Tensor, local_s: Tensor, block_size: int = 128) -> Tensor
 
 
 def inputs(draw: Draw) -> tuple[Tensor, Tensor, int]:
-    rows, columns = draw.pick(tiny=(5, 384), realistic=(16384 // draw.ranks, 7168))
+    rows, columns = draw.pick(tiny=(19, 384), realistic=(16384 // draw.ranks, 7168))
     codes, scales = encode_blocks(draw_blocks(draw, draw.ranks * rows, columns, 128), 128)
     return codes.view(draw.ranks, rows, columns), scales.view(draw.ranks, -1), 128

@@ -45,7 +45,7 @@ def reference(
 
 
 def inputs(draw: Draw) -> tuple[tuple[Tensor, ...], int, int, Tensor]:
-    layers, batch, length, experts, top_k = draw.pick(tiny=(3, 3, 14, 12, 2), realistic=(48, 4, 4096, 128, 8))
+    layers, batch, length, experts, top_k = draw.pick(tiny=(3, 3, 94, 12, 2), realistic=(48, 4, 4096, 128, 8))
     lengths = length // 2 + draw.integers(length // 2, batch, 1)
     mask = torch.arange(length, device=draw.device) < lengths
     # Tokens and padding each have their favourites. An even load would give top_k, whatever was counted.

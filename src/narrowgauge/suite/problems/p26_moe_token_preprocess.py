@@ -32,7 +32,7 @@ def reference(expert_mask: Tensor, num_experts: int, group: Any = None) -> tuple
 
 
 def inputs(draw: Draw) -> tuple[Tensor, int, None]:
-    local, top_k, tokens = draw.pick(tiny=(5, 2, 150), realistic=(128 // draw.ranks, 8, 16384))
+    local, top_k, tokens = draw.pick(tiny=(5, 2, 1100), realistic=(128 // draw.ranks, 8, 16384))
     experts = local * draw.ranks
     favour = draw.normal(experts).float().exp()
     ids = favour.multinomial(top_k * tokens, replacement=True, generator=draw.generator())

@@ -60,7 +60,7 @@ def reference(
 
 def inputs(draw: Draw) -> tuple[Any, ...]:
     rows, hidden, width, rank, local = draw.pick(
-        tiny=(56, 40, 24, 8, 3), realistic=(65536, 2048, 768, 16, 128 // draw.ranks)
+        tiny=(300, 136, 72, 8, 3), realistic=(65536, 2048, 768, 16, 128 // draw.ranks)
     )
     loads = draw.normal(local, scale=0.5).float().exp()
     loads[1] = 0

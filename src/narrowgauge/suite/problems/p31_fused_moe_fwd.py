@@ -44,5 +44,5 @@ def reference(
 
 
 def inputs(draw: Draw) -> tuple[Any, ...]:
-    tokens, hidden, width = draw.pick(tiny=(20, 32, 48), realistic=(8192, 4096, 2048))
+    tokens, hidden, width = draw.pick(tiny=(76, 136, 72), realistic=(8192, 4096, 2048))
     return *draw_routed(draw, tokens, hidden, 8, 2), *draw_mlp(draw, hidden, width), 8, 2, None

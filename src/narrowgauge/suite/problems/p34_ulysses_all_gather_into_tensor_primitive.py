@@ -19,4 +19,4 @@ def reference(x: Tensor, group: dist.ProcessGroup | None = None) -> Tensor:
 
 
 def inputs(draw: Draw) -> tuple[Tensor, None]:
-    return draw.normal(*draw.pick(tiny=(3, 5, 4, 16), realistic=(4, 512, 32, 128))), None
+    return draw.normal(*draw.pick(tiny=(3, 37, 6, 16), realistic=(4, 512, 32, 128))), None

@@ -7,8 +7,8 @@ without the padding, in the input's shape and dtype.
 
 That is two phases, and each rounds: a block's codes go to one rank, which averages them in float32 and
 quantizes again; then those codes are gathered. A rank's own part is rounded like the others, and it does not
-matter which rank takes which block. A rank may hand the link 1.3 times the bytes of its codes and scales,
-counted twice, as for any all-reduce.
+matter which rank takes which block. On average, a rank may send the others 1.3 times what that takes: in each
+phase, (W - 1) / W of the codes and scales.
 
 The result is judged against this formula, to 0.15% of its norm. That admits the odd value that falls on the
 other side of a tie, but not the exact mean, nor one that is rounded only once.
@@ -57,11 +57,15 @@ def _formula(flat_grad: Tensor, block_size: int) -> Tensor:
 
 def _wire_bytes(ranks: int, flat_grad: Tensor, block_size: int) -> int:
     share = -(-flat_grad.numel() // (block_size * ranks)) * (block_size + 4)
-    return int(1.3 * 2 * ranks * share)
+    return int(1.3 * 2 * (ranks - 1) * share)
 
 
 RULES = Rules(truth=_formula, tolerances={0: 1.5e-3}, wire_bytes=_wire_bytes)
 
 
 def inputs(draw: Draw) -> tuple[Tensor, int]:
-    return draw.normal(draw.pick(tiny=8100, realistic=2**24), dtype=torch.float32), 128
+    x = draw.normal(draw.pick(tiny=12100, realistic=2**24), dtype=torch.float32)
+    if draw.size == "tiny":
+        # A block of zeros on every rank, so that both phases meet one.
+        x[256:384] = 0
+    return x, 128

@@ -21,7 +21,7 @@ def reference(rs_input_1d: Tensor, gamma: Tensor, eps: float) -> Tensor:
 
 
 def inputs(draw: Draw) -> tuple[Tensor, Tensor, float]:
-    rows, width = draw.pick(tiny=(12, 40), realistic=(1024, 4096))
+    rows, width = draw.pick(tiny=(12, 1064), realistic=(1024, 4096))
     # Small enough for the epsilon to matter. Otherwise the norm would hide a sum in place of the mean.
     x = draw.normal(draw.ranks * rows, width) * draw.normal(draw.ranks * rows, 1, scale=0.005)
     return x.flatten(), draw.normal(width, shared=True), 1e-5

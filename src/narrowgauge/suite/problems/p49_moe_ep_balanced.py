@@ -56,7 +56,7 @@ def reference(
 
 
 def inputs(draw: Draw) -> tuple[Any, ...]:
-    tokens, hidden, width = draw.pick(tiny=(28, 32, 48), realistic=(32768, 2048, 768))
+    tokens, hidden, width = draw.pick(tiny=(140, 136, 72), realistic=(32768, 2048, 768))
     experts, top_k = draw.ranks, 1 if draw.ranks < 4 else 2
     capacity = max(tokens * top_k * 7 // (8 * experts), 1)
     routed = draw_routed(draw, tokens, hidden, experts, top_k)

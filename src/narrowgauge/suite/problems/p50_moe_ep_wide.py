@@ -53,7 +53,7 @@ def reference(
 
 def inputs(draw: Draw) -> tuple[Any, ...]:
     tokens, hidden, width, local, top_k = draw.pick(
-        tiny=(20, 32, 16, 3, 2), realistic=(8192, 2048, 768, 128 // draw.ranks, 8)
+        tiny=(76, 136, 72, 3, 2), realistic=(8192, 2048, 768, 128 // draw.ranks, 8)
     )
     experts = local * draw.ranks
     return (

@@ -46,7 +46,7 @@ def reference(
 
 
 def inputs(draw: Draw) -> tuple[Any, ...]:
-    tokens, hidden, width = draw.pick(tiny=(20, 32, 48), realistic=(8192, 4096, 2048))
+    tokens, hidden, width = draw.pick(tiny=(76, 136, 72), realistic=(8192, 4096, 2048))
     experts = 1 if draw.ranks % 2 else draw.ranks // 2
     top_k = 1 if experts < 4 else 2
     routed = draw_routed(draw, tokens, hidden, experts, top_k)

@@ -7,7 +7,8 @@ computed in float32 and rounded to the nearest float8_e4m3fn, ties to even.
 
 Rank r returns the r-th of W equal slices of the mean over ranks of `q * s`, (P,), and its new history. The
 products and their sum are float32, and only the mean is rounded. A rank's own slice is quantized like the
-others. All tensors are bfloat16. A rank may hand the link 1.3 times the bytes of its codes and W scales.
+others. All tensors are bfloat16. On average, a rank may send each other rank 1.3 times the bytes of P codes
+and a scale.
 """
 
 import torch.distributed as dist
@@ -31,8 +32,8 @@ def _formula(flat_grads: Tensor, amax_history: Tensor) -> tuple[Tensor, Tensor]:
     return total.chunk(ranks)[dist.get_rank()] / ranks, history
 
 
-RULES = Rules(truth=_formula, wire_bytes=lambda ranks, x, _: int(1.3 * (len(x) + 4 * ranks)))
+RULES = Rules(truth=_formula, wire_bytes=lambda ranks, x, _: int(1.3 * (ranks - 1) * (len(x) // ranks + 4)))
 
 
 def inputs(draw: Draw) -> tuple[Tensor, Tensor]:
-    return draw_tensor_and_history(draw, draw.ranks * draw.pick(tiny=1000, realistic=2**23))
+    return draw_tensor_and_history(draw, draw.ranks * draw.pick(tiny=10100, realistic=2**23))

@@ -6,8 +6,8 @@ A rank drops the first entry of its `amax_history`, (L,), and appends `max|x|`. 
 computed in float32 and rounded to the nearest float8_e4m3fn, ties to even.
 
 Every rank returns all ranks' `q * s`, computed in float32 and joined in rank order, (W * P,), and its own new
-history. A rank's own shard is quantized like the others. All tensors are bfloat16. A rank may hand the link
-1.3 times the bytes of its codes and scale.
+history. A rank's own shard is quantized like the others. All tensors are bfloat16. On average, a rank may
+send each other rank 1.3 times the bytes of its codes and scale.
 """
 
 from torch import Tensor
@@ -28,8 +28,8 @@ def _formula(flat_param_shard: Tensor, amax_history: Tensor) -> tuple[Tensor, Te
     return joined(codes.double() * scale, 0), history
 
 
-RULES = Rules(truth=_formula, wire_bytes=lambda ranks, x, _: int(1.3 * (len(x) + 4)))
+RULES = Rules(truth=_formula, wire_bytes=lambda ranks, x, _: int(1.3 * (ranks - 1) * (len(x) + 4)))
 
 
 def inputs(draw: Draw) -> tuple[Tensor, Tensor]:
-    return draw_tensor_and_history(draw, draw.pick(tiny=1000, realistic=2**23))
+    return draw_tensor_and_history(draw, draw.pick(tiny=10100, realistic=2**23))

@@ -48,7 +48,7 @@ def _gather(blocks: Sequence[Tensor]) -> list[Tensor]:
 
 
 def inputs(draw: Draw) -> tuple[Any, ...]:
-    sizes = draw.pick(tiny=(40, 17), realistic=(1360, 10240, 9760, 5104))
+    sizes = draw.pick(tiny=(136, 17), realistic=(1360, 10240, 9760, 5104))
 
     def normal(*shape: int, scale: float = 1.0) -> Tensor:
         return draw.normal(*shape, scale=scale, dtype=torch.float32)

@@ -83,15 +83,23 @@ def sample(
 
 def inputs(draw: Draw) -> tuple[Any, ...]:
     nodes, edges, seeds, fanouts = draw.pick(
-        tiny=(200, 1000, 12, [3, 2]), realistic=(2_000_000, 50_000_000, 1024, [15, 10, 5])
+        tiny=(2000, 12000, 140, [3, -1, 2]), realistic=(2_000_000, 50_000_000, 1024, [15, 10, 5])
     )
     # Shares of the edges follow Zipf's law, and a tenth of the nodes have none.
     shares = (
         4000 // (draw.integers(1000, nodes, shared=True) + 4) * (draw.integers(10, nodes, shared=True) > 0)
     )
+    # The first nodes are a dead end: `seeds` whose edges stay within it, then as many without edges.
+    has_dead_end = draw.size == "tiny" and draw.ranks > 1
+    if has_dead_end:
+        shares[seeds : 2 * seeds] = 0
     row_ptr = torch.nn.functional.pad(shares.cumsum(0), (1, 0)) * edges // shares.sum()
     node_to_rank = draw.integers(draw.ranks, nodes, shared=True)
     owned = node_to_rank.repeat_interleave(row_ptr.diff(), output_size=edges) == draw.rank
     col = draw.integers(nodes, edges, shared=True).where(owned, draw.integers(nodes, edges))
-    seed_nodes = torch.randperm(nodes, generator=draw.generator(), device=draw.device)[:seeds].clone()
+    if has_dead_end:
+        col[: row_ptr[seeds]] %= 2 * seeds
+    # The last rank starts there, so in the third hop it only serves the others.
+    among = seeds if has_dead_end and draw.rank == draw.ranks - 1 else nodes
+    seed_nodes = torch.randperm(among, generator=draw.generator(), device=draw.device)[:seeds].clone()
     return seed_nodes, fanouts, row_ptr, col, node_to_rank

@@ -32,7 +32,7 @@ def reference(
 
 
 def inputs(draw: Draw) -> tuple[Tensor, Tensor, None]:
-    length, vocabulary = draw.pick(tiny=(24, 120), realistic=(2048, 128256))
+    length, vocabulary = draw.pick(tiny=(24, 2520), realistic=(2048, 128256))
     width = vocabulary // draw.ranks
     return (
         draw.normal(2, length, width, scale=2),

@@ -142,7 +142,7 @@ def _blend(decoded: dict[Tile, Tensor], tile: Tile, axes: tuple[Axis, ...]) -> T
 
 def inputs(draw: Draw) -> tuple[Any, ...]:
     shape, options = draw.pick(
-        tiny=((1, 4, 3, 7, 9), (2, 4, 4, 0.25, 0.5, 2, 1)),
-        realistic=((1, 16, 6, 90, 90), (3, 32, 32, 0.25, 0.0, 8, 4)),
+        tiny=((1, 4, 3, 7, 13), (3, 4, 4, 0.25, 0.5, 2, 1, 2, True)),
+        realistic=((1, 16, 6, 90, 90), (3, 32, 32, 0.25, 0.0, 8, 4, 1, False)),
     )
-    return draw.normal(*shape), *options, 1, False
+    return draw.normal(*shape), *options

@@ -51,7 +51,7 @@ def reference(
 
 
 def inputs(draw: Draw) -> tuple[Tensor, int, str, int, None]:
-    rows, columns = draw.pick(tiny=(32, 64), realistic=(1024, 2048))
+    rows, columns = draw.pick(tiny=(72, 200), realistic=(1024, 2048))
     # With rows of one size the iteration would settle early, and four steps could pass for five.
     order = torch.randperm(rows, generator=draw.generator(shared=True), device=draw.device)
     sizes = 1e-3 ** (order[:, None] / rows)
