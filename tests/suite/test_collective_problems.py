@@ -56,7 +56,7 @@ def test_a_sum_that_the_ranks_do_not_divide_reaches_its_root(world):
 
 def through_int8(x, block_size):
     blocks = x.double().split(block_size)
-    steps = [block.abs().max() / 127 for block in blocks]
+    steps = [block.abs().max().clamp(min=1e-8) / 127 for block in blocks]
     return torch.cat([(block / step).round() * step for block, step in zip(blocks, steps, strict=True)])
 
 
