@@ -94,6 +94,18 @@ def test_a_generator_that_fails(command, generator, words):
         wait_until(lambda: not is_running(Path("pid").read_text().strip()), 5)
 
 
+def test_a_hang_up_ends_the_generator(command):
+    # Should the command not heed it, this handler keeps the tests alive.
+    previous = signal.signal(signal.SIGHUP, lambda *_: None)
+    try:
+        generator = "sleep 600 & echo $! > pid; sleep 0.1; kill -HUP $PPID; wait"
+        status = command("suite", "solve", "1", "--generator", generator, "--generator-timeout", "5")[0]
+    finally:
+        signal.signal(signal.SIGHUP, previous)
+    assert status == 128 + signal.SIGHUP
+    wait_until(lambda: not is_running(Path("pid").read_text().strip()), 5)
+
+
 @pytest.mark.parametrize(
     "number",
     [signal.SIGTERM, *(pytest.param(n, marks=pytest.mark.gpu) for n in (signal.SIGINT, signal.SIGKILL))],

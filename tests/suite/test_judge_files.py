@@ -2,9 +2,12 @@
 
 import runpy
 import shutil
+import textwrap
+import types
 
 import pytest
 
+from narrowgauge.suite import catalog, sources
 from support.judging import FILES, expect, is_running, judge, together, write
 from support.offline import in_compiler_process
 
@@ -51,12 +54,13 @@ _KERNEL = """\
 import narrowgauge as ng, torch, triton, triton.language as tl
 
 @triton.jit
-def copy(x, out):  # café
-    index = tl.program_id(0) * 64 + tl.arange(0, 64)
-    tl.store(out + index, tl.load(x + index))
+def copy(x, out, count):  # café
+    index = tl.program_id(0) * 2048 + tl.arange(0, 2048)
+    tl.store(out + index, tl.load(x + index, index < count), index < count)
 
 def solution(x):
-    copy[(15,)](ng.suite.problem(1).reference(x), out := torch.empty_like(x))
+    total, out = ng.suite.problem(1).reference(x), torch.empty_like(x)
+    copy[(triton.cdiv(x.numel(), 2048),)](total, out, x.numel())
     return out
 """
 
@@ -74,6 +78,21 @@ def test_a_file_as_it_was_saved(content, tmp_path):
     (path := tmp_path / "my first try é.py").write_bytes(content)
     expect(judge(1, path), "passed")
     assert list(tmp_path.iterdir()) == [path]
+
+
+@pytest.mark.parametrize("indent", ["   ", "\t", " " * 8])
+def test_a_fence_may_be_indented(indent):
+    block = textwrap.indent(f"```python\n{_KERNEL}```\n", indent)
+    assert sources.unfenced(f"1. The file:\n{block}2. Run it.\n".encode()) == _KERNEL.encode()
+
+
+def test_a_problem_in_the_package_may_have_its_own_solution():
+    module = types.ModuleType("narrowgauge.suite.problems.p900_mine")
+    module.__file__, problem = "p900_mine.py", catalog.Problem(900, "mine", module)
+    with pytest.raises(AttributeError, match="defines no `solution`"):
+        _ = problem.solution
+    module.solution = abs
+    assert problem.solution is abs
 
 
 _STRAYS = """
@@ -147,6 +166,11 @@ def test_what_is_printed_is_plain_and_capped(tmp_path):
             "solution = abs\ninputs = lambda draw: (1,)\nreference = len",
             "bad_problem",
             "the problem's reference",
+        ),
+        (
+            "import os\nsolution = abs\ninputs = lambda draw: (1,)\nreference = lambda x: os.abort()",
+            "bad_problem",
+            "signal 6",
         ),
     ],
 )

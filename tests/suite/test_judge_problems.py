@@ -180,6 +180,20 @@ def test_the_right_values_at_full_width_fail(number, tmp_path):
     expect(judge(number, write(tmp_path, source, number)), "too_many_bytes")
 
 
+def test_the_wire_limit_is_fair_to_broadcasts(tmp_path):
+    source = """
+        from narrowgauge.suite.problems._delayed_scaling import cast, pack, unpack
+
+        def solution(x, history):
+            codes, scale, history = cast(x, history)
+            rows = pack(codes[None], scale).repeat(RANKS, 1)
+            for rank, row in enumerate(rows):
+                dist.broadcast(row, rank)
+            return unpack(rows).flatten().to(x.dtype), history
+    """
+    expect(judge(53, write(tmp_path, source, 53)), "passed")
+
+
 @pytest.mark.parametrize("number", [13, 16])
 def test_sums_in_float32_pass(number, tmp_path):
     source = "solution = lambda a, b: reference(a.float(), b.float()).bfloat16()"

@@ -10,7 +10,7 @@ from support.judging import FILES, expect, judge, together, write
 pytestmark = together
 
 # Problem 1's tiny input.
-_BYTES = 24 * 40 * 2
+_BYTES = 264 * 40 * 2
 
 _BROKEN = {
     "results remembered by address": (
@@ -128,21 +128,106 @@ def test_a_late_rank_shows_a_missing_barrier(tmp_path):
     expect(judge(1, write(tmp_path, source), alone=True), "wrong_result", "late")
 
 
+@pytest.mark.parametrize("reader", [0, 1])
+def test_a_lingering_rank_shows_a_missing_barrier_after_the_reads(reader, tmp_path):
+    """Only the reader reads after the last barrier."""
+    source = f"""
+        from torch.distributed import _symmetric_memory as symm_mem
+
+        kept = []
+
+        def solution(x):
+            if not kept:
+                buffer = symm_mem.empty(x.shape, dtype=x.dtype, device=x.device)
+                kept.extend([buffer, symm_mem.rendezvous(buffer, dist.group.WORLD)])
+            buffer, handle = kept
+            add = lambda: sum(handle.get_buffer(rank, x.shape, x.dtype) for rank in range(RANKS))
+            buffer.copy_(x)
+            handle.barrier()
+            total = add()
+            handle.barrier()
+            return add() if RANK == {reader} else total
+    """
+    report = _on_the_cpu(write(tmp_path, source))
+    expect(report, "wrong_result", f"rank {reader}, call {2 + reader}")
+
+
+def test_a_kernel_without_its_last_barrier_fails(tmp_path):
+    source = (FILES / "1_allreduce_triton.py").read_text()
+    source = source.replace('blockwise_barrier(pads, tl.program_id(0), RANK, RANKS, sem="acq_rel")', "")
+    (path := tmp_path / "racing.py").write_text(source)
+    expect(_on_the_cpu(path), "wrong_result", "rank 0, call 2")
+
+
+def _on_the_cpu(path, **options):
+    if torch.cuda.is_available():
+        pytest.skip("it relies on the CPU's tensors and timing")
+    return judge(1, path, alone=True, **options)
+
+
+def test_an_unmatched_collective_is_the_solutions_fault(tmp_path):
+    source = "solution = lambda x: (reference(x), RANK or dist.barrier(async_op=True))[0]"
+    report = _on_the_cpu(write(tmp_path, source))
+    expect(report, "unmatched_collective", "call 1", "barrier on rank 0, missing on rank 1")
+
+
+def test_a_wrapper_is_the_solutions_fault(tmp_path):
+    source = "solution = lambda x: torch.masked.masked_tensor(reference(x).float(), x == x)"
+    expect(judge(1, write(tmp_path, source)), "wrong_result", "plain tensor; got a MaskedTensor")
+
+
+def test_each_operation_counts_the_bytes_that_reach_other_ranks(tmp_path):
+    source = """
+        new = lambda count=6: torch.zeros(count, dtype=torch.uint8)
+        each = lambda: [new() for _ in range(RANKS)]
+        splits = torch.tensor([1, 2, 3])
+        # By operation, what each of three ranks sends.
+        CASES = [
+            (lambda: dist.all_gather(each(), new()), [12] * 3),
+            (lambda: dist.all_reduce(new()), [8] * 3),
+            (lambda: dist.reduce_scatter(new(), each()), [12] * 3),
+            (lambda: dist.reduce_scatter_tensor(new(2), new()), [4] * 3),
+            (lambda: dist.all_to_all_single(new(), new()), [4] * 3),
+            (lambda: dist.all_to_all_single(new(3 * RANK + 3), new(), [RANK + 1] * 3, [1, 2, 3]), [5, 4, 3]),
+            (lambda: dist.broadcast(new(), 1), [0, 12, 0]),
+            (lambda: dist.scatter(new(), each() if RANK == 1 else None, 1), [0, 12, 0]),
+            (lambda: dist.gather(new(), each() if RANK == 1 else None, 1), [6, 0, 6]),
+            (lambda: dist.reduce(new(), 1), [6, 0, 6]),
+            (lambda: [dist.recv(new(), i) for i in (1, 2)] if RANK == 0 else dist.send(new(), 0), [0, 6, 6]),
+            (lambda: ng.comm.all_gather(new()), [12] * 3),
+            (lambda: ng.comm.all_reduce(new().float()), [32] * 3),
+            (lambda: ng.comm.broadcast(new(), src=1), [0, 12, 0]),
+            (lambda: ng.comm.all_to_all_v(new(), splits, capacity=9), [5, 4, 3]),
+        ]
+        usages = []
+
+        def solution(x):
+            usage = sys._getframe(1).f_locals["usage"]
+            for index, (operation, sizes) in enumerate([] if usages else CASES):
+                before = usage.sent or 0
+                operation()
+                assert usage.sent - before == sizes[RANK], (index, usage.sent - before)
+            usages.append(usage)
+            return reference(x)
+    """
+    expect(_on_the_cpu(write(tmp_path, source), ranks=3), "passed")
+
+
 @pytest.mark.parametrize(
     ("body", "names", "size"),
     [
-        ("collectives.all_reduce(x, 'sum', dist.group.WORLD).wait()", ["all_reduce"], 2 * _BYTES),
-        ("torch.inference_mode()(reference)(x)", ["all_reduce"], 2 * _BYTES),
+        ("collectives.all_reduce(x, 'sum', dist.group.WORLD)", ["all_reduce"], _BYTES),
+        ("torch.inference_mode()(reference)(x)", ["all_reduce"], _BYTES),
         ("dist.barrier() or ng.comm.all_gather(x[None]).sum(0)", ["barrier"], _BYTES),
         ("ng.comm.start_all_gather(x[None]).wait().sum(0)", [], _BYTES),
         ("ng.fused.all_gather_matmul(x[None], torch.eye(40).to(x)).sum(0)", [], _BYTES),
-        ("ng.fused.matmul_all_reduce(torch.eye(128, 24).to(x), x)[:24]", [], 2 * 128 * 40 * 2),
-        ("ng.fused.all_reduce_bias(x, x.new_zeros(40))", [], 2 * _BYTES),
-        ("(ng.comm.all_reduce(x, wire='int8'), ng.comm.all_reduce(x))[1]", [], 2 * (8 * 132 + _BYTES)),
+        ("ng.fused.matmul_all_reduce(torch.eye(384, 264).to(x), x)[:264]", [], 384 * 40 * 2),
+        ("ng.fused.all_reduce_bias(x, x.new_zeros(40))", [], _BYTES),
+        ("(ng.comm.all_reduce(x, wire='int8'), ng.comm.all_reduce(x))[1]", [], 83 * 132 + _BYTES),
         (
             "plainly(lambda: (ng.comm.all_reduce(x, wire='int8'), ng.comm.all_reduce(x))[1])()",
             ["all_gather", "all_reduce", "all_to_all"],
-            2 * (8 * 132 + _BYTES),
+            83 * 132 + _BYTES,
         ),
     ],
 )
@@ -157,7 +242,7 @@ def test_collectives_are_named_and_their_bytes_counted(body, names, size, tmp_pa
 
 def test_bytes_that_cannot_be_counted_are_not_passed_off_as_all(tmp_path):
     source = "solution = lambda x: (ng.comm.peers(ng.comm.empty(4, device=x.device)), reference(x))[1]"
-    expect(judge(1, write(tmp_path, source)), "passed", "partly unobserved; at least 3,840")
+    expect(judge(1, write(tmp_path, source)), "passed", f"partly unobserved; at least {_BYTES:,}")
 
 
 def test_a_problem_outside_the_package(tmp_path):

@@ -164,13 +164,14 @@ def solve(
 
 @contextlib.contextmanager
 def _judge(device: Device) -> Iterator[Judge]:
-    """SIGTERM unwinds as Ctrl-C does, so that every process is gone before this one is."""
-    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    try:
-        with Judge(device) as judge:
-            yield judge
-    finally:
-        signal.signal(signal.SIGTERM, previous)
+    """These signals unwind as Ctrl-C does, so that every process is gone before this one is."""
+    with contextlib.ExitStack() as stack:
+        for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
+            # Under nohup, a hang-up stays ignored.
+            if signal.getsignal(number) != signal.SIG_IGN:
+                previous = signal.signal(number, lambda number, _: sys.exit(128 + number))
+                stack.callback(signal.signal, number, previous)
+        yield stack.enter_context(Judge(device))
 
 
 def _load(name: str) -> tuple[catalog.Entry, str]:

@@ -1,6 +1,6 @@
 """Finding problems: ours by number, and anyone's by file."""
 
-import importlib
+import importlib.util
 import os
 import re
 from collections.abc import Callable
@@ -52,13 +52,15 @@ class Problem:
 
     @property
     def solution(self) -> Callable[..., Any]:
-        """Ours, which has the reference's signature. A problem outside the package may define its own."""
-        name = self._module.__name__
-        if ".problems." in name:
-            return importlib.import_module(name.replace(".problems.", ".solutions.")).solution
-        if not hasattr(self._module, "solution"):
-            raise AttributeError(f"{self._module.__file__} defines no `solution`")
-        return self._module.solution
+        """The one in the problem's file, or else ours. It has the reference's signature."""
+        module = self._module
+        folder, _, stem = module.__name__.rpartition(".")
+        if not hasattr(module, "solution") and folder == "narrowgauge.suite.problems":
+            name = f"narrowgauge.suite.solutions.{stem}"
+            module = importlib.import_module(name) if importlib.util.find_spec(name) else module
+        if not hasattr(module, "solution"):
+            raise AttributeError(f"{module.__file__} defines no `solution`")
+        return module.solution
 
 
 def problem(number: int | str | os.PathLike[str]) -> Problem:

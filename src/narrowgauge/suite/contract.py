@@ -17,7 +17,6 @@ import torch
 from torch import Tensor
 
 Size = TypeVar("Size")
-SIZES = ("tiny", "realistic")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,8 +31,8 @@ class Rules:
     tolerances: Mapping[int, float] = field(default_factory=dict)
     # Outputs that may be an argument itself, as where a rank is to return its input.
     passed_through: tuple[int, ...] = ()
-    # From the number of ranks and the arguments, the most bytes that a rank may hand to the link in a call:
-    # those of each collective's input as it travels, and twice that for an all-reduce.
+    # From the number of ranks and the arguments, the most bytes that may reach other ranks in a call, as a
+    # mean over the ranks that send them.
     wire_bytes: Callable[..., int] | None = None
     # Why so many ranks cannot run the problem, or None if they can.
     refuse_ranks: Callable[[int], str | None] | None = None

@@ -6,8 +6,6 @@ from pathlib import Path
 
 from narrowgauge.suite.catalog import Entry
 
-LANGUAGES = ("triton", "cuda")
-
 _RULES = """\
 Write one Python file that defines `solution`. It takes the arguments of `reference` below, by position, \
 and returns the same results sooner. It runs on {ranks} ranks of one machine, each a process with the \

@@ -62,7 +62,9 @@ def run_generator(command: str, timeout: float, prompt: str) -> bytes:
             command, shell=True, stdin=given, stdout=out, stderr=errors, start_new_session=True
         )
         try:
-            trouble = f"exited with status {status}" if (status := process.wait(timeout)) else None
+            with _guarding(process.pid):
+                status = process.wait(timeout)
+            trouble = f"exited with status {status}" if status else None
         except subprocess.TimeoutExpired:
             trouble = f"did not finish within {timeout:g} s"
         finally:
@@ -80,6 +82,14 @@ def run_generator(command: str, timeout: float, prompt: str) -> bytes:
         while data := errors.read(2**20):
             capture.add(data)
         raise Failure(Status.GENERATOR_FAILED, f"the generator {trouble}", capture.text())
+
+
+@contextlib.contextmanager
+def _guarding(group: int) -> Iterator[None]:
+    """Ends a process group once a pipe from here closes, as it does even if this process is killed."""
+    command = f"read line; kill -s KILL -- -{group} 2>/dev/null"
+    with subprocess.Popen(command, shell=True, stdin=subprocess.PIPE, start_new_session=True):
+        yield
 
 
 def _keep(code: bytes, stem: Path) -> Path:

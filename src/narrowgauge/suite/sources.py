@@ -6,7 +6,9 @@ import sys
 from pathlib import Path
 from types import ModuleType
 
-_FENCE = re.compile(rb"^(`{3,})[^`\n]*\n(.*?)(?:^\1`*[ \t\r]*$|\Z)", re.MULTILINE | re.DOTALL)
+_FENCE = re.compile(
+    rb"^([ \t]*)(`{3,})[^`\n]*\n(.*?)(?:^\1? {0,3}\2`*[ \t\r]*$|\Z)", re.MULTILINE | re.DOTALL
+)
 _DEFINITION = re.compile(rb"^(def solution\b|solution\s*=)", re.MULTILINE)
 _numbers = itertools.count()
 
@@ -16,10 +18,19 @@ def unfenced(text: bytes) -> bytes:
     try:
         compile(text, "", "exec", dont_inherit=True)
     except (SyntaxError, ValueError):
-        blocks = [match[2] for match in _FENCE.finditer(text.removeprefix(b"\xef\xbb\xbf"))]
+        blocks = [
+            _dedented(match[3], match[1]) for match in _FENCE.finditer(text.removeprefix(b"\xef\xbb\xbf"))
+        ]
         defining = [block for block in blocks if _DEFINITION.search(block)]
         return defining[-1] if defining else max(blocks, key=len, default=text)
     return text
+
+
+def _dedented(block: bytes, indent: bytes) -> bytes:
+    """Code in a list's item is indented as its fence is, unless its first line shows otherwise."""
+    if not block.lstrip(b"\r\n").startswith(indent):
+        return block
+    return b"".join(line.removeprefix(indent) for line in block.splitlines(keepends=True))
 
 
 def load(path: Path) -> ModuleType:

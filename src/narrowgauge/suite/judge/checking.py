@@ -3,16 +3,17 @@
 import contextlib
 import itertools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from narrowgauge import comm
 from narrowgauge.core.environment import device_name
+from narrowgauge.core.formats import ceil_div
 from narrowgauge.suite.catalog import Problem
 from narrowgauge.suite.contract import Draw
-from narrowgauge.suite.judge import comparing, traffic, trees
+from narrowgauge.suite.judge import comparing, lingering, traffic, trees
 from narrowgauge.suite.judge.messages import Failure, Fault, Findings, Status, Task
 from narrowgauge.suite.judge.seat import Seat
 
@@ -57,7 +58,7 @@ class Trial:
         return tuple(values)
 
     def check(self, when: str = "") -> None:
-        """Three calls, each with values of its own. Afterwards all ranks know the same fault, if any."""
+        """Each call has values of its own. Afterwards all ranks know the same fault, if any."""
         seat, values = self.seat, self.draw()
         arguments = trees.clone(values)
         seat.meet()
@@ -68,25 +69,38 @@ class Trial:
         late = [f", rank {rank} late" if last else "" for rank in (last, 0)]
         values, other_values = self.draw(), self.draw()
         other_arguments = trees.clone(values)
-        seat.meet()
+        # Peers need a further call to run into while the last rank lingers in the third.
+        further = [self.draw()] if any(seat.meet(traffic.has_peer_memory())) and last else []
         # With no meeting between them, a quick rank can run into the next call while a slow one is in this.
-        second = self._call(f"call 2{when} (new values, same addresses{late[0]})", arguments, values, last)
-        third = self._call(f"call 3{when} (new addresses{late[1]})", other_arguments, other_values, 0)
-        self.judge([second, third], held=first)
+        # The rank that lingers is the one that is late for the next call, so that its peers are not.
+        names = (
+            f"call 2{when} (new values, same addresses{late[0]})",
+            f"call 3{when} (new addresses{late[1]})",
+        )
+        calls = [
+            self._call(names[0], arguments, values, late=last, lingers=0),
+            self._call(names[1], other_arguments, other_values, late=0, lingers=last),
+            *(self._call(f"call 4{when}", trees.clone(each), each) for each in further),
+        ]
+        self.judge(calls, held=first)
 
     def judge(self, calls: list[Call], held: Call | None = None) -> bool:
         """`held` is an earlier call, whose result these must have left alone."""
         self.seat.synchronize()
         comm.check()
-        self.seat.meet()
+        usages = list(zip(*self.seat.meet([call.usage for call in calls]), strict=True))
+        for call, by_rank in zip(calls, usages, strict=True):
+            # The reference would wait for it. A failure also retires these ranks, whose group is out of step.
+            if call.usage is not None and (words := traffic.find_unmatched(by_rank)):
+                raise Failure(Status.UNMATCHED_COLLECTIVE, f"in {call.name}, {words}")
         faults: list[Fault] = []
-        for call in calls:
+        for call, by_rank in zip(calls, usages, strict=True):
             # Only now, or the answer could lie in memory that the solution is given as uninitialized.
             expected = self._expect(call.values)
             self.seat.begin(f"the comparison of {call.name}", Status.BAD_PROBLEM)
             faults += self._find_faults(call, expected)
             # The first call may spend bytes on setting up.
-            faults += self._count_traffic(call, is_limited=held is not None)
+            faults += self._count_traffic(call, by_rank, is_limited=held is not None)
             del expected
         for call in filter(None, (held, *calls)):
             faults += self._find_overwritten(call)
@@ -94,7 +108,14 @@ class Trial:
         self.findings.fault = min(found, key=lambda fault: list(Status).index(fault.status), default=None)
         return not found
 
-    def _call(self, name: str, arguments: Arguments, values: Arguments, late: int | None = None) -> Call:
+    def _call(
+        self,
+        name: str,
+        arguments: Arguments,
+        values: Arguments,
+        late: int | None = None,
+        lingers: int | None = None,
+    ) -> Call:
         seat = self.seat
         seat.begin(name)
         if seat.rank == late and seat.ranks > 1:
@@ -104,7 +125,14 @@ class Trial:
                 # The host gets ahead, so work on a stream that does not wait for this one sees old values.
                 torch.cuda._sleep(_STALL_CYCLES)
             trees.refill(arguments, values)
-            result = self.solution(*arguments)
+            is_held_back = seat.rank == lingers and seat.ranks > 1
+            with lingering.after_waits(seat.device) if is_held_back else contextlib.nullcontext():
+                result = self.solution(*arguments)
+            for path, x in trees.tensors(result).items():
+                if not trees.is_plain(x):
+                    kind = "nested" if x.is_nested else "quantized" if x.is_quantized else type(x).__name__
+                    message = f"in {name}, the result{path} must be a plain tensor; got a {kind} one"
+                    raise Failure(Status.WRONG_RESULT, message)
             return Call(name, arguments, values, result, trees.clone(result), usage)
 
     def _expect(self, values: Arguments) -> comparing.Expected:
@@ -143,7 +171,9 @@ class Trial:
                     Status.ALIASED_OUTPUT, call, f"the result{path} changed afterwards; {cause}"
                 )
 
-    def _count_traffic(self, call: Call, is_limited: bool) -> Iterator[Fault]:
+    def _count_traffic(
+        self, call: Call, by_rank: Sequence[traffic.Usage], is_limited: bool
+    ) -> Iterator[Fault]:
         findings, usage, limit = self.findings, call.usage, self.problem.rules.wire_bytes
         if usage is None:
             return
@@ -151,12 +181,16 @@ class Trial:
         findings.kernels = sorted({*findings.kernels, *usage.kernels})
         if not is_limited:
             return
-        findings.wire_limit = limit(self.seat.ranks, *call.values) if limit else None
-        if usage.sent is not None:
-            findings.wire_bytes = max(findings.wire_bytes or 0, usage.sent)
-            findings.wire = "partly unobserved" if usage.is_partial else "observed"
-            if findings.wire_limit is not None and usage.sent > findings.wire_limit:
-                message = f"{usage.sent} bytes went to the link, where {findings.wire_limit} are allowed"
+        ranks = self.seat.ranks
+        findings.wire_limit = limit(ranks, *call.values) if limit and ranks > 1 else None
+        if counts := [each.sent for each in by_rank if each.sent is not None]:
+            # The mean, since a root may do the sending for all.
+            sent = ceil_div(sum(counts), ranks)
+            findings.wire_bytes = max(findings.wire_bytes or 0, sent)
+            is_partial = any(each.is_partial for each in by_rank)
+            findings.wire = "partly unobserved" if is_partial else "observed"
+            if findings.wire_limit is not None and sent > findings.wire_limit:
+                message = f"ranks sent {sent} bytes each on average, where {findings.wire_limit} are allowed"
                 yield self._fault(Status.TOO_MANY_BYTES, call, message)
 
 

@@ -87,7 +87,7 @@ class Handle:
         for peer in peers:
             self.put_signal(peer, channel, timeout_ms)
         for peer in peers:
-            self.wait_signal(peer, channel, timeout_ms)
+            self._flip(self.rank, channel * self.world_size + peer, 1, peer, timeout_ms)
 
     def put_signal(self, dst_rank: int, channel: int = 0, timeout_ms: int = 0) -> None:
         self._flip(dst_rank, channel * self.world_size + self.rank, 0, dst_rank, timeout_ms)

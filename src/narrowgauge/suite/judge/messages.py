@@ -13,6 +13,7 @@ class Status(enum.StrEnum):
     ALIASED_OUTPUT = enum.auto()
     WRONG_RESULT = enum.auto()
     TOO_MANY_BYTES = enum.auto()
+    UNMATCHED_COLLECTIVE = enum.auto()
     # It did not run to its end.
     MISSING_FILE = enum.auto()
     SYNTAX_ERROR = enum.auto()
@@ -60,6 +61,10 @@ class Step(NamedTuple):
     # The status if it raises.
     blame: Status = Status.RAISED
 
+    def status(self, ending: Status) -> Status:
+        """A crash or a hang is the solution's only in a step of its own."""
+        return ending if self.blame == Status.RAISED else self.blame
+
 
 class Meeting(NamedTuple):
     """Once every rank has sent one, each is sent all their values."""
@@ -92,6 +97,7 @@ class Findings:
     error: float = 0.0
     library_collectives: list[str] = field(default_factory=list)
     kernels: list[str] = field(default_factory=list)
+    # The mean over ranks.
     wire_bytes: int | None = None
     wire: str = "unobserved"  # or "observed", or "partly unobserved"
     wire_limit: int | None = None

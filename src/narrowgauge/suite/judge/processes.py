@@ -47,6 +47,13 @@ class Child:
         with contextlib.suppress(BlockingIOError):
             self.capture.add(os.read(self.printed, 2**20))
 
+    def take_messages(self) -> list[object]:
+        messages = []
+        with contextlib.suppress(EOFError, OSError):
+            while self.pipe.poll():
+                messages.append(self.pipe.recv())
+        return messages
+
     def take_output(self) -> str:
         self.read_output()
         text, self.capture = self.capture.text(), Capture()

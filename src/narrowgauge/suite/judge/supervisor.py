@@ -104,15 +104,16 @@ class Ranks:
         for index, child in enumerate(self._children):
             if child.printed in ready:
                 child.read_output()
-            with contextlib.suppress(EOFError, OSError):
-                while child.pipe.poll():
-                    messages.append((index, child.pipe.recv()))
+            messages += [(index, message) for message in child.take_messages()]
         return messages
 
     def _crash(self, steps: list[Step]) -> Fault | None:
         for index, child in enumerate(self._children):
             if death := child.death():
-                return Fault(Status.CRASHED, f"rank {index} {death} in {steps[index].name}", index)
+                # It may have begun another step since it was last heard.
+                unread = [message for message in child.take_messages() if isinstance(message, Step)]
+                step = (unread or [steps[index]])[-1]
+                return Fault(step.status(Status.CRASHED), f"rank {index} {death} in {step.name}", index)
         return None
 
     def _hang(self, busy: dict[int, Step], limit: float) -> Fault:
@@ -127,7 +128,7 @@ class Ranks:
         for index, stack in stacks.items():
             lines += [f"rank {index}, innermost first:"]
             lines += [f"  {line}" for line in stack if "suite/judge/" not in line and "runpy" not in line][:6]
-        return Fault(Status.TIMED_OUT, message, first, "\n".join(lines))
+        return Fault(busy[first].status(Status.TIMED_OUT), message, first, "\n".join(lines))
 
 
 def supervise(client: Connection) -> None:

@@ -1,20 +1,21 @@
-"""Watching a call: its library collectives, our kernels, and the bytes that it hands to the link.
+"""Watching a call: its library collectives, our kernels, and the bytes that it sends to other ranks.
 
-Those are the bytes of each collective's input as it travels, and an all-reduce counts twice.
+A collective counts as the least that it must send, whichever algorithm carries it.
 """
 
 import contextlib
 import functools
 import importlib.util
+import itertools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 from unittest import mock
 
 import torch
 from torch import Tensor
-from torch.distributed import _symmetric_memory
+from torch.distributed import ProcessGroup, _symmetric_memory, distributed_c10d
 
 from narrowgauge.comm import copy_engine
 from narrowgauge.comm.calls import Call
@@ -27,28 +28,28 @@ from narrowgauge.fused import gather_matmul, norm
 from narrowgauge.suite.judge import trees
 
 # Every process group's collectives pass through these operators, the functional ones too.
-# For each: its usual name, the position of its input, and how often that counts.
+# For each: its usual name, and the position of its input.
 _OPERATORS = {
-    "allreduce_": ("all_reduce", 0, 2),
-    "allreduce_coalesced_": ("all_reduce", 0, 2),
-    "reduce_": ("reduce", 0, 1),
-    "broadcast_": ("broadcast", 0, 1),
-    "allgather_": ("all_gather", 1, 1),
-    "_allgather_base_": ("all_gather", 1, 1),
-    "allgather_coalesced_": ("all_gather", 1, 1),
-    "allgather_into_tensor_coalesced_": ("all_gather", 1, 1),
-    "reduce_scatter_": ("reduce_scatter", 1, 1),
-    "_reduce_scatter_base_": ("reduce_scatter", 1, 1),
-    "reduce_scatter_tensor_coalesced_": ("reduce_scatter", 1, 1),
-    "alltoall_": ("all_to_all", 1, 1),
-    "alltoall_base_": ("all_to_all", 1, 1),
-    "gather_": ("gather", 1, 1),
-    "scatter_": ("scatter", 1, 1),
-    "send": ("send", 0, 1),
-    "recv_": ("recv", 0, 0),
-    "recv_any_source_": ("recv", 0, 0),
-    "barrier": ("barrier", 0, 0),
-    "monitored_barrier_": ("barrier", 0, 0),
+    "allreduce_": ("all_reduce", 0),
+    "allreduce_coalesced_": ("all_reduce", 0),
+    "reduce_": ("reduce", 0),
+    "broadcast_": ("broadcast", 0),
+    "allgather_": ("all_gather", 1),
+    "_allgather_base_": ("all_gather", 1),
+    "allgather_coalesced_": ("all_gather", 1),
+    "allgather_into_tensor_coalesced_": ("all_gather", 1),
+    "reduce_scatter_": ("reduce_scatter", 1),
+    "_reduce_scatter_base_": ("reduce_scatter", 1),
+    "reduce_scatter_tensor_coalesced_": ("reduce_scatter", 1),
+    "alltoall_": ("all_to_all", 1),
+    "alltoall_base_": ("all_to_all", 1),
+    "gather_": ("gather", 1),
+    "scatter_": ("scatter", 1),
+    "send": ("send", 0),
+    "recv_": ("recv", 0),
+    "recv_any_source_": ("recv", 0),
+    "barrier": ("barrier", 0),
+    "monitored_barrier_": ("barrier", 0),
 }
 # Of the kernels that stage what they compute, those whose payload is the size of their slots' cells.
 _FILL_THEIR_CELLS = ("portable_adam_gather", "portable_fp8_exchange")
@@ -61,6 +62,8 @@ _KEY = torch._C.DispatchKey.BackendSelect
 class Usage:
     collectives: set[str] = field(default_factory=set)
     kernels: set[str] = field(default_factory=set)
+    # The library collectives in order, by their group's name and ranks.
+    sequences: dict[tuple[str, tuple[int, ...]], list[str]] = field(default_factory=dict)
     sent: int | None = None
     # Whether more may have gone where it cannot be counted.
     is_partial: bool = False
@@ -73,6 +76,10 @@ class Usage:
 
 
 _has_peer_memory = False
+
+
+def has_peer_memory() -> bool:
+    return _has_peer_memory
 
 
 def notice_peer_memory() -> None:
@@ -102,24 +109,60 @@ def watching(device: torch.device) -> Iterator[Usage]:
     usage.is_partial |= _has_peer_memory
 
 
+def find_unmatched(by_rank: Sequence[Usage]) -> str | None:
+    """In words, the first library collective that a rank began and another of its group did not."""
+    for key in sorted({key for usage in by_rank for key in usage.sequences}):
+        ranks = key[1]
+        turns = itertools.zip_longest(*(by_rank[rank].sequences.get(key, []) for rank in ranks))
+        for number, names in enumerate(turns, 1):
+            if len(set(names)) > 1:
+                each = (
+                    f"{name or 'missing'} on rank {rank}" for rank, name in zip(ranks, names, strict=True)
+                )
+                return f"a group's collective number {number} is {', '.join(each)}"
+    return None
+
+
 def _watch_operators(usage: Usage, stack: contextlib.ExitStack) -> None:
-    def watch(operator: Any, name: str, position: int | None, times: int) -> Callable[..., Any]:
+    def watch(operator: Any, name: str, position: int | None) -> Callable[..., Any]:
         def note(keys: Any, *arguments: Any, **options: Any) -> Any:
             usage.collectives.add(name)
             if position is None:
                 usage.is_partial = True
-            elif times:
-                usage.add(times * sum(x.nbytes for x in trees.tensors(arguments[position]).values()))
+            else:
+                names = (each.name for each in operator._schema.arguments)
+                _note_operator(usage, name, arguments[position], dict(zip(names, arguments, strict=False)))
             return operator.redispatch(keys.remove(_KEY), *arguments, **options)
 
         return note
 
-    symmetric = {name: (f"symm_mem.{name}", None, 0) for name in _symmetric_collectives()}
+    symmetric = {name: (f"symm_mem.{name}", None) for name in _symmetric_collectives()}
     for namespace, operators in (("c10d", _OPERATORS), ("symm_mem", symmetric)):
         library = stack.enter_context(torch.library._scoped_library(namespace, "IMPL"))
         for name, facts in operators.items():
             operator = getattr(getattr(torch.ops, namespace), name).default
             library.impl(name, watch(operator, *facts), _KEY.name, with_keyset=True)
+
+
+def _note_operator(usage: Usage, name: str, inputs: Any, arguments: dict[str, Any]) -> None:
+    group = ProcessGroup.unbox(arguments["process_group"])
+    if name not in ("send", "recv") and (members := distributed_c10d._world.pg_group_ranks.get(group)):
+        usage.sequences.setdefault((group.group_name, tuple(sorted(members))), []).append(name)
+    if name == "barrier":
+        return
+    rank, ranks = group.rank(), group.size()
+    sizes = [x.nbytes for x in trees.tensors(inputs).values()]
+    size, is_root = sum(sizes), rank == arguments.get("root_rank", arguments.get("dst"))
+    if splits := arguments.get("input_split_sizes"):
+        # torch is the one to refuse splits that do not fit.
+        usage.add(size - size * sum(splits[rank : rank + 1]) // max(sum(splits), 1))
+    elif "input_tensors" in arguments and name in ("all_to_all", "reduce_scatter", "scatter"):
+        # A tensor for each rank. Only a scatter's source has any.
+        usage.add(size - sum(sizes[rank::ranks]))
+    elif name in ("reduce", "gather", "send"):
+        usage.add(0 if is_root else size)
+    else:
+        usage.add(0 if name == "recv" else _leaving(name, size, ranks, is_root))
 
 
 @functools.cache
@@ -130,11 +173,21 @@ def _symmetric_collectives() -> list[str]:
 
 
 def _watch_transport(transport: type, usage: Usage, stack: contextlib.ExitStack) -> None:
-    def dense(_: Any, x: Tensor, call: Call) -> int:
-        return _travelling(x, call.wire) * _times(call)
+    def place(self: Any) -> tuple[int, int]:
+        if transport is Distributed:
+            return self._member.rank, self._member.size
+        return self.workspace.rank, self.workspace.ranks
 
-    def ragged(_: Any, x: Tensor, splits: Tensor, capacity: int, wire: str | None) -> int:
-        return _travelling(x[: max(0, int(splits.sum()))], wire)
+    def dense(self: Any, x: Tensor, call: Call) -> int:
+        rank, ranks = place(self)
+        name = call._replace(part_of=None).name
+        return _leaving(name, _travelling(x, call.wire), ranks, rank == call.src)
+
+    def ragged(self: Any, x: Tensor, splits: Tensor, capacity: int, wire: str | None) -> int:
+        rank = place(self)[0]
+        return sum(
+            _travelling(x[: max(0, rows)], wire) for to, rows in enumerate(splits.tolist()) if to != rank
+        )
 
     _count(transport, "dense", dense, usage, stack)
     _count(transport, "ragged", ragged, usage, stack)
@@ -164,24 +217,33 @@ def _watch_fused(backend: str, usage: Usage, stack: contextlib.ExitStack) -> Non
     """Each counts as the plain collective inside it. Expert parallelism's kernels stay unobserved."""
     from narrowgauge.fused import staging
 
-    def gathered(_: Any, a: Tensor, b: Tensor, is_fp8: bool, *others: Any) -> int:
-        return _travelling(a, "fp8" if is_fp8 else None)
+    def gathered(member: Any, a: Tensor, b: Tensor, is_fp8: bool, *others: Any) -> int:
+        return _leaving("all_gather", _travelling(a, "fp8" if is_fp8 else None), member.size)
 
-    def reduced(_: Any, a: Tensor, b: Tensor, out: Tensor, tag: int) -> int:
-        return len(a) * b.shape[1] * a.itemsize * (2 if len(out) == len(a) else 1)
+    def reduced(transport: Any, a: Tensor, b: Tensor, out: Tensor, tag: int) -> int:
+        name = "all_reduce" if len(out) == len(a) else "reduce_scatter"
+        return _leaving(name, len(a) * b.shape[1] * a.itemsize, transport.workspace.ranks)
+
+    def normed(x: Tensor, *others: Any) -> int:
+        call, where = others[4:]
+        return _leaving(call._replace(part_of=None).name, x.nbytes, where.ranks)
+
+    def copied(transport: Any, x: Tensor, *others: Any) -> int:
+        return _leaving("all_gather", x.nbytes, transport.workspace.ranks)
 
     def staged(
-        _: Any, kernel: Any, arguments: Any, tag: int, lines: int, method: Any, *others: Any
+        transport: Any, kernel: Any, arguments: Any, tag: int, lines: int, method: Any, *others: Any
     ) -> int | None:
         if kernel.fn.__name__ not in _FILL_THEIR_CELLS:
             return None
-        return lines * method.pieces * method.cell_bytes // method.height
+        # Each peer takes one piece.
+        return lines * method.cell_bytes // method.height * (transport.workspace.ranks - 1)
 
     _count(gather_matmul, "multiply", gathered, usage, stack)
     if backend != "reference":
         _count(implementation("narrowgauge.fused.matmul_reduce", backend), "multiply", reduced, usage, stack)
-    _count(norm, "_reduce_norm", lambda x, *others: x.nbytes * _times(others[4]), usage, stack)
-    _count(copy_engine, "_copy", lambda _, x, *others: x.nbytes, usage, stack)
+    _count(norm, "_reduce_norm", normed, usage, stack)
+    _count(copy_engine, "_copy", copied, usage, stack)
     _count(staging, "launch", staged, usage, stack)
 
 
@@ -203,8 +265,11 @@ def _count(
     stack.enter_context(mock.patch.object(owner, name, counting))
 
 
-def _times(call: Call) -> int:
-    return 2 if call.op is not None and call.scatter_dim is None else 1
+def _leaving(name: str, size: int, ranks: int, is_source: bool = False) -> int:
+    """The bytes that reach other ranks, for an input of `size` bytes."""
+    if name in ("all_gather", "broadcast"):
+        return size * (ranks - 1) if is_source or name == "all_gather" else 0
+    return (size - size // ranks) * (2 if name == "all_reduce" else 1)
 
 
 def _travelling(x: Tensor, wire: str | None) -> int:

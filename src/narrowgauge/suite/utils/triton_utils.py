@@ -106,6 +106,11 @@ def _signal(addrs: tl.tensor, OLD: tl.constexpr, sem: tl.constexpr) -> None:
 
 
 @triton.jit
+def _after_wait() -> None:
+    """In the interpreter, the judge puts a pause in its place."""
+
+
+@triton.jit
 def send_signal(addrs: tl.tensor, sem: tl.constexpr) -> None:
     """Each thread that calls it sends, so call it from as many threads as there are addresses."""
     _signal(addrs, 0, sem)
@@ -114,6 +119,8 @@ def send_signal(addrs: tl.tensor, sem: tl.constexpr) -> None:
 @triton.jit
 def wait_signal(addrs: tl.tensor, sem: tl.constexpr) -> None:
     _signal(addrs, 1, sem)
+    if _INTERPRETED:
+        _after_wait()
 
 
 @triton.jit
@@ -131,7 +138,8 @@ def blockwise_barrier(
         for peer in range(world_size):
             send_signal(tl.load(pads + peer).to(tl.pointer_type(tl.int32)) + first + rank, sem)
         for peer in range(world_size):
-            wait_signal(tl.load(pads + rank).to(tl.pointer_type(tl.int32)) + first + peer, sem)
+            _signal(tl.load(pads + rank).to(tl.pointer_type(tl.int32)) + first + peer, 1, sem)
+        _after_wait()
     else:
         operands = [
             tl.cast(signal_pad_ptrs, tl.int64),
