@@ -14,7 +14,6 @@ from narrowgauge.comm.kernels.tiles import Pieces
 from narrowgauge.comm.symmetric import plans
 from narrowgauge.comm.symmetric.transport import Symmetric
 from narrowgauge.core.formats import round_up
-from narrowgauge.core.launch import Launch
 
 # With more in a tile, the operands of a few float32 sums would spill.
 _MOST_ELEMENTS = 4096
@@ -65,6 +64,4 @@ def launch(
     space = transport.workspace
     plan = plans.plan_rounds(method, lines, space.blocks, True)
     arguments += (space.state, tag, plan.tiles, plan.round_length)
-    transport.launch(
-        Launch(kernel, plan.programs, arguments, (method, *constants), plans.WARPS, 1, 2048 // plans.WARPS)
-    )
+    transport.launch_tiles(kernel, plan.programs, arguments, method, *constants)

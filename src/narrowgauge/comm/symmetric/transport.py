@@ -78,7 +78,7 @@ class Symmetric:
             *(x_words, splits.contiguous(), out_words, out_splits, len(x), capacity, width),
             *(space.state, source.offsets, tag, longest),
         )
-        self._launch_tiles(portable_ragged_all_to_all, space.blocks, arguments, method)
+        self.launch_tiles(portable_ragged_all_to_all, space.blocks, arguments, method)
         return out, out_splits
 
     def barrier(self, tag: int, out: Tensor) -> None:
@@ -106,13 +106,13 @@ class Symmetric:
     ) -> None:
         plan = plans.plan_rounds(method, lines, self.workspace.blocks, source.offsets is None)
         arguments += (self.workspace.state, source.offsets, tag, plan.tiles, plan.round_length)
-        self._launch_tiles(kernel, plan.programs, arguments, method)
+        self.launch_tiles(kernel, plan.programs, arguments, method)
 
-    def _launch_tiles(
-        self, kernel: triton.KernelInterface, blocks: int, arguments: tuple[Any, ...], method: plans.Method
+    def launch_tiles(
+        self, kernel: triton.KernelInterface, blocks: int, arguments: tuple[Any, ...], *constants: Any
     ) -> None:
         """Unless told that a block has an SM's registers to itself, ptxas may spill to fit two."""
-        self.launch(Launch(kernel, blocks, arguments, (method,), plans.WARPS, 1, 2048 // plans.WARPS))
+        self.launch(Launch(kernel, blocks, arguments, constants, plans.WARPS, 1, 2048 // plans.WARPS))
 
     def launch(self, call: Launch) -> None:
         self.workspace.enter()

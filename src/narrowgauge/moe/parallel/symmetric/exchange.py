@@ -10,7 +10,6 @@ from torch import Tensor
 from narrowgauge.comm.symmetric.transport import Symmetric
 from narrowgauge.core.backend import capability
 from narrowgauge.core.elements import writes_fp8
-from narrowgauge.core.launch import Launch
 from narrowgauge.core.panels import Panels
 from narrowgauge.moe.parallel.symmetric import tiles
 from narrowgauge.moe.parallel.symmetric.collecting import portable_collect
@@ -70,6 +69,4 @@ class SymmetricExchange(NamedTuple):
         space, sizes = self.transport.workspace, (len(self.places), self.capacity)
         for first in range(0, max(width, 1), span):
             arguments = (*tensors, *sizes, first, min(span, width - first), width, space.state, tag)
-            self.transport.launch(
-                Launch(kernel, space.blocks, arguments, methods, tiles.WARPS, 1, 2048 // tiles.WARPS)
-            )
+            self.transport.launch_tiles(kernel, space.blocks, arguments, *methods)

@@ -12,12 +12,12 @@ import triton.language as tl
 from triton import next_power_of_2
 
 from narrowgauge.comm import layout
+from narrowgauge.comm.symmetric.plans import WARPS
 from narrowgauge.comm.wire import WIRES
 from narrowgauge.core.formats import BLOCK, ceil_div, round_up
 from narrowgauge.core.launch import constants
 
 ROW_BITS = 28
-WARPS = 16
 _MOST_SLOTS_IN_A_ROUND = 512
 # What a block stages between barriers.
 _SPREAD_ROUND_BYTES, _COLLECT_ROUND_BYTES = 2**16, 7 * 2**15
