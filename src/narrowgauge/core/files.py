@@ -22,9 +22,9 @@ def atomically(path: Path) -> Iterator[Path]:
         # safetensors ignores the umask; the folder has followed it.
         with contextlib.suppress(PermissionError):
             partial.chmod(scratch.stat().st_mode & 0o666)
-        _flush_to_disk(partial)
+        flush_to_disk(partial)
         partial.replace(path)
-        _flush_to_disk(path.parent)
+        flush_to_disk(path.parent)
 
 
 @contextlib.contextmanager
@@ -66,7 +66,7 @@ def check_writable(path: Path) -> None:
         pass
 
 
-def _flush_to_disk(path: Path) -> None:
+def flush_to_disk(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

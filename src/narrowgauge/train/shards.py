@@ -2,7 +2,6 @@
 
 import dataclasses
 import enum
-import os
 import pickle
 import warnings
 import zlib
@@ -15,7 +14,7 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
 from narrowgauge.core.errors import UserError
-from narrowgauge.core.files import explaining_failure
+from narrowgauge.core.files import explaining_failure, flush_to_disk
 from narrowgauge.train.ranks import Ranks
 
 _INDEX = ".metadata"
@@ -32,11 +31,7 @@ def write_shards(folder: Path, state: dict[str, Tensor], ranks: Ranks) -> dict[s
         own = [*folder.glob(f"__{ranks.rank}_*"), *([folder / _INDEX] if ranks.is_first else [])]
         checksums = {file.name: _checksum(file) for file in own}
         # torch flushes the files, but not their names.
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+        flush_to_disk(folder)
     return {name: value for part in ranks.gather(checksums) for name, value in part.items()}
 
 
