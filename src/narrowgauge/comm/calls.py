@@ -7,9 +7,11 @@ from typing import NamedTuple
 
 import torch
 
+# Errors give this name to a call that is none of the library's.
+OWN_KERNEL = "a kernel of its own"
 # A tag is 5 bits of operation, 5 of dtype and 37 of a hash of all else. Users' own tags have no name.
 OPERATIONS = (
-    "a kernel of its own",
+    OWN_KERNEL,
     "all_reduce",
     "all_gather",
     "reduce_scatter",

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from narrowgauge.comm.calls import OWN_KERNEL
 from narrowgauge.comm.kernels import channels, rounds, tiles
 from narrowgauge.comm.kernels.channels import Channel
 from narrowgauge.comm.kernels.rounds import Rounds
@@ -17,7 +18,6 @@ from narrowgauge.core import elements
 from narrowgauge.core.formats import ceil_div
 from narrowgauge.core.launch import Launch, launch
 from narrowgauge.fused import staging
-from narrowgauge.suite.solutions._transport import OWN_KERNEL
 
 # A program's step through the tensor, and the most programs, each of which leaves one peak.
 _STRETCH, _PEAKS = tl.constexpr(8192), tl.constexpr(1024)

@@ -4,12 +4,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from narrowgauge.comm.calls import OWN_KERNEL
 from narrowgauge.comm.kernels import channels, rounds
 from narrowgauge.comm.kernels.rounds import Rounds
 from narrowgauge.comm.kernels.tiles import Pieces
 from narrowgauge.comm.symmetric.transport import Symmetric
 from narrowgauge.fused import staging
-from narrowgauge.suite.solutions._transport import OWN_KERNEL
 
 
 @triton.jit

@@ -10,9 +10,6 @@ from narrowgauge.core.backend import choose_backend
 if TYPE_CHECKING:
     from narrowgauge.comm.symmetric.transport import Symmetric
 
-# Errors give this name to a call that is none of the library's.
-OWN_KERNEL = "a kernel of its own"
-
 
 def kernels_for(x: Tensor) -> "Symmetric | None":
     """The default group's symmetric transport, or None where it uses torch.distributed."""
