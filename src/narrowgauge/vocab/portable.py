@@ -92,4 +92,5 @@ def _warps(elements: int) -> int:
 
 
 def _power_of_two(least: int) -> int:
+    """Triton's own takes microseconds a call on the host."""
     return 1 << (least - 1).bit_length()
