@@ -65,3 +65,8 @@ def ceil_div(size: int, block: int) -> int:
 
 def round_up(size: int, block: int) -> int:
     return ceil_div(size, block) * block
+
+
+def next_power_of_two(least: int) -> int:
+    """Triton's own, like its `cdiv`, takes microseconds a call on the host."""
+    return 1 << (max(least, 1) - 1).bit_length()
