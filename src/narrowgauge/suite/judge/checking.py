@@ -16,6 +16,7 @@ from narrowgauge.suite.contract import Draw
 from narrowgauge.suite.judge import comparing, lingering, traffic, trees
 from narrowgauge.suite.judge.messages import Failure, Fault, Findings, Status, Task
 from narrowgauge.suite.judge.seat import Seat
+from narrowgauge.suite.judge.usage import Usage, find_unmatched
 
 Arguments = tuple[Any, ...]
 
@@ -30,7 +31,7 @@ class Call(NamedTuple):
     values: Arguments  # what the arguments held; the solution never sees these tensors
     result: Any
     copy: Any  # of the result, made at once and on the calling stream
-    usage: traffic.Usage | None = None
+    usage: Usage | None = None
 
 
 class Trial:
@@ -91,7 +92,7 @@ class Trial:
         usages = list(zip(*self.seat.meet([call.usage for call in calls]), strict=True))
         for call, by_rank in zip(calls, usages, strict=True):
             # The reference would wait for it. A failure also retires these ranks, whose group is out of step.
-            if call.usage is not None and (words := traffic.find_unmatched(by_rank)):
+            if call.usage is not None and (words := find_unmatched(by_rank)):
                 raise Failure(Status.UNMATCHED_COLLECTIVE, f"in {call.name}, {words}")
         faults: list[Fault] = []
         for call, by_rank in zip(calls, usages, strict=True):
@@ -171,9 +172,7 @@ class Trial:
                     Status.ALIASED_OUTPUT, call, f"the result{path} changed afterwards; {cause}"
                 )
 
-    def _count_traffic(
-        self, call: Call, by_rank: Sequence[traffic.Usage], is_limited: bool
-    ) -> Iterator[Fault]:
+    def _count_traffic(self, call: Call, by_rank: Sequence[Usage], is_limited: bool) -> Iterator[Fault]:
         findings, usage, limit = self.findings, call.usage, self.problem.rules.wire_bytes
         if usage is None:
             return
