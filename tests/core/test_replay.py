@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import narrowgauge as ng
-from narrowgauge.core import launch, replay, tape
+from narrowgauge.core import binding, launch, replay, tape
 from support.compare import assert_all_same, assert_same_cast
 from support.problems import Problem, gaussian
 
@@ -18,7 +18,7 @@ CPU = torch.device("cpu")
 @pytest.fixture
 def played(monkeypatch):
     tapes, play = [], tape.Tape.play
-    monkeypatch.setattr(tape.Tape, "play", lambda self, inputs: tapes.append(self) or play(self, inputs))
+    monkeypatch.setattr(tape.Tape, "play", lambda self, *where: tapes.append(self) or play(self, *where))
     return tapes
 
 
@@ -47,6 +47,8 @@ def sent(monkeypatch):
         "run_compiled",
         lambda kernel, programs, _, values: calls.append([kernel.key, programs, *map(plain, values)]),
     )
+    monkeypatch.setattr(binding, "bind", lambda *call: lambda: launch.run_compiled(*call))
+    monkeypatch.setattr(tape, "allocate", lambda *layout: torch.empty_strided(*layout[:2], dtype=layout[2]))
     monkeypatch.setattr(replay, "_can_launch_on", lambda tensor: True)
     for name, module in list(sys.modules.items()):
         for query, answer in (
@@ -81,11 +83,9 @@ def named(calls, tensors):
 def test_a_replay_sends_the_same_launches_with_the_new_tensors(recipe, transposed, sent, played, monkeypatch):
     # With nothing freed, no address is used twice.
     alive, steps = [], []
-    for name in ("new_empty", "new_empty_strided"):
-        allocate = getattr(torch.Tensor, name)
-        monkeypatch.setattr(
-            torch.Tensor, name, lambda *a, f=allocate, **k: alive.append(f(*a, **k)) or alive[-1]
-        )
+    for owner, name in ((torch.Tensor, "new_empty"), (tape, "allocate")):
+        allocate = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *a, f=allocate, **k: alive.append(f(*a, **k)) or alive[-1])
     for _ in range(4):
         alive.append(problem := Problem.draw([70, 131], 144, 80, CPU, transposed=transposed))
         sent.clear()
@@ -105,6 +105,28 @@ def test_a_replayable_call_inside_another_is_on_the_outer_tape(sent, played):
     assert [len(tape.launches) for tape in played] == [3 + 5 * 3]
 
 
+def test_a_launch_is_bound_again_only_for_other_addresses_or_another_stream(sent, monkeypatch):
+    bound, result = [], torch.empty(2)
+    monkeypatch.setattr(
+        binding, "bind", lambda *call: bound.append(call[2:]) or (lambda: sent.append(call[2:]))
+    )
+    monkeypatch.setattr(tape, "allocate", lambda *_: result)
+
+    @replay.replayable
+    def function(x):
+        launch.launch(x.device, launch.Launch(None, 1, (x, out := x.new_empty(2))))
+        return [out]
+
+    x, y = torch.empty(4), torch.empty(4)
+    function(x), function(x), sent.clear()
+    calls = [(0, x), (0, x), (0, y), (7, y), (0, x), (7, y)]
+    for stream, source in calls:
+        monkeypatch.setattr(launch, "current_stream", lambda gpu, stream=stream: stream)
+        function(source)
+    assert sent == [(stream, [source.data_ptr(), result.data_ptr()]) for stream, source in calls]
+    assert len(bound) == 3
+
+
 def test_temporaries_do_not_overlap(sent, played):
     kept = []
 
@@ -120,7 +142,7 @@ def test_temporaries_do_not_overlap(sent, played):
         function(x)
     source, first, second, third = sent[-1][2:]
     assert (source - x.data_ptr(), second - first, third - first) == (12, 512 + 20, 512 + 1536)
-    assert (len(kept), played[0].scratch_bytes) == (2, 2560)
+    assert (len(kept), played[0].layouts[-1][0]) == (2, (2560,))
 
 
 @pytest.mark.parametrize(

@@ -41,10 +41,12 @@ def replayable(function: Callable[..., list[Tensor]]) -> Callable[..., list[Tens
         # Inside another recording, it is that one's tape which must see the launches.
         if this_thread.recorder is not None or not _can_launch_on(arguments[0]):
             return function(*arguments)
-        tensors: list[Tensor] = []
-        key = (function, arguments[0].get_device(), _describe(arguments, tensors))
-        if (tape := _tapes.get(key)) is not None:
-            return tape.play(tensors) or function(*arguments)
+        gpu = arguments[0].get_device()
+        facts: list[Hashable] = [function, gpu]
+        addresses: list[int] = []
+        _describe(arguments, facts, addresses)
+        if (tape := _tapes.get(key := tuple(facts))) is not None:
+            return tape.play(gpu, addresses) or function(*arguments)
         if key in _tapes:
             return function(*arguments)
         if key not in _seen:
@@ -56,7 +58,7 @@ def replayable(function: Callable[..., list[Tensor]]) -> Callable[..., list[Tens
 
         # torch's record of being in a dispatch mode is shared by all threads.
         with _recording:
-            results, _tapes[key] = record(function, arguments, tensors)
+            results, _tapes[key] = record(function, arguments, _tensors_in(arguments))
         return results
 
     return call
@@ -68,16 +70,27 @@ def forget() -> None:
 
 
 def _can_launch_on(tensor: Tensor) -> bool:
-    return this_thread.has_context and tensor.is_cuda and tensor.get_device() == torch.cuda.current_device()
+    return this_thread.has_context and tensor.is_cuda and tensor.get_device() == torch._C._cuda_getDevice()
 
 
-def _describe(arguments: Sequence[Any], tensors: list[Tensor]) -> Hashable:
-    """Gathers the tensors too."""
-    facts: list[Hashable] = []
+def _describe(arguments: Sequence[Any], facts: list[Hashable], addresses: list[int]) -> None:
     for value in arguments:
-        if isinstance(value, Tensor):
-            tensors.append(value)
-            facts.append((value.shape, value.stride(), value.dtype, value.data_ptr() % 16))
+        if type(value) is list:
+            facts.append(len(value))
+            _describe(value, facts, addresses)
+        elif isinstance(value, Tensor):
+            addresses.append(address := value.data_ptr())
+            facts.append((value.shape, value.stride(), value.dtype, address % 16))
         else:
-            facts.append(_describe(value, tensors) if type(value) is list else value)
-    return tuple(facts)
+            facts.append(value)
+
+
+def _tensors_in(value: Any) -> list[Tensor]:
+    """Among arguments, in the order of `_describe`."""
+    return [
+        tensor
+        for item in value
+        for tensor in (
+            [item] if isinstance(item, Tensor) else _tensors_in(item) if type(item) is list else []
+        )
+    ]

@@ -3,20 +3,28 @@
 A call that does anything else with its tensors, such as a copy, gets no tape.
 """
 
+import functools
+import itertools
+import operator
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from narrowgauge.core import launch
+from narrowgauge.core import binding, launch
 from narrowgauge.core.formats import round_up
 from narrowgauge.core.replay import this_thread
 
 # A tape holds all temporaries at once. A call that needs more than this is long enough to hide the host.
 _MAX_SCRATCH_BYTES = 2**29
 _ALIGNMENT = 512
+_MAX_BOUND_LAUNCHES = 8192  # each holds about 2 KB
+
+# What Inductor's own code allocates with, on the current GPU. It skips the dispatcher.
+allocate = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 
 
 class _Place(NamedTuple):
@@ -34,41 +42,51 @@ class _Pointer(NamedTuple):
         return self.address
 
 
-class _Launch(NamedTuple):
+@dataclass(eq=False)
+class _Launch:
     kernel: Any
     programs: int
     # In place of a tensor there is None, and in place of a descriptor its class, dtype and other fields.
     arguments: list[Any]
     places: list[tuple[int, _Place]]  # by the argument's index
 
+    @functools.cached_property
+    def pick(self) -> Callable[[Sequence[int]], tuple[int, ...]]:
+        """Takes the stream, twice so that there is always a tuple, and then the start of each place."""
+        return operator.itemgetter(-1, -1, *(place.buffer for _, place in self.places))
+
+
+@functools.lru_cache(maxsize=_MAX_BOUND_LAUNCHES)
+def bound(recorded: _Launch, picked: tuple[int, ...]) -> Callable[[], None]:
+    """Step after step, torch's allocator hands out the same few addresses."""
+    stream, _, *starts = picked
+    arguments = recorded.arguments.copy()
+    for (index, place), start in zip(recorded.places, starts, strict=True):
+        if arguments[index] is None:
+            arguments[index] = start + place.offset
+        else:
+            kind, dtype, fields = arguments[index]
+            arguments[index] = kind(_Pointer(start + place.offset, dtype), **fields)
+    return binding.bind(recorded.kernel, recorded.programs, stream, arguments)
+
 
 class Tape(NamedTuple):
     """Buffers are numbered: the inputs, then the results, then the scratch memory."""
 
-    results: list[tuple[torch.Size, tuple[int, ...], torch.dtype]]
-    scratch_bytes: int
+    layouts: list[
+        tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
+    ]  # of the results and the scratch memory
     launches: list[_Launch]
 
-    def play(self, inputs: Sequence[Tensor]) -> list[Tensor] | None:
+    def play(self, gpu: int, addresses: list[int]) -> list[Tensor] | None:
+        """On the current GPU, for inputs at these addresses."""
         if launch.is_hooked():
             return None
-        like = inputs[0]
-        results = [
-            like.new_empty_strided(shape, strides, dtype=dtype) for shape, strides, dtype in self.results
-        ]
-        scratch = like.new_empty(self.scratch_bytes, dtype=torch.uint8)
-        starts = [tensor.data_ptr() for tensor in (*inputs, *results, scratch)]
-        stream = launch.current_stream(like.get_device())
-        for kernel, programs, template, places in self.launches:
-            arguments = template.copy()
-            for index, (buffer, offset) in places:
-                if template[index] is None:
-                    arguments[index] = starts[buffer] + offset
-                else:
-                    kind, dtype, fields = template[index]
-                    arguments[index] = kind(_Pointer(starts[buffer] + offset, dtype), **fields)
-            launch.run_compiled(kernel, programs, stream, arguments)
-        return results
+        buffers = list(itertools.starmap(allocate, self.layouts))
+        starts = [*addresses, *map(Tensor.data_ptr, buffers), launch.current_stream(gpu)]
+        for recorded in self.launches:
+            bound(recorded, recorded.pick(starts))()
+        return buffers[:-1]
 
 
 class Recorder(TorchDispatchMode):
@@ -128,7 +146,8 @@ class Recorder(TorchDispatchMode):
                 (index, _Place(homes[buffer].buffer, homes[buffer].offset + offset))
                 for index, (buffer, offset) in recorded.places
             ]
-        return Tape([(t.shape, t.stride(), t.dtype) for t in results], scratch_bytes, self._launches)
+        layouts = [(tuple(t.shape), t.stride(), t.dtype) for t in results]
+        return Tape([*layouts, ((scratch_bytes,), (1,), torch.uint8)], self._launches)
 
     def _find(self, tensor: Tensor) -> _Place:
         self._is_complete &= _storage(tensor) in self._buffers

@@ -16,7 +16,7 @@ def is_observed(*tensors: torch.Tensor | None) -> bool:
     """Whether a compiler, mode, transform or subclass needs to see the operation as one op."""
     return (
         torch.compiler.is_compiling()
-        or any(tensor is not None and not _is_as_stored(tensor) for tensor in tensors)
+        or not all(map(_is_as_stored, tensors))
         or torch.overrides.has_torch_function(tensors)
         or torch._C._len_torch_dispatch_stack() > 0
         or torch._C._are_functorch_transforms_active()
@@ -62,6 +62,8 @@ def autocast_dtype(device: torch.device) -> torch.dtype | None:
     return torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else None
 
 
-def _is_as_stored(tensor: torch.Tensor) -> bool:
+def _is_as_stored(tensor: torch.Tensor | None) -> bool:
     """Lazily negated and lazily zero tensors get their values from the dispatcher."""
+    if tensor is None:
+        return True
     return type(tensor) in _PLAIN and not (tensor.is_meta or tensor.is_neg() or tensor._is_zerotensor())

@@ -45,19 +45,20 @@ def grouped_mm(
     check_tensor("x", x)
     check_tensor("w", w)
     _check_operands(x, w, offs)
+    device = x.device
     if bias is not None:
         check_tensor("bias", bias)
         check_shape("bias", bias, G=w.shape[0], N=w.shape[2])
-        check_device("bias", bias, x.device)
-    if (dtype := autocast_dtype(x.device)) is not None:
+        check_device("bias", bias, device)
+    if (dtype := autocast_dtype(device)) is not None:
         bias = None if bias is None else bias.to(dtype)
     else:
         dtype = x.dtype
         check_dtype("w, like x outside autocast,", w.dtype, [dtype])
     out_dtype = dtype if out_dtype is None else out_dtype
     check_dtype("out_dtype", out_dtype)
-    backend = choose_backend(x.device)
-    recipe = recipes.resolve_recipe(recipe, exact, x.device, backend)
+    backend = choose_backend(device)
+    recipe = recipes.resolve_recipe(recipe, exact, device, backend)
     return autograd.grouped_mm(x, w, bias, offs, recipe, dtype, out_dtype, backend)
 
 
@@ -159,6 +160,7 @@ def _check_operands(
     check_shape(names[0], x, M=None, K=None)
     check_shape(names[1], w, G=None, K=x.shape[1], N=None)
     check_device(names[1], w, x.device)
-    check_offs(offs, x, w.shape[0])
-    if w.shape[0] * w.shape[1] > MAX_ROWS or w.shape[0] * w.shape[2] > MAX_ROWS:
+    groups, inputs, outputs = w.shape
+    check_offs(offs, x, groups)
+    if groups * inputs > MAX_ROWS or groups * outputs > MAX_ROWS:
         raise ValueError(f"G * K and G * N must be at most {MAX_ROWS}; got (G, K, N) = {tuple(w.shape)}")

@@ -28,7 +28,7 @@ def grouped_mm(
     keep_x, keep_w = training and w.requires_grad, training and x.requires_grad
     arguments = (x, w, bias, offs, recipe, dtype, out_dtype, keep_x, keep_w, backend)
     if not is_observed(x, w, bias, offs):
-        return _Direct.apply(*arguments)
+        return _Direct.apply(x, w, bias, arguments[3:])
     refuse_transforms("grouped_mm", x, w, bias)
     return _forward_op(*arguments)[0]
 
@@ -104,7 +104,8 @@ def _empty_gradients(
 def _save(ctx: Any, arguments: tuple[Any, ...], results: list[Tensor]) -> None:
     x, w, bias, _, recipe, *_, backend = arguments
     ctx.save_for_backward(*results[1:], *(() if RECIPES[recipe].INPUT_DTYPE is None else (x, w)))
-    ctx.options = (recipe, backend, w.shape[0], w.shape[1], bool(w.stride(1) < w.stride(2)))
+    (groups, inputs, _), (_, down, across) = w.shape, w.stride()
+    ctx.options = (recipe, backend, groups, inputs, bool(down < across))
     ctx.dtypes = [t.dtype if t is not None and t.requires_grad else None for t in (x, w, bias)]
 
 
@@ -114,18 +115,24 @@ def _differentiate(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
     if torch.is_grad_enabled():
         raise RuntimeError("grouped_mm has no second derivative, so its backward needs create_graph=False")
     backward = _backward_op if is_observed(grad) else _replayed_backward
-    gradients = iter(backward(grad.to_dense(), list(ctx.saved_tensors), *ctx.options, *ctx.dtypes))
+    grad = grad if grad.layout == torch.strided else grad.to_dense()
+    gradients = iter(backward(grad, list(ctx.saved_tensors), *ctx.options, *ctx.dtypes))
     return (*[None if dtype is None else next(gradients) for dtype in ctx.dtypes], *(None,) * 7)
 
 
 class _Direct(torch.autograd.Function):
+    """Autograd is shown only the differentiable arguments, since it spends time on each."""
+
     @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> Tensor:
+    def forward(ctx: Any, x: Tensor, w: Tensor, bias: Tensor | None, rest: tuple[Any, ...]) -> Tensor:
+        arguments = (x, w, bias, *rest)
         results = _replayed_forward(*arguments)
         _save(ctx, arguments, results)
         return results[0]
 
-    backward = staticmethod(_differentiate)
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        return _differentiate(ctx, grad)[:4]
 
 
 _replayed_forward, _replayed_backward = replayable(_forward), replayable(_backward)
