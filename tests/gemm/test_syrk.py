@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import narrowgauge as ng
 from narrowgauge.core.backend import choose_backend
-from narrowgauge.gemm.symmetric import Sum, schedule, symmetric_product
+from narrowgauge.gemm.symmetric import Sum, schedule, symmetric_product, tiles
 from support.compare import assert_all_near, assert_all_same, assert_near, assert_same_bits
 from support.problems import gaussian
 
@@ -18,7 +18,7 @@ from support.problems import gaussian
 @pytest.fixture(autouse=True)
 def gluon_at_any_size(request, monkeypatch):
     if "backend" in request.fixturenames:
-        monkeypatch.setattr(schedule, "suits_pairs", lambda *_: True)
+        monkeypatch.setattr(tiles, "suits_pairs", lambda *_: True)
 
 
 def integers(*shape, device, seed=0):
@@ -111,7 +111,7 @@ def locate_all(out):
 
 @pytest.mark.parametrize("blocks", [1, 2, 3, 4, 5, 6, 7, 18])
 def test_pairs_cover_each_block_or_its_mirror_image_once(blocks, device):
-    out = torch.full((1 + schedule.count_pairs(128 * blocks),), blocks, dtype=torch.int32, device=device)
+    out = torch.full((1 + tiles.count_pairs(128 * blocks),), blocks, dtype=torch.int32, device=device)
     locate_all[(len(out) - 1,)](out)
     covered = collections.Counter(
         tuple(sorted((code // 4096, column)))
@@ -120,6 +120,18 @@ def test_pairs_cover_each_block_or_its_mirror_image_once(blocks, device):
         if column < blocks
     )
     assert covered == dict.fromkeys(itertools.combinations_with_replacement(range(blocks), 2), 1)
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("size", [144, 272, 512, 528, 768, 1040, 1408])
+def test_a_product_reads_only_blocks_that_the_one_before_wrote(size, device, dirty_memory, monkeypatch):
+    monkeypatch.setattr(tiles, "suits_pairs", lambda *_: True)
+    x = integers(3, size, 16, device=device).clamp(-1, 1).half()
+    gram = symmetric_product(Sum(x, x, writes_lower=True), "hopper")
+    assert gram.isnan().any()
+    got = symmetric_product(Sum(gram, gram, gram, 1 / 16, 2, reads_lower=True), "hopper")
+    exact = x.double() @ x.double().mT
+    assert_same_bits(got + 0, (exact @ exact / 16 + 2 * exact).half() + 0)
 
 
 @pytest.mark.hopper

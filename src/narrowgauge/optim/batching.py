@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from narrowgauge.core.backend import multiprocessors
 from narrowgauge.optim import plans
 from narrowgauge.optim.coefficients import Triple
 from narrowgauge.optim.iteration import iterate, result_scale
@@ -51,7 +52,8 @@ def orthogonalize(stacks: Iterable[Stack], options: Options) -> None:
         if stack.source.numel():
             by_shape[stack.source.shape[1:]].append(stack)
     for (rows, columns), alike in by_shape.items():
-        size = plans.batch_size(sum(len(stack.source) for stack in alike), rows, columns)
+        programs = multiprocessors(alike[0].source.device) if options.backend == "hopper" else 1
+        size = plans.batch_size(sum(len(stack.source) for stack in alike), rows, columns, programs)
         for batch in _batches(alike, size):
             _run(batch, options)
 

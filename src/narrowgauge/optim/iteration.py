@@ -81,14 +81,21 @@ def _run_on_gram_matrix(x: Tensor, steps: tuple[Triple, ...], backend: str) -> l
     """
     directions = itertools.cycle((True, False))
 
-    def product(*terms: Any) -> Tensor:
-        return symmetric_product(Sum(*terms)._replace(backwards=next(directions)), backend)
+    def product(*terms: Any, is_result: bool = False) -> Tensor:
+        hints = {
+            "backwards": next(directions),
+            "reads_lower": terms[0] is not x,
+            "writes_lower": not is_result,
+        }
+        return symmetric_product(Sum(*terms)._replace(**hints), backend)
 
     gram, total = product(x, x), None
     for index, (a, b, c) in enumerate(steps, start=1):
-        factor = product(gram, gram, gram, c / _GRAM_SCALE**4, b / _GRAM_SCALE**2, a)
-        total = factor if total is None else product(total, factor)
-        if index < len(steps):
+        is_last = index == len(steps)
+        scalars = (c / _GRAM_SCALE**4, b / _GRAM_SCALE**2, a)
+        factor = product(gram, gram, gram, *scalars, is_result=is_last and total is None)
+        total = factor if total is None else product(total, factor, is_result=is_last)
+        if not is_last:
             gram = product(gram, factor)
             gram = product(gram, factor)
     return [total]  # type: ignore[list-item]

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from narrowgauge.core.formats import ceil_div, round_up
+from narrowgauge.gemm.symmetric.tiles import count_pairs
 from narrowgauge.optim.coefficients import Triple
 
 WORKSPACE_BYTES = 2**30
@@ -33,11 +34,22 @@ def padded(rows: int, columns: int) -> tuple[int, int]:
     return round_up(rows, _ALIGNMENT), round_up(columns, _ALIGNMENT)
 
 
-def batch_size(matrices: int, rows: int, columns: int) -> int:
-    """Even batches that each fit the workspace, or else single matrices."""
+def batch_size(matrices: int, rows: int, columns: int, programs: int = 1) -> int:
+    """For the fewest batches that each fit the workspace, or else single matrices.
+
+    They are even, unless other sizes take fewer waves of the symmetric kernel's `programs`.
+    """
     rows, columns = padded(rows, columns)
     most = max(WORKSPACE_BYTES // (2 * (3 * rows * columns + 5 * rows * rows)), 1)
-    return ceil_div(matrices, ceil_div(matrices, most))
+    even = ceil_div(matrices, ceil_div(matrices, most))
+
+    def count_waves(size: int) -> int:
+        full, rest = divmod(matrices, size)
+        return full * ceil_div(size * count_pairs(rows), programs) + ceil_div(
+            rest * count_pairs(rows), programs
+        )
+
+    return min(range(even, min(most, matrices, even + programs) + 1), key=count_waves)
 
 
 def choose_plan(

@@ -1,7 +1,10 @@
 """The symmetric product in Gluon: one warp loads, and two warpgroups each sum 64 rows of two 128x128 blocks.
 
-Results leave in 64x64 squares, each with its mirror image. The squares of `c` arrive through the same ring as
-the operands, in four more steps after each tile's last. The kernel also computes whole, general products.
+Everything moves in 64x64 squares. Those of `c` arrive through the same ring as the operands, in four more
+steps after each tile's last. The kernel also computes whole, general products.
+
+Either operand may be read as it lies or turned over, and may turn part of the way through a sum. That serves
+row-major and column-major operands, and symmetric ones of which only the lower blocks were written.
 """
 
 from typing import NamedTuple
@@ -31,17 +34,20 @@ from narrowgauge.gemm.hopper.ring import (
     previous,
 )
 from narrowgauge.gemm.schedule import walk_bands
-from narrowgauge.gemm.symmetric import Sum, portable, schedule
-from narrowgauge.gemm.symmetric.schedule import locate_pair
+from narrowgauge.gemm.symmetric import Sum, portable, tiles
+from narrowgauge.gemm.symmetric.schedule import locate_pair, needs_mirror
 
 _STAGES = gl.constexpr(4)
-_MMA = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 16]))
+_MMA = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 256, 16]))
 _SQUARE = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))
+_STRIP = gl.constexpr(gl.NVMMASharedLayout(128, element_bitwidth=16, rank=2))
+# How the operands are stored.
+_ROW_MAJOR, _COLUMN_MAJOR, _LOWER_BLOCKS = map(gl.constexpr, range(3))
 
 
 class Ring(NamedTuple):
-    a_tiles: gl.shared_memory_descriptor  # for each stage, one for each warpgroup
-    b_tiles: gl.shared_memory_descriptor  # for each stage, one for each block
+    a_squares: gl.shared_memory_descriptor  # for each stage, one for each warpgroup
+    b_squares: gl.shared_memory_descriptor  # for each stage, two for each block
     full: gl.shared_memory_descriptor
     empty: gl.shared_memory_descriptor
 
@@ -53,6 +59,17 @@ class Work(NamedTuple):
     depth: gl.tensor
     addends: gl.tensor  # squares of c in a tile's width: 4, or 0 without c
     flip: gl.tensor  # the last matrix, to go backwards, or else 0
+    storage: gl.tensor
+    whole: gl.tensor  # 1 to write every mirror image
+
+
+class Tile(NamedTuple):
+    matrix: gl.tensor
+    row: gl.tensor
+    first: gl.tensor  # each block's first column
+    second: gl.tensor
+    a_turn: gl.tensor  # the depth from which each operand is read turned over. b is never the later
+    b_turn: gl.tensor
 
 
 class Factors(NamedTuple):
@@ -62,18 +79,26 @@ class Factors(NamedTuple):
 
 
 @gluon.jit
-def _locate(
-    tile: gl.tensor, work: Work, SYMMETRIC: gl.constexpr
-) -> tuple[gl.tensor, gl.tensor, gl.tensor, gl.tensor]:
-    """The matrix, the first row, and each block's first column."""
-    matrix = tile // work.tiles_per_matrix
-    tile -= matrix * work.tiles_per_matrix
+def _locate(index: gl.tensor, work: Work, SYMMETRIC: gl.constexpr) -> Tile:
+    matrix = index // work.tiles_per_matrix
+    index -= matrix * work.tiles_per_matrix
     if SYMMETRIC:
-        row, first, second = locate_pair(tile, work.blocks)
+        row, first, second = locate_pair(index, work.blocks)
     else:
-        row, pair = walk_bands(tile, work.blocks, work.tiles_per_matrix // work.blocks, 16)
+        row, pair = walk_bands(index, work.blocks, work.tiles_per_matrix // work.blocks, 16)
         first, second = 2 * pair, 2 * pair + 1
-    return gl.abs(work.flip - matrix), row * 128, first * 128, second * 128
+    dense_turn, is_lower = (
+        gl.where(work.storage == _COLUMN_MAJOR, 0, work.depth),
+        work.storage == _LOWER_BLOCKS,
+    )
+    a_turn = gl.where(is_lower, gl.minimum(row * 128 + 128, work.depth), dense_turn)
+    b_turn = gl.where(is_lower, gl.minimum(first * 128 + 128, work.depth), dense_turn)
+    return Tile(gl.abs(work.flip - matrix), row * 128, first * 128, second * 128, a_turn, b_turn)
+
+
+@gluon.jit
+def _column_of(tile: Tile, square: gl.tensor) -> gl.tensor:
+    return gl.where(square < 2, tile.first, tile.second) + square % 2 * 64
 
 
 @gluon.jit
@@ -81,13 +106,14 @@ def _fetch(
     source: tma.tensor_descriptor,
     matrix: gl.tensor,
     row: gl.tensor,
-    step: gl.tensor,
+    column: gl.tensor,
+    turned: gl.tensor,
     ready: gl.shared_memory_descriptor,
     target: gl.shared_memory_descriptor,
-    COLUMN_MAJOR: gl.constexpr,
 ) -> None:
-    at = (0, matrix, step, row) if COLUMN_MAJOR else (0, matrix, row, step)
-    copies.tma_load(source, at, ready, target)
+    copies.tma_load(
+        source, [0, matrix, gl.where(turned, column, row), gl.where(turned, row, column)], ready, target
+    )
 
 
 @gluon.jit
@@ -97,141 +123,169 @@ def _load(
     c: tma.tensor_descriptor,
     ring: Ring,
     work: Work,
-    COLUMN_MAJOR: gl.constexpr,
     SYMMETRIC: gl.constexpr,
 ) -> None:
     stage, lap = 0, 1
-    for tile in range(gl.program_id(0), work.tiles, gl.num_programs(0)):
-        matrix, row, first, second = _locate(tile, work, SYMMETRIC)
+    for index in range(gl.program_id(0), work.tiles, gl.num_programs(0)):
+        tile = _locate(index, work, SYMMETRIC)
         for done in range(0, work.depth, 64):
             mbarrier.wait(ring.empty.index(stage), lap)
             ready = ring.full.index(stage)
-            mbarrier.expect(ready, 2 * (a.block_type.nbytes + b.block_type.nbytes))
-            _fetch(a, matrix, row, done, ready, ring.a_tiles.index(2 * stage), COLUMN_MAJOR)
-            _fetch(a, matrix, row + 64, done, ready, ring.a_tiles.index(2 * stage + 1), COLUMN_MAJOR)
-            _fetch(b, matrix, first, done, ready, ring.b_tiles.index(2 * stage), COLUMN_MAJOR)
-            _fetch(b, matrix, second, done, ready, ring.b_tiles.index(2 * stage + 1), COLUMN_MAJOR)
+            mbarrier.expect(ready, 6 * a.block_type.nbytes)
+            for half in gl.static_range(2):
+                target = ring.a_squares.index(2 * stage + half)
+                _fetch(a, tile.matrix, tile.row + 64 * half, done, done >= tile.a_turn, ready, target)
+            for side in gl.static_range(4):
+                target = ring.b_squares.index(4 * stage + side)
+                _fetch(b, tile.matrix, _column_of(tile, side), done, done >= tile.b_turn, ready, target)
             stage, lap = advance(stage, lap, _STAGES)
         for square in range(work.addends):
-            column = gl.where(square < 2, first, second) + square % 2 * 64
             mbarrier.wait(ring.empty.index(stage), lap)
             ready = ring.full.index(stage)
             mbarrier.expect(ready, 2 * c.block_type.nbytes)
-            _fetch(c, matrix, row, column, ready, ring.a_tiles.index(2 * stage), False)
-            _fetch(c, matrix, row + 64, column, ready, ring.a_tiles.index(2 * stage + 1), False)
+            for half in gl.static_range(2):
+                corner = [0, tile.matrix, tile.row + 64 * half, _column_of(tile, square)]
+                copies.tma_load(c, corner, ready, ring.a_squares.index(2 * stage + half))
             stage, lap = advance(stage, lap, _STAGES)
 
 
 @gluon.jit
-def _operands(
-    ring: Ring, stage: gl.tensor, HALF: gl.constexpr, SIDE: gl.constexpr, COLUMN_MAJOR: gl.constexpr
-) -> tuple[gl.shared_memory_descriptor, gl.shared_memory_descriptor]:
-    rows, columns = (
-        ring.a_tiles.index(2 * stage + HALF).reshape([64, 64]),
-        ring.b_tiles.index(2 * stage + SIDE),
+def _add_steps(
+    state: gl.tuple,
+    ring: Ring,
+    start: gl.tensor,
+    end: gl.tensor,
+    HALF: gl.constexpr,
+    A_TURNED: gl.constexpr,
+    B_TURNED: gl.constexpr,
+) -> gl.tuple:
+    """The way round of each operand is part of the instruction, so each combination has a loop of its own."""
+    sums, stage, lap = state
+    dtype: gl.constexpr = ring.b_squares.dtype
+    strips = copies.reinterpret(
+        ring.b_squares, dtype, [_STAGES, 64, 256] if B_TURNED else [_STAGES, 256, 64], _STRIP
     )
-    if COLUMN_MAJOR:
-        operands = rows.permute((1, 0)), columns.reshape([64, 128])
-    else:
-        operands = rows, columns.reshape([128, 64]).permute((1, 0))
-    return operands
+    # A turn is on a whole step, unless it is at the very end.
+    for done in range(start, end, 64):
+        mbarrier.wait(ring.full.index(stage), lap)
+        rows, columns = ring.a_squares.index(2 * stage + HALF).reshape([64, 64]), strips.index(stage)
+        running = warpgroup_mma(
+            rows.permute((1, 0)) if A_TURNED else rows,
+            columns if B_TURNED else columns.permute((1, 0)),
+            sums,
+            is_async=True,
+        )
+        # This step's product stays in flight, so it is the step before whose stage is now free.
+        sums = warpgroup_mma_wait(1, (running,))
+        mbarrier.arrive(ring.empty.index(previous(stage, _STAGES)), pred=done > 0)
+        stage, lap = advance(stage, lap, _STAGES)
+    return sums, stage, lap
 
 
 @gluon.jit
-def _write_square(
-    sums: gl.tensor,
-    out: tma.tensor_descriptor,
-    staging: gl.shared_memory_descriptor,
-    matrix: gl.tensor,
-    row: gl.tensor,
-    column: gl.tensor,
-) -> None:
-    """Calls alternate between two buffers, so the store before may go on."""
+def _square_of(sums: gl.tensor, SQUARE: gl.constexpr) -> gl.tensor:
+    block = gl.split(sums.reshape([64, 2, 128]).permute((0, 2, 1)))[SQUARE // 2]
+    square = gl.split(block.reshape([64, 2, 64]).permute((0, 2, 1)))[SQUARE % 2]
+    return gl.convert_layout(square, _SQUARE, assert_trivial=True)
+
+
+@gluon.jit
+def _free_buffer(
+    staging: gl.shared_memory_descriptor, stores: gl.tensor, HALF: gl.constexpr
+) -> gl.shared_memory_descriptor:
+    """A warpgroup's stores alternate between two buffers, so the one before may go on."""
     tma.store_wait(1)
-    staging.reshape([64, 64]).store(sums.to(out.dtype))
-    fence_async_shared()
-    copies.tma_store(out, [0, matrix, row, column], staging)
+    return staging.index(2 * HALF + (stores & 1))
 
 
 @gluon.jit
-def _write_mirrored(
-    sums: gl.tensor,
-    diagonal: gl.tensor,
+def _send(
+    buffer: gl.shared_memory_descriptor,
     out: tma.tensor_descriptor,
-    staging: gl.tuple,
     matrix: gl.tensor,
     row: gl.tensor,
     column: gl.tensor,
 ) -> None:
     """TMA drops what lies outside the matrix."""
-    direct, mirror = staging[0].reshape([64, 64]), staging[1].reshape([64, 64])
-    tma.store_wait(0)
-    if row == column:
+    fence_async_shared()
+    copies.tma_store(out, [0, matrix, row, column], buffer)
+
+
+@gluon.jit
+def _write(
+    sums: gl.tensor,
+    out: tma.tensor_descriptor,
+    staging: gl.shared_memory_descriptor,
+    stores: gl.tensor,
+    corner: gl.tuple,
+    diagonal: gl.tensor,
+    whole: gl.tensor,
+    SYMMETRIC: gl.constexpr,
+    HALF: gl.constexpr,
+) -> gl.tensor:
+    """Store a square, and its mirror image if that is needed. Returns the new count of stores."""
+    matrix, row, column = corner
+    if SYMMETRIC and row == column:
         down = gl.arange(0, 64, gl.SliceLayout(1, _SQUARE))[:, None]
         across = gl.arange(0, 64, gl.SliceLayout(0, _SQUARE))[None, :]
         lower = gl.where(down == across, sums + diagonal, sums).to(out.dtype)
-        mirror.permute((1, 0)).store(lower)
-        direct.store(gl.where(down >= across, lower, mirror.load(_SQUARE)))
-        fence_async_shared()
-        copies.tma_store(out, [0, matrix, row, column], staging[0])
+        buffer = _free_buffer(staging, stores, HALF)
+        square = buffer.reshape([64, 64])
+        square.permute((1, 0)).store(lower)
+        square.store(gl.where(down >= across, lower, square.load(_SQUARE)))
+        _send(buffer, out, matrix, row, column)
+        stores += 1
     # The upper square of a block on the diagonal is the other warpgroup's mirror image.
-    elif (column != row + 64) | (row % 128 != 0):
+    elif not SYMMETRIC or HALF == 1 or column != row + 64:
         values = sums.to(out.dtype)
-        direct.store(values)
-        mirror.permute((1, 0)).store(values)
-        fence_async_shared()
-        copies.tma_store(out, [0, matrix, row, column], staging[0])
-        copies.tma_store(out, [0, matrix, column, row], staging[1])
+        buffer = _free_buffer(staging, stores, HALF)
+        buffer.reshape([64, 64]).store(values)
+        _send(buffer, out, matrix, row, column)
+        stores += 1
+        if SYMMETRIC and (whole != 0) | needs_mirror(row // 128, column // 128):
+            buffer = _free_buffer(staging, stores, HALF)
+            buffer.reshape([64, 64]).permute((1, 0)).store(values)
+            _send(buffer, out, matrix, column, row)
+            stores += 1
+    return stores
 
 
 @gluon.jit
 def _multiply(
     out: tma.tensor_descriptor,
-    staging: gl.tuple,
+    staging: gl.shared_memory_descriptor,
     ring: Ring,
     work: Work,
     factors: Factors,
-    COLUMN_MAJOR: gl.constexpr,
     SYMMETRIC: gl.constexpr,
     HALF: gl.constexpr,
 ) -> None:
-    stage, lap = 0, 0
-    for tile in range(gl.program_id(0), work.tiles, gl.num_programs(0)):
-        left, right = gl.zeros([64, 128], gl.float32, _MMA), gl.zeros([64, 128], gl.float32, _MMA)
-        for done in range(0, work.depth, 64):
-            mbarrier.wait(ring.full.index(stage), lap)
-            rows, columns = _operands(ring, stage, HALF, 0, COLUMN_MAJOR)
-            running_left = warpgroup_mma(rows, columns, left, is_async=True)
-            rows, columns = _operands(ring, stage, HALF, 1, COLUMN_MAJOR)
-            running_right = warpgroup_mma(rows, columns, right, is_async=True)
-            # This step's two products stay in flight, so it is the step before whose stage is now free.
-            left, right = warpgroup_mma_wait(2, (running_left, running_right))
-            mbarrier.arrive(ring.empty.index(previous(stage, _STAGES)), pred=done > 0)
-            stage, lap = advance(stage, lap, _STAGES)
-        left, right = warpgroup_mma_wait(0, (left, right))
+    stage, lap, stores = 0, 0, 0
+    for index in range(gl.program_id(0), work.tiles, gl.num_programs(0)):
+        tile = _locate(index, work, SYMMETRIC)
+        state = (gl.zeros([64, 256], gl.float32, _MMA), stage, lap)
+        state = _add_steps(state, ring, 0, tile.b_turn, HALF, False, False)
+        state = _add_steps(state, ring, tile.b_turn, tile.a_turn, HALF, False, True)
+        total, stage, lap = _add_steps(state, ring, tile.a_turn, work.depth, HALF, True, True)
+        total = warpgroup_mma_wait(0, (total,))
         mbarrier.arrive(ring.empty.index(previous(stage, _STAGES)))
 
-        matrix, row, first, second = _locate(tile, work, SYMMETRIC)
         for square in gl.static_range(4):
-            halves = gl.split((left if square < 2 else right).reshape([64, 2, 64]).permute((0, 2, 1)))
-            sums = gl.convert_layout(halves[square % 2], _SQUARE, assert_trivial=True) * factors.alpha
+            sums = _square_of(total, square) * factors.alpha
             if work.addends > 0:
                 mbarrier.wait(ring.full.index(stage), lap)
-                addend = ring.a_tiles.index(2 * stage + HALF).reshape([64, 64]).load(_SQUARE)
+                addend = ring.a_squares.index(2 * stage + HALF).reshape([64, 64]).load(_SQUARE)
                 sums += addend.to(gl.float32) * factors.beta
                 # The loader's next copy must not overtake these reads.
                 fence_async_shared()
                 mbarrier.arrive(ring.empty.index(stage))
                 stage, lap = advance(stage, lap, _STAGES)
-            column = (first if square < 2 else second) + square % 2 * 64
-            if SYMMETRIC:
-                _write_mirrored(sums, factors.diagonal, out, staging, matrix, row + HALF * 64, column)
-            else:
-                _write_square(sums, out, staging[square % 2], matrix, row + HALF * 64, column)
+            corner = (tile.matrix, tile.row + HALF * 64, _column_of(tile, square))
+            stores = _write(sums, out, staging, stores, corner, factors.diagonal, work.whole, SYMMETRIC, HALF)
     tma.store_wait(0)
 
 
-@gluon.jit(do_not_specialize=["tiles", "tiles_per_matrix", "blocks", "depth", "addends", "flip"])
+@gluon.jit(do_not_specialize=Work._fields)
 def hopper_symmetric_gemm(
     a: tma.tensor_descriptor,
     b: tma.tensor_descriptor,
@@ -246,27 +300,25 @@ def hopper_symmetric_gemm(
     depth: gl.tensor,
     addends: gl.tensor,
     flip: gl.tensor,
-    COLUMN_MAJOR: gl.constexpr,
+    storage: gl.tensor,
+    whole: gl.tensor,
     SYMMETRIC: gl.constexpr,
 ) -> None:
     full, empty = make_barriers(_STAGES, 1)
     ring = Ring(
         gl.allocate_shared_memory(a.dtype, [2 * _STAGES, 1, 1, 64, 64], a.layout),
-        gl.allocate_shared_memory(b.dtype, [2 * _STAGES, 1, 1, b.block_shape[2], b.block_shape[3]], b.layout),
+        gl.allocate_shared_memory(b.dtype, [4 * _STAGES, 1, 1, 64, 64], b.layout),
         full,
         empty,
     )
     staging = gl.allocate_shared_memory(out.dtype, [4, 1, 1, 64, 64], out.layout)
-    top, bottom = (staging.index(0), staging.index(1)), (staging.index(2), staging.index(3))
-    work, factors = (
-        Work(tiles, tiles_per_matrix, blocks, depth, addends, flip),
-        Factors(alpha, beta, diagonal),
-    )
+    work = Work(tiles, tiles_per_matrix, blocks, depth, addends, flip, storage, whole)
+    factors = Factors(alpha, beta, diagonal)
     gl.warp_specialize(
         [
-            (_multiply, (out, top, ring, work, factors, COLUMN_MAJOR, SYMMETRIC, gl.constexpr(0))),
-            (_multiply, (out, bottom, ring, work, factors, COLUMN_MAJOR, SYMMETRIC, gl.constexpr(1))),
-            (_load, (a, b, c, ring, work, COLUMN_MAJOR, SYMMETRIC)),
+            (_multiply, (out, staging, ring, work, factors, SYMMETRIC, gl.constexpr(0))),
+            (_multiply, (out, staging, ring, work, factors, SYMMETRIC, gl.constexpr(1))),
+            (_load, (a, b, c, ring, work, SYMMETRIC)),
         ],
         [4, 1],
         [MULTIPLIER_REGISTERS, LOADER_REGISTERS],
@@ -276,42 +328,43 @@ def hopper_symmetric_gemm(
 def symmetric(terms: Sum, out: Tensor) -> None:
     matrices, size, depth = terms.a.shape
     # TMA's coordinates are 32-bit.
-    if not schedule.suits_pairs(matrices, size, multiprocessors(out.device)) or depth >= 2**31 - 64:
+    if not tiles.suits_pairs(matrices, size, multiprocessors(out.device)) or depth >= 2**31 - 64:
         portable.symmetric(terms, out)
         return
     # Being symmetric, c reads the same either way round.
     if terms.c is not None and terms.c.stride(1) == 1:
         terms = terms._replace(c=terms.c.mT)
-    _launch(terms, out, schedule.count_pairs(size), True)
+    _launch(terms, out, tiles.count_pairs(size), True)
 
 
 def general(terms: Sum, out: Tensor) -> None:
-    """It takes no `diagonal`."""
+    """It takes no `diagonal`, and only whole matrices."""
     matrices, rows, columns = out.shape
-    tiles = ceil_div(rows, 128) * ceil_div(columns, 256)
-    if rows <= 64 or 2 * matrices * tiles < multiprocessors(out.device):
+    count = ceil_div(rows, 128) * ceil_div(columns, 256)
+    if rows <= 64 or 2 * matrices * count < multiprocessors(out.device):
         portable.general(terms, out)
     else:
-        _launch(terms, out, tiles, False)
+        _launch(terms, out, count, False)
 
 
-def _launch(terms: Sum, out: Tensor, tiles: int, is_symmetric: bool) -> None:
+def _launch(terms: Sum, out: Tensor, count: int, is_symmetric: bool) -> None:
     a, b, c = terms[:3]
     matrices, rows, depth = a.shape
     column_major = a.stride(1) == b.stride(1) == 1
+    storage = _LOWER_BLOCKS if terms.reads_lower else _COLUMN_MAJOR if column_major else _ROW_MAJOR
     left = addressable(a.mT if column_major else a)
     right = left if b is a else addressable(b.mT if column_major else b)
     target = out if is_addressable(out) else empty_addressable(out)
-    squares = tiled(target, 64, 64)
-    addend = tiled(left if c is None else addressable(c), 64, 64)
-    work = (matrices * tiles, tiles, ceil_div(rows, 128), depth, 0 if c is None else 4)
-    arguments = (
-        *(tiled(left, 64, 64), tiled(right, *((64, 128) if column_major else (128, 64))), addend, squares),
-        *(*terms.factors(), *work, matrices - 1 if terms.backwards else 0),
+    stacks = (left, right, left if c is None else addressable(c), target)
+    work = Work(
+        *(matrices * count, count, ceil_div(rows, 128), depth, 0 if c is None else 4),
+        *(matrices - 1 if terms.backwards else 0, storage.value, int(not terms.writes_lower)),
     )
-    programs, constants = min(matrices * tiles, multiprocessors(out.device)), (column_major, is_symmetric)
+    arguments = (*(tiled(stack, 64, 64) for stack in stacks), *terms.factors(), *work)
+    programs = min(work.tiles, multiprocessors(out.device))
     launch(
-        out.device, Launch(hopper_symmetric_gemm, programs, arguments, constants, registers=LAUNCH_REGISTERS)
+        out.device,
+        Launch(hopper_symmetric_gemm, programs, arguments, (is_symmetric,), registers=LAUNCH_REGISTERS),
     )
     if target is not out:
         out.copy_(target)

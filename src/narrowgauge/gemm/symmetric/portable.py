@@ -7,7 +7,7 @@ from torch import Tensor
 from narrowgauge.core.backend import multiprocessors
 from narrowgauge.core.formats import ceil_div
 from narrowgauge.core.launch import Launch, launch
-from narrowgauge.gemm.symmetric import Sum, schedule
+from narrowgauge.gemm.symmetric import Sum, tiles
 from narrowgauge.gemm.symmetric.schedule import locate_triangle
 
 _STEP = tl.constexpr(64)
@@ -70,8 +70,8 @@ def portable_square_gemm(
 
 def symmetric(terms: Sum, out: Tensor) -> None:
     matrices, size, _ = out.shape
-    block = schedule.portable_block(matrices, size, multiprocessors(out.device) if out.is_cuda else 132)
-    _launch(terms, out, schedule.count_triangle(size, block), block, True)
+    block = tiles.portable_block(matrices, size, multiprocessors(out.device) if out.is_cuda else 132)
+    _launch(terms, out, tiles.count_triangle(size, block), block, True)
 
 
 def general(terms: Sum, out: Tensor) -> None:
@@ -79,11 +79,11 @@ def general(terms: Sum, out: Tensor) -> None:
     _launch(terms, out, ceil_div(out.shape[1], 64) * ceil_div(out.shape[2], 64), 64, False)
 
 
-def _launch(terms: Sum, out: Tensor, tiles: int, block: int, is_symmetric: bool) -> None:
+def _launch(terms: Sum, out: Tensor, count: int, block: int, is_symmetric: bool) -> None:
     a, b, c = terms[:3]
     arguments = (
         *(a, *a.stride(), b, *b.stride(), c, *((0, 0, 0) if c is None else c.stride())),
-        *(out, *terms.factors(), *out.shape[1:], a.shape[2], tiles),
+        *(out, *terms.factors(), *out.shape[1:], a.shape[2], count),
     )
-    call = Launch(portable_square_gemm, len(out) * tiles, arguments, (block, is_symmetric), warps=block // 16)
+    call = Launch(portable_square_gemm, len(out) * count, arguments, (block, is_symmetric), warps=block // 16)
     launch(out.device, call)

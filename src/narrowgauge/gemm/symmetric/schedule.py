@@ -1,28 +1,7 @@
-"""Which blocks of a symmetric matrix each tile computes, and how large the tiles are."""
+"""Which blocks of a symmetric matrix each tile computes."""
 
 import triton
 import triton.language as tl
-
-from narrowgauge.core.formats import ceil_div
-
-
-def count_triangle(size: int, block: int) -> int:
-    blocks = ceil_div(size, block)
-    return blocks * (blocks + 1) // 2
-
-
-def count_pairs(size: int) -> int:
-    """The tiles of `locate_pair`, in one matrix."""
-    return ceil_div(count_triangle(size, 128), 2)
-
-
-def portable_block(matrices: int, size: int, multiprocessors: int) -> int:
-    """Large tiles read less, but only pay once they fill the chip."""
-    return 128 if size > 64 and matrices * count_triangle(size, 128) >= multiprocessors else 64
-
-
-def suits_pairs(matrices: int, size: int, multiprocessors: int) -> bool:
-    return size > 256 and 2 * matrices * count_pairs(size) >= multiprocessors
 
 
 @triton.jit
@@ -57,3 +36,13 @@ def locate_pair(tile: tl.tensor, blocks: tl.tensor) -> tuple[tl.tensor, tl.tenso
     first = 2 * pair + (at_corner & (row == 2)).to(tl.int32)
     second = 2 * pair + 1 + (at_corner & (row % 2 == 0)).to(tl.int32)
     return top + row, first, second
+
+
+@triton.jit
+def needs_mirror(row: tl.tensor, column: tl.tensor) -> tl.tensor:
+    """Whether a block that `locate_pair` gave is also written turned over, when only the lower ones are kept.
+
+    Those are the diagonal's, the one in each band that lies above it, and one that this block's tile reads
+    above it. A tile's two blocks can then always be read the same way round.
+    """
+    return (row <= column) | ((row % 4 == 2) & (column == row - 1))
