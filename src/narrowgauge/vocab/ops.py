@@ -16,9 +16,8 @@ from narrowgauge.vocab.passes import Softmax, passes
 
 def log_probs(logits: Tensor, target: Tensor, top_k: int, top_p: float, group: Any) -> Tensor:
     run = _forward_op if needs_op("log_probs", logits, target) else _forward
-    return run(_as_rows(logits), target.flatten(), top_k, top_p, *_locate(group, logits))[0].view(
-        target.shape
-    )
+    log_prob, _ = run(_as_rows(logits), target.flatten(), top_k, top_p, *_locate(group, logits))
+    return log_prob.view(target.shape)
 
 
 def float32_gradient(
@@ -31,7 +30,7 @@ def float32_gradient(
 
 
 def _as_rows(logits: Tensor) -> Tensor:
-    """Rows have two dimensions, so that the usual `logits[:, :-1]` needs no copy."""
+    """(B, S, width). Two dimensions count the rows, so that the usual `logits[:, :-1]` needs no copy."""
     if logits.dim() > 2:
         return logits.flatten(0, -3)
     return logits.reshape(math.prod(logits.shape[:-1]), 1, logits.shape[-1])

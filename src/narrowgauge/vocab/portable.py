@@ -5,9 +5,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from narrowgauge.core.formats import ceil_div
+from narrowgauge.core.formats import ceil_div, next_power_of_two
 from narrowgauge.core.launch import Launch, launch
-from narrowgauge.vocab import kernels
+from narrowgauge.vocab.kernels.gradient import portable_vocab_differentiate
+from narrowgauge.vocab.kernels.recording import (
+    portable_vocab_shortlist,
+    portable_vocab_span_maxima,
+    portable_vocab_summarize,
+)
+from narrowgauge.vocab.kernels.settling import portable_vocab_settle
+from narrowgauge.vocab.kernels.tallying import portable_vocab_tally
 from narrowgauge.vocab.passes import HEADER, Softmax
 
 # Elements in a tile that only streams, and in one that has a sum for each pivot.
@@ -20,7 +27,7 @@ def summarize(logits: Tensor, target: Tensor, first: int, floor: Tensor | None) 
     rows, block = _tile(logits.shape[-1], _STREAMED)
     arguments = (*_describe(logits), target, first, floor, records)
     programs = ceil_div(len(target), rows)
-    launch(logits.device, Launch(kernels.portable_vocab_summarize, programs, arguments, (rows, block), 8))
+    launch(logits.device, Launch(portable_vocab_summarize, programs, arguments, (rows, block), warps=8))
     return records
 
 
@@ -29,17 +36,17 @@ def shortlist(logits: Tensor, target: Tensor, first: int, k: int) -> Tensor:
     # A step goes over one span and over all the spans' maxima, so the square root is the best size.
     span = 1 << (width - 1).bit_length() // 2
     maxima = logits.new_empty((tokens, ceil_div(width, span)), dtype=torch.float32)
-    spans = _power_of_two(maxima.shape[1])
+    spans = next_power_of_two(maxima.shape[1])
     together = min(spans, max(_STREAMED // span, 1))
     programs, arguments = tokens * ceil_div(width, together * span), (*_describe(logits), maxima)
-    launch(logits.device, Launch(kernels.portable_vocab_span_maxima, programs, arguments, (together, span)))
+    launch(logits.device, Launch(portable_vocab_span_maxima, programs, arguments, (together, span)))
 
     records = logits.new_empty((tokens, HEADER + k), dtype=torch.float32)
-    slots = _power_of_two(k)
+    slots = next_power_of_two(k)
     rows = max(256 // max(spans, slots), 1)
     arguments = (*_describe(logits), target, first, maxima, k, records)
     tile = rows, spans, span, slots
-    call = Launch(kernels.portable_vocab_shortlist, ceil_div(tokens, rows), arguments, tile, _warps(spans))
+    call = Launch(portable_vocab_shortlist, ceil_div(tokens, rows), arguments, tile, _warps(spans))
     launch(logits.device, call)
     return records
 
@@ -49,12 +56,12 @@ def settle(
 ) -> tuple[Tensor, Tensor]:
     ranks, tokens, k = *records.shape[:2], records.shape[2] - HEADER
     log_probs, softmax = records.new_empty(tokens), records.new_empty((len(Softmax._fields), tokens))
-    block = _power_of_two(ranks * k)
+    block = next_power_of_two(ranks * k)
     rows = min(max(512 // block, 1), 32)
     filters = floor, top_k or None, top_p if top_p < 1 else None
     arguments = (records, tokens, ranks, k, target, width, *filters, log_probs, softmax)
     programs, warps = ceil_div(tokens, rows), max(_warps(4 * block), 4)
-    launch(records.device, Launch(kernels.portable_vocab_settle, programs, arguments, (rows, block), warps))
+    launch(records.device, Launch(portable_vocab_settle, programs, arguments, (rows, block), warps))
     return log_probs, softmax
 
 
@@ -62,7 +69,7 @@ def tally(logits: Tensor, pivots: Tensor, peak: Tensor | None) -> Tensor:
     tallies = torch.empty_like(pivots, dtype=torch.float64)
     rows, block = _tile(logits.shape[-1], _TALLIED)
     programs, arguments = ceil_div(len(pivots), rows), (*_describe(logits), pivots, peak, tallies)
-    launch(logits.device, Launch(kernels.portable_vocab_tally, programs, arguments, (rows, block)))
+    launch(logits.device, Launch(portable_vocab_tally, programs, arguments, (rows, block)))
     return tallies
 
 
@@ -72,7 +79,7 @@ def differentiate(
     _, block = _tile(logits.shape[-1], _STREAMED)
     programs = len(target) * ceil_div(logits.shape[-1], block)
     arguments = (*_describe(logits), target, first, softmax, grad, out)
-    launch(logits.device, Launch(kernels.portable_vocab_differentiate, programs, arguments, (block,)))
+    launch(logits.device, Launch(portable_vocab_differentiate, programs, arguments, (block,)))
 
 
 def _describe(logits: Tensor) -> tuple[Any, ...]:
@@ -82,15 +89,10 @@ def _describe(logits: Tensor) -> tuple[Any, ...]:
 
 def _tile(width: int, elements: int) -> tuple[int, int]:
     """Rows and columns. Short rows share a program."""
-    block = min(max(_power_of_two(width), 32), elements)
+    block = min(max(next_power_of_two(width), 32), elements)
     return elements // block, block
 
 
 def _warps(elements: int) -> int:
     """As few as can hold them, since a reduction within a warp needs no barrier."""
     return min(max(elements // 1024, 1), 16)
-
-
-def _power_of_two(least: int) -> int:
-    """Triton's own takes microseconds a call on the host."""
-    return 1 << (least - 1).bit_length()

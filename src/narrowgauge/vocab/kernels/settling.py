@@ -1,0 +1,75 @@
+"""The kernel that filters all ranks' records of a token, and finds its log-probability."""
+
+import triton
+import triton.language as tl
+
+from narrowgauge.vocab.kernels.rows import COUNTS, HEADER, INF, own_rows
+
+
+@triton.jit
+def ordered_bits(x: tl.tensor) -> tl.tensor:
+    """Integers that order as these float32 values do, with both zeros equal."""
+    bits = x.to(tl.int32, bitcast=True)
+    return tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
+
+
+@triton.jit
+def _cut_off(values: tl.tensor, weights: tl.tensor, goal: tl.tensor) -> tl.tensor:
+    """The largest value such that it and its betters weigh at least `goal`, found one bit at a time."""
+    keys = ordered_bits(values)
+    found = tl.where(tl.sum(tl.where(keys >= 0, weights, 0.0), 1, keep_dims=True) >= goal, 0, -(2**31))
+    for step in range(31):
+        trial = found + (2**30 >> step)
+        weight = tl.sum(tl.where(keys >= trial, weights, 0.0), 1, keep_dims=True)
+        found = tl.where(weight >= goal, trial, found)
+    return tl.min(tl.where(keys >= found, values, INF), 1, keep_dims=True)
+
+
+@triton.jit(do_not_specialize=COUNTS)
+def portable_vocab_settle(
+    records: tl.tensor,
+    tokens: tl.tensor,
+    ranks: tl.tensor,
+    k: tl.tensor,
+    target: tl.tensor,
+    width: tl.tensor,
+    floors: tl.tensor,
+    top_k: tl.tensor,
+    top_p: tl.tensor,
+    log_probs: tl.tensor,
+    softmax: tl.tensor,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """A record has k values. Each of `floors`, `top_k` and `top_p` may be None."""
+    row = own_rows(tokens, ROWS)
+    index = tl.arange(0, BLOCK)[None, :]
+    rank, slot = index // k, index % k
+    record = records + (rank.to(tl.int64) * tokens + row) * (HEADER + k)
+    is_last = (rank < ranks) & (slot == k - 1)
+    values = tl.load(record + HEADER + slot, rank < ranks, -INF)
+    logit = tl.sum(tl.load(record, is_last, 0.0), 1, keep_dims=True)
+    is_uneven = is_last & (tl.load(record + 1, is_last, 0.0) != tl.cast(width, tl.float32))
+    peak = tl.max(values, 1, keep_dims=True)
+    mass = tl.load(record + 2, is_last, 1.0) * tl.exp(values - peak)
+
+    floor = tl.full((ROWS, 1), -INF, tl.float32)
+    if floors is not None:
+        floor = tl.load(floors + row)
+    if top_k is not None:
+        floor = _cut_off(values, 1.0, top_k)
+    if top_p is not None:
+        mass = tl.where(values < floor, 0.0, mass)
+        # The peak weighs 1, so a goal of a half keeps it and nothing else.
+        goal = tl.maximum(top_p * tl.sum(mass, 1, keep_dims=True), 0.5)
+        floor = tl.maximum(floor, _cut_off(values, mass, goal))
+    total = tl.sum(tl.where(values < floor, 0.0, mass), 1, keep_dims=True)
+
+    wanted = tl.load(target + row)
+    is_valid = (wanted >= 0) & (wanted // width < ranks)
+    is_valid &= tl.max(is_uneven.to(tl.int32), 1, keep_dims=True) == 0
+    log_total = tl.where(is_valid & (tl.abs(peak) < INF), tl.log(total), float("nan"))
+    tl.store(log_probs + row, tl.where(logit < floor, -INF, logit) - peak - log_total)
+    tl.store(softmax + row, peak)
+    tl.store(softmax + tokens + row, log_total)
+    tl.store(softmax + tokens + tokens + row, floor)
