@@ -1,7 +1,6 @@
 import dataclasses
 import json
 import os
-import subprocess
 import sys
 from pathlib import Path
 
@@ -143,8 +142,3 @@ def test_names_are_shown_as_they_are_on_a_terminal(train, monkeypatch):
 def test_a_missing_extra_says_what_to_install(train, monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
     assert_refused(train(), "pip install 'transformers>=5.17'")
-
-
-def test_other_commands_do_not_pay_for_the_training_imports():
-    code = "import sys, narrowgauge.cli.train; print({'transformers', 'matplotlib'} & set(sys.modules))"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

@@ -1,108 +1,13 @@
-"""Latents are hundreds of times smaller than pixels, so ranks exchange those, and no tile is ever stored.
+"""Latents are hundreds of times smaller than pixels, so ranks exchange those, and no tile is ever stored."""
 
-Each pixel is a blend of at most four tiles, which one kernel samples from their owners' latents.
-"""
+from typing import Any
 
-import functools
-from typing import Any, NamedTuple
-
-import torch
 import torch.distributed as dist
-import triton
-import triton.language as tl
 from torch import Tensor
 
 from narrowgauge import comm
 from narrowgauge.core.backend import choose_backend
-from narrowgauge.core.formats import ceil_div
-from narrowgauge.core.launch import Launch, launch
-from narrowgauge.suite.problems.p78_magi1_tile_parallel_vae_decode import Axis, by_falling_size, reference
-
-_TILE = (16, 64)
-
-
-class Latents(NamedTuple):
-    first: tl.tensor  # of one channel of one video, on rank 0
-    rank_stride: tl.tensor
-    height: tl.tensor
-    width: tl.tensor
-
-
-@triton.jit
-def _look_up(table: tl.tensor, pixel: tl.tensor, size: tl.tensor) -> tuple[tl.tensor, ...]:
-    line = table + 4 * tl.minimum(pixel, size - 1)
-    return tl.load(line).to(tl.int32), tl.load(line + 1), tl.load(line + 2), tl.load(line + 3)
-
-
-@triton.jit
-def _neighbour(position: tl.tensor, STEP: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The latent before or after a position, and its weight."""
-    before = position.to(tl.int32)
-    return before + STEP, position - before if STEP else 1 - (position - before)
-
-
-@triton.jit
-def _sample(
-    latents: Latents, owner: tl.tensor, t: tl.tensor, y: tl.tensor, x: tl.tensor, wanted: tl.tensor
-) -> tl.tensor:
-    first = latents.first + tl.load(owner, wanted, other=0).to(tl.int64) * latents.rank_stride
-    total = tl.zeros(owner.shape, tl.float32)
-    for corner in tl.static_range(8):
-        frame, frame_weight = _neighbour(t, corner // 4)
-        row, row_weight = _neighbour(y, corner // 2 % 2)
-        column, column_weight = _neighbour(x, corner % 2)
-        weight = frame_weight * row_weight * column_weight
-        place = (frame * latents.height + row) * latents.width + column
-        total += tl.load(first + place, wanted & (weight > 0), other=0).to(tl.float32) * weight
-    return total
-
-
-@triton.jit
-def decode_video(
-    z: tl.tensor,
-    owners: tl.tensor,
-    times: tl.tensor,
-    rows: tl.tensor,
-    columns: tl.tensor,
-    out: tl.tensor,
-    rank_stride: tl.tensor,
-    channels: tl.tensor,
-    latent_frames: tl.tensor,
-    latent_height: tl.tensor,
-    latent_width: tl.tensor,
-    tiles_down: tl.tensor,
-    tiles_across: tl.tensor,
-    frames: tl.tensor,
-    height: tl.tensor,
-    width: tl.tensor,
-    HEIGHT: tl.constexpr,
-    WIDTH: tl.constexpr,
-) -> None:
-    down, across = tl.cdiv(height, HEIGHT), tl.cdiv(width, WIDTH)
-    image = tl.program_id(0) // across // down
-    row = tl.program_id(0) // across % down * HEIGHT + tl.arange(0, HEIGHT)[:, None]
-    column = tl.program_id(0) % across * WIDTH + tl.arange(0, WIDTH)[None, :]
-    channel = (image // frames // 3 * channels + image // frames % 3 % channels).to(tl.int64)
-    latents = Latents(
-        z + channel * latent_frames * latent_height * latent_width, rank_stride, latent_height, latent_width
-    )
-    t_tile, t, t_before, t_ramp = _look_up(times, image % frames, frames)
-    y_tile, y, y_before, y_ramp = _look_up(rows, row, height)
-    x_tile, x, x_before, x_ramp = _look_up(columns, column, width)
-    owner = owners + (t_tile * tiles_down + y_tile) * tiles_across + x_tile
-    inside = (row < height) & (column < width)
-
-    pixel = _sample(latents, owner, t, y, x, inside)
-    if t_ramp < 1:
-        before = _sample(latents, owner - tiles_down * tiles_across, t_before, y, x, inside)
-        pixel = before * (1 - t_ramp) + pixel * t_ramp
-    if tl.min(y_ramp) < 1:
-        before = _sample(latents, owner - tiles_across, t, y_before, x, inside & (y_ramp < 1))
-        pixel = before * (1 - y_ramp) + pixel * y_ramp
-    if tl.min(x_ramp) < 1:
-        before = _sample(latents, owner - 1, t, y, x_before, inside & (x_ramp < 1))
-        pixel = before * (1 - x_ramp) + pixel * x_ramp
-    tl.store(out + (image.to(tl.int64) * height + row) * width + column, pixel.to(tl.bfloat16), inside)
+from narrowgauge.suite.problems.p78_magi1_tile_parallel_vae_decode import Axis, reference
 
 
 def solution(
@@ -118,61 +23,17 @@ def solution(
     first_frame_as_image: bool = False,
     group: Any = None,
 ) -> Tensor:
-    length, sides = (
-        tile_latent_min_length + first_frame_as_image,
-        (tile_latent_min_height, tile_latent_min_width),
-    )
+    length = tile_latent_min_length + first_frame_as_image
+    sides = (tile_latent_min_height, tile_latent_min_width)
     overlap, upsample = spatial_tile_overlap_factor, spatial_upsample * sr_ratio
     if choose_backend(z.device) == "reference":
         overlaps = (overlap, temporal_tile_overlap_factor)
         return reference(z, length, *sides, *overlaps, upsample, temporal_upsample, group=group)
+    from narrowgauge.suite.solutions._video_decoding import decode_tiles
+
     axes = (
         Axis(z.shape[2], length, temporal_tile_overlap_factor, temporal_upsample),
         *(Axis(size, side, overlap, upsample) for size, side in zip(z.shape[3:], sides, strict=True)),
     )
-    ranks, own = dist.get_world_size(group), z[:, :3].contiguous()
-    latents = comm.all_gather(own, group=group) if ranks > 1 else own
-    owners, *tables = _make_tables(axes, ranks, z.device)
-    frames, height, width = map(len, tables)
-    out = z.new_empty((len(z), 3, frames, height, width), dtype=torch.bfloat16)
-    programs = len(z) * 3 * frames * ceil_div(height, _TILE[0]) * ceil_div(width, _TILE[1])
-    arguments = (
-        latents,
-        owners,
-        *tables,
-        out,
-        own.numel(),
-        *own.shape[1:],
-        *owners.shape[1:],
-        *out.shape[2:],
-    )
-    launch(z.device, Launch(decode_video, programs, arguments, _TILE, warps=8))
-    return out
-
-
-@functools.lru_cache(maxsize=16)
-def _make_tables(axes: tuple[Axis, ...], ranks: int, device: torch.device) -> list[Tensor]:
-    """Each tile's owner, and each axis's pixels."""
-    owners = torch.empty([len(axis.spans) for axis in axes], dtype=torch.int32, device="cpu")
-    for place, tile in enumerate(by_falling_size(axes)):
-        owners[tile] = place % ranks
-    return [
-        owners.to(device),
-        *(torch.tensor(_describe(a), dtype=torch.float32, device=device) for a in axes),
-    ]
-
-
-def _describe(axis: Axis) -> list[tuple[int, float, float, float]]:
-    """For each pixel: its tile, its place among the latents in that and in the one before, and the ramp."""
-
-    def position(span: range, pixel: int) -> float:
-        return span.start + min(max((pixel + 0.5) / axis.upsample - 0.5, 0), len(span) - 1)
-
-    lines = []
-    for tile, (before, span) in enumerate(zip([range(0), *axis.spans], axis.spans, strict=False)):
-        pixels, pixels_before = len(span) * axis.upsample, len(before) * axis.upsample
-        extent = min(axis.blend, pixels, pixels_before)
-        for i in range(min(pixels, axis.keep)):
-            blended = (position(before, pixels_before - extent + i), i / extent) if i < extent else (0.0, 1.0)
-            lines.append((tile, position(span, i), *blended))
-    return lines
+    own = z[None, :, :3].contiguous()
+    return decode_tiles(comm.all_gather(own, group=group) if dist.get_world_size(group) > 1 else own, axes)
