@@ -5,8 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from narrowgauge.core.formats import ceil_div
+from narrowgauge.core.formats import ceil_div, next_power_of_two
 from narrowgauge.core.launch import Launch, launch
+from narrowgauge.vocab.kernels.settling import ordered_bits
 
 _TILE_ELEMENTS, _ROWS_OF_PROGRAM = 2048, 256
 # A 16-bit float leaves at least 13 low bits of a float32 unused.
@@ -16,8 +17,7 @@ _SPARE = tl.constexpr(2**13)
 @triton.jit
 def _is_among_largest(logits: tl.tensor, expert: tl.tensor, K: tl.constexpr, WIDE: tl.constexpr) -> tl.tensor:
     """Integers that order like the logits, with ties going to the first expert, need one maximum a choice."""
-    bits = logits.to(tl.int32, bitcast=True)
-    keys = tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
+    keys = ordered_bits(logits)
     keys = (keys.to(tl.int64) << 32) - expert if WIDE else keys - expert
     lowest: tl.constexpr = -(2**63 - 1) if WIDE else -(2**31 - 1)
     last = tl.max(keys, 1, keep_dims=True)
@@ -63,7 +63,7 @@ def sum_loads(logits: Tensor, top_k: int, mask: Tensor | None) -> Tensor:
     rows, experts = logits.shape
     if mask is not None and (mask.numel() == 0 or rows % mask.numel()):
         raise ValueError(f"the mask's size must divide the {rows} rows of logits; got {tuple(mask.shape)}")
-    width = triton.next_power_of_2(experts)
+    width = next_power_of_two(experts)
     height = min(max(_TILE_ELEMENTS // width, 1), _ROWS_OF_PROGRAM)
     sums = logits.new_empty((ceil_div(rows, _ROWS_OF_PROGRAM), 2, experts), dtype=torch.float32)
     mask, mask_length = (None, 0) if mask is None else (mask.contiguous(), mask.numel())

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from narrowgauge.core.formats import next_power_of_two
 from narrowgauge.core.launch import Launch, launch
 
 _TILE_ELEMENTS = 4096
@@ -62,7 +63,7 @@ def assign_slots(logits: Tensor, top_k: int, capacity: int) -> Slots:
         logits.new_empty(experts * capacity, dtype=torch.float32),
         logits.new_empty((tokens, experts), dtype=torch.int64),
     )
-    width = triton.next_power_of_2(experts)
+    width = next_power_of_two(experts)
     arguments = (logits.contiguous(), *slots, tokens, capacity)
     constants = (experts, top_k, max(_TILE_ELEMENTS // width, 1), width)
     launch(logits.device, Launch(fill_expert_slots, experts, arguments, constants, warps=16, stages=1))

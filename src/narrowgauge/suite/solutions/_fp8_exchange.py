@@ -65,6 +65,29 @@ def _encode(values: tl.tensor, scale: tl.tensor, inverse: tl.tensor, METHOD: tl.
 
 
 @triton.jit
+def _offer_codes(
+    channel: Channel,
+    source: Pieces,
+    codes: Pieces,
+    first: tl.tensor,
+    end: tl.tensor,
+    scale: tl.tensor,
+    inverse: tl.tensor,
+    METHOD: tl.constexpr,
+) -> Channel:
+    """As `rounds.offer`, whose wires have a scale for each line, but with one scale for all."""
+    BATCH: tl.constexpr = METHOD.ranks // METHOD.pieces
+    for start in range(first, end, BATCH):
+        places = [rounds._place(index, start, end, METHOD) for index in METHOD.each_rank]
+        loaded = [tiles.load_once(source, place[0], place[1], METHOD) for place in places]
+        for index in tl.static_range(len(loaded)):
+            piece, tile = places[index]
+            own = rounds.cell(channel, 1, channel.rank, (tile - first) * METHOD.pieces + piece, METHOD)
+            tiles.put(own, codes, piece, tile, _encode(loaded[index], scale, inverse, METHOD), METHOD)
+    return channels.barrier(channel)
+
+
+@triton.jit
 def _exchange(
     channel: Channel,
     source: Pieces,
@@ -78,17 +101,9 @@ def _exchange(
     channel = channels.barrier(channel)
     scales = [tl.load(_scale_on(channel, 0, rank)) for rank in METHOD.each_rank]
     inverse, codes = tl.div_rn(1.0, scale), tiles.alike(source, source.pointer.to(tl.pointer_type(tl.uint8)))
-    BATCH: tl.constexpr = METHOD.ranks // METHOD.pieces
     for first in range(tl.program_id(0) * plan.length, plan.tiles, tl.num_programs(0) * plan.length):
         end = tl.minimum(first + plan.length, plan.tiles)
-        for start in range(first, end, BATCH):
-            places = [rounds._place(index, start, end, METHOD) for index in METHOD.each_rank]
-            loaded = [tiles.load_once(source, place[0], place[1], METHOD) for place in places]
-            for index in tl.static_range(len(loaded)):
-                piece, at = places[index]
-                own = rounds.cell(channel, 1, channel.rank, (at - first) * METHOD.pieces + piece, METHOD)
-                tiles.put(own, codes, piece, at, _encode(loaded[index], scale, inverse, METHOD), METHOD)
-        channel = channels.barrier(channel)
+        channel = _offer_codes(channel, source, codes, first, end, scale, inverse, METHOD)
         for tile in range(first, end):
             offers = rounds.Source(codes, None, None)
             fetched = [rounds.fetch(channel, offers, rank, first, tile, METHOD) for rank in METHOD.each_rank]

@@ -9,6 +9,7 @@ from narrowgauge.comm.kernels import channels, rounds
 from narrowgauge.comm.kernels.rounds import Rounds
 from narrowgauge.comm.kernels.tiles import Pieces
 from narrowgauge.comm.symmetric.transport import Symmetric
+from narrowgauge.core.formats import next_power_of_two
 from narrowgauge.fused import staging
 
 
@@ -51,7 +52,7 @@ def portable_rope_gather(
 def rotate_and_gather(transport: Symmetric, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     (batch, length, heads, depth), ranks = x.shape, transport.workspace.ranks
     out, lines = x.new_empty(batch, ranks * length, heads, depth), batch * length * heads
-    method = staging.choose_method(ranks, x.itemsize, depth % 16 == 0, triton.next_power_of_2(depth))
+    method = staging.choose_method(ranks, x.itemsize, depth % 16 == 0, next_power_of_two(depth))
     cos, sin = (table.expand(batch, length, depth).contiguous() for table in (cos, sin))
     arguments = (x.contiguous(), cos, sin, out, lines, heads, length * heads * depth)
     tag = transport.make_tag(OWN_KERNEL, x.dtype, "rope", x.shape)

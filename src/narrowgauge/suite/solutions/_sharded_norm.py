@@ -11,6 +11,7 @@ from narrowgauge.comm.kernels import channels, rounds
 from narrowgauge.comm.kernels.channels import Channel
 from narrowgauge.comm.symmetric import plans
 from narrowgauge.comm.symmetric.transport import Symmetric
+from narrowgauge.core.formats import next_power_of_two
 from narrowgauge.fused import staging
 
 
@@ -72,7 +73,7 @@ def portable_sharded_norm(
 
 def normalize(transport: Symmetric, x: Tensor, weight: Tensor, eps: float) -> Tensor:
     out, width = x.new_empty(x.shape), x.shape[-1]
-    rows, line = x.numel() // width, min(max(triton.next_power_of_2(width), 16), 4096)
+    rows, line = x.numel() // width, min(max(next_power_of_two(width), 16), 4096)
     # A tile is one rank's alone. Its cell is as large as its rows, which keeps a round within L2.
     alone = plans.choose_method(1, x.itemsize, is_aligned=width % 16 == 0, width=line)
     method = dataclasses.replace(alone, ranks=transport.workspace.ranks)

@@ -6,9 +6,8 @@ from narrowgauge.suite.solutions._transport import kernels_for
 
 
 def solution(q_local: Tensor, k_local: Tensor, cos_local: Tensor, sin_local: Tensor) -> tuple[Tensor, Tensor]:
-    return _rotate_and_gather(q_local, cos_local, sin_local), _rotate_and_gather(
-        k_local, cos_local, sin_local
-    )
+    q, k = (_rotate_and_gather(x, cos_local, sin_local) for x in (q_local, k_local))
+    return q, k
 
 
 def _rotate_and_gather(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
