@@ -11,6 +11,7 @@ def test_it_names_versions_backends_and_reasons(command):
     assert status == 0
     assert f"torch {torch.__version__.split('+')[0]}" in output
     assert re.search(r"grouped_mm, linear +reference +cpu is not an NVIDIA GPU", output)
+    assert re.search(r"vocab +reference +cpu is not an NVIDIA GPU", output)
     assert re.search(r"check of fp8, forward and backward +passed", output)
 
 
@@ -19,6 +20,7 @@ def test_it_runs_the_gluon_kernels_on_hopper(command, launches):
     status, output, _ = command("doctor")
     assert status == 0
     assert re.search(r"grouped_mm, linear +hopper +cuda:0 is sm_90", output)
+    assert re.search(r"vocab +triton", output)
     assert {"hopper_fp8_cast", "hopper_fp8_gemm", "hopper_bf16_gemm"} <= set(launches)
 
 

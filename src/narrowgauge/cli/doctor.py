@@ -14,9 +14,7 @@ def doctor() -> None:
     print("  ".join(f"{name} {version}" for name, version in versions().items()))
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if not gpus:
-        print(
-            "No GPU: " + ("torch sees none." if torch.version.cuda else "this torch was built without CUDA.")
-        )
+        print("No GPU:", "torch sees none." if torch.version.cuda else "this torch was built without CUDA.")
     failed = False
     for device in [*(torch.device("cuda", index) for index in range(gpus)), torch.device("cpu")]:
         print(f"\n{device}: {device_name(device)}")
@@ -43,6 +41,10 @@ def _paths(device: torch.device) -> list[tuple[str, str, str]]:
             "syrk, optim.Muon",
         )
     ]
+    if backend == "hopper":
+        paths.append(("vocab", "triton", "its kernels have no products for Gluon to speed up"))
+    else:
+        paths.append(("vocab", backend, reason))
     if backend == "reference":
         paths.append(("comm, fused", "torch", "torch.distributed's collectives"))
     else:
