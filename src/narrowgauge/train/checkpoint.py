@@ -51,15 +51,14 @@ def load_metrics(path: Path) -> Metrics:
     return Metrics.from_json(content, path)
 
 
-def restore(path: Path, trainer: Trainer, ranks: Ranks) -> None:
-    """Give the trainer the saved state, however many ranks saved it."""
+def restore(path: Path, step: int, trainer: Trainer, ranks: Ranks) -> None:
+    """Give the trainer the state that was saved after `step` steps, however many ranks saved it."""
     with _opened(path) as (names, read):
         checksums = dict(json.loads(read(_SHARDS).numpy().tobytes())) if _SHARDS in names else None
     if checksums is None:
         trainer.load_state(load_state(path))
     else:
-        folder = shards_folder(path.parent, load_metrics(path).steps_taken)
-        read_shards(folder, checksums, trainer.place_for, ranks)
+        read_shards(shards_folder(path.parent, step), checksums, trainer.place_for, ranks)
 
 
 def load_state(path: Path) -> Iterator[tuple[str, Tensor]]:

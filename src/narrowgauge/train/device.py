@@ -21,7 +21,8 @@ def choose_device(name: str | None, local_rank: int = 0) -> torch.device:
     if not match:
         raise UserError(f"--device must be cpu, cuda or cuda:N; got {name!r}")
     usable = _usable_gpus()
-    index = int(match[1]) if match[1] else usable[local_rank % len(usable)] if usable else 0
+    own = usable[local_rank % len(usable)] if usable else 0
+    index = int(match[1]) if match[1] else own
     if index not in usable:
         choices = ", ".join(["cpu", *(f"cuda:{gpu}" for gpu in usable)])
         raise UserError(f"{name} is not a GPU with bf16 support on this machine; --device can be {choices}")

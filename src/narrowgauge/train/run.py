@@ -87,7 +87,7 @@ def resume_run(
         with running_on(device):
             gpu_is_shared = _connect(metrics, parallelism, device)
             trainer = _build_trainer(saved.settings, device, parallelism, gpu_is_shared)
-            checkpoint.restore(folder / CHECKPOINT, trainer, ranks)
+            checkpoint.restore(folder / CHECKPOINT, saved.steps_taken, trainer, ranks)
             if ranks.is_first:
                 remove_shards(folder, keep=shards_folder(folder, saved.steps_taken))
             return _continue(trainer, text, saved, metrics, folder, parallelism)
