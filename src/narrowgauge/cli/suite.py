@@ -44,21 +44,27 @@ def _seconds(value: float) -> float:
     return value
 
 
-One = Annotated[str, typer.Argument(metavar="N", help="A problem's number, or the path of its file.")]
-Many = Annotated[
+ProblemArgument = Annotated[
+    str, typer.Argument(metavar="N", help="A problem's number, or the path of its file.")
+]
+ProblemsArgument = Annotated[
     list[str], typer.Argument(metavar="N...", help="Numbers, paths of problems' files, or 'all'.")
 ]
-Solution = Annotated[
+SolutionOption = Annotated[
     Path | None,
     typer.Option(metavar="FILE", readable=False, help="It defines `solution`.", show_default="ours"),
 ]
-Ranks = Annotated[int, typer.Option(min=1, max=8, help="Processes. With too few GPUs, they share the first.")]
-Sized = Annotated[Size, typer.Option(help="Of the inputs.")]
-Seed = Annotated[int | None, typer.Option(min=0, help="To repeat a run.", show_default="a fresh one")]
-Timeout = Annotated[float, typer.Option(callback=_seconds, help="Seconds for the import, and for each call.")]
-Where = Annotated[Device, typer.Option(help="On the CPU, kernels run in Triton's interpreter.")]
-Json = Annotated[Path | None, typer.Option(metavar="FILE", help="Write the reports here.")]
-Written = Annotated[Language, typer.Option(help="Of the kernels to ask for.")]
+RanksOption = Annotated[
+    int, typer.Option(min=1, max=8, help="Processes. With too few GPUs, they share the first.")
+]
+SizeOption = Annotated[Size, typer.Option(help="Of the inputs.")]
+SeedOption = Annotated[int | None, typer.Option(min=0, help="To repeat a run.", show_default="a fresh one")]
+TimeoutOption = Annotated[
+    float, typer.Option(callback=_seconds, help="Seconds for the import, and for each call.")
+]
+DeviceOption = Annotated[Device, typer.Option(help="On the CPU, kernels run in Triton's interpreter.")]
+JsonOption = Annotated[Path | None, typer.Option(metavar="FILE", help="Write the reports here.")]
+LanguageOption = Annotated[Language, typer.Option(help="Of the kernels to ask for.")]
 
 
 @app.command("list")
@@ -72,7 +78,7 @@ def list_problems() -> None:
 
 
 @app.command()
-def show(problem: One) -> None:
+def show(problem: ProblemArgument) -> None:
     """A problem's file: its statement, reference, inputs and rules."""
     for path, text in prompts.read_sources(_load(problem)[0]).items():
         _print_lines(f"# {path.name}\n{text}")
@@ -80,48 +86,46 @@ def show(problem: One) -> None:
 
 @app.command()
 def check(
-    problems: Many,
-    solution: Solution = None,
-    ranks: Ranks = 2,
-    size: Sized = Size.tiny,
-    seed: Seed = None,
-    timeout: Timeout = DEFAULT_TIMEOUT,
-    device: Where = Device.auto,
-    json: Json = None,
+    problems: ProblemsArgument,
+    solution: SolutionOption = None,
+    ranks: RanksOption = 2,
+    size: SizeOption = Size.tiny,
+    seed: SeedOption = None,
+    timeout: TimeoutOption = DEFAULT_TIMEOUT,
+    device: DeviceOption = Device.auto,
+    json: JsonOption = None,
 ) -> None:
     """Judge a solution. It runs with your rights: there is no sandbox."""
-    with _judge(device) as judge:
-        options = {"ranks": ranks, "size": size.value, "seed": seed, "timeout": timeout}
-        reports = _print_each("check", _run_all(judge, problems, solution, options), json)
-    _finish(reports)
+    options = {"ranks": ranks, "size": size.value, "seed": seed, "timeout": timeout}
+    _judge_and_exit("check", problems, solution, device, json, options)
 
 
 @app.command()
 def bench(
-    problems: Many,
-    solution: Solution = None,
-    ranks: Ranks = 2,
-    size: Sized = Size.realistic,
+    problems: ProblemsArgument,
+    solution: SolutionOption = None,
+    ranks: RanksOption = 2,
+    size: SizeOption = Size.realistic,
     rounds: Annotated[int, typer.Option(min=1, help="Alternating rounds.")] = Timing().rounds,
     seconds: Annotated[
         float, typer.Option(callback=_seconds, help="Of timing, for each contender.")
     ] = Timing().seconds,
-    seed: Seed = None,
-    timeout: Timeout = DEFAULT_TIMEOUT,
-    device: Where = Device.auto,
-    json: Json = None,
+    seed: SeedOption = None,
+    timeout: TimeoutOption = DEFAULT_TIMEOUT,
+    device: DeviceOption = Device.auto,
+    json: JsonOption = None,
 ) -> None:
     """Judge a solution and, if it is right, time it beside the reference."""
-    with _judge(device) as judge:
-        options = {"ranks": ranks, "size": size.value, "seed": seed, "timeout": timeout}
-        options["timing"] = Timing(rounds, seconds)
-        reports = _print_each("bench", _run_all(judge, problems, solution, options), json)
-    _finish(reports)
+    options = {"ranks": ranks, "size": size.value, "seed": seed, "timeout": timeout}
+    _judge_and_exit("bench", problems, solution, device, json, options | {"timing": Timing(rounds, seconds)})
 
 
 @app.command()
 def prompt(
-    problem: One, language: Written = Language.triton, ranks: Ranks = 2, size: Sized = Size.realistic
+    problem: ProblemArgument,
+    language: LanguageOption = Language.triton,
+    ranks: RanksOption = 2,
+    size: SizeOption = Size.realistic,
 ) -> None:
     """The task, in words for a model."""
     _print_lines(prompts.make_prompt(*_load(problem), language, ranks, size))
@@ -129,19 +133,19 @@ def prompt(
 
 @app.command()
 def solve(
-    problem: One,
+    problem: ProblemArgument,
     generator: Annotated[
         str, typer.Option(metavar="COMMAND", help="A shell command that reads the task and prints a file.")
     ],
     rounds: Annotated[int, typer.Option(min=1, help="The most answers to ask for.")] = 3,
     out: Annotated[Path, typer.Option(metavar="DIR", help="Where the answers are kept.")] = Path("answers"),
     generator_timeout: Annotated[float, typer.Option(callback=_seconds, help="Seconds an answer.")] = 1800,
-    language: Written = Language.triton,
-    ranks: Ranks = 2,
-    size: Sized = Size.tiny,
-    timeout: Timeout = DEFAULT_TIMEOUT,
-    device: Where = Device.auto,
-    json: Json = None,
+    language: LanguageOption = Language.triton,
+    ranks: RanksOption = 2,
+    size: SizeOption = Size.tiny,
+    timeout: TimeoutOption = DEFAULT_TIMEOUT,
+    device: DeviceOption = Device.auto,
+    json: JsonOption = None,
 ) -> None:
     """Ask a command for a solution until one passes. Its answers run with your rights, unread."""
     entry, statement = _load(problem)
@@ -185,6 +189,22 @@ def _load(name: str) -> tuple[catalog.Entry, str]:
         raise UserError(f"cannot load {entry.path}: {type(error).__name__}: {error}") from None
 
 
+def _judge_and_exit(
+    command: str,
+    names: list[str],
+    solution: Path | None,
+    device: Device,
+    json: Path | None,
+    options: dict[str, Any],
+) -> None:
+    """`options` are those of `Judge.task`."""
+    with _judge(device) as judge:
+        reports = _print_each(command, _run_all(judge, names, solution, options), json)
+    if len(reports) > 1:
+        print(reporting.summarize(reports))
+    raise typer.Exit(int(any(report["status"] != Status.PASSED for report in reports)))
+
+
 def _run_all(
     judge: Judge, names: list[str], solution: Path | None, options: dict[str, Any]
 ) -> Iterator[reporting.Report]:
@@ -221,9 +241,3 @@ def _print_lines(text: str) -> None:
     shown = "\n".join(map(printable, text.expandtabs().split("\n")))
     encoding = sys.stdout.encoding or "utf-8"
     print(shown.encode(encoding, "backslashreplace").decode(encoding), flush=True)
-
-
-def _finish(reports: list[reporting.Report]) -> None:
-    if len(reports) > 1:
-        print(reporting.summarize(reports))
-    raise typer.Exit(int(any(report["status"] != Status.PASSED for report in reports)))

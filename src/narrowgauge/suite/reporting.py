@@ -52,8 +52,7 @@ def describe(report: Report) -> str:
     title = report["name"] if report["problem"] is None else f"{report['problem']} {report['name']}"
     heading = f"{printable(title)}: {report['status']}"
     if report["ranks"] is not None:
-        ranks = f"{report['ranks']} ranks {_PLACES[report['placement']]}"
-        ranks = ranks.replace("1 ranks", "1 rank").replace("1 rank with a GPU each", "1 rank on a GPU")
+        ranks = _describe_ranks(report["ranks"], report["placement"])
         heading += f" ({ranks}, {report['size']}, seed {report['seed']}, {report['seconds']:.1f} s)"
     lines = [report["message"], textwrap.indent(report["detail"], "  ")]
     if report["status"] == Status.PASSED:
@@ -69,21 +68,17 @@ def describe(report: Report) -> str:
 
 
 def summarize(reports: list[Report]) -> str:
-    failed = [
-        printable(str(each["problem"] or each["name"])) for each in reports if each["status"] != Status.PASSED
-    ]
-    text = f"{len(reports) - len(failed)} of {len(reports)} passed" + (
-        f"; not {', '.join(failed)}" if failed else ""
-    )
+    failed = [str(each["problem"] or each["name"]) for each in reports if each["status"] != Status.PASSED]
+    text = f"{len(reports) - len(failed)} of {len(reports)} passed"
+    if failed:
+        text += f"; not {', '.join(map(printable, failed))}"
     if (mean := geometric_mean(reports)) is not None:
-        text += (
-            f"\ngeometric mean of {sum(bool(each.get('speedup')) for each in reports)} speed-ups: {mean:.2f}x"
-        )
+        text += f"\ngeometric mean of {len(_speedups(reports))} speed-ups: {mean:.2f}x"
     return text
 
 
 def geometric_mean(reports: list[Report]) -> float | None:
-    speedups = [report["speedup"] for report in reports if report.get("speedup")]
+    speedups = _speedups(reports)
     return statistics.geometric_mean(speedups) if speedups else None
 
 
@@ -91,6 +86,10 @@ def write_json(path: Path, command: str, reports: list[Report], **fields: Any) -
     document = {"format": f"narrowgauge.suite.{command}", "version": _VERSION, "versions": versions()}
     with replacing(path) as partial:
         partial.write_text(json.dumps(document | fields | {"results": reports}, indent=1) + "\n", "utf-8")
+
+
+def _speedups(reports: list[Report]) -> list[float]:
+    return [report["speedup"] for report in reports if report.get("speedup")]
 
 
 def _most(values: list[int | None]) -> int | None:
@@ -103,6 +102,7 @@ def _speed(findings: list[Findings]) -> Report:
         return {"timing": None, "speedup": None}
     first = timings[0]
     if "ms" not in first["solution"]:
+        # The ranks shared a GPU, so each has only its own kernels' times.
         by_rank = {
             name: {key: [timing[name][key] for timing in timings] for key in first[name]} for name in first
         }
@@ -113,6 +113,12 @@ def _speed(findings: list[Findings]) -> Report:
         "speedup": statistics.median(ratios),
         "speedup_range": [min(ratios), max(ratios)],
     }
+
+
+def _describe_ranks(ranks: int, placement: Placement) -> str:
+    if ranks == 1:
+        return "1 rank on the CPU" if placement == Placement.CPU else "1 rank on a GPU"
+    return f"{ranks} ranks {_PLACES[placement]}"
 
 
 def _describe_wire(report: Report) -> str:

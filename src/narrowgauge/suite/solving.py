@@ -8,6 +8,7 @@ import subprocess
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import IO
 
 from narrowgauge.core.files import explaining_failure
 from narrowgauge.suite import reporting, sources
@@ -58,23 +59,10 @@ def run_generator(command: str, timeout: float, prompt: str) -> bytes:
     ):
         given.write(prompt.encode(errors="replace"))
         given.seek(0)
-        process = subprocess.Popen(
-            command, shell=True, stdin=given, stdout=out, stderr=errors, start_new_session=True
-        )
-        try:
-            with _guarding(process.pid):
-                status = process.wait(timeout)
-            trouble = f"exited with status {status}" if status else None
-        except subprocess.TimeoutExpired:
-            trouble = f"did not finish within {timeout:g} s"
-        finally:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
+        trouble = _run_shell(command, timeout, given, out, errors)
         out.seek(0)
         answer = out.read(_MOST_BYTES + 1)
-        if not trouble and not 0 < len(answer.strip()) <= len(answer) <= _MOST_BYTES:
-            trouble = f"printed more than {_MOST_BYTES} bytes" if answer.strip() else "printed nothing"
+        trouble = trouble or _trouble_with(answer)
         if not trouble:
             return answer
         errors.seek(0)
@@ -82,6 +70,31 @@ def run_generator(command: str, timeout: float, prompt: str) -> bytes:
         while data := errors.read(2**20):
             capture.add(data)
         raise Failure(Status.GENERATOR_FAILED, f"the generator {trouble}", capture.text())
+
+
+def _run_shell(
+    command: str, timeout: float, given: IO[bytes], out: IO[bytes], errors: IO[bytes]
+) -> str | None:
+    """What went wrong, if anything. Nothing in the command's process group outlives the call."""
+    process = subprocess.Popen(
+        command, shell=True, stdin=given, stdout=out, stderr=errors, start_new_session=True
+    )
+    try:
+        with _guarding(process.pid):
+            status = process.wait(timeout)
+        return f"exited with status {status}" if status else None
+    except subprocess.TimeoutExpired:
+        return f"did not finish within {timeout:g} s"
+    finally:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def _trouble_with(answer: bytes) -> str | None:
+    if not answer.strip():
+        return "printed nothing"
+    return f"printed more than {_MOST_BYTES} bytes" if len(answer) > _MOST_BYTES else None
 
 
 @contextlib.contextmanager

@@ -2,7 +2,7 @@
 
 from narrowgauge.core.errors import printable
 
-LIMIT = 4000
+_LIMIT = 4000
 
 
 class Capture:
@@ -13,15 +13,13 @@ class Capture:
 
     def add(self, data: bytes) -> None:
         self._kept += data
-        if (excess := len(self._kept) - LIMIT) > 0:
-            self._kept, self._dropped = (
-                self._kept[: LIMIT // 2] + self._kept[-LIMIT // 2 :],
-                self._dropped + excess,
-            )
+        if (excess := len(self._kept) - _LIMIT) > 0:
+            self._kept = self._kept[: _LIMIT // 2] + self._kept[-_LIMIT // 2 :]
+            self._dropped += excess
 
     def text(self) -> str:
         gap = f"\n[{self._dropped} bytes left out]\n".encode() if self._dropped else b""
-        text = (self._kept[: LIMIT // 2] + gap + self._kept[LIMIT // 2 :]).decode(errors="replace")
+        text = (self._kept[: _LIMIT // 2] + gap + self._kept[_LIMIT // 2 :]).decode(errors="replace")
         return "\n".join(map(printable, text.replace("\r\n", "\n").expandtabs(4).rstrip().split("\n")))
 
 

@@ -37,11 +37,6 @@ class Judge:
             self._pipe.close()
             self._supervisor = None
 
-    def place(self, ranks: int) -> Placement:
-        if not self._gpus:
-            return Placement.CPU
-        return Placement.OWN_GPUS if ranks <= self._gpus else Placement.SHARED_GPU
-
     def task(
         self,
         problem: Path,
@@ -57,7 +52,7 @@ class Judge:
             problem=problem,
             solution=solution and solution.absolute(),
             ranks=ranks,
-            placement=self.place(ranks),
+            placement=self._place(ranks),
             size=size,
             seed=secrets.randbits(32) if seed is None else seed,
             timeout=timeout,
@@ -78,6 +73,11 @@ class Judge:
             # Its answer would be taken for the next task's.
             self.__exit__()
             raise
+
+    def _place(self, ranks: int) -> Placement:
+        if not self._gpus:
+            return Placement.CPU
+        return Placement.OWN_GPUS if ranks <= self._gpus else Placement.SHARED_GPU
 
     def _start(self) -> None:
         environment = os.environ | {

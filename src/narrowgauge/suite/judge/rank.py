@@ -41,15 +41,16 @@ def serve(rank: int, ranks: int, placement: Placement, folder: Path, pipe: Conne
         host_memory.install()
     traffic.notice_peer_memory()
     while True:
-        task, answer = pipe.recv(), None
+        task = pipe.recv()
+        answer: Findings | Fault
         try:
             with backend("triton") if _is_interpreting() else contextlib.nullcontext():
                 answer = _judge(seat, task)
         except BaseException as error:
-            fault = _describe(error, seat)
+            answer = _describe(error, seat)
         # What C and CUDA code has printed.
         ctypes.CDLL(None).fflush(None)
-        pipe.send(answer or fault)
+        pipe.send(answer)
 
 
 def _judge(seat: Seat, task: Task) -> Findings:
