@@ -18,8 +18,8 @@ def draw(*shape, dtype=torch.bfloat16, device="cpu"):
     logits[..., ::2] = logits[..., ::2].round()
     logits[..., 1::7] = -math.inf
     logits -= logits.amax(-1, keepdim=True).round() * torch.randint(3, (*shape[:-1], 1), generator=generator)
-    choice = torch.randint(min(12, shape[-1]), (*shape[:-1], 1), generator=generator)
-    target = logits.argsort(descending=True).gather(-1, choice)[..., 0]
+    best = logits.topk(min(12, shape[-1])).indices
+    target = best.gather(-1, torch.randint(best.shape[-1], (*shape[:-1], 1), generator=generator))[..., 0]
     return (
         logits.to(device, dtype),
         target.to(device),
