@@ -12,6 +12,7 @@ import pytest
 from narrowgauge.cli import suite
 from narrowgauge.suite.catalog import own_files
 from support.judging import FILES, is_running, shared_judge, together, wait_until, write
+from support.workers import sharing
 
 pytestmark = together
 
@@ -106,6 +107,7 @@ def test_a_hang_up_ends_the_generator(command):
     wait_until(lambda: not is_running(Path("pid").read_text().strip()), 5)
 
 
+@sharing("judge", part="interrupts")
 @pytest.mark.parametrize(
     "number",
     [signal.SIGTERM, *(pytest.param(n, marks=pytest.mark.gpu) for n in (signal.SIGINT, signal.SIGKILL))],

@@ -6,7 +6,7 @@ from narrowgauge import suite
 from support.collectives import draw
 from support.compare import assert_all_near, assert_all_same, assert_near
 from support.ranks import worlds
-from support.suite import call, recorded
+from support.suite import call, drawn, recorded
 
 RECORDED = """
     1_allreduce 2_allgather 3_broadcast 4_reduce 5_scatter 6_gather 7_reducescatter 8_alltoall
@@ -17,11 +17,6 @@ RECORDED = """
     86_tp_muon_orthogonalization
 """
 BOTH = pytest.mark.parametrize("which", ["reference", "solution"])
-
-
-def drawn(number, ranks):
-    cpu = torch.device("cpu")
-    return [suite.problem(number).inputs(suite.Draw(rank, ranks, "tiny", cpu, 0)) for rank in range(ranks)]
 
 
 @worlds(distributed=(2,))

@@ -4,10 +4,9 @@ import pytest
 import torch
 from torch.nn.functional import linear, silu
 
-from narrowgauge import suite
 from support.compare import assert_all_near, assert_all_same, assert_near, assert_same_bits
 from support.ranks import own_device, worlds
-from support.suite import call, recorded
+from support.suite import call, drawn, recorded
 
 RECORDED = [
     "19_blocked_fp8_quantize",
@@ -21,11 +20,6 @@ RECORDED = [
     "49_moe_ep_balanced__top1",
     "51_moe_ep_narrow",
 ]
-
-
-def drawn(number, ranks, seed=0):
-    draws = (suite.Draw(rank, ranks, "tiny", torch.device("cpu"), seed) for rank in range(ranks))
-    return [suite.problem(number).inputs(draw) for draw in draws]
 
 
 def probabilities(x, weight, bias):

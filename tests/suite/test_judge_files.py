@@ -8,10 +8,11 @@ import types
 import pytest
 
 from narrowgauge.suite import catalog, sources
-from support.judging import FILES, expect, is_running, judge, together, write
+from support.judging import FILES, expect, is_running, judge, write
 from support.offline import in_compiler_process
+from support.workers import sharing
 
-pytestmark = together
+pytestmark = sharing("judge", part="files")
 
 
 @pytest.mark.parametrize("ranks", [3, pytest.param(2, marks=pytest.mark.gpu)])
@@ -45,9 +46,8 @@ def compile_signals():
 
 def test_the_triton_helpers_compile_for_hopper():
     ptx = in_compiler_process(compile_signals)
-    assert [ptx.count(f"atom.{order}.sys.global.cas") for order in ("release", "acquire", "relaxed")] == [
-        2
-    ] * 3
+    for order in ("release", "acquire", "relaxed"):
+        assert ptx.count(f"atom.{order}.sys.global.cas") == 2, order
 
 
 _KERNEL = """\

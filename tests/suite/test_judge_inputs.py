@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from narrowgauge import suite
 from narrowgauge.suite.problems.p64_gnn_neighbor_sampling import sample
 from support.judging import expect, judge, together, write
+from support.suite import drawn
 
 pytestmark = together
 
@@ -61,8 +61,7 @@ def requests_by_hop(inputs, rank):
 @pytest.mark.parametrize("ranks", [2, 3, 4])
 def test_one_frontier_empties_while_its_rank_is_still_needed(ranks):
     for seed in range(5):
-        draws = (suite.Draw(rank, ranks, "tiny", torch.device("cpu"), seed) for rank in range(ranks))
-        inputs = [suite.problem(64).inputs(draw) for draw in draws]
+        inputs = drawn(64, ranks, seed)
         assert -1 in inputs[0][1]
         asked, at_first, in_all = requests_by_hop(inputs, ranks - 1)
         assert asked[0].all()

@@ -4,11 +4,19 @@ import pytest
 
 from narrowgauge.suite.catalog import own_files
 from support.judging import expect, judge, together, write
+from support.workers import sharing
 
 pytestmark = together
 
 NUMBERS = list(own_files())
 each_problem = pytest.mark.parametrize("number", NUMBERS)
+on_two_and_four_ranks = pytest.mark.parametrize(
+    "ranks",
+    [
+        pytest.param(2, marks=sharing("judge", part="two ranks")),
+        pytest.param(4, marks=[pytest.mark.gpu, sharing("judge", part="four ranks")]),
+    ],
+)
 # With two ranks, each of 51's teams is one rank.
 _LEAST_RANKS_THAT_MEET = {51: 4}
 
@@ -30,7 +38,7 @@ def test_the_problems_are_the_forty():
 
 
 @each_problem
-@pytest.mark.parametrize("ranks", [2, pytest.param(4, marks=pytest.mark.gpu)])
+@on_two_and_four_ranks
 def test_our_solution_passes_on_our_kernels(number, ranks):
     report = judge(number, ranks=ranks)
     expect(report, "passed")
@@ -42,7 +50,7 @@ def test_our_solution_passes_on_our_kernels(number, ranks):
 
 
 @each_problem
-@pytest.mark.parametrize("ranks", [pytest.param(4, marks=pytest.mark.gpu), 2])
+@on_two_and_four_ranks
 def test_the_reference_passes_and_its_collectives_are_named(number, ranks, tmp_path):
     report = judge(number, write(tmp_path, "solution = reference", number), ranks=ranks)
     expect(report, "passed")

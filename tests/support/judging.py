@@ -7,14 +7,13 @@ import textwrap
 import time
 from pathlib import Path
 
-import pytest
-
 from narrowgauge.suite import catalog, reporting
 from narrowgauge.suite.judge.client import Judge
+from support.workers import sharing
 
 FILES = Path(__file__).parents[1] / "suite" / "files"
 # For a module's `pytestmark`: another worker would have to start a judge of its own.
-together = pytest.mark.xdist_group("judge")
+together = sharing("judge")
 
 _HEAD = """\
 import os, subprocess, sys, time

@@ -29,10 +29,16 @@ def call(group, *arguments, number, which):
         return getattr(suite.problem(number), which)(*arguments)
 
 
-def call_both(group, *, number, size="tiny", seed=0):
+def call_both(group, *, number):
     """For `world.run`: the reference's result and the solution's, on the problem's own inputs."""
-    arguments = suite.problem(number).inputs(suite.Draw(group.rank(), group.size(), size, own_device(), seed))
+    arguments = suite.problem(number).inputs(suite.Draw(group.rank(), group.size(), "tiny", own_device(), 0))
     return [call(group, *arguments, number=number, which=which) for which in ("reference", "solution")]
+
+
+def drawn(number, ranks, seed=0):
+    """Each rank's tiny inputs, on the CPU."""
+    draws = (suite.Draw(rank, ranks, "tiny", torch.device("cpu"), seed) for rank in range(ranks))
+    return [suite.problem(number).inputs(draw) for draw in draws]
 
 
 def recorded(name):

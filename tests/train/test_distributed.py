@@ -22,11 +22,12 @@ from narrowgauge.train.parallelism import Parallelism
 from narrowgauge.train.ranks import Ranks
 from narrowgauge.train.settings import Flags
 from narrowgauge.train.shards import read_shards
+from support.workers import sharing
 
 from . import mishaps
 from .launching import Launcher
 
-pytestmark = pytest.mark.xdist_group("training ranks")
+pytestmark = sharing("training ranks")
 
 TEXT = Path(collections.__file__)
 ON_GPU = torch.cuda.is_available()
@@ -84,6 +85,7 @@ def assert_follows(actual, expected, tolerance):
     assert actual.validation_loss[-1] == pytest.approx(expected.validation_loss[-1], rel=tolerance)
 
 
+@sharing("training ranks", part="long runs")
 @pytest.mark.parametrize(("ranks", "split"), [(2, 1), (2, 2), (4, 1), (4, 2), (4, 4)])
 def test_ranks_follow_one_rank(ranks, split, train):
     # A CPU has time for only some long runs, and emulates FP8 slowly.
@@ -103,6 +105,7 @@ def test_ranks_follow_one_rank(ranks, split, train):
     assert norms == pytest.approx(expected_norms, rel=0.02 if recipe == "fp8" else 1e-4)
 
 
+@sharing("training ranks", part="options")
 @pytest.mark.parametrize(
     ("ranks", "spread", "options", "tolerance"),
     [
@@ -200,6 +203,7 @@ def test_a_spread_that_cannot_work_is_refused(ranks, split, flags, message):
         Parallelism(Ranks(size=ranks), split).check_suits(Flags(**flags).with_defaults(on_gpu=False))
 
 
+@sharing("training ranks", part="options")
 def test_torchrun_trains_and_damage_to_its_shards_is_found(launch, tmp_path):
     out, copy = tmp_path / "runs/001", tmp_path / "copy"
     torchrun = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
@@ -224,14 +228,16 @@ def test_torchrun_trains_and_damage_to_its_shards_is_found(launch, tmp_path):
 
     names = sorted(os.listdir(out / "checkpoint-shards-2"))
     assert len(names) == 3
+    # A refusal need not wait for CUDA to start.
+    resume = partial(launch, 1, "--resume", "--out", copy, "--device", "cpu")
     for name in names:
         file = shutil.copytree(out, copy, dirs_exist_ok=True) / "checkpoint-shards-2" / name
         content = bytearray(file.read_bytes())
         content[len(content) // 2] ^= 1
         file.write_bytes(content)
-        assert_refused(launch(1, "--resume", "--out", copy), f"{name} does not match its checksum")
+        assert_refused(resume(), f"{name} does not match its checksum")
     file.unlink()
-    assert_refused(launch(1, "--resume", "--out", copy), f"cannot read {file}: No such file")
+    assert_refused(resume(), f"cannot read {file}: No such file")
 
 
 def test_an_index_cannot_run_code(tmp_path):
