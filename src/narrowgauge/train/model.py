@@ -8,6 +8,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn import functional
 from transformers import AttentionInterface, Qwen3MoeConfig, Qwen3MoeForCausalLM
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeRMSNorm
 
 from narrowgauge.integrations.transformers import IMPLEMENTATIONS
 from narrowgauge.moe import load_balancing_loss
@@ -17,6 +18,14 @@ from narrowgauge.train.settings import Settings
 # sequences. Under a name of our own it builds no mask, and the same function is plainly causal.
 _CAUSAL_ATTENTION = "narrowgauge_causal"
 AttentionInterface.register(_CAUSAL_ATTENTION, sdpa_attention_forward)
+
+
+class _FusedNorm(nn.RMSNorm):
+    """Qwen3's norm, which in eager mode takes six passes each way, as one float32 kernel."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        normed = functional.rms_norm(x.float(), self.normalized_shape, self.weight.float(), self.eps)
+        return normed.to(torch.promote_types(x.dtype, self.weight.dtype))
 
 
 def build_model(settings: Settings, device: torch.device) -> Qwen3MoeForCausalLM:
@@ -39,6 +48,9 @@ def build_model(settings: Settings, device: torch.device) -> Qwen3MoeForCausalLM
     torch.manual_seed(settings.seed)
     with device:
         model = Qwen3MoeForCausalLM(config)
+        for name, module in list(model.named_modules()):
+            if isinstance(module, Qwen3MoeRMSNorm):
+                model.set_submodule(name, _FusedNorm(len(module.weight), module.variance_epsilon))
     model.set_attn_implementation(_CAUSAL_ATTENTION)
     is_ours = settings.experts == "narrowgauge"
     model.set_experts_implementation(IMPLEMENTATIONS[settings.recipe] if is_ours else settings.experts)
