@@ -82,7 +82,7 @@ def launches(monkeypatch):
         run(call, gpu)
 
     monkeypatch.setattr(launch, "_run", record)
-    monkeypatch.setattr(replay, "_can_launch_on", lambda tensor: False)
+    monkeypatch.setattr(replay, "can_launch_on", lambda tensor: False)
     return names
 
 

@@ -33,9 +33,9 @@ def test_blocks_of_different_threads_may_close_in_any_order():
     first, second = ng.backend("hopper"), ng.backend("triton")
     first.__enter__(), second.__enter__()
     first.__exit__(None, None, None)
-    assert backends._forced.value == "triton"
+    assert backends.forced_backend.value == "triton"
     second.__exit__(None, None, None)
-    assert backends._forced.value is None
+    assert backends.forced_backend.value is None
 
 
 def test_an_unknown_backend_lists_the_known_ones():

@@ -3,12 +3,13 @@
 import itertools
 import sys
 import types
+from unittest import mock
 
 import pytest
 import torch
 
 import narrowgauge as ng
-from narrowgauge.core import binding, launch, replay, tape
+from narrowgauge.core import graphs, launch, replay, tape
 from support.compare import assert_all_same, assert_same_cast
 from support.problems import Problem, gaussian
 
@@ -20,6 +21,15 @@ def played(monkeypatch):
     tapes, play = [], tape.Tape.play
     monkeypatch.setattr(tape.Tape, "play", lambda self, *where: tapes.append(self) or play(self, *where))
     return tapes
+
+
+@pytest.fixture
+def graph_launches(monkeypatch):
+    launched, run = [], graphs.Graph.launch
+    monkeypatch.setattr(
+        graphs.Graph, "launch", lambda self, stream: launched.append(self) or run(self, stream)
+    )
+    return launched
 
 
 @pytest.fixture
@@ -35,6 +45,11 @@ def sent(monkeypatch):
         def get(self, key):
             return types.SimpleNamespace(key=key)
 
+    class Graph(list):
+        def launch(self, stream):
+            for kernel, programs, arguments in self:
+                launch.run_compiled(kernel, programs, stream, arguments)
+
     def plain(value):
         if hasattr(value, "base"):
             return vars(value) | {"base": (value.base.data_ptr(), value.base.dtype)}
@@ -47,9 +62,9 @@ def sent(monkeypatch):
         "run_compiled",
         lambda kernel, programs, _, values: calls.append([kernel.key, programs, *map(plain, values)]),
     )
-    monkeypatch.setattr(binding, "bind", lambda *call: lambda: launch.run_compiled(*call))
+    monkeypatch.setattr(graphs, "Graph", Graph)
     monkeypatch.setattr(tape, "allocate", lambda *layout: torch.empty_strided(*layout[:2], dtype=layout[2]))
-    monkeypatch.setattr(replay, "_can_launch_on", lambda tensor: True)
+    monkeypatch.setattr(replay, "can_launch_on", lambda tensor: True)
     for name, module in list(sys.modules.items()):
         for query, answer in (
             ("capability", 90),
@@ -105,26 +120,49 @@ def test_a_replayable_call_inside_another_is_on_the_outer_tape(sent, played):
     assert [len(tape.launches) for tape in played] == [3 + 5 * 3]
 
 
-def test_a_launch_is_bound_again_only_for_other_addresses_or_another_stream(sent, monkeypatch):
-    bound, result = [], torch.empty(2)
-    monkeypatch.setattr(
-        binding, "bind", lambda *call: bound.append(call[2:]) or (lambda: sent.append(call[2:]))
-    )
+@pytest.fixture
+def copier(sent, monkeypatch):
+    """A replayed function of two launches, whose results are always at one address."""
+    result = torch.empty(2)
     monkeypatch.setattr(tape, "allocate", lambda *_: result)
 
     @replay.replayable
     def function(x):
-        launch.launch(x.device, launch.Launch(None, 1, (x, out := x.new_empty(2))))
+        out = x.new_empty(2)
+        for _ in range(2):
+            launch.launch(x.device, launch.Launch(None, 1, (x, out)))
         return [out]
 
+    function(torch.empty(4)), function(torch.empty(4)), sent.clear()
+    return function
+
+
+def test_addresses_that_come_back_get_a_graph_of_their_own(copier, sent, graph_launches):
     x, y = torch.empty(4), torch.empty(4)
-    function(x), function(x), sent.clear()
-    calls = [(0, x), (0, x), (0, y), (7, y), (0, x), (7, y)]
-    for stream, source in calls:
-        monkeypatch.setattr(launch, "current_stream", lambda gpu, stream=stream: stream)
-        function(source)
-    assert sent == [(stream, [source.data_ptr(), result.data_ptr()]) for stream, source in calls]
-    assert len(bound) == 3
+    sources = [x, y, x, x, x, y, x, y, y, x]
+    for source in sources:
+        copier(source)
+    assert [call[2] for call in sent] == [source.data_ptr() for source in sources for _ in range(2)]
+    first, second, third, fourth = graph_launches
+    assert first is second is fourth is not third
+
+
+def test_no_graph_is_launched_into_a_capture(copier, sent, graph_launches, monkeypatch):
+    x = torch.empty(4)
+    monkeypatch.setattr(launch, "current_stream", lambda gpu: 7)
+    for is_capturing in (False, True):
+        monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda answer=is_capturing: answer)
+        for _ in range(5):
+            copier(x)
+    assert (len(graph_launches), len(sent)) == (2, 20)
+
+
+def test_without_graphs_the_kernels_are_launched_one_by_one(copier, sent, monkeypatch):
+    monkeypatch.setattr(graphs, "Graph", refusing := mock.Mock(side_effect=graphs.Unsupported))
+    x = torch.empty(4)
+    for _ in range(8):
+        copier(x)
+    assert (refusing.call_count, len(sent)) == (1, 16)
 
 
 def test_temporaries_do_not_overlap(sent, played):
@@ -210,3 +248,35 @@ def test_replayed_casts_have_the_same_bits(device, played, dirty_memory):
         with ng.backend("reference"):
             assert_same_cast(got, ng.quantize(x, "nvfp4", **options))
     assert len(played) >= 2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("recipe", ["fp8", "mxfp8", "bf16"])
+@pytest.mark.parametrize("name", ["triton", pytest.param("hopper", marks=pytest.mark.hopper)])
+@pytest.mark.parametrize("own_stream", [False, True])
+def test_graphs_read_new_values_and_give_the_same_bits(own_stream, name, recipe, device, graph_launches):
+    problems = [Problem.draw([size, 201 - size], 144, 80, device) for size in (0, 70, 128)]
+    problems = [problem._replace(x=problem.x + shift) for shift, problem in enumerate(problems)]
+    place = Problem.draw([1, 200], 144, 80, device)
+    with ng.backend(name):
+        wanted = [[tensor.cpu() for tensor in problem.run(recipe=recipe)] for problem in problems]
+        with torch.cuda.stream(torch.cuda.Stream() if own_stream else None):
+            for step in range(12):
+                for tensor, values in zip(place[:4], problems[step % 3][:4], strict=True):
+                    tensor.detach().copy_(values)
+                assert_all_same([tensor.cpu() for tensor in place.run(recipe=recipe)], wanted[step % 3])
+    assert len(graph_launches) >= 8
+
+
+@pytest.mark.gpu
+def test_a_graph_passes_floats_and_can_be_dropped_during_a_capture(device, graph_launches):
+    x = gaussian(3, 96, 160, device=device)
+    wanted = ng.optim.newton_schulz(x).cpu()
+    for _ in range(10):
+        assert_all_same([ng.optim.newton_schulz(x).cpu()], [wanted])
+    assert graph_launches
+    with torch.cuda.graph(captured := torch.cuda.CUDAGraph()):
+        graph_launches.clear(), tape._placement.cache_clear()
+        got = ng.optim.newton_schulz(x)
+    captured.replay()
+    assert_all_same([got.cpu()], [wanted])

@@ -16,7 +16,7 @@ from narrowgauge.core.switch import Switch
 _MODULES = {"reference": "reference", "triton": "portable", "hopper": "hopper"}
 BACKENDS = tuple(_MODULES)
 
-_forced = Switch()
+forced_backend = Switch()
 
 
 class Choice(NamedTuple):
@@ -32,13 +32,13 @@ def backend(name: str) -> Iterator[None]:
     operation raises if the forced back end cannot run on its tensors' device.
     """
     check_choice("backend", name, BACKENDS)
-    with _forced.set_to(name):
+    with forced_backend.set_to(name):
         yield
 
 
 def choose_backend(device: torch.device) -> str:
     """The back end for tensors on `device`: the forced one, or else the fastest."""
-    return _resolve(device, _forced.value)
+    return _resolve(device, forced_backend.value)
 
 
 @functools.cache

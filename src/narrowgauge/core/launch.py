@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import torch
 import triton
 import triton.language as tl
-from triton.runtime import driver
 
 from narrowgauge.core.replay import this_thread
 
@@ -95,7 +94,7 @@ def is_hooked() -> bool:
 
 
 def current_stream(gpu: int | None) -> int:
-    return driver.active.get_current_stream(gpu)
+    return torch._C._cuda_getCurrentRawStream(gpu)  # type: ignore[arg-type]
 
 
 def run_compiled(kernel: Any, programs: int, stream: int, arguments: Sequence[Any]) -> None:

@@ -6,7 +6,7 @@ sizes is recorded on a tape, and later ones only allocate and launch.
 
 import functools
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -39,7 +39,7 @@ def replayable(function: Callable[..., list[Tensor]]) -> Callable[..., list[Tens
     @functools.wraps(function)
     def call(*arguments: Any) -> list[Tensor]:
         # Inside another recording, it is that one's tape which must see the launches.
-        if this_thread.recorder is not None or not _can_launch_on(arguments[0]):
+        if this_thread.recorder is not None or not can_launch_on(arguments[0]):
             return function(*arguments)
         gpu = arguments[0].get_device()
         facts: list[Hashable] = [function, gpu]
@@ -58,7 +58,7 @@ def replayable(function: Callable[..., list[Tensor]]) -> Callable[..., list[Tens
 
         # torch's record of being in a dispatch mode is shared by all threads.
         with _recording:
-            results, _tapes[key] = record(function, arguments, _tensors_in(arguments))
+            results, _tapes[key] = record(function, arguments, list(_tensors_in(arguments)))
         return results
 
     return call
@@ -69,7 +69,7 @@ def forget() -> None:
     _tapes.clear()
 
 
-def _can_launch_on(tensor: Tensor) -> bool:
+def can_launch_on(tensor: Tensor) -> bool:
     return this_thread.has_context and tensor.is_cuda and tensor.get_device() == torch._C._cuda_getDevice()
 
 
@@ -85,12 +85,10 @@ def _describe(arguments: Sequence[Any], facts: list[Hashable], addresses: list[i
             facts.append(value)
 
 
-def _tensors_in(value: Any) -> list[Tensor]:
-    """Among arguments, in the order of `_describe`."""
-    return [
-        tensor
-        for item in value
-        for tensor in (
-            [item] if isinstance(item, Tensor) else _tensors_in(item) if type(item) is list else []
-        )
-    ]
+def _tensors_in(arguments: Sequence[Any]) -> Iterator[Tensor]:
+    """In the order of `_describe`."""
+    for value in arguments:
+        if type(value) is list:
+            yield from _tensors_in(value)
+        elif isinstance(value, Tensor):
+            yield value

@@ -3,9 +3,9 @@
 A call that does anything else with its tensors, such as a copy, gets no tape.
 """
 
+import contextlib
 import functools
 import itertools
-import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -14,14 +14,16 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from narrowgauge.core import binding, launch
+from narrowgauge.core import graphs, launch
 from narrowgauge.core.formats import round_up
 from narrowgauge.core.replay import this_thread
 
 # A tape holds all temporaries at once. A call that needs more than this is long enough to hide the host.
 _MAX_SCRATCH_BYTES = 2**29
 _ALIGNMENT = 512
-_MAX_BOUND_LAUNCHES = 8192  # each holds about 2 KB
+# Making a graph takes as long as several plays, so it waits for addresses that keep coming back.
+_VISITS_FOR_A_GRAPH = 4
+_MAX_PLACEMENTS = 1024
 
 # What Inductor's own code allocates with, on the current GPU. It skips the dispatcher.
 allocate = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
@@ -42,40 +44,30 @@ class _Pointer(NamedTuple):
         return self.address
 
 
-@dataclass(eq=False)
-class _Launch:
+class _Launch(NamedTuple):
     kernel: Any
     programs: int
     # In place of a tensor there is None, and in place of a descriptor its class, dtype and other fields.
-    arguments: list[Any]
+    template: list[Any]
     places: list[tuple[int, _Place]]  # by the argument's index
 
-    @functools.cached_property
-    def pick(self) -> Callable[[Sequence[int]], tuple[int, ...]]:
-        """Takes the stream, twice so that there is always a tuple, and then the start of each place."""
-        return operator.itemgetter(-1, -1, *(place.buffer for _, place in self.places))
+    def arguments(self, starts: Sequence[int]) -> list[Any]:
+        arguments = self.template.copy()
+        for index, (buffer, offset) in self.places:
+            if arguments[index] is None:
+                arguments[index] = starts[buffer] + offset
+            else:
+                kind, dtype, fields = arguments[index]
+                arguments[index] = kind(_Pointer(starts[buffer] + offset, dtype), **fields)
+        return arguments
 
 
-@functools.lru_cache(maxsize=_MAX_BOUND_LAUNCHES)
-def bound(recorded: _Launch, picked: tuple[int, ...]) -> Callable[[], None]:
-    """Step after step, torch's allocator hands out the same few addresses."""
-    stream, _, *starts = picked
-    arguments = recorded.arguments.copy()
-    for (index, place), start in zip(recorded.places, starts, strict=True):
-        if arguments[index] is None:
-            arguments[index] = start + place.offset
-        else:
-            kind, dtype, fields = arguments[index]
-            arguments[index] = kind(_Pointer(start + place.offset, dtype), **fields)
-    return binding.bind(recorded.kernel, recorded.programs, stream, arguments)
-
-
-class Tape(NamedTuple):
+@dataclass(eq=False)
+class Tape:
     """Buffers are numbered: the inputs, then the results, then the scratch memory."""
 
-    layouts: list[
-        tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
-    ]  # of the results and the scratch memory
+    # The shape, strides and dtype of each result, and of the scratch memory.
+    layouts: list[tuple[tuple[int, ...], tuple[int, ...], torch.dtype]]
     launches: list[_Launch]
 
     def play(self, gpu: int, addresses: list[int]) -> list[Tensor] | None:
@@ -83,10 +75,39 @@ class Tape(NamedTuple):
         if launch.is_hooked():
             return None
         buffers = list(itertools.starmap(allocate, self.layouts))
-        starts = [*addresses, *map(Tensor.data_ptr, buffers), launch.current_stream(gpu)]
-        for recorded in self.launches:
-            bound(recorded, recorded.pick(starts))()
+        starts, stream = (*addresses, *map(Tensor.data_ptr, buffers)), launch.current_stream(gpu)
+        # A graph cannot be launched into a capture, and the default stream cannot be captured.
+        can_use_graph = len(self.launches) > 1 and not (stream and torch.cuda.is_current_stream_capturing())
+        if can_use_graph and (graph := _placement(self, starts).visit()) is not None:
+            graph.launch(stream)
+        else:
+            for recorded in self.launches:
+                launch.run_compiled(recorded.kernel, recorded.programs, stream, recorded.arguments(starts))
         return buffers[:-1]
+
+
+class _Placement:
+    """A tape's buffers at certain addresses. Step after step, torch's allocator hands out the same few."""
+
+    def __init__(self, tape: Tape, starts: tuple[int, ...]) -> None:
+        self._tape, self._starts = tape, starts
+        self._visits = 0
+        self._graph: graphs.Graph | None = None
+
+    def visit(self) -> graphs.Graph | None:
+        self._visits += 1
+        if self._visits == _VISITS_FOR_A_GRAPH:
+            with contextlib.suppress(graphs.Unsupported):
+                self._graph = graphs.Graph(
+                    [
+                        (call.kernel, call.programs, call.arguments(self._starts))
+                        for call in self._tape.launches
+                    ]
+                )
+        return self._graph
+
+
+_placement = functools.lru_cache(maxsize=_MAX_PLACEMENTS)(_Placement)
 
 
 class Recorder(TorchDispatchMode):

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
+PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 def is_observed(*tensors: torch.Tensor | None) -> bool:
@@ -66,4 +66,4 @@ def _is_as_stored(tensor: torch.Tensor | None) -> bool:
     """Lazily negated and lazily zero tensors get their values from the dispatcher."""
     if tensor is None:
         return True
-    return type(tensor) in _PLAIN and not (tensor.is_meta or tensor.is_neg() or tensor._is_zerotensor())
+    return type(tensor) in PLAIN and not (tensor.is_meta or tensor.is_neg() or tensor._is_zerotensor())

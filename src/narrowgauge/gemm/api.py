@@ -9,7 +9,8 @@ from narrowgauge.core.errors import check_choice, check_device, check_dtype, che
 from narrowgauge.core.formats import FORMATS
 from narrowgauge.core.groups import MAX_ROWS, check_offs
 from narrowgauge.core.quantized import Quantized
-from narrowgauge.core.tracing import autocast_dtype
+from narrowgauge.core.tracing import autocast_dtype, is_observed
+from narrowgauge.core.verdicts import Verdicts
 from narrowgauge.gemm import autograd, recipes, scaled
 
 RECIPES = recipes.NAMES
@@ -41,25 +42,33 @@ def grouped_mm(
         exact: Multiply MXFP8's own values, in bfloat16, rather than fold its scales for FP8 tensor cores.
             No other recipe folds.
     """
+    tensors = (x, w, offs) if bias is None else (x, w, offs, bias)
+    return autograd.grouped_mm(x, w, bias, offs, _checked(tensors, recipe, out_dtype, exact))
+
+
+@Verdicts
+def _checked(
+    tensors: tuple[torch.Tensor, ...], recipe: str, out_dtype: torch.dtype | None, exact: bool
+) -> autograd.Call:
+    x, w, offs = tensors[:3]
     check_choice("recipe", recipe, RECIPES)
     check_tensor("x", x)
     check_tensor("w", w)
     _check_operands(x, w, offs)
-    device = x.device
-    if bias is not None:
+    for bias in tensors[3:]:
         check_tensor("bias", bias)
         check_shape("bias", bias, G=w.shape[0], N=w.shape[2])
-        check_device("bias", bias, device)
-    if (dtype := autocast_dtype(device)) is not None:
-        bias = None if bias is None else bias.to(dtype)
-    else:
-        dtype = x.dtype
-        check_dtype("w, like x outside autocast,", w.dtype, [dtype])
+        check_device("bias", bias, x.device)
+    if (autocast := autocast_dtype(x.device)) is None:
+        check_dtype("w, like x outside autocast,", w.dtype, [x.dtype])
+    dtype = autocast or x.dtype
     out_dtype = dtype if out_dtype is None else out_dtype
     check_dtype("out_dtype", out_dtype)
-    backend = choose_backend(device)
-    recipe = recipes.resolve_recipe(recipe, exact, device, backend)
-    return autograd.grouped_mm(x, w, bias, offs, recipe, dtype, out_dtype, backend)
+    backend = choose_backend(x.device)
+    recipe = recipes.resolve_recipe(recipe, exact, x.device, backend)
+    training = torch.is_grad_enabled()
+    options = (recipe, dtype, out_dtype, training and w.requires_grad, training and x.requires_grad, backend)
+    return autograd.Call(options, recipes.RECIPES[recipe].INPUT_DTYPE, autocast, is_observed(*tensors))
 
 
 def linear(

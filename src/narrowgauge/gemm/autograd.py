@@ -1,6 +1,6 @@
 """The differentiable grouped product, for any recipe: as custom ops, and directly for plain eager calls."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,25 +12,24 @@ from narrowgauge.gemm.products import products
 from narrowgauge.gemm.recipes import RECIPES
 
 
-def grouped_mm(
-    x: Tensor,
-    w: Tensor,
-    bias: Tensor | None,
-    offs: Tensor,
-    recipe: str,
-    dtype: torch.dtype,
-    out_dtype: torch.dtype,
-    backend: str,
-) -> Tensor:
-    if (input_dtype := RECIPES[recipe].INPUT_DTYPE) is not None:
-        x, w = x.to(input_dtype), w.to(input_dtype)
-    training = torch.is_grad_enabled()
-    keep_x, keep_w = training and w.requires_grad, training and x.requires_grad
-    arguments = (x, w, bias, offs, recipe, dtype, out_dtype, keep_x, keep_w, backend)
-    if not is_observed(x, w, bias, offs):
-        return _Direct.apply(x, w, bias, arguments[3:])
+class Call(NamedTuple):
+    """All that follows from the tensors' layouts and the caller's options."""
+
+    options: tuple[Any, ...]  # `_forward`'s
+    input_dtype: torch.dtype | None  # to convert x and w to
+    bias_dtype: torch.dtype | None
+    is_observed: bool
+
+
+def grouped_mm(x: Tensor, w: Tensor, bias: Tensor | None, offs: Tensor, call: Call) -> Tensor:
+    if call.input_dtype is not None:
+        x, w = x.to(call.input_dtype), w.to(call.input_dtype)
+    if bias is not None and call.bias_dtype is not None:
+        bias = bias.to(call.bias_dtype)
+    if not call.is_observed:
+        return _Direct.apply(x, w, bias, (offs, *call.options))
     refuse_transforms("grouped_mm", x, w, bias)
-    return _forward_op(*arguments)[0]
+    return _forward_op(x, w, bias, offs, *call.options)[0]
 
 
 def _forward(

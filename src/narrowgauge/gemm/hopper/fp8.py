@@ -22,19 +22,22 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from narrowgauge.core import copies
 from narrowgauge.gemm.hopper.epilogue import initial_sums, make_staging, write
 from narrowgauge.gemm.hopper.ring import (
+    FLAT,
+    LANES,
     LOADER_REGISTERS,
     MULTIPLIER_REGISTERS,
     TILE_WIDTH,
     advance,
     make_barriers,
+    make_labels,
+    pack_label,
     previous,
+    read_label,
 )
 from narrowgauge.gemm.schedule import Place, Problem, Share, locate, own_tiles, summed_range
 
 _MMA = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 32]))
 _BY_ROW = gl.constexpr(gl.SliceLayout(1, _MMA.value))
-_LANES = gl.constexpr(gl.BlockedLayout([1], [32], [1], [0]))
-_FLAT = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 
 class Ring(NamedTuple):
@@ -42,7 +45,7 @@ class Ring(NamedTuple):
     b_tiles: gl.shared_memory_descriptor
     a_scales: gl.shared_memory_descriptor
     b_scales: gl.shared_memory_descriptor
-    labels: gl.shared_memory_descriptor  # the tile's place and steps, so that only the loader works them out
+    labels: gl.shared_memory_descriptor  # the tile's place and steps
     full: gl.shared_memory_descriptor
     empty: gl.shared_memory_descriptor
 
@@ -54,31 +57,17 @@ def make_ring(a: tma.tensor_descriptor, b: tma.tensor_descriptor, STAGES: gl.con
     return Ring(
         gl.allocate_shared_memory(a.dtype, [STAGES, 1, 1, 128, 128], a.layout),
         gl.allocate_shared_memory(b.dtype, [STAGES, 1, 1, 256, 128], b.layout),
-        gl.allocate_shared_memory(gl.float32, [STAGES, 128], _FLAT),
-        gl.allocate_shared_memory(gl.float32, [STAGES, 2], _FLAT),
-        gl.allocate_shared_memory(gl.int32, [STAGES, 8], _FLAT),
+        gl.allocate_shared_memory(gl.float32, [STAGES, 128], FLAT),
+        gl.allocate_shared_memory(gl.float32, [STAGES, 2], FLAT),
+        make_labels(STAGES),
         full,
         empty,
     )
 
 
 @gluon.jit
-def _make_label(place: Place, steps: gl.tensor) -> gl.tensor:
-    slot = gl.arange(0, 8, _LANES)
-    label = gl.full([8], steps, gl.int32, _LANES)
-    for field in gl.static_range(4):
-        label = gl.where(slot == field, place[field], label)
-    return label
-
-
-@gluon.jit
-def _read_field(label: gl.shared_memory_descriptor, FIELD: gl.constexpr) -> gl.tensor:
-    return gl.sum(label.slice(FIELD, 1).load(_BY_ROW), 0)
-
-
-@gluon.jit
 def _read_place(label: gl.shared_memory_descriptor) -> Place:
-    return Place(_read_field(label, 0), _read_field(label, 1), _read_field(label, 2), _read_field(label, 3))
+    return Place(*[read_label(label, field, _MMA) for field in (0, 1, 2, 3)])
 
 
 @gluon.jit
@@ -97,7 +86,7 @@ def load_tiles(
     ring, problem, share = work
     panels, matrices, a_rows = a.shape[0], b.shape[1], a.shape[2]
     b_squares = gl.cdiv(problem.columns, 128)
-    lane, side = gl.arange(0, 128, _LANES), gl.arange(0, 2, _LANES)
+    lane, side = gl.arange(0, 128, LANES), gl.arange(0, 2, LANES)
     stage, lap = 0, 1
     first, end = own_tiles(problem, share, TILE_WIDTH, BY_DEPTH)
     for tile in range(first, end, gl.num_programs(0)):
@@ -106,7 +95,7 @@ def load_tiles(
             GATE(gate, place)
         group, row, row_end, column = place
         start, steps = summed_range(problem, group, panels, BY_DEPTH, True)
-        label = _make_label(place, steps)
+        label = pack_label((group, row, row_end, column, steps))
         matrix = 0 if BY_DEPTH else group
         a_from = a_scale + start.to(gl.int64) * a_rows + row
         b_from = b_scale + (start * matrices + matrix) * b_squares + column // 128
@@ -185,7 +174,7 @@ def multiply_tiles(
         running = _start_product(ring, stage, partial, HALF, 0)
         write(right, out, staging, problem, place, HALF, 1, BY_DEPTH)
         left_scale, right_scale = _read_scales(ring, stage, HALF)
-        place, steps = _read_place(ring.labels.index(stage)), _read_field(ring.labels.index(stage), 4)
+        place, steps = _read_place(ring.labels.index(stage)), read_label(ring.labels.index(stage), 4, _MMA)
         left = initial_sums(bias, problem, place.group, place.column, 128, _MMA)
         left, partial = _add_product(left, running, left_scale)
         running = _start_product(ring, stage, partial, HALF, 1)

@@ -13,6 +13,8 @@ TILE_WIDTH = gl.constexpr(256)
 LAUNCH_REGISTERS = 168
 MULTIPLIER_REGISTERS = gl.constexpr(232)
 LOADER_REGISTERS = gl.constexpr(40)
+LANES = gl.constexpr(gl.BlockedLayout([1], [32], [1], [0]))
+FLAT = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 
 @gluon.jit
@@ -23,6 +25,26 @@ def make_barriers(STAGES: gl.constexpr, FILLERS: gl.constexpr) -> gl.tuple:
         mbarrier.init(full.index(stage), count=FILLERS)
         mbarrier.init(empty.index(stage), count=2)
     return full, empty
+
+
+@gluon.jit
+def make_labels(STAGES: gl.constexpr) -> gl.shared_memory_descriptor:
+    """For each stage, up to eight numbers about its tile, so that only the loader works them out."""
+    return gl.allocate_shared_memory(gl.int32, [STAGES, 8], FLAT)
+
+
+@gluon.jit
+def pack_label(fields: gl.tuple) -> gl.tensor:
+    slot = gl.arange(0, 8, LANES)
+    label = gl.full([8], fields[len(fields) - 1], gl.int32, LANES)
+    for field in gl.static_range(len(fields) - 1):
+        label = gl.where(slot == field, fields[field], label)
+    return label
+
+
+@gluon.jit
+def read_label(label: gl.shared_memory_descriptor, FIELD: gl.constexpr, MMA: gl.constexpr) -> gl.tensor:
+    return gl.sum(label.slice(FIELD, 1).load(gl.SliceLayout(1, MMA)), 0)
 
 
 @gluon.jit

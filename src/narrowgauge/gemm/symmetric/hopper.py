@@ -1,6 +1,6 @@
 """The symmetric product in Gluon: one warp loads, and two warpgroups each sum 64 rows of two 128x128 blocks.
 
-Everything moves in 64x64 squares. Those of `c` arrive through the same ring as the operands, in four more
+Everything moves in 64x64 squares. Those of `c` arrive through the same ring as the operands, in two more
 steps after each tile's last. The kernel also computes whole, general products.
 
 Either operand may be read as it lies or turned over, and may turn part of the way through a sum. That serves
@@ -31,7 +31,10 @@ from narrowgauge.gemm.hopper.ring import (
     MULTIPLIER_REGISTERS,
     advance,
     make_barriers,
+    make_labels,
+    pack_label,
     previous,
+    read_label,
 )
 from narrowgauge.gemm.schedule import walk_bands
 from narrowgauge.gemm.symmetric import Sum, portable, tiles
@@ -48,6 +51,7 @@ _ROW_MAJOR, _COLUMN_MAJOR, _LOWER_BLOCKS = map(gl.constexpr, range(3))
 class Ring(NamedTuple):
     a_squares: gl.shared_memory_descriptor  # for each stage, one for each warpgroup
     b_squares: gl.shared_memory_descriptor  # for each stage, two for each block
+    labels: gl.shared_memory_descriptor  # the tile, in its first stage
     full: gl.shared_memory_descriptor
     empty: gl.shared_memory_descriptor
 
@@ -57,7 +61,7 @@ class Work(NamedTuple):
     tiles_per_matrix: gl.tensor
     blocks: gl.tensor  # down one matrix
     depth: gl.tensor
-    addends: gl.tensor  # squares of c in a tile's width: 4, or 0 without c
+    addends: gl.tensor  # blocks of c in a tile: 2, or 0 without c
     flip: gl.tensor  # the last matrix, to go backwards, or else 0
     storage: gl.tensor
     whole: gl.tensor  # 1 to write every mirror image
@@ -130,6 +134,8 @@ def _load(
         tile = _locate(index, work, SYMMETRIC)
         for done in range(0, work.depth, 64):
             mbarrier.wait(ring.empty.index(stage), lap)
+            if done == 0:
+                ring.labels.index(stage).store(pack_label(tile))
             ready = ring.full.index(stage)
             mbarrier.expect(ready, 6 * a.block_type.nbytes)
             for half in gl.static_range(2):
@@ -139,13 +145,13 @@ def _load(
                 target = ring.b_squares.index(4 * stage + side)
                 _fetch(b, tile.matrix, _column_of(tile, side), done, done >= tile.b_turn, ready, target)
             stage, lap = advance(stage, lap, _STAGES)
-        for square in range(work.addends):
+        for block in range(work.addends):
             mbarrier.wait(ring.empty.index(stage), lap)
             ready = ring.full.index(stage)
-            mbarrier.expect(ready, 2 * c.block_type.nbytes)
-            for half in gl.static_range(2):
-                corner = [0, tile.matrix, tile.row + 64 * half, _column_of(tile, square)]
-                copies.tma_load(c, corner, ready, ring.a_squares.index(2 * stage + half))
+            mbarrier.expect(ready, 4 * c.block_type.nbytes)
+            for part in gl.static_range(4):
+                corner = [0, tile.matrix, tile.row + part // 2 * 64, _column_of(tile, 2 * block + part % 2)]
+                copies.tma_load(c, corner, ready, ring.b_squares.index(4 * stage + part))
             stage, lap = advance(stage, lap, _STAGES)
 
 
@@ -261,8 +267,9 @@ def _multiply(
     HALF: gl.constexpr,
 ) -> None:
     stage, lap, stores = 0, 0, 0
-    for index in range(gl.program_id(0), work.tiles, gl.num_programs(0)):
-        tile = _locate(index, work, SYMMETRIC)
+    for _index in range(gl.program_id(0), work.tiles, gl.num_programs(0)):
+        mbarrier.wait(ring.full.index(stage), lap)
+        tile = Tile(*[read_label(ring.labels.index(stage), field, _MMA) for field in (0, 1, 2, 3, 4, 5)])
         state = (gl.zeros([64, 256], gl.float32, _MMA), stage, lap)
         state = _add_steps(state, ring, 0, tile.b_turn, HALF, False, False)
         state = _add_steps(state, ring, tile.b_turn, tile.a_turn, HALF, False, True)
@@ -273,13 +280,15 @@ def _multiply(
         for square in gl.static_range(4):
             sums = _square_of(total, square) * factors.alpha
             if work.addends > 0:
-                mbarrier.wait(ring.full.index(stage), lap)
-                addend = ring.a_squares.index(2 * stage + HALF).reshape([64, 64]).load(_SQUARE)
-                sums += addend.to(gl.float32) * factors.beta
-                # The loader's next copy must not overtake these reads.
-                fence_async_shared()
-                mbarrier.arrive(ring.empty.index(stage))
-                stage, lap = advance(stage, lap, _STAGES)
+                if square % 2 == 0:
+                    mbarrier.wait(ring.full.index(stage), lap)
+                addend = ring.b_squares.index(4 * stage + 2 * HALF + square % 2).reshape([64, 64])
+                sums += addend.load(_SQUARE).to(gl.float32) * factors.beta
+                if square % 2 == 1:
+                    # The loader's next copy must not overtake these reads.
+                    fence_async_shared()
+                    mbarrier.arrive(ring.empty.index(stage))
+                    stage, lap = advance(stage, lap, _STAGES)
             corner = (tile.matrix, tile.row + HALF * 64, _column_of(tile, square))
             stores = _write(sums, out, staging, stores, corner, factors.diagonal, work.whole, SYMMETRIC, HALF)
     tma.store_wait(0)
@@ -308,6 +317,7 @@ def hopper_symmetric_gemm(
     ring = Ring(
         gl.allocate_shared_memory(a.dtype, [2 * _STAGES, 1, 1, 64, 64], a.layout),
         gl.allocate_shared_memory(b.dtype, [4 * _STAGES, 1, 1, 64, 64], b.layout),
+        make_labels(_STAGES),
         full,
         empty,
     )
@@ -357,7 +367,7 @@ def _launch(terms: Sum, out: Tensor, count: int, is_symmetric: bool) -> None:
     target = out if is_addressable(out) else empty_addressable(out)
     stacks = (left, right, left if c is None else addressable(c), target)
     work = Work(
-        *(matrices * count, count, ceil_div(rows, 128), depth, 0 if c is None else 4),
+        *(matrices * count, count, ceil_div(rows, 128), depth, 0 if c is None else 2),
         *(matrices - 1 if terms.backwards else 0, storage.value, int(not terms.writes_lower)),
     )
     arguments = (*(tiled(stack, 64, 64) for stack in stacks), *terms.factors(), *work)

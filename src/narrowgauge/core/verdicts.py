@@ -1,0 +1,52 @@
+"""Remembering what an operation's checks concluded, for plain eager calls on a GPU."""
+
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+from narrowgauge.core import backend, replay
+from narrowgauge.core.tracing import PLAIN, is_observed
+
+T = TypeVar("T")
+_MAX_SHAPES, _MAX_FOR_A_SHAPE = 512, 16
+# What torch.compile guards with. One call compares the tensors' types, devices, dtypes, shapes, strides and
+# need of gradients, and whatever else would change their dispatch: modes, transforms, tracing and autocast.
+_Guards = torch._C._dynamo.guards.TensorGuards  # type: ignore[attr-defined]
+
+
+class Verdicts(Generic[T]):
+    """For a function of a tuple of tensors and of options. It may depend on all but the tensors' values."""
+
+    def __init__(self, check: Callable[..., T]) -> None:
+        self._check = check
+        self._by_shape: dict[torch.Size, list[tuple[Any, tuple[Any, ...], T]]] = {}
+
+    def __call__(self, tensors: tuple[Tensor, ...], *options: Any) -> T:
+        first = tensors[0]
+        if (
+            torch.compiler.is_compiling()
+            or type(first) not in PLAIN
+            or first.is_nested
+            or not replay.can_launch_on(first)
+        ):
+            return self._check(tensors, *options)
+        facts = (
+            options,
+            backend.forced_backend.value,
+            torch.is_grad_enabled(),
+            torch.get_autocast_dtype("cuda"),
+            torch._C._is_torch_function_mode_enabled(),
+        )
+        for guards, known, verdict in self._by_shape.get(first.shape, ()):
+            if guards.check(*tensors) and known == facts:
+                return verdict
+        verdict = self._check(tensors, *options)
+        if not is_observed(*tensors):
+            if len(self._by_shape) >= _MAX_SHAPES:
+                self._by_shape.clear()
+            guards = _Guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+            others = self._by_shape.get(first.shape, [])[: _MAX_FOR_A_SHAPE - 1]
+            self._by_shape[first.shape] = [(guards, facts, verdict), *others]
+        return verdict
