@@ -13,7 +13,7 @@ T = TypeVar("T")
 _MAX_SHAPES, _MAX_FOR_A_SHAPE = 512, 16
 # What torch.compile guards with. One call compares the tensors' types, devices, dtypes, shapes, strides and
 # need of gradients, and whatever else would change their dispatch: modes, transforms, tracing and autocast.
-_Guards = torch._C._dynamo.guards.TensorGuards  # type: ignore[attr-defined]
+_Guards = torch._C._dynamo.guards.TensorGuards
 
 
 class Verdicts(Generic[T]):

@@ -82,12 +82,8 @@ def _run_on_gram_matrix(x: Tensor, steps: tuple[Triple, ...], backend: str) -> l
     directions = itertools.cycle((True, False))
 
     def product(*terms: Any, is_result: bool = False) -> Tensor:
-        hints = {
-            "backwards": next(directions),
-            "reads_lower": terms[0] is not x,
-            "writes_lower": not is_result,
-        }
-        return symmetric_product(Sum(*terms)._replace(**hints), backend)
+        chained = Sum(*terms)._replace(reads_lower=terms[0] is not x, writes_lower=not is_result)
+        return symmetric_product(chained._replace(backwards=next(directions)), backend)
 
     gram, total = product(x, x), None
     for index, (a, b, c) in enumerate(steps, start=1):
