@@ -1,11 +1,14 @@
 """Every kernel compiles for its GPUs, without one being present."""
 
 import importlib
+import os
 import pkgutil
 import re
+from pathlib import Path
 
 import pytest
 import torch
+import triton
 
 import narrowgauge as ng
 from support import offline, suite_kernels
@@ -14,6 +17,7 @@ from support.problems import Problem, ends_of
 
 CPU = torch.device("cpu")
 BACKENDS, MOST_KERNELS = ("triton", "hopper"), {"bf16": 4, "fp8": 6, "nvfp4": 11}
+NEWEST_TRITON = os.environ.get("NARROWGAUGE_NEWEST_TRITON")
 SHARED_MEMORY_KIB = {80: 163, 89: 99, 90: 227, 100: 227}
 FP8_PRODUCTS = {
     80: r"mma\.sync\S*m16n8k16\S*\.f32\.f16\.f16",
@@ -45,42 +49,53 @@ def compile_for_other_gpus():
     return {arch: compile_training(arch) for arch in FP8_PRODUCTS}
 
 
+def call_every_hopper_variant(ranks):
+    Problem.draw([70, 131], 256, 256, CPU, bias=True).run(recipe="nvfp4")
+    Problem.draw([70, 131], 256, 256, CPU).run(recipe="mxfp8", exact=True)
+    ng.quantize(torch.ones(32, 1), "nvfp4", dim=-2, rule="torchao")
+    for recipe in ("bf16", "fp8"):
+        for dtype in (torch.bfloat16, torch.float32) if recipe == "fp8" else (torch.bfloat16,):
+            for transposed in (True, False):
+                problem = Problem.draw(
+                    [70, 131], 256, 256, CPU, bias=not transposed, transposed=transposed, dtype=dtype
+                )
+                problem.run(recipe=recipe)
+        with ng.backend("triton"):
+            Problem.draw([70, 131], 256, 256, CPU).run(recipe=recipe)
+    for rule, width in (("deepgemm", 256), ("ue8m0", 255), ("divide", 256)):
+        ng.quantize(torch.ones(256, width), "fp8_1x128", rule=rule, dim=-2)
+    Problem.draw([70, 131], 256, 256, CPU).run(recipe="mxfp8")
+    for recipe in ("bf16", "fp8"):
+        Layer.draw(70, 256, 128, 2, 3, CPU).run(recipe=recipe)
+    a = torch.ones(8, 512, 512, dtype=torch.bfloat16)
+    ng.syrk(a.repeat(2, 1, 1).mT, a.repeat(2, 1, 1), beta=1)
+    ng.optim.newton_schulz(a.repeat(3, 1, 1), steps=1)
+    ng.optim.newton_schulz(a[0], steps=1)
+    call_collectives(a[0], group := offline.lone_rank(ranks))
+    with ng.backend("triton"):
+        ng.fused.matmul_all_reduce(a[0], a[0], group=group)
+    call_expert_parallel(70, 256, group := offline.lone_rank(2))
+    with ng.backend("triton"):
+        call_expert_parallel(70, 256, group)
+    suite_kernels.launch_all(group)
+
+
 def compile_every_hopper_variant():
     with offline.compiling_for(90) as kernels:
-        Problem.draw([70, 131], 256, 256, CPU, bias=True).run(recipe="nvfp4")
-        Problem.draw([70, 131], 256, 256, CPU).run(recipe="mxfp8", exact=True)
-        ng.quantize(torch.ones(32, 1), "nvfp4", dim=-2, rule="torchao")
-        for recipe in ("bf16", "fp8"):
-            for dtype in (torch.bfloat16, torch.float32) if recipe == "fp8" else (torch.bfloat16,):
-                for transposed in (True, False):
-                    problem = Problem.draw(
-                        [70, 131], 256, 256, CPU, bias=not transposed, transposed=transposed, dtype=dtype
-                    )
-                    problem.run(recipe=recipe)
-            with ng.backend("triton"):
-                Problem.draw([70, 131], 256, 256, CPU).run(recipe=recipe)
-        for rule, width in (("deepgemm", 256), ("ue8m0", 255), ("divide", 256)):
-            ng.quantize(torch.ones(256, width), "fp8_1x128", rule=rule, dim=-2)
-        Problem.draw([70, 131], 256, 256, CPU).run(recipe="mxfp8")
-        for recipe in ("bf16", "fp8"):
-            Layer.draw(70, 256, 128, 2, 3, CPU).run(recipe=recipe)
-        a = torch.ones(8, 512, 512, dtype=torch.bfloat16)
-        ng.syrk(a.repeat(2, 1, 1).mT, a.repeat(2, 1, 1), beta=1)
-        ng.optim.newton_schulz(a.repeat(3, 1, 1), steps=1)
-        ng.optim.newton_schulz(a[0], steps=1)
-        call_collectives(a[0], group := offline.lone_rank(8))
-        with ng.backend("triton"):
-            ng.fused.matmul_all_reduce(a[0], a[0], group=group)
-        call_expert_parallel(70, 256, group := offline.lone_rank(2))
-        with ng.backend("triton"):
-            call_expert_parallel(70, 256, group)
-        suite_kernels.launch_all(group)
+        call_every_hopper_variant(ranks=8)
     return [offline.report(kernel) for kernel in kernels], entry_points()
+
+
+def compile_each_kernel_once():
+    with offline.compiling_for(90, every_variant=False) as kernels:
+        # The collectives unroll over the ranks, so fewer compile sooner.
+        call_every_hopper_variant(ranks=2)
+    return [offline.report(kernel) for kernel in kernels], entry_points(), triton.__version__
 
 
 def call_collectives(x, group):
     ng.comm.all_reduce(x, group=group, wire="int8")
-    ng.comm.all_to_all_v(x, torch.ones(8, dtype=torch.int64), capacity=len(x), group=group)
+    ng.comm.all_to_all_v(x, torch.ones(group.size(), dtype=torch.int64), capacity=len(x), group=group)
     ng.comm.start_all_gather(x, group=group)
     ng.fused.all_reduce_rms_norm(x, x[0], group=group)
     ng.fused.matmul_all_reduce(x, x[:1].expand(512, -1), group=group)
@@ -221,12 +236,22 @@ def test_every_kernel_compiles_for_hopper_and_no_gemm_spills():
         if "gemm" in name or "swiglu" in name:
             # A courier may spill a few scalars.
             assert stack_bytes <= (96 if name in ("hopper_gather_gemm", "hopper_gemm_reduce") else 0), name
-        if name.startswith("hopper") and "gemm" in name:
-            sass = report.sass
-            products = sass.count("GMMA.64x")
-            # ptxas may put a wait after every product, which silently halves the speed.
-            assert 0 < sass.count("WARPGROUP.DEPBAR") <= products / 2, name
-            assert "UTMALDG" in sass, name
+    gemms = [report for report in reports if report.name.startswith("hopper") and "gemm" in report.name]
+    for report, sass in zip(gemms, offline.hopper_sass(gemms), strict=True):
+        # ptxas may put a wait after every product, which silently halves the speed.
+        assert 0 < sass.count("WARPGROUP.DEPBAR") <= sass.count("GMMA.64x") / 2, report.name
+        assert "UTMALDG" in sass, report.name
+
+
+@pytest.mark.skipif(not NEWEST_TRITON, reason="needs the newest Triton, which `make test` installs")
+def test_every_kernel_compiles_for_hopper_with_the_newest_triton():
+    reports, kernels, version = offline.in_compiler_process(
+        compile_each_kernel_once, triton_folder=NEWEST_TRITON
+    )
+    assert Path(NEWEST_TRITON).name == f"triton-{version}"
+    assert {report.name for report in reports} == kernels
+    for report in reports:
+        assert report.shared_bytes <= SHARED_MEMORY_KIB[90] * 1024, report.name
 
 
 @pytest.fixture(scope="module")

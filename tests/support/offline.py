@@ -5,10 +5,12 @@ interpreter and the compiler on import, so tests do this inside `in_compiler_pro
 """
 
 import contextlib
+import itertools
 import os
 import pickle
 import re
 import runpy
+import struct
 import subprocess
 import sys
 import tempfile
@@ -21,6 +23,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
+_INSTRUCTION_BYTES = 16
 _lone = []
 
 
@@ -31,11 +34,6 @@ class Report(NamedTuple):
     shared_bytes: int
     ptx: str
     cubin: bytes
-
-    @property
-    def sass(self):
-        """Each disassembly takes about a second."""
-        return _inspect(self.cubin, triton.knobs.nvidia.nvdisasm, "--print-code", "--no-dataflow")
 
 
 class _AbsentGpu:
@@ -54,12 +52,15 @@ class _AbsentGpu:
 
 
 @contextlib.contextmanager
-def compiling_for(arch):
-    """Yield a list that gathers each distinct kernel that the block launches."""
-    kernels = []
+def compiling_for(arch, *, every_variant=True):
+    """Yield a list that gathers each distinct kernel that the block launches, or each function's first."""
+    kernels, functions = [], set()
     run = JITFunction.run
 
     def compile_only(self, *args, grid, warmup, **options):
+        if id(self) in functions and not every_variant:
+            return
+        functions.add(id(self))
         kernel = run(self, *args, grid=grid, warmup=True, **options)
         if kernel not in kernels:
             kernels.append(kernel)
@@ -125,9 +126,9 @@ def lone_rank(ranks):
     return group
 
 
-def _inspect(cubin, tool, *options):
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(cubin)
+def _inspect(binary, tool, *options):
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(binary)
         file.flush()
         command = [tool.path, *options, file.name]
         return subprocess.run(command, check=True, capture_output=True, text=True).stdout
@@ -140,11 +141,34 @@ def report(kernel):
     return Report(kernel.name, registers, stack, kernel.metadata.shared, kernel.asm["ptx"], cubin)
 
 
-def in_compiler_process(function, *args):
-    """Call a top-level function of a test file in a process without the interpreter or a GPU."""
+def hopper_sass(reports):
+    """Each kernel's instructions, as text. The disassembler is slow to start, so one run reads them all."""
+    codes = [_machine_code(report.cubin) for report in reports]
+    listing = _inspect(b"".join(codes), triton.knobs.nvidia.nvdisasm, "--binary", "SM90a", "--no-dataflow")
+    instructions = re.findall(r"/\*[0-9a-f]+\*/ +(.*);", listing)
+    ends = [0, *itertools.accumulate(len(code) // _INSTRUCTION_BYTES for code in codes)]
+    assert len(instructions) == ends[-1]
+    return ["\n".join(instructions[start:end]) for start, end in itertools.pairwise(ends)]
+
+
+def _machine_code(cubin):
+    """The executable sections of the ELF file."""
+    table, entry_bytes, entries = struct.unpack_from("<40xQ10xHH", cubin)
+    sections = [struct.unpack_from("<8xQ8xQQ", cubin, table + i * entry_bytes) for i in range(entries)]
+    executable = 4
+    return b"".join(cubin[start : start + size] for flags, start, size in sections if flags & executable)
+
+
+def in_compiler_process(function, *args, triton_folder=""):
+    """Call a top-level function of a test file in a process without the interpreter or a GPU.
+
+    It uses the Triton in `triton_folder`, if one is given.
+    """
     environment = os.environ | {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""}
     environment["TRITON_DISABLE_LINE_INFO"] = "1"
-    environment["PYTHONPATH"] = os.pathsep.join(filter(None, sys.path))
+    # LLVM spends about a tenth less time with these settings of malloc.
+    environment["GLIBC_TUNABLES"] = "glibc.malloc.tcache_count=4096:glibc.malloc.hugetlb=1"
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, [triton_folder, *sys.path]))
     with tempfile.TemporaryDirectory() as folder:
         message = Path(folder, "message")
         message.write_bytes(pickle.dumps((function.__code__.co_filename, function.__name__, args)))
