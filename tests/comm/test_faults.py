@@ -151,7 +151,7 @@ def test_symmetric_tensors_must_have_one_shape(world):
     world.run(allocate_by_rank, [()] * world.size)
 
 
-def overlapping_groups_then_a_death(group, x):
+def overlapping_groups_then_a_death(group, x, *, timeout):
     """Each pair's first call comes right after its memory is made, with one rank delayed."""
     rank, sums = group.rank(), []
     pairs, unused = [dist.new_group(members) for members in ([0, 1], [0, 2])], dist.new_group([0, 1, 2])
@@ -165,19 +165,24 @@ def overlapping_groups_then_a_death(group, x):
     dist.barrier()
     if rank == 2:
         os._exit(0)
-    for each in (group, unused):
-        ng.comm.configure(each, timeout=0.3)
+    ng.comm.configure(group, timeout=timeout)
+    ng.comm.configure(unused, timeout=0.3)
+    started = time.monotonic()
     outcomes = [attempt("all_reduce", x, each) for each in (group, unused)]
     ng.comm.check = lambda group: None
-    return sums, outcomes
+    return sums, outcomes, time.monotonic() - started
 
 
-@pytest.mark.parametrize("kind", ["kernels", "distributed"])
-def test_groups_keep_apart_and_a_dead_rank_is_named(kind):
+@pytest.mark.parametrize(("kind", "timeout"), [("kernels", 0.3), ("distributed", 60)])
+def test_groups_keep_apart_and_a_dead_rank_is_named(kind, timeout):
+    """A kernel can only time out, but hosts see the connection break."""
     xs = draw(3, 64)
     with ranks.Processes(3) as pool:
-        first, second, _ = pool.world(3, kind).run(overlapping_groups_then_a_death, [(x,) for x in xs])
+        first, second, _ = pool.world(3, kind).run(
+            overlapping_groups_then_a_death, [(x,) for x in xs], timeout=timeout
+        )
     assert torch.equal(torch.stack(first[0]), torch.stack([xs[0] + xs[1], xs[0] + xs[2]]))
     assert torch.equal(second[0][0], first[0][0])
     for outcome in (*first[1], *second[1]):
         assert_failed(outcome, "rank 2 of the group did not arrive")
+    assert max(first[2], second[2]) < 30

@@ -17,10 +17,19 @@ class CommError(RuntimeError):
 
 
 def missing(ranks: Sequence[int], timeout: float) -> CommError:
-    names = f"rank {ranks[0]}" if len(ranks) == 1 else f"ranks {', '.join(map(str, ranks))}"
     return CommError(
-        f"{names} of the group did not arrive within {timeout:g} s, having skipped a call, died or fallen "
-        "behind; ng.comm.configure(timeout=...) allows longer"
+        f"{_name(ranks)} of the group did not arrive within {timeout:g} s, having skipped a call, died or "
+        "fallen behind; ng.comm.configure(timeout=...) allows longer"
+    )
+
+
+def broken(absent: Sequence[int], error: Exception) -> CommError:
+    """For a failure before the deadline."""
+    if not absent:
+        return CommError(f"every rank of the group is there, but torch.distributed failed: {error}")
+    return CommError(
+        f"{_name(absent)} of the group did not arrive, having died or fallen behind, when torch.distributed "
+        f"failed: {error}"
     )
 
 
@@ -58,3 +67,7 @@ def from_word(word: int, timeout: float) -> CommError:
             f"rank {rank} ran two of the group's kernels at once, or one never closed its channel"
         )
     return overflow(rank, detail) if kind == OVERFLOW else bad_splits(rank)
+
+
+def _name(ranks: Sequence[int]) -> str:
+    return f"rank {ranks[0]}" if len(ranks) == 1 else f"ranks {', '.join(map(str, ranks))}"

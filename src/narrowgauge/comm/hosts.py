@@ -15,6 +15,8 @@ from narrowgauge.comm.calls import HASH_BITS, describe
 
 # How long ranks that noticed a failure get to say that they are there.
 _GRACE_SECONDS = 2.0
+# gloo rounds a timeout down to this.
+_TICK_SECONDS = 1e-3
 
 
 class Hosts:
@@ -75,16 +77,22 @@ class Hosts:
         return table.tolist()
 
     def blame(self, error: Exception, started: float, timeout: float) -> faults.CommError:
-        """After a failure, name the ranks that do not come to report it too."""
+        """After a failure, name the ranks that do not come to report it too.
+
+        A broken connection cannot mend, so the rest of the timeout is not waited for.
+        """
+        if time.monotonic() - started > timeout - _TICK_SECONDS:
+            self._store.set("expired", "")
         self._store.set(f"present/{self.rank}", "")
         # Closing the connections wakes the ranks that still wait for this one.
         self._gloo = None
-        deadline = max(started + timeout, time.monotonic()) + _GRACE_SECONDS
-        absent = self._absent([f"present/{rank}" for rank in range(self.size)], deadline)
+        keys = [f"present/{rank}" for rank in range(self.size)]
+        absent = self._absent(keys, time.monotonic() + _GRACE_SECONDS)
+        is_late = absent and self._store.check(["expired"])
+        own = faults.missing(absent, timeout) if is_late else faults.broken(absent, error)
         # The first verdict stands, so a rank that comes too late learns that it was the one.
-        absent = json.loads(self._store.compare_set("verdict", "", json.dumps(absent)))
-        nobody = faults.CommError(f"every rank of the group is there, but torch.distributed failed: {error}")
-        self.fault = faults.missing(absent, timeout) if absent else nobody
+        verdict: Any = self._store.compare_set("verdict", "", str(own))
+        self.fault = faults.CommError(verdict.decode())
         return self.fault
 
     def raise_fault(self) -> None:
