@@ -1,6 +1,7 @@
 """Which transport a group takes, what crosses its link, and what it keeps."""
 
 import gc
+import warnings
 from unittest import mock
 
 import pytest
@@ -10,7 +11,7 @@ import torch.distributed as dist
 import narrowgauge as ng
 from narrowgauge.comm import layout
 from narrowgauge.comm.control import member_of
-from narrowgauge.comm.symmetric import memory
+from narrowgauge.comm.symmetric import memory, topology
 from support import ranks
 from support.collectives import call, draw
 from support.links import counting_link_bytes
@@ -36,15 +37,15 @@ def gpus(count, **changes):
     ],
 )
 def test_what_keeps_ranks_from_mapping_each_other(places, obstacle):
-    found = memory.find_obstacle(places)
+    found = topology.find_obstacle(places)
     assert found is None if obstacle is None else obstacle in found
 
 
 def first_calls_of_new_groups(group, x):
     """In one group rank 1 seems to be elsewhere, and in the other it gets no memory."""
-    place, sums = memory.whereabouts(x.device), []
+    place, sums = topology.whereabouts(x.device), []
     troubles = (
-        mock.patch.object(memory, "whereabouts", return_value=place | {"machine": "elsewhere"}),
+        mock.patch.object(topology, "whereabouts", return_value=place | {"machine": "elsewhere"}),
         mock.patch.object(
             memory, "_rendezvous" if x.is_cuda else "Mapping", side_effect=RuntimeError("none left")
         ),
@@ -53,20 +54,25 @@ def first_calls_of_new_groups(group, x):
         fresh = dist.new_group([0, 1])
         if group.rank() == 1 or (x.is_cuda and trouble is troubles[1]):
             trouble.start()
-        sums.append((ng.comm.all_reduce(x, group=fresh), *member_of(fresh).obstacles.values()))
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            total = ng.comm.all_reduce(ng.comm.all_reduce(x, group=fresh), group=fresh)
+        sums.append((total, [str(each.message) for each in caught if "narrowgauge" in str(each.message)]))
         mock.patch.stopall()
     return sums
 
 
-def test_all_ranks_fall_back_together():
+def test_all_ranks_fall_back_together_and_the_first_says_why_once():
     with ranks.Processes(2) as pool:
         world = pool.world(2, "kernels")
         results = world.run(first_calls_of_new_groups, [(torch.ones(4),)] * 2)
     assert not world.launches
-    for (first, first_reason), (second, second_reason) in results:
-        assert first.tolist() == second.tolist() == [2] * 4
-        assert "different machines" in first_reason
-        assert "could not get symmetric memory: none left" in second_reason
+    causes = ("the ranks are on different machines", "could not get symmetric memory: none left")
+    for cause, (first_total, (warning,)), (second_total, silence) in zip(causes, *results, strict=True):
+        assert first_total.tolist() == second_total.tolist() == [4] * 4
+        assert "of 2 ranks uses torch.distributed" in warning
+        assert cause in warning
+        assert not silence
 
 
 def call_on_the_wrong_device(group):

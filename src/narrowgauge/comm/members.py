@@ -3,6 +3,7 @@
 import collections
 import functools
 import os
+import warnings
 import weakref
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -15,7 +16,7 @@ from narrowgauge.comm import layout, ordering
 from narrowgauge.comm.calls import Call
 from narrowgauge.comm.distributed import Distributed
 from narrowgauge.comm.hosts import Hosts
-from narrowgauge.comm.symmetric import memory
+from narrowgauge.comm.symmetric import memory, topology
 from narrowgauge.comm.symmetric.workspace import Workspace
 from narrowgauge.core.backend import multiprocessors
 
@@ -82,9 +83,7 @@ class Process(Member):
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
         prefix = f"narrowgauge/{attempt}/{_incarnations[group.group_name]}"
         self.hosts = Hosts(dist.PrefixStore(prefix, group.get_group_store()), self.rank, self.size)
-        self._group = weakref.ref(group)
-        # Why the ranks cannot map each other, by device.
-        self.obstacles: dict[torch.device, str] = {}
+        self._name, self._group = group.group_name, weakref.ref(group)
 
     @property
     def group(self) -> dist.ProcessGroup | None:
@@ -96,7 +95,13 @@ class Process(Member):
         if device not in self.symmetric:
             # The workspace outlives whatever mode the first call is made in.
             with torch.inference_mode(False):
-                self.symmetric[device] = self._connect(device)
+                self.symmetric[device], obstacle = self._connect(device)
+            if obstacle is not None and self.rank == 0:
+                warnings.warn(
+                    f"group {self._name!r} of {self.size} ranks uses torch.distributed instead of "
+                    f"narrowgauge's collective kernels, because {obstacle}",
+                    stacklevel=1,
+                )
         return self.symmetric[device] or Distributed(self)
 
     def check(self) -> None:
@@ -115,7 +120,8 @@ class Process(Member):
     def agree(self, purpose: str, value: Any = None) -> list[Any]:
         return self.hosts.meet(purpose, self.timeout, value)
 
-    def _connect(self, device: torch.device) -> "Symmetric | None":
+    def _connect(self, device: torch.device) -> "tuple[Symmetric | None, str | None]":
+        """The symmetric transport, or else why there is none."""
         from narrowgauge.comm.symmetric.transport import Symmetric
 
         if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
@@ -123,24 +129,22 @@ class Process(Member):
                 "a group's first collective sets it up, so call one before capturing a CUDA graph"
             )
         channels = multiprocessors(device) if device.type == "cuda" else _CPU_CHANNELS
-        places = self.agree("its first collective", memory.whereabouts(device) | {"channels": channels})
+        places = self.agree("its first collective", topology.whereabouts(device) | {"channels": channels})
         channels = min(layout.MAX_CHANNELS, *(place["channels"] for place in places))
-        if (obstacle := memory.find_obstacle(places)) is None:
-            meet = functools.partial(Process.agree, weakref.proxy(self))
-            allocate = functools.partial(
-                memory.allocate, device=device, rank=self.rank, ranks=self.size, meet=meet
-            )
-            try:
-                workspace = Workspace(self.rank, self.size, channels, allocate)
-            except MemoryError as error:
-                obstacle = str(error)
-            else:
-                workspace.configure(self.timeout, self.max_sms)
-                workspace.clear()
-                self.agree("its first collective")
-                return Symmetric(workspace)
-        self.obstacles[device] = obstacle
-        return None
+        if (obstacle := topology.find_obstacle(places)) is not None:
+            return None, obstacle
+        meet = functools.partial(Process.agree, weakref.proxy(self))
+        allocate = functools.partial(
+            memory.allocate, device=device, rank=self.rank, ranks=self.size, meet=meet
+        )
+        try:
+            workspace = Workspace(self.rank, self.size, channels, allocate)
+        except MemoryError as error:
+            return None, str(error)
+        workspace.configure(self.timeout, self.max_sms)
+        workspace.clear()
+        self.agree("its first collective")
+        return Symmetric(workspace), None
 
 
 _incarnations: collections.Counter[str] = collections.Counter()

@@ -1,12 +1,8 @@
-"""Memory that every rank of a group maps, and whether a group can have any."""
+"""Memory that every rank of a group maps."""
 
-import contextlib
 import functools
-import os
-import socket
 import tempfile
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +11,6 @@ from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 
 from narrowgauge.comm.faults import CommError
-from narrowgauge.comm.layout import MAX_RANKS
 
 # Takes a purpose and this rank's JSON value, and returns every rank's.
 Meet = Callable[[str, Any], list[Any]]
@@ -25,38 +20,6 @@ class Mapping(NamedTuple):
     own: Tensor  # bytes; freeing it frees the memory
     views: list[Tensor]  # of every rank's bytes; they do not keep `own` alive
     handle: object = None
-
-
-def whereabouts(device: torch.device) -> dict[str, Any]:
-    boot = Path("/proc/sys/kernel/random/boot_id")
-    place = {
-        "machine": socket.gethostname() + (boot.read_text() if boot.exists() else ""),
-        "type": device.type,
-    }
-    if device.type != "cuda":
-        return place
-    return place | {
-        "uuid": str(torch.cuda.get_device_properties(device).uuid),
-        "index": device.index,
-        "linked": _linked_gpus(device),
-        "may_share": os.environ.get("TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES") == "1",
-    }
-
-
-def find_obstacle(places: list[dict[str, Any]]) -> str | None:
-    """Why ranks in these places cannot map each other. Every rank has the same list, so all agree."""
-    if len(places) > MAX_RANKS:
-        return f"the group has more than {MAX_RANKS} ranks"
-    if len({(place["machine"], place["type"]) for place in places}) > 1:
-        return "the ranks are on different machines"
-    if places[0]["type"] != "cuda":
-        return None
-    if len({place["index"] for place in places}) < len(places) and not all(p["may_share"] for p in places):
-        return "two ranks have the same device index, which torch's symmetric memory refuses"
-    # Atomics do not cross PCIe.
-    if any(other["uuid"] not in place["linked"] for place in places for other in places):
-        return "the GPUs are not all joined by NVLink"
-    return None
 
 
 def allocate(size: int, device: torch.device, rank: int, ranks: int, meet: Meet) -> Mapping:
@@ -129,14 +92,3 @@ def _share_files(size: int, rank: int, meet: Meet) -> Mapping:
         mapped = functools.partial(torch.from_file, shared=True, size=size, dtype=torch.uint8)
         names = _share(meet, file.name)
         return _together(meet, lambda: Mapping(mapped(names[rank]), [*map(mapped, names)]))
-
-
-def _linked_gpus(device: torch.device) -> list[str]:
-    links = [0] * torch.cuda.device_count()
-    if len(links) > 1:
-        detect = c10d._detect_dma_connectivity  # type: ignore[attr-defined]
-        # It needs NVML, which a container may lack.
-        with contextlib.suppress(RuntimeError):
-            links = detect(torch.autograd.DeviceType.CUDA, "nvlink").matrix[device.index]
-    reached = {device.index, *(index for index, count in enumerate(links) if count)}
-    return [str(torch.cuda.get_device_properties(index).uuid) for index in sorted(reached)]
