@@ -67,7 +67,8 @@ def opcheck(group, x):
     torch.library.opcheck(known.all_to_all_v, (x, splits, 5, None, where.group, where.backend))
     torch.library.opcheck(known.all_gather_matmul, (x, x.detach().clone(), None, *where))
     torch.library.opcheck(known.matmul_reduce, (x, x.detach().clone(), True, *where))
-    torch.library.opcheck(known.all_reduce_norm, (x, x[0].detach().clone(), None, None, 0.1, *where))
+    weight = x[0].detach().clone()
+    torch.library.opcheck(known.reduce_norm, (x, weight, None, None, 0.1, None, "sum", *where))
 
 
 @worlds(distributed=(1,))

@@ -59,8 +59,8 @@ def test_a_symmetric_input(world):
 
 def check_op_and_refusals(group, x):
     weight, norm = x[0].clone(), ng.fused.reduce_scatter_rms_norm
-    arguments = (x.requires_grad_(), weight, None, None, 0.1, "avg", *locate(group, x))
-    torch.library.opcheck(torch.ops.narrowgauge.reduce_scatter_norm, arguments)
+    arguments = (x.requires_grad_(), weight, None, None, 0.1, 0, "avg", *locate(group, x))
+    torch.library.opcheck(torch.ops.narrowgauge.reduce_norm, arguments)
     with pytest.raises(ValueError, match=r"the 2 ranks divide M; got \(3, 8\)"):
         norm(x[:3], weight, group=group)
     with pytest.raises(ValueError, match=r"the results' shape, \(2, 8\); got \(4, 8\)"):

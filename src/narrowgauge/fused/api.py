@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from narrowgauge.comm.calls import Call
 from narrowgauge.comm.ops import locate
 from narrowgauge.core.errors import (
     check_choice,
@@ -56,7 +57,7 @@ def all_reduce_bias(x: Tensor, bias: Tensor, *, group: Any = None) -> Tensor:
     """`all_reduce(x) + bias`, in x's dtype. x is (..., D) and `bias` is (D,)."""
     check_tensor("bias", bias)
     _check_addends(x, bias, None)
-    return norm.all_reduce_norm(x, None, bias, None, 0.0, locate(group, x))[1]
+    return norm.reduce_norm(x, None, bias, None, 0.0, Call(op="sum"), locate(group, x))[1]
 
 
 def all_reduce_rms_norm(
@@ -80,7 +81,7 @@ def all_reduce_rms_norm(
     _check_addends(x, bias, residual)
     _check_vector("weight", weight, x)
     check_number("eps", eps, 0)
-    return norm.all_reduce_norm(x, weight, bias, residual, float(eps), locate(group, x))
+    return norm.reduce_norm(x, weight, bias, residual, float(eps), Call(op="sum"), locate(group, x))
 
 
 def reduce_scatter_rms_norm(
@@ -111,7 +112,7 @@ def reduce_scatter_rms_norm(
             f"x must have shape (M, ..., D), where the {where.ranks} ranks divide M; got {tuple(x.shape)}"
         )
     _check_residual(residual, x, "the results'", (x.shape[0] // where.ranks, *x.shape[1:]))
-    return norm.reduce_scatter_norm(x, weight, bias, residual, float(eps), op, where)
+    return norm.reduce_norm(x, weight, bias, residual, float(eps), Call(scatter_dim=0, op=op), where)
 
 
 def _prepare(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:

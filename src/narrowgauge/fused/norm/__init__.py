@@ -1,4 +1,4 @@
-"""An all-reduce or reduce-scatter, then a bias, a residual and an RMSNorm: ops, reference and gradient."""
+"""An all-reduce or reduce-scatter, then a bias, a residual and an RMSNorm: op, reference and gradient."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,62 +11,37 @@ from narrowgauge.comm.calls import Call
 from narrowgauge.comm.members import find_member
 from narrowgauge.core.tracing import needs_op
 
-_SUM = Call(op="sum")
 # A row stays in registers.
 _MAX_ROW_BYTES = 2**15
 
 
-def all_reduce_norm(
+def reduce_norm(
     x: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,
     residual: Tensor | None,
     eps: float,
+    call: Call,
     where: ops.Where,
 ) -> tuple[Tensor, Tensor]:
-    """Without a weight, the first result is empty."""
-    run = _op if needs_op("all_reduce_rms_norm", x, weight, bias, residual) else _all_reduce_norm
-    return run(x, weight, bias, residual, eps, *where)
+    """`call` is the reduction. Without a weight, the first result is empty."""
+    run = _op if needs_op(f"{call.name}_rms_norm", x, weight, bias, residual) else _from_schema
+    return run(x, weight, bias, residual, eps, call.scatter_dim, call.op, *where)
 
 
-def reduce_scatter_norm(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    residual: Tensor | None,
-    eps: float,
-    op: str,
-    where: ops.Where,
-) -> tuple[Tensor, Tensor]:
-    is_seen = needs_op("reduce_scatter_rms_norm", x, weight, bias, residual)
-    return (_scatter_op if is_seen else _reduce_scatter_norm)(x, weight, bias, residual, eps, op, *where)
-
-
-def _all_reduce_norm(
+def _from_schema(
     x: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,
     residual: Tensor | None,
     eps: float,
+    scatter_dim: int | None,
+    op: str | None,
     group: str,
     ranks: int,
     backend: str,
 ) -> tuple[Tensor, Tensor]:
-    return _reduce_norm(x, weight, bias, residual, eps, _SUM, ops.Where(group, ranks, backend))
-
-
-def _reduce_scatter_norm(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    residual: Tensor | None,
-    eps: float,
-    op: str,
-    group: str,
-    ranks: int,
-    backend: str,
-) -> tuple[Tensor, Tensor]:
-    return _reduce_norm(x, weight, bias, residual, eps, Call(0, op=op), ops.Where(group, ranks, backend))
+    return _reduce_norm(x, weight, bias, residual, eps, *_reduction(scatter_dim, op, group, ranks, backend))
 
 
 def _reduce_norm(
@@ -103,15 +78,15 @@ def _empty_results(
     return x.new_empty(0 if weight is None else shape), x.new_empty(shape, dtype=dtype)
 
 
-def _reduction(options: Sequence[Any]) -> tuple[Call, ops.Where]:
-    """From either op's arguments after `eps`. Only the reduce-scatter has an `op`."""
-    return Call(0, op=options[0]) if len(options) > 3 else _SUM, ops.Where(*options[-3:])
+def _reduction(scatter_dim: int | None, op: str | None, *where: Any) -> tuple[Call, ops.Where]:
+    """From the op's arguments after `eps`."""
+    return Call(scatter_dim, op=op), ops.Where(*where)
 
 
 def _fake(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, residual: Tensor | None, eps: float, *options: Any
 ) -> tuple[Tensor, Tensor]:
-    call, where = _reduction(options)
+    call, where = _reduction(*options)
     return _empty_results(x, weight, residual, call.piece_shape(x.shape, where.ranks))
 
 
@@ -121,7 +96,7 @@ def _inverse_rms(summed: Tensor, eps: float) -> Tensor:
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     x, weight, _, _, ctx.eps, *options = inputs
-    ctx.dtype, (ctx.call, ctx.where) = x.dtype, _reduction(options)
+    ctx.dtype, (ctx.call, ctx.where) = x.dtype, _reduction(*options)
     ctx.save_for_backward(weight, None if weight is None else output[1])
 
 
@@ -136,13 +111,12 @@ def _differentiate(ctx: Any, d_normed: Tensor, d_summed: Tensor) -> tuple[Tensor
     dx = None
     if needs[0]:
         share = total / ctx.where.ranks if ctx.call.op == "avg" else total
-        dx = ops.dense(share.to(ctx.dtype), _SUM if ctx.call == _SUM else Call(gather_dim=0), ctx.where)
+        adjoint = Call(op="sum") if ctx.call.scatter_dim is None else Call(gather_dim=0)
+        dx = ops.dense(share.to(ctx.dtype), adjoint, ctx.where)
     d_bias = total.sum_to_size(total.shape[-1:]) if needs[2] else None
     return dx, d_weight, d_bias, total if needs[3] else None, *[None] * (len(needs) - 4)
 
 
-_op = ops.define("all_reduce_norm", _all_reduce_norm)
-_scatter_op = ops.define("reduce_scatter_norm", _reduce_scatter_norm)
-for _each in (_op, _scatter_op):
-    _each.register_fake(_fake)
-    _each.register_autograd(_differentiate, setup_context=_save)
+_op = ops.define("reduce_norm", _from_schema)
+_op.register_fake(_fake)
+_op.register_autograd(_differentiate, setup_context=_save)
