@@ -7,28 +7,40 @@ from typing import NamedTuple
 
 import torch
 
+
+class Operation(NamedTuple):
+    """How errors speak of a kind of call."""
+
+    name: str
+    agreed: str = "shapes, options, symmetric tensors"  # what its tag's hash covers
+    shows_dtype: bool = True  # False if the tag's dtype is that of an inner message, not the user's
+
+
 # Errors give this name to a call that is none of the library's.
 OWN_KERNEL = "a kernel of its own"
+_FOR_EXPERTS = "numbers of experts, top_k, widths, dtypes, recipes, capacities, inputs that require gradients"
 # A tag is 5 bits of operation, 5 of dtype and 37 of a hash of all else. Users' own tags have no name.
-OPERATIONS = (
-    OWN_KERNEL,
-    "all_reduce",
-    "all_gather",
-    "reduce_scatter",
-    "all_to_all",
-    "all_to_all_v",
-    "broadcast",
-    "start_all_gather",
-    "all_gather_matmul",
-    "matmul_reduce_scatter",
-    "matmul_all_reduce",
-    "all_reduce_bias",
-    "all_reduce_rms_norm",
-    "moe.dispatch",
-    "moe.combine",
-    "reduce_scatter_rms_norm",
-    "adam_all_gather",
+# Higher layers' operations are listed too: every rank must number them alike, whatever it has imported.
+_OPERATIONS = (
+    Operation(OWN_KERNEL),
+    Operation("all_reduce"),
+    Operation("all_gather"),
+    Operation("reduce_scatter"),
+    Operation("all_to_all"),
+    Operation("all_to_all_v"),
+    Operation("broadcast"),
+    Operation("start_all_gather"),
+    Operation("all_gather_matmul"),
+    Operation("matmul_reduce_scatter"),
+    Operation("matmul_all_reduce"),
+    Operation("all_reduce_bias"),
+    Operation("all_reduce_rms_norm"),
+    Operation("moe.dispatch", _FOR_EXPERTS, shows_dtype=False),
+    Operation("moe.combine", _FOR_EXPERTS, shows_dtype=False),
+    Operation("reduce_scatter_rms_norm"),
+    Operation("adam_all_gather"),
 )
+_NUMBERS = {operation.name: number for number, operation in enumerate(_OPERATIONS)}
 HASH_BITS = 37
 REDUCIBLE = (torch.bfloat16, torch.float16, torch.float32, torch.float64, torch.int32, torch.int64)
 _NAMED_DTYPES = (None, *REDUCIBLE, torch.uint8, torch.int8, torch.bool, torch.float8_e4m3fn)
@@ -70,11 +82,13 @@ class Call(NamedTuple):
 @functools.lru_cache(maxsize=4096)
 def make_tag(name: str, dtype: torch.dtype, *others: Hashable) -> int:
     digest = hashlib.blake2b(repr((dtype, others)).encode(), digest_size=8).digest()
-    label = OPERATIONS.index(name) << 5 | (_NAMED_DTYPES.index(dtype) if dtype in _NAMED_DTYPES else 0)
+    label = _NUMBERS[name] << 5 | (_NAMED_DTYPES.index(dtype) if dtype in _NAMED_DTYPES else 0)
     return label << HASH_BITS | int.from_bytes(digest) % 2**HASH_BITS
 
 
-def describe(label: int) -> str:
-    """In words, the bits of a tag above its hash."""
-    name, dtype = OPERATIONS[label >> 5], _NAMED_DTYPES[label & 31]
-    return name if dtype is None or name.startswith("moe.") else f"{name} of {dtype}"
+def describe(label: int) -> Operation:
+    """From the bits of a tag above its hash. The name includes the dtype."""
+    operation, dtype = _OPERATIONS[label >> 5], _NAMED_DTYPES[label & 31]
+    if dtype is None or not operation.shows_dtype:
+        return operation
+    return operation._replace(name=f"{operation.name} of {dtype}")

@@ -2,14 +2,12 @@
 
 from collections.abc import Sequence
 
-from narrowgauge.comm.calls import describe
+from narrowgauge.comm.calls import Operation, describe
+from narrowgauge.comm.layout import MAX_RANKS
 
 # A kernel reports one word: 3 bits of kind, 4 of a rank, and 56 of detail. The largest report stays.
 KIND_SHIFT, RANK_SHIFT = 60, 56
 STARVED, TIMEOUT, OVERLAP, OVERFLOW, BAD_SPLITS, MISMATCH = range(1, 7)
-_AGREED_FOR_EXPERTS = (
-    "numbers of experts, top_k, widths, dtypes, recipes, capacities, inputs that require gradients"
-)
 
 
 class CommError(RuntimeError):
@@ -33,13 +31,12 @@ def broken(absent: Sequence[int], error: Exception) -> CommError:
     )
 
 
-def mismatch(rank: int, call: str, other_rank: int, other_call: str) -> CommError:
+def mismatch(rank: int, call: Operation, other_rank: int, other_call: Operation) -> CommError:
     if call != other_call:
-        return CommError(f"rank {rank} called {call}, but rank {other_rank} called {other_call}")
-    agreed = _AGREED_FOR_EXPERTS if call.startswith("moe.") else "shapes, options, symmetric tensors"
+        return CommError(f"rank {rank} called {call.name}, but rank {other_rank} called {other_call.name}")
     return CommError(
-        f"ranks {min(rank, other_rank)} and {max(rank, other_rank)} both called {call}, but with different "
-        f"{agreed} or max_sms"
+        f"ranks {min(rank, other_rank)} and {max(rank, other_rank)} both called {call.name}, but with "
+        f"different {call.agreed} or max_sms"
     )
 
 
@@ -57,8 +54,10 @@ def bad_splits(rank: int) -> CommError:
 def from_word(word: int, timeout: float) -> CommError:
     kind, rank, detail = word >> KIND_SHIFT, word >> RANK_SHIFT & 15, word % 2**RANK_SHIFT
     if kind == TIMEOUT:
-        return missing([peer for peer in range(8) if detail >> peer & 1], timeout)
+        # The detail has a bit for each late rank.
+        return missing([peer for peer in range(MAX_RANKS) if detail >> peer & 1], timeout)
     if kind == MISMATCH:
+        # The detail is 10 bits of the reporter's label, 10 of another rank's, and 4 of that rank.
         return mismatch(detail & 15, describe(detail >> 4 & 1023), rank, describe(detail >> 14))
     if kind == STARVED:
         return CommError(f"rank {rank}'s GPU could not run all blocks of a kernel at once; lower max_sms")

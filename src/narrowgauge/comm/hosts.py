@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from narrowgauge.comm import faults
-from narrowgauge.comm.calls import HASH_BITS, describe
+from narrowgauge.comm.calls import HASH_BITS, Operation, describe
 
 # How long ranks that noticed a failure get to say that they are there.
 _GRACE_SECONDS = 2.0
@@ -47,7 +47,7 @@ class Hosts:
             self._store.delete_key(f"{self._meetings - 1}/{self.rank}")
         for rank, other in enumerate(purposes):
             if other != purposes[0]:
-                raise faults.mismatch(rank, other, 0, purposes[0])
+                raise faults.mismatch(rank, Operation(other), 0, Operation(purposes[0]))
         return list(values)
 
     def compare(self, tag: int, timeout: float) -> None:
