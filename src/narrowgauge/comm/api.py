@@ -29,23 +29,23 @@ def all_reduce(x: Tensor, *, op: str = "sum", group: Any = None, wire: str | Non
         group: A ProcessGroup; by default, all ranks.
         wire: "int8", "fp8" or "mxfp8", to send only that format. It rounds each x, and the result.
     """
-    check_input(x, wire, op)
-    return run(x, Call(op=op, wire=wire), group)
+    _check_reduction(x, op, wire)
+    return _run(x, Call(op=op, wire=wire), group)
 
 
 def all_gather(x: Tensor, *, dim: int = 0, group: Any = None, wire: str | None = None) -> Tensor:
     """Join the ranks' tensors, of any dtype, along `dim`. A wire rounds this rank's own part too."""
     check_input(x, wire)
     x = x[None] if x.dim() == 0 else x
-    return run(x, Call(gather_dim=_wrap("dim", dim, x), wire=wire), group)
+    return _run(x, Call(gather_dim=_wrap_dim("dim", dim, x), wire=wire), group)
 
 
 def reduce_scatter(
     x: Tensor, *, dim: int = 0, op: str = "sum", group: Any = None, wire: str | None = None
 ) -> Tensor:
     """Rank r gets the r-th equal part of `all_reduce(x)` along `dim`. A wire rounds only the inputs."""
-    check_input(x, wire, op)
-    return run(x, Call(scatter_dim=_wrap("dim", dim, x), op=op, wire=wire), group)
+    _check_reduction(x, op, wire)
+    return _run(x, Call(scatter_dim=_wrap_dim("dim", dim, x), op=op, wire=wire), group)
 
 
 def all_to_all(
@@ -53,16 +53,15 @@ def all_to_all(
 ) -> Tensor:
     """Rank r gets the r-th equal part along `scatter_dim` from every rank, joined along `gather_dim`."""
     check_input(x, wire)
-    return run(
-        x, Call(_wrap("scatter_dim", scatter_dim, x), _wrap("gather_dim", gather_dim, x), wire=wire), group
-    )
+    dims = _wrap_dim("scatter_dim", scatter_dim, x), _wrap_dim("gather_dim", gather_dim, x)
+    return _run(x, Call(*dims, wire=wire), group)
 
 
 def broadcast(x: Tensor, *, src: int = 0, group: Any = None) -> Tensor:
     """The tensor of `src`, a rank within the group. The others pass one of the same shape and dtype."""
-    check_input(x, None)
+    check_input(x)
     check_integer("src", src, 0, resolve_group(group).size() - 1)
-    return run(x, Call(src=int(src)), group)
+    return _run(x, Call(src=int(src)), group)
 
 
 def all_to_all_v(
@@ -88,7 +87,7 @@ def all_to_all_v(
     return ops.ragged(x, splits, capacity, wire, group.group_name, choose_backend(x.device))
 
 
-def run(x: Tensor, call: Call, group: Any) -> Tensor:
+def _run(x: Tensor, call: Call, group: Any) -> Tensor:
     where = ops.locate(group, x)
     if call.scatter_dim is not None and x.shape[call.scatter_dim] % where.ranks:
         raise ValueError(
@@ -97,22 +96,26 @@ def run(x: Tensor, call: Call, group: Any) -> Tensor:
     return ops.dense(x, call, where)
 
 
-def check_input(x: Tensor, wire: str | None, *op: str) -> None:
-    check_tensor("x", x, REDUCIBLE if op else None)
+def check_input(x: Tensor, wire: str | None = None) -> None:
+    check_tensor("x", x, None)
     if x.is_quantized:
         raise TypeError("x must be a plain tensor; got one of torch's quantized ones")
-    if op:
-        check_choice("op", op[0], OPS)
-        if op[0] == "avg" and not x.is_floating_point():
-            raise TypeError(f"op='avg' needs floating-point numbers; got {x.dtype}")
     if wire is not None:
         check_choice("wire", wire, WIRES)
         check_dtype("x, to cross a wire,", x.dtype)
-        if op and op[0] in ("max", "min"):
-            raise ValueError(f"a wire needs op='sum' or 'avg'; got {op[0]!r}")
 
 
-def _wrap(name: str, dim: int, x: Tensor) -> int:
+def _check_reduction(x: Tensor, op: str, wire: str | None) -> None:
+    check_tensor("x", x, REDUCIBLE)
+    check_choice("op", op, OPS)
+    if op == "avg" and not x.is_floating_point():
+        raise TypeError(f"op='avg' needs floating-point numbers; got {x.dtype}")
+    check_input(x, wire)
+    if wire is not None and op in ("max", "min"):
+        raise ValueError(f"a wire needs op='sum' or 'avg'; got {op!r}")
+
+
+def _wrap_dim(name: str, dim: int, x: Tensor) -> int:
     if x.dim() == 0:
         raise ValueError("x must have a dimension to cut; got a tensor without any")
     check_integer(name, dim, -x.dim(), x.dim() - 1)

@@ -51,7 +51,7 @@ def start_all_gather(x: Tensor, *, chunks: int = 1, group: Any = None) -> Gather
     Args:
         chunks: Equal parts of each rank's rows, each with its own flag.
     """
-    api.check_input(x, None)
+    api.check_input(x)
     check_integer("chunks", chunks, 1, 1024)
     if x.dim() == 0 or len(x) % chunks:
         raise ValueError(f"chunks={chunks} must divide the rows of x; got {tuple(x.shape)}")
@@ -72,10 +72,9 @@ def _copy(transport: "Symmetric", x: Tensor, out: Tensor, progress: Tensor, tag:
     """An ordinary tensor goes through the workspace, as much at a time as fits."""
     space, size, chunks = transport.workspace, x.nbytes, progress.shape[1]
     own, whole = as_flat(x, torch.uint8), as_flat(out, torch.uint8)
-    shared, identity = space.find(x)
-    sources = (
-        space.slots() if shared is None or identity is None else [v[identity[1] :] for v in shared.views]
-    )
+    shared, _ = space.find(x)
+    offset = int(x.storage_offset()) * x.itemsize
+    sources = space.slots() if shared is None else [view[offset:] for view in shared.views]
     chunk = size // chunks
     for start in range(0, max(size, 1), len(sources[0]) or 1):
         end = min(start + len(sources[0]), size)

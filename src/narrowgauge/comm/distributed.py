@@ -100,12 +100,8 @@ class Distributed:
         share = round_up(ceil_div(x.numel(), ranks), 128)
         padded = torch.nn.functional.pad(x.flatten(), (0, ranks * share - x.numel()))
         reduced = self._reduce_scatter(padded.view(ranks, share), call)
-        return (
-            self._swap(reduced[None].to(reduced.dtype if call.wire else x.dtype), call.wire)
-            .flatten()[: x.numel()]
-            .to(x.dtype, copy=True)
-            .view(x.shape)
-        )
+        gathered = self._swap(reduced[None].to(reduced.dtype if call.wire else x.dtype), call.wire)
+        return gathered.flatten()[: x.numel()].to(x.dtype, copy=True).view(x.shape)
 
     def _reduce_scatter(self, pieces: Tensor, call: Call) -> Tensor:
         if _is_native(pieces, call):

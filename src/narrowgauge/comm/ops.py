@@ -65,7 +65,8 @@ def _dense(
 
 
 def _fake_dense(x: Tensor, *others: Any) -> Tensor:
-    return x.new_empty(Call(*others[:5]).result_shape(x.shape, others[6]))
+    call, where = Call(*others[:5]), Where(*others[5:])
+    return x.new_empty(call.result_shape(x.shape, where.ranks))
 
 
 def _save_dense(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from narrowgauge.comm.kernels import channels, rounds, tiles
+from narrowgauge.comm.kernels import rounds, tiles
 from narrowgauge.comm.kernels.channels import Channel
 from narrowgauge.comm.kernels.rounds import Rounds
 from narrowgauge.comm.kernels.tiles import Pieces
@@ -34,12 +34,7 @@ def make_and_gather(
         for tile in range(first, end):
             own = rounds.cell(channel, 1, channel.rank, tile - first, METHOD)
             tiles.put(own, target, 0, tile, MAKE(operands, tile, METHOD), METHOD)
-        channel = channels.barrier(channel)
-        for tile in range(first, end):
-            cells = [rounds.cell(channel, 0, rank, tile - first, METHOD) for rank in METHOD.each_rank]
-            values = [tiles.get(cell, target, 0, tile, METHOD) for cell in cells]
-            for rank in tl.static_range(len(values)):
-                tiles.store(target, rank, tile, values[rank], METHOD)
+        channel = rounds.gather_results(channel, target, first, end, target, tiles.store, METHOD)
     return channel
 
 

@@ -110,16 +110,30 @@ def _pass_on(
     METHOD: tl.constexpr,
 ) -> None:
     if METHOD.two_shots:
-        tiles.put(
-            cell(channel, 1, channel.rank, tile - first, METHOD),
-            source.pieces,
-            channel.rank,
-            tile,
-            total,
-            METHOD,
-        )
+        own = cell(channel, 1, channel.rank, tile - first, METHOD)
+        tiles.put(own, source.pieces, channel.rank, tile, total, METHOD)
     else:
         FINISH(target, 0, tile, total, METHOD)
+
+
+@triton.jit
+def gather_results(
+    channel: Channel,
+    pieces: Pieces,
+    first: tl.tensor,
+    end: tl.tensor,
+    target: tl.tuple,
+    FINISH: tl.constexpr,
+    METHOD: tl.constexpr,
+) -> Channel:
+    """Each rank has put a round's tiles of its own piece into its cells. Meet, and hand all to `FINISH`."""
+    channel = channels.barrier(channel)
+    for tile in range(first, end):
+        cells = [cell(channel, 0, rank, tile - first, METHOD) for rank in METHOD.each_rank]
+        values = [tiles.get(cells[rank], pieces, rank, tile, METHOD) for rank in METHOD.each_rank]
+        for rank in tl.static_range(len(values)):
+            FINISH(target, rank, tile, values[rank], METHOD)
+    return channel
 
 
 @triton.jit
@@ -150,14 +164,7 @@ def reduce(
                 for index in tl.static_range(len(batch)):
                     _pass_on(channel, source, first, batch[index], copies[index], target, FINISH, METHOD)
         if METHOD.two_shots:
-            channel = channels.barrier(channel)
-            for tile in range(first, end):
-                cells = [cell(channel, 0, rank, tile - first, METHOD) for rank in METHOD.each_rank]
-                values = [
-                    tiles.get(cells[rank], source.pieces, rank, tile, METHOD) for rank in METHOD.each_rank
-                ]
-                for rank in tl.static_range(len(values)):
-                    FINISH(target, rank, tile, values[rank], METHOD)
+            channel = gather_results(channel, source.pieces, first, end, target, FINISH, METHOD)
     if source.offsets is not None and not METHOD.two_shots:
         channel = channels.barrier(channel)
     return channel

@@ -71,9 +71,8 @@ def choose_method(
     height = max((elements >> (max(ranks, 2) - 1).bit_length()) // width, 1)
     line_bytes = width * item_bytes if wire is None else WIRES[wire].block_bytes
     pieces, vector = ranks if scatters or two_shots else 1, min(16 // item_bytes, width)
-    return Method(
-        ranks, pieces, height, width, vector, round_up(height * line_bytes, 128), op, two_shots, wire, native
-    )
+    cell_bytes = round_up(height * line_bytes, 128)
+    return Method(ranks, pieces, height, width, vector, cell_bytes, op, two_shots, wire, native)
 
 
 def longest_round(method: Method, is_staged: bool = True) -> int:

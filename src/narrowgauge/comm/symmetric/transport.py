@@ -37,10 +37,11 @@ class Symmetric:
         out = x.new_empty(call.result_shape(x.shape, ranks))
         count = math.prod(shape)
         # Where the pieces of a cut dimension take turns, the length of a turn.
-        runs = [None if dim is None or ranks == 1 else math.prod(shape[dim:]) for dim in call[:2]]
+        dims = (call.scatter_dim, call.gather_dim)
+        runs = [None if dim is None or ranks == 1 else math.prod(shape[dim:]) for dim in dims]
         runs = [None if not count or run == count else run for run in runs]
         x_words, out_words, (count, x_run, out_run) = _as_words(source.tensor, out, [count, *runs], call)
-        two_shots = call[:2] == (None, None) and plans.takes_two_shots(ranks, x.nbytes, call.wire)
+        two_shots = dims == (None, None) and plans.takes_two_shots(ranks, x.nbytes, call.wire)
         method = plans.choose_method(
             ranks,
             x_words.itemsize,

@@ -61,10 +61,8 @@ class Workspace:
             raise faults.from_word(int(self._mirrored[0]), self.timeout)
         if not self.state.is_cuda:
             return
-        stream, is_capturing = (
-            torch.cuda.current_stream(self.device),
-            torch.cuda.is_current_stream_capturing(),
-        )
+        stream = torch.cuda.current_stream(self.device)
+        is_capturing = torch.cuda.is_current_stream_capturing()
         if self._stream is not None and stream != self._stream:
             with torch.cuda.stream(self._stream):
                 still_capturing = torch.cuda.is_current_stream_capturing()

@@ -26,9 +26,8 @@ def multiply(member: Member, a: Tensor, b: Tensor, is_fp8: bool, out: Tensor, ba
     if is_fp8:
         right = empty_panels(b, 1, b.shape[1], len(b), BLOCK)
         cast_fp8(b[None], None, right, backend=backend)
-        cast = quantize(
-            torch.nn.functional.pad(a, (0, -len(b) % BLOCK)) if len(b) % BLOCK else a, "fp8_1x128"
-        )
+        padded = torch.nn.functional.pad(a, (0, -len(b) % BLOCK)) if len(b) % BLOCK else a
+        cast = quantize(padded, "fp8_1x128")
         # The GEMM wants its scales panel by panel.
         a, scales = cast.data, gather(cast.scale.T, Call(gather_dim=1, about=about)).T
     if transport is not None and overlaps:
@@ -36,10 +35,8 @@ def multiply(member: Member, a: Tensor, b: Tensor, is_fp8: bool, out: Tensor, ba
 
         hopper.multiply(transport, a, right, scales, out, about)
     elif isinstance(right, Panels) and scales is not None:
-        left, offs = (
-            as_panels(gather(a, Call(gather_dim=0, about=about))[None], scales[None], 1),
-            scales.new_full((1,), len(out), dtype=torch.int32),
-        )
+        left = as_panels(gather(a, Call(gather_dim=0, about=about))[None], scales[None], 1)
+        offs = scales.new_full((1,), len(out), dtype=torch.int32)
         products(backend).fp8_mm(left, right, plan_blocks(offs, len(out), backend), None, out)
     else:
         torch.mm(gather(a, Call(gather_dim=0, about=about)), b, out=out)

@@ -102,30 +102,19 @@ def multiply(
         operands, b_scale = launchers.bf16_operands(whole, b), None
     elif scales is not None:
         operands, b_scale = launchers.fp8_operands(as_panels(whole[None], scales[None], 1), b), b.scale
-    fetchers, share = (
-        plans.count_fetchers(space.blocks),
-        plans.courier_share(row_length, space.ranks, space.blocks),
-    )
+    fetchers = plans.count_fetchers(space.blocks)
+    share = plans.courier_share(row_length, space.ranks, space.blocks)
     # One for the pace, then one for each round.
     counters = a.new_zeros(1 + ceil_div(rows * row_length, share * fetchers), dtype=torch.int32)
     tiles = space.ranks * ceil_div(rows, BLOCK) * ceil_div(columns, TILE_WIDTH.value)
+    words = as_flat(source.tensor, torch.int32), as_flat(whole, torch.int32)
+    tag = transport.make_tag("all_gather_matmul", a.dtype, about, source.identity)
     arguments = (
         *(*operands, ragged(target, columns, target.stride(0), 64, 128), scales, b_scale, depth),
         *(space.ranks, rows, columns, plans.paced_tiles(tiles, 4 * row_length)),
         *(target, len(target) * target.stride(0)),
-        *(
-            as_flat(source.tensor, torch.int32),
-            as_flat(whole, torch.int32),
-            counters,
-            row_length,
-            fetchers,
-            share,
-        ),
-        *(
-            space.state,
-            source.offsets,
-            transport.make_tag("all_gather_matmul", a.dtype, about, source.identity),
-        ),
+        *(*words, counters, row_length, fetchers, share),
+        *(space.state, source.offsets, tag),
     )
     constants = (hopper_tiles(out.itemsize).stages, plans.band(space.blocks))
     transport.launch(

@@ -37,9 +37,8 @@ class Work(NamedTuple):
 
 @gluon.jit
 def _indices(HEIGHT: gl.constexpr, WIDTH: gl.constexpr, LAYOUT: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
-    return gl.arange(0, HEIGHT, gl.SliceLayout(1, LAYOUT))[:, None], gl.arange(
-        0, WIDTH, gl.SliceLayout(0, LAYOUT)
-    )[None, :]
+    line = gl.arange(0, HEIGHT, gl.SliceLayout(1, LAYOUT))[:, None]
+    return line, gl.arange(0, WIDTH, gl.SliceLayout(0, LAYOUT))[None, :]
 
 
 @gluon.jit
@@ -107,10 +106,7 @@ def hopper_gemm_reduce(
             (_multiply, (ring, work, depth, own, gl.constexpr(0))),
             (_multiply, (ring, work, depth, own, gl.constexpr(1))),
             (_courier, (state, tag, work, METHOD)),
-            (
-                load_tiles,
-                (a, b, loads, pace, GATE, BAND, gl.constexpr(False), STRIPS),
-            ),
+            (load_tiles, (a, b, loads, pace, GATE, BAND, gl.constexpr(False), STRIPS)),
         ],
         [4, 2, 1],
         [_REGISTERS, _REGISTERS, _REGISTERS],

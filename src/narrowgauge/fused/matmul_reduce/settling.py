@@ -9,10 +9,12 @@ import triton.language as tl
 from narrowgauge.comm.kernels import channels, tiles
 from narrowgauge.comm.kernels.channels import Channel
 from narrowgauge.comm.symmetric.workspace import Workspace
-from narrowgauge.core.formats import BLOCK, ceil_div
+from narrowgauge.core.formats import BLOCK, ceil_div, next_power_of_two
 from narrowgauge.core.launch import constants
 from narrowgauge.fused import plans
 from narrowgauge.gemm.schedule import Place
+
+_TILE_HEIGHT = tl.constexpr(BLOCK)
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,7 @@ class Method:
 
     @classmethod
     def choose(cls, space: Workspace, scatters: bool) -> "Method":
-        strips = triton.next_power_of_2(space.ranks)
+        strips = next_power_of_two(space.ranks)
         return cls(space.ranks, strips, BLOCK // strips, plans.band(space.blocks), scatters)
 
     @property
@@ -63,15 +65,14 @@ def _write(
 ) -> None:
     """All that can be is worked out in scalars, since a courier has few registers."""
     row = place.row // METHOD.strips + top
-    first = (row if METHOD.scatters else owner * target.shard + row).to(
-        tl.int64
-    ) * target.columns + place.column
+    out_row = row if METHOD.scatters else owner * target.shard + row
+    first = out_row.to(tl.int64) * target.columns + place.column
     inside = (line < target.shard - row) & (column < target.columns - place.column)
     tl.store(target.out + first + (line * target.columns + column), values, inside)
 
 
 @triton.jit
-def add_up(
+def _add_up(
     channel: Channel, target: Target, place: Place, line: tl.tensor, column: tl.tensor, METHOD: tl.constexpr
 ) -> None:
     """`line` and `column` index the part of a strip that is in registers at one time."""
@@ -86,17 +87,17 @@ def add_up(
         values = total.to(target.out.dtype.element_ty)
         _write(target, channel.rank, place, top, line, column, values, METHOD)
         if not METHOD.scatters:
-            tl.store(own + (128 + top) * column.shape[1] + within, values)
+            tl.store(own + (_TILE_HEIGHT + top) * column.shape[1] + within, values)
 
 
 @triton.jit
-def collect(
+def _collect(
     channel: Channel, target: Target, place: Place, line: tl.tensor, column: tl.tensor, METHOD: tl.constexpr
 ) -> None:
     """The other ranks' sums of the tile at `place`, from the step before."""
     for turn in range(1, METHOD.ranks):
         owner = (channel.rank + turn) % METHOD.ranks
-        theirs = slot(channel.state, channel.step, owner, target) + 128 * column.shape[1]
+        theirs = slot(channel.state, channel.step, owner, target) + _TILE_HEIGHT * column.shape[1]
         for top in range(0, METHOD.height, line.shape[0]):
             values = tl.load(theirs + top * column.shape[1] + (line * column.shape[1] + column))
             _write(target, owner, place, top, line, column, values, METHOD)
@@ -114,9 +115,9 @@ def settle(
     METHOD: tl.constexpr,
 ) -> None:
     """`before` has no rows at a block's first tile. Collecting has the registers for `more_lines`."""
-    add_up(channel, target, place, line, column, METHOD)
+    _add_up(channel, target, place, line, column, METHOD)
     if not METHOD.scatters and before.row_end > 0:
-        collect(channel, target, before, more_lines, column, METHOD)
+        _collect(channel, target, before, more_lines, column, METHOD)
 
 
 @triton.jit
@@ -130,7 +131,7 @@ def finish(
 ) -> None:
     if not METHOD.scatters:
         channel = channels.barrier(channel)
-        collect(channel, target, last, line, column, METHOD)
+        _collect(channel, target, last, line, column, METHOD)
     if not channels.end(channel):
         rows = target.shard.to(tl.int64) * (1 if METHOD.scatters else METHOD.ranks)
         tiles.poison(target.out, rows * target.columns, line * column.shape[1] + column)

@@ -12,6 +12,7 @@ from narrowgauge.comm.kernels.rounds import Rounds, Source
 from narrowgauge.comm.kernels.tiles import Pieces
 from narrowgauge.comm.symmetric import plans
 from narrowgauge.comm.symmetric.transport import Symmetric
+from narrowgauge.core.formats import next_power_of_two
 
 
 @triton.jit
@@ -87,7 +88,7 @@ def reduce_norm(
         op=call.op,
         two_shots=not scatters and plans.takes_two_shots(ranks, x.nbytes, None),
         is_aligned=width % 16 == 0,
-        width=triton.next_power_of_2(width),
+        width=next_power_of_two(width),
     )
     others = (None if tensor is None else tensor.contiguous() for tensor in (weight, bias, residual))
     arguments = (source.tensor, None if weight is None else normed, summed, *others, eps, rows, width)
