@@ -17,19 +17,13 @@ from narrowgauge.core.errors import (
 )
 from narrowgauge.core.groups import MAX_ROWS
 from narrowgauge.core.tracing import autocast_dtype, refuse_transforms
-from narrowgauge.gemm import RECIPES, grouped_mm
+from narrowgauge.gemm import RECIPES
 from narrowgauge.gemm.recipes import resolve_recipe
-from narrowgauge.moe import fused, passes
-from narrowgauge.moe.kernels import gate_and_up
-from narrowgauge.moe.lora import Adapters, add_adapter, check_adapters, with_summed_gradients
-from narrowgauge.moe.parallel import api as parallel
-from narrowgauge.moe.parallel.ops import collect
-from narrowgauge.moe.parallel.plan import plan_dispatch
+from narrowgauge.moe import composed, fused
+from narrowgauge.moe.lora import Adapters, check_adapters, with_summed_gradients
+from narrowgauge.moe.parallel.plan import describe_call, plan_dispatch
 from narrowgauge.moe.recipes import FUSED_RECIPES
 from narrowgauge.moe.routing import check_capacities, check_slots, drop_excess, route
-
-# What carries tokens to experts that are composed of `grouped_mm` calls.
-_WIRES = {"bf16": None, "fp8": "fp8", "mxfp8": "mxfp8", "nvfp4": "mxfp8"}
 
 
 def experts(
@@ -94,29 +88,15 @@ def experts(
     if expert_capacity is not None or return_dropped:
         expert_ids, dropped = drop_excess(expert_ids, num_experts, expert_capacity)
 
-    def compose(rows: Tensor, offs: Tensor, row_weights: Tensor, adapters: Adapters) -> Tensor:
-        def project(rows: Tensor, weight: Tensor) -> Tensor:
-            return grouped_mm(rows, weight.mT, offs, recipe=recipe, exact=exact)
-
-        hidden = [project(rows, part) for part in parts]
-        if "gate" in adapters or "up" in adapters:
-            halves = zip(("gate", "up"), gate_and_up(hidden), strict=True)
-            hidden = [
-                add_adapter(half, rows, offs, adapters, name, lora_scale).contiguous()
-                for name, half in halves
-            ]
-        activations = passes.weighted_swiglu(hidden, row_weights)
-        return add_adapter(project(activations, down), activations, offs, adapters, "down", lora_scale)
-
     if group is None:
         routing = route(expert_ids, expert_weights, num_experts)
         if is_fused:
             out = fused.on_one_rank(x, routing, parts, down, recipe, backend)
         else:
-            rows = compose(passes.dispatch(x, routing), routing.offs, routing.row_weights, lora)
-            out = passes.combine(rows, routing)
+            local = composed.Experts(parts, down, recipe, exact, lora, lora_scale)
+            out = composed.on_one_rank(x, routing, local)
     else:
-        about = parallel.describe_call(x, " ".join([recipe, str(is_fused), *sorted(lora)]), *leaves)
+        about = describe_call(x, " ".join([recipe, str(is_fused), *sorted(lora)]), *leaves)
         shapes = [size for weight in leaves[2:] for size in weight.shape]
         plan = plan_dispatch(
             expert_ids, num_experts, group, capacity, expert_capacity, about=about, shapes=shapes
@@ -124,9 +104,10 @@ def experts(
         if is_fused:
             out = fused.across_ranks(x, expert_weights.float(), plan, parts, down, recipe)
         else:
-            rows, offs, expert_of_row, row_weights = parallel.send(x, expert_weights, plan, _WIRES[recipe])
-            rows = compose(rows, offs, row_weights, with_summed_gradients(lora, group))
-            out = collect(rows, plan, expert_of_row, _WIRES[recipe])
+            local = composed.Experts(
+                parts, down, recipe, exact, with_summed_gradients(lora, group), lora_scale
+            )
+            out = composed.across_ranks(x, expert_weights, plan, local)
     return (out, dropped) if return_dropped else out
 
 

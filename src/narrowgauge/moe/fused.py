@@ -131,7 +131,11 @@ def _backward(
     gate_up_dtype: torch.dtype | None,
     down_dtype: torch.dtype | None,
 ) -> list[Tensor]:
-    """The gradient of the routing weights, then those that are wanted: x's, gate's and up's, and down's."""
+    """The gradient of the routing weights, then those that are wanted: x's, gate's and up's, and down's.
+
+    `saved` is the table of row blocks, SwiGLU's input, the rows' weights, x or the rows that arrived, and
+    then the kept casts or else the weights themselves.
+    """
     fused, count, experts = FUSED_RECIPES[recipe], _part_count(pair, width, recipe), len(indices[0])
     table, hidden, (row_weights, *others) = saved[0], saved[1 : 1 + count], saved[1 + count :]
     input_count = 1 if group is None else fused.TENSORS_PER_CAST
@@ -182,10 +186,12 @@ def _save(ctx: Any, arguments: tuple[Any, ...], results: list[Tensor]) -> None:
     x, weights, gate, up, down, indices, _, group, recipe, backend, keep = arguments
     gate_up, saved = [gate] if up is None else [gate, up], results[1:]
     if group is None:
+        # Nothing arrived, so the op's own inputs take that place.
         after_hidden = 1 + _part_count(up is not None, down.shape[2], recipe)
         saved = [*saved[:after_hidden], weights, x, *saved[after_hidden:]]
     ctx.save_for_backward(*indices, *saved, *(() if keep else (*gate_up, down)))
-    ctx.index_count, ctx.options = len(indices), (group, recipe, backend, keep, down.shape[2], up is not None)
+    ctx.index_count, ctx.is_pair = len(indices), up is not None
+    ctx.options = (group, recipe, backend, keep, down.shape[2], ctx.is_pair)
     gate_up_dtype = gate.dtype if any(weight.requires_grad for weight in gate_up) else None
     ctx.wanted = (x.requires_grad, gate_up_dtype, down.dtype if down.requires_grad else None)
 
@@ -200,7 +206,7 @@ def _gradients_of_leaves(ctx: Any, grad: Tensor | None) -> list[Tensor | None]:
         grad.to_dense(), saved[: ctx.index_count], saved[ctx.index_count :], *ctx.options, *ctx.wanted
     )
     wants_x, wants_gate_up, wants_down = map(bool, ctx.wanted)
-    wanted, gradients = (wants_x, wants_gate_up, wants_gate_up and ctx.options[-1], wants_down), iter(others)
+    wanted, gradients = (wants_x, wants_gate_up, wants_gate_up and ctx.is_pair, wants_down), iter(others)
     dx, *dweights = [next(gradients) if is_wanted else None for is_wanted in wanted]
     return [dx, grad_weights, *dweights]
 

@@ -60,21 +60,14 @@ class OneRank(NamedTuple):
     def dispatch_fp8(
         self, tokens: Tensor, rows: Panels | None, columns: Panels | None, blocks: RowBlocks, rule: str
     ) -> None:
+        backend, index = self.backend, self.token_of_row
         if rows is not None and columns is None:
             # Each token is cast once, and gathered as bytes.
             cast = empty_panels(tokens, 1, len(tokens), tokens.shape[1], 1)
-            cast_fp8(tokens, cast, None, backend=self.backend, rule=rule)
-            kernels(self.backend).gather_panels(cast, self.token_of_row, rows)
+            cast_fp8(tokens, cast, None, backend=backend, rule=rule)
+            kernels(backend).gather_panels(cast, index, rows)
         else:
-            cast_fp8(
-                tokens,
-                rows,
-                columns,
-                backend=self.backend,
-                blocks=blocks,
-                rule=rule,
-                gather=self.token_of_row,
-            )
+            cast_fp8(tokens, rows, columns, backend=backend, blocks=blocks, rule=rule, gather=index)
 
     def recall_fp8(self, kept: Sequence[Tensor], columns: Panels, blocks: RowBlocks, rule: str) -> None:
         self.dispatch_fp8(kept[0], None, columns, blocks, rule)

@@ -13,7 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from narrowgauge.core.errors import check_choice
 from narrowgauge.core.switch import Switch
 
-MODES = ("keep", "recast", "reuse")
+_MODES = ("keep", "recast", "reuse")
 # The operands of the forward product, and of the backward one.
 Casts = tuple[list[Tensor], list[Tensor]]
 _SAMPLES_PER_SIDE = 8
@@ -28,11 +28,9 @@ class _Source(NamedTuple):
     sample: Tensor
 
     def is_current(self) -> bool:
-        parameter = self.parameter()
-        return parameter is not None and (parameter.data_ptr(), parameter._version) == (
-            self.address,
-            self.version,
-        )
+        if (parameter := self.parameter()) is None:
+            return False
+        return parameter.data_ptr() == self.address and parameter._version == self.version
 
 
 _mode = Switch()
@@ -50,7 +48,7 @@ def cast_weights(mode: str) -> Iterator[None]:
             again in backward. "reuse" casts each parameter once for all the micro-batches in the block, and
             again after an optimizer step or any other change in place. Do not write through `.data`.
     """
-    check_choice("mode", mode, MODES)
+    check_choice("mode", mode, _MODES)
     with contextlib.ExitStack() as stack:
         if mode == "reuse":
             # Fused optimizers and FSDP2 change parameters without changing their version.

@@ -3,13 +3,12 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from narrowgauge.comm.wire import WIRES
 from narrowgauge.core.errors import check_choice, check_device, check_integer, check_shape, check_tensor
 from narrowgauge.moe.parallel import ops
-from narrowgauge.moe.parallel.plan import Plan, plan_dispatch
+from narrowgauge.moe.parallel.plan import Plan, describe_call, plan_dispatch
 from narrowgauge.moe.routing import check_capacities, check_slots, drop_excess
 
 
@@ -57,9 +56,11 @@ def dispatch(
         raise ValueError("dispatch needs a group, such as torch.distributed.group.WORLD; got None")
     check_capacities(capacity, expert_capacity)
     expert_ids, dropped = drop_excess(expert_ids, num_experts, expert_capacity)
-    about = describe_call(x, wire, x, expert_weights)
-    plan = plan_dispatch(expert_ids, num_experts, group, capacity, expert_capacity, about=about, padded=True)
-    arrived = send(x, expert_weights, plan, wire, is_padded=expert_capacity is not None)
+    about, is_padded = describe_call(x, wire, x, expert_weights), expert_capacity is not None
+    plan = plan_dispatch(
+        expert_ids, num_experts, group, capacity, expert_capacity, about=about, is_padded=is_padded
+    )
+    arrived = ops.send(x, expert_weights, plan, wire, is_padded=is_padded)
     return Dispatched(*arrived, dropped, plan, wire)
 
 
@@ -77,32 +78,3 @@ def combine(rows: Tensor, dispatched: Dispatched, *, weigh: bool = True) -> Tens
     check_device("rows", rows, dispatched.rows.device)
     row_weights = dispatched.expert_weights if weigh else None
     return ops.collect(rows, dispatched._plan, dispatched.expert_ids, dispatched._wire, row_weights)
-
-
-def describe_call(x: Tensor, how: str | None, *leaves: Tensor) -> str:
-    """Ranks that differed in their gradients would part ways only in backward, long after the cause."""
-    wanted = "".join(["1" if torch.is_grad_enabled() and leaf.requires_grad else "0" for leaf in leaves])
-    return f"{x.dtype} {how} {wanted}"
-
-
-def send(
-    x: Tensor, expert_weights: Tensor, plan: Plan, wire: str | None, *, is_padded: bool = False
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The first fields of `Dispatched`."""
-    offs, expert_of_row = _lay_out(plan.tensors[0], plan.capacity, is_padded)
-    row_weights = ops.spread(expert_weights.float(), plan, None)
-    return ops.spread(x, plan, expert_of_row, wire), offs, expert_of_row, row_weights
-
-
-def _lay_out(ends: Tensor, capacity: int, is_padded: bool) -> tuple[Tensor, Tensor]:
-    """The offsets, and each row's expert."""
-    local = ends.shape[0]
-    if not is_padded:
-        row = torch.arange(capacity, dtype=ends.dtype, device=ends.device)
-        expert = torch.searchsorted(ends, row, right=True, out_int32=True)
-        return ends, expert.masked_fill_(expert == local, -1)
-    expert, place = (
-        torch.arange(n, dtype=ends.dtype, device=ends.device) for n in (local, capacity // local)
-    )
-    counts = torch.nn.functional.pad(ends, (1, 0)).diff()
-    return (expert + 1) * (capacity // local), expert[:, None].where(place < counts[:, None], -1).flatten()

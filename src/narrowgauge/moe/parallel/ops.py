@@ -13,6 +13,15 @@ from narrowgauge.moe.parallel.exchange import open_exchange
 from narrowgauge.moe.parallel.plan import Plan
 
 
+def send(
+    x: Tensor, expert_weights: Tensor, plan: Plan, wire: str | None, *, is_padded: bool = False
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The rows that arrive, the experts' offsets, and each row's expert and weight."""
+    offs, expert_of_row = _lay_out(plan.tensors[0], plan.capacity, is_padded)
+    row_weights = spread(expert_weights.float(), plan, None)
+    return spread(x, plan, expert_of_row, wire), offs, expert_of_row, row_weights
+
+
 def spread(x: Tensor, plan: Plan, expert_of_row: Tensor | None, wire: str | None = None) -> Tensor:
     """Tokens to rows, or without `expert_of_row` a float32 for each slot to one for each row."""
     run = _spread_op if needs_op("moe.dispatch", x, *plan.tensors) else _spread
@@ -34,6 +43,20 @@ def collect(
 def sum_gradient(shared: Tensor, group: Any) -> Tensor:
     """For what every rank holds a copy of. Its gradient becomes that of the sum of all ranks' losses."""
     return _SumGradient.apply(shared, *ops.locate(group, shared)) if shared.requires_grad else shared
+
+
+def _lay_out(ends: Tensor, capacity: int, is_padded: bool) -> tuple[Tensor, Tensor]:
+    """The offsets, and each row's expert."""
+    local = ends.shape[0]
+    if not is_padded:
+        row = torch.arange(capacity, dtype=ends.dtype, device=ends.device)
+        expert = torch.searchsorted(ends, row, right=True, out_int32=True)
+        return ends, expert.masked_fill_(expert == local, -1)
+    expert, place = (
+        torch.arange(n, dtype=ends.dtype, device=ends.device) for n in (local, capacity // local)
+    )
+    counts = torch.nn.functional.pad(ends, (1, 0)).diff()
+    return (expert + 1) * (capacity // local), expert[:, None].where(place < counts[:, None], -1).flatten()
 
 
 class _SumGradient(torch.autograd.Function):
@@ -85,8 +108,10 @@ def _collect(
     return out
 
 
-def _spread_shape(x: Tensor, plan: list[Tensor], expert_of_row: Tensor | None, *others: Any) -> Tensor:
-    return x.new_empty(others[1] if expert_of_row is None else (others[1], x.shape[1]))
+def _spread_shape(
+    x: Tensor, plan: list[Tensor], expert_of_row: Tensor | None, wire: str | None, capacity: int, *_: Any
+) -> Tensor:
+    return x.new_empty(capacity if expert_of_row is None else (capacity, x.shape[1]))
 
 
 def _collected_shape(

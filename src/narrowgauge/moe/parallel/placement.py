@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from narrowgauge.comm.control import member_of
 from narrowgauge.comm.members import resolve_group
+from narrowgauge.core.dtensors import is_dtensor
 from narrowgauge.moe.parallel.ops import sum_gradient
 from narrowgauge.moe.parallel.plan import check_divides
 
@@ -31,15 +32,15 @@ class Placement:
         return weight if self.group is None else sum_gradient(self.part_of(weight), self.group)
 
     def part_of(self, weight: Any) -> Tensor:
-        return weight.to_local() if self.group is not None and _is_dtensor(weight) else weight
+        return weight.to_local() if self.group is not None and is_dtensor(weight) else weight
 
     def select(self, saved: Tensor, weight: Any, is_split: bool) -> Tensor:
         """What `weight` can be loaded from, given all the experts or this rank's."""
-        if self.group is None or _is_dtensor(saved):
+        if self.group is None or is_dtensor(saved):
             return saved
         if is_split and saved.shape[:1] == (self._experts,):
             saved = saved.narrow(0, self._rank * self.local_experts, self.local_experts).clone()
-        is_shard = _is_dtensor(weight) and saved.shape == weight.to_local().shape
+        is_shard = is_dtensor(weight) and saved.shape == weight.to_local().shape
         return self._as_dtensor(saved, weight.device_mesh, weight.placements) if is_shard else saved
 
     def distribute(self, weight: Tensor, is_split: bool, mesh: Any) -> Tensor:
@@ -83,7 +84,3 @@ class Placement:
         from torch.distributed.tensor import DTensor
 
         return DTensor.from_local(local, mesh, placements)
-
-
-def _is_dtensor(weight: Tensor) -> bool:
-    return hasattr(weight, "to_local")

@@ -16,7 +16,7 @@ from narrowgauge.moe.parallel.distributed.planning import empty_messages
 from narrowgauge.moe.parallel.exchange import Sizes, make_plan
 from narrowgauge.moe.routing import check_ids
 
-MAX_CAPACITY, MAX_SLOTS = 2**28, 256
+_MAX_CAPACITY, _MAX_SLOTS = 2**28, 256
 
 
 class Plan(NamedTuple):
@@ -32,6 +32,12 @@ def check_divides(experts: int, ranks: int) -> None:
         )
 
 
+def describe_call(x: Tensor, how: str | None, *leaves: Tensor) -> str:
+    """Ranks that differed in their gradients would part ways only in backward, long after the cause."""
+    wanted = "".join(["1" if torch.is_grad_enabled() and leaf.requires_grad else "0" for leaf in leaves])
+    return f"{x.dtype} {how} {wanted}"
+
+
 def plan_dispatch(
     expert_ids: Tensor,
     experts: int,
@@ -41,21 +47,24 @@ def plan_dispatch(
     *,
     about: str,
     shapes: Sequence[int] = (),
-    padded: bool = False,
+    is_padded: bool = False,
 ) -> Plan:
-    """With `expert_capacity`, the ids must have no excess. Ranks must agree on `about` and `shapes`."""
+    """Ranks must agree on `about` and `shapes`.
+
+    With `expert_capacity`, which `is_padded` needs, the ids must have no excess.
+    """
     where, (tokens, slots) = locate(group, expert_ids), expert_ids.shape
     check_divides(experts, where.ranks)
-    check_integer("with a group, k", slots, 1, MAX_SLOTS)
+    check_integer("with a group, k", slots, 1, _MAX_SLOTS)
     if expert_capacity is not None:
         capacity = experts * expert_capacity
     elif capacity is None:
         capacity = where.ranks * _max_tokens(where.group, _as_of_now(tokens)) * slots
-    if capacity + BLOCK * experts > MAX_CAPACITY:
+    if capacity + BLOCK * experts > _MAX_CAPACITY:
         raise ValueError(
-            f"capacity + 128 * E must be at most {MAX_CAPACITY}; got {capacity} and E = {experts}"
+            f"capacity + 128 * E must be at most {_MAX_CAPACITY}; got {capacity} and E = {experts}"
         )
-    sizes = Sizes(experts, capacity, expert_capacity is not None, padded and expert_capacity is not None)
+    sizes = Sizes(experts, capacity, expert_capacity is not None, is_padded)
     on_device = _has_kernels(where.group, expert_ids.device, where.backend)
     run = _plan_op if is_observed(expert_ids) else _plan
     return Plan(run(expert_ids, *sizes, about, list(shapes), on_device, *where), capacity, where)
@@ -93,7 +102,7 @@ def _plan(
     is_padded: bool,
     about: str,
     shapes: list[int],
-    on_device: bool,
+    on_device: bool,  # for `_plan_shapes`
     group: str,
     ranks: int,
     backend: str,

@@ -59,11 +59,9 @@ def plan_on_hosts(member: Member, expert_ids: Tensor, sizes: Sizes, about: Hasha
     if sizes.is_static:
         share = sizes.capacity // ranks
         splits = torch.full((2, ranks), share, device="cpu")
-        starts, place = by_owner.offs - messages[member.rank], torch.arange(share, device=owner.device)
+        starts = by_owner.offs - messages[member.rank]
         message_of_slot += owner * share - starts[owner]
-        # Padding names one slot past the last.
-        order = (starts[:, None] + place).where(place < messages[member.rank, :, None], owner.numel())
-        slot_of_message = pad(slot_of_message, (0, 1), value=owner.numel())[order.flatten()]
+        slot_of_message = _pad_to_shares(slot_of_message, starts, messages[member.rank], share)
     else:
         splits = _read_splits(messages, totals.sum(1), member.rank, sizes.capacity)
 
@@ -101,6 +99,13 @@ def _first_rows(counts: Tensor, totals: Tensor, rank: int, sizes: Sizes) -> Tens
         totals = torch.full_like(totals, sizes.capacity // totals.shape[1])
     starts = (totals.cumsum(1) - totals).flatten()
     return starts + counts[:rank].sum(0) - (counts[rank].cumsum(0) - counts[rank])
+
+
+def _pad_to_shares(slot_of_message: Tensor, starts: Tensor, counts: Tensor, share: int) -> Tensor:
+    """Make each owner's run of messages `share` long. Padding names one slot past the last."""
+    place, past_the_last = torch.arange(share, device=starts.device), len(slot_of_message)
+    order = (starts[:, None] + place).where(place < counts[:, None], past_the_last)
+    return pad(slot_of_message, (0, 1), value=past_the_last)[order.flatten()]
 
 
 def _read_splits(messages: Tensor, needed: Tensor, rank: int, capacity: int) -> Tensor:

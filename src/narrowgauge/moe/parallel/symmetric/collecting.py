@@ -113,10 +113,8 @@ def _sum_owners(
         for term in tl.static_range(len(sums)):
             totals = _add(totals, sums[term], (), PASS)
         for strip in tl.static_range(len(totals)):
-            targets, inside = (
-                out + token * rows.width + columns[strip],
-                (token < tokens) & (columns[strip] < rows.span),
-            )
+            targets = out + token * rows.width + columns[strip]
+            inside = (token < tokens) & (columns[strip] < rows.span)
             tl.store(targets, totals[strip].to(out.dtype.element_ty), inside, eviction_policy="evict_first")
 
 

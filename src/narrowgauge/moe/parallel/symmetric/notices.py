@@ -51,6 +51,7 @@ def most_tokens(words: tl.tensor) -> tl.tensor:
 def read(
     channel: Channel, words: tl.tensor, home: tl.tensor, first: tl.tensor, METHOD: tl.constexpr
 ) -> Notice:
+    """One home's, from the words that `meet` returned. All warps see the same, so it can bound a loop."""
     word = tl.max(tl.where(channel.lanes == home, words, 0), 0)
     most_rows = tl.minimum((word & _COUNT_MASK).to(tl.int32), METHOD.slots)
     tokens = (word >> _COUNT_BITS).to(tl.int32) - first
@@ -59,7 +60,7 @@ def read(
 
 @triton.jit
 def read_each(channel: Channel, homes: tl.tensor, first: tl.tensor, METHOD: tl.constexpr) -> Notice:
-    """After a fault, warps may see different notices."""
+    """A home's for each line of a tile, by plain loads. After a fault, warps may see different ones."""
     heads = channels.slot(channel.state, channel.step, channel.rank).to(channel.state.dtype)
     tokens = (tl.load(heads + homes, homes < channel.size, other=0) >> _COUNT_BITS).to(tl.int32) - first
     words = _locate(channel, 0, channel.rank, homes, METHOD)

@@ -9,12 +9,11 @@ import functools
 from dataclasses import dataclass
 
 import triton.language as tl
-from triton import next_power_of_2
 
 from narrowgauge.comm import layout
 from narrowgauge.comm.symmetric.plans import WARPS
 from narrowgauge.comm.wire import WIRES
-from narrowgauge.core.formats import BLOCK, ceil_div, round_up
+from narrowgauge.core.formats import BLOCK, ceil_div, next_power_of_two, round_up
 from narrowgauge.core.launch import constants
 
 ROW_BITS = 28
@@ -33,7 +32,7 @@ class Round:
 
     @property
     def slot_lanes(self) -> int:
-        return next_power_of_2(self.slots)
+        return next_power_of_two(self.slots)
 
     @property
     def notice_words(self) -> int:
@@ -92,7 +91,7 @@ def for_spreading(
     staged_bytes = 1 if block else item_bytes
     tile = 32 * WARPS * (_UNALIGNED_LOADS if width % 16 else _SPREAD_LOADS * 16 // max(item_bytes, 2))
     tokens = min(_count_tokens(slots, width * staged_bytes, _SPREAD_ROUND_BYTES), tile // (block or 1))
-    columns = max(min(next_power_of_2(max(width, 1)), tile // tokens), block)
+    columns = max(min(next_power_of_two(width), tile // tokens), block)
     line = block or columns
     method = Spreading(slots, tokens, columns // line, line, min(16 // item_bytes, line), wire, rule, native)
     return method, method.longest_span(width, staged_bytes + (1 / 32 if block else 0))
@@ -107,15 +106,14 @@ def for_collecting(
     vector, loads = (1, _UNALIGNED_LOADS) if width % 16 else (16 // item_bytes, _COLLECT_LOADS)
 
     def summing(sums: int, terms: int, loads: int) -> Summing:
-        tile, columns = 32 * WARPS * vector, next_power_of_2(max(width, 1))
-        height = min(next_power_of_2(sums), tile // min(columns, 32 * vector))
+        tile, columns = 32 * WARPS * vector, next_power_of_two(width)
+        height = min(next_power_of_two(sums), tile // min(columns, 32 * vector))
         line = min(columns, tile // height)
         return Summing(height, line, max(min(loads // terms, 4, ceil_div(width, line)), 1), terms)
 
     rows = summing(ranks * method.tokens, min(slots, _MOST_ROWS_AT_ONCE), loads // parts)
-    return (method, rows, summing(method.tokens, ranks, loads)), method.longest_span(
-        width, ranks * item_bytes
-    )
+    owners = summing(method.tokens, ranks, loads)
+    return (method, rows, owners), method.longest_span(width, ranks * item_bytes)
 
 
 def _count_tokens(slots: int, token_bytes: int, round_bytes: int) -> int:
