@@ -7,10 +7,20 @@ import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
+from narrowgauge.core.errors import check_number
 from narrowgauge.optim.sharded.shards import local, local_gradient
 
 DEFAULTS = {"betas": (0.9, 0.999), "eps": 1e-8}
 _MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+def check_betas(betas: Any) -> None:
+    if not isinstance(betas, tuple | list) or len(betas) != 2:
+        raise TypeError(f"betas must be two numbers; got {betas!r}")
+    for beta in betas:
+        check_number("each of betas", beta)
+        if not 0 <= beta < 1:
+            raise ValueError(f"betas must be two numbers, each at least 0 and below 1; got {beta}")
 
 
 def step_adamw(

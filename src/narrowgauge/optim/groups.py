@@ -1,6 +1,6 @@
 """Sorting a model's parameters into the groups of a Muon optimizer."""
 
-import collections
+from collections.abc import Hashable
 from typing import Any
 
 from torch import Tensor, nn
@@ -33,27 +33,32 @@ def param_groups(
         raise TypeError(f"model must be an nn.Module; got {type(model).__name__}")
     given = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
     for_adamw = {name: value for name, value in given.items() if value is not None}
-    options, groups = _sort(model), collections.defaultdict(list)
+    options = _sort(model)
+    groups: dict[Hashable, dict[str, Any]] = {}
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
-            groups[options[parameter]].append((name, parameter))
-    return [
-        {"params": parameters, **(for_adamw if ("algorithm", "adamw") in own else {}), **dict(own)}
-        for own, parameters in groups.items()
-    ]
+            own = options[parameter]
+            group = {"params": [], **(for_adamw if _is_for_adamw(own) else {}), **own}
+            groups.setdefault(tuple(own.items()), group)["params"].append((name, parameter))
+    return list(groups.values())
 
 
 def hidden_matrices(model: nn.Module) -> set[Tensor]:
     """The parameters that would go to Muon, and frozen ones like them."""
-    return {parameter for parameter, own in _sort(model).items() if ("algorithm", "adamw") not in own}
+    return {parameter for parameter, own in _sort(model).items() if not _is_for_adamw(own)}
 
 
-def _sort(model: nn.Module) -> dict[Tensor, tuple[tuple[str, Any], ...]]:
-    options: dict[Tensor, tuple[tuple[str, Any], ...]] = {}
+def _is_for_adamw(options: dict[str, Any]) -> bool:
+    return options.get("algorithm") == "adamw"
+
+
+def _sort(model: nn.Module) -> dict[Tensor, dict[str, Any]]:
+    """The options of each parameter's group."""
+    options: dict[Tensor, dict[str, Any]] = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
         # Of a tied weight's uses, any that needs AdamW decides.
-        if ("algorithm", "adamw") not in options.get(parameter, ()):
-            options[parameter] = tuple(_options(model, name.split("."), parameter).items())
+        if not _is_for_adamw(options.get(parameter, {})):
+            options[parameter] = _options(model, name.split("."), parameter)
     return options
 
 
@@ -65,13 +70,8 @@ def _options(model: nn.Module, path: list[str], parameter: Tensor) -> dict[str, 
         return {"algorithm": "adamw", "weight_decay": 0.0}
     is_head = "lm_head" in names or (names[0] in _HEADS and len(names) <= 2)
     is_router = parameter.dim() == 2 and not _ROUTERS.isdisjoint(names[-2:])
-    if (
-        is_head
-        or is_router
-        or isinstance(owner, _NOT_MATRICES)
-        or "embed" in names[-1]
-        or parameter.dim() > 3
-    ):
+    is_no_matrix = isinstance(owner, _NOT_MATRICES) or "embed" in names[-1] or parameter.dim() > 3
+    if is_head or is_router or is_no_matrix:
         return {"algorithm": "adamw"}
     transposed = bool(getattr(owner, "is_transposed", False)) or type(owner).__name__ in _TRANSPOSED
     inputs, outputs = parameter.shape[-2:] if transposed else parameter.shape[-2:][::-1]

@@ -25,23 +25,23 @@ def as_stack(tensor: Tensor, group: Mapping[str, Any]) -> Tensor:
 
 def logical_outputs(outputs: int, group: Mapping[str, Any]) -> list[range]:
     """Those of each matrix that a fused weight holds."""
-    split = group["split"]
-    sizes = [outputs // split] * split if isinstance(split, int) else split
+    sizes = _part_sizes(outputs, group["split"])
     return list(itertools.starmap(range, itertools.pairwise([0, *itertools.accumulate(sizes)])))
 
 
 def logical_stacks(tensor: Tensor, group: Mapping[str, Any]) -> Sequence[Tensor]:
     """Views of shape (matrices, outputs, inputs)."""
     stack, split = as_stack(tensor, group), group["split"]
-    if split == 1:
-        return [stack]
-    return stack.tensor_split(split, dim=1) if isinstance(split, int) else stack.split(list(split), dim=1)
+    return [stack] if split == 1 else stack.split_with_sizes(_part_sizes(stack.shape[1], split), dim=1)
+
+
+def _part_sizes(outputs: int, split: int | Sequence[int]) -> Sequence[int]:
+    return [outputs // split] * split if isinstance(split, int) else split
 
 
 def step_scale(outputs: int, inputs: int, group: Mapping[str, Any]) -> float:
-    return SCALES[group["adjust_lr_fn"] or "original"](outputs, max(inputs, 1)) * float(
-        group["extra_scale_factor"]
-    )
+    scale = SCALES[group["adjust_lr_fn"] or "original"]
+    return scale(outputs, max(inputs, 1)) * float(group["extra_scale_factor"])
 
 
 def check_split(name: str, parameter: Tensor, group: Mapping[str, Any]) -> None:

@@ -8,6 +8,7 @@ from torch import Tensor
 from narrowgauge.comm import ops
 from narrowgauge.comm.calls import Call
 from narrowgauge.comm.members import find_member
+from narrowgauge.core.dtensors import is_dtensor
 from narrowgauge.core.errors import (
     FLOAT_DTYPES,
     check_device,
@@ -18,7 +19,7 @@ from narrowgauge.core.errors import (
 )
 from narrowgauge.core.tracing import is_observed
 from narrowgauge.optim.adam.settings import Settings
-from narrowgauge.optim.sharded.shards import is_dtensor
+from narrowgauge.optim.adamw import check_betas
 
 _GATHER = Call(gather_dim=0, part_of="adam_all_gather")
 _SCALAR_DTYPES = (torch.float32, torch.float64, torch.int32, torch.int64)
@@ -55,7 +56,7 @@ def adam_all_gather(
         check_integer("step", step, 1)
     if not isinstance(lr, Tensor):
         check_number("lr", lr, 0)
-    _check_betas(betas)
+    check_betas(betas)
     check_number("eps", eps, 0)
     check_number("weight_decay", weight_decay, 0)
     dtype = shard.dtype if dtype is None else dtype
@@ -81,15 +82,6 @@ def _check_state(**tensors: Tensor) -> None:
             )
     if shard.dim() == 0:
         raise ValueError("shard must have a dimension to join along; got a tensor without any")
-
-
-def _check_betas(betas: Any) -> None:
-    if not isinstance(betas, tuple | list) or len(betas) != 2:
-        raise TypeError(f"betas must be two numbers; got {betas!r}")
-    for beta in betas:
-        check_number("each of betas", beta)
-        if not 0 <= beta < 1:
-            raise ValueError(f"each of betas must be at least 0 and below 1; got {beta}")
 
 
 def _on_device(name: str, value: float | Tensor, device: torch.device) -> Tensor | None:

@@ -10,7 +10,7 @@ from typing import Any
 
 from narrowgauge.comm import CommError
 from narrowgauge.comm.control import member_of
-from narrowgauge.optim.sharded.shards import is_dtensor
+from narrowgauge.core.dtensors import is_dtensor
 
 _OPTIONS = ("algorithm", "split", "transposed")
 

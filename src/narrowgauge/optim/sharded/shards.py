@@ -2,19 +2,18 @@
 
 import functools
 import math
-import sys
 import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from narrowgauge.comm import all_reduce
+from narrowgauge.core.dtensors import is_dtensor
 from narrowgauge.core.formats import ceil_div
 
 # The mesh dimensions that cut one dimension of a tensor. Each cuts the parts that the one before left.
 Cuts = tuple[int, ...]
-_PLAIN = (Tensor, nn.Parameter)
 
 
 class Seat(NamedTuple):
@@ -26,14 +25,6 @@ class Seat(NamedTuple):
 
 # A mesh works these out anew each time, which for every parameter would take longer than its kernels.
 _seats: weakref.WeakKeyDictionary[Any, Seat] = weakref.WeakKeyDictionary()
-
-
-def is_dtensor(tensor: Tensor) -> bool:
-    """Importing DTensor is slow, and nobody has one before that."""
-    if type(tensor) in _PLAIN:
-        return False
-    module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(tensor, module.DTensor)
 
 
 def local(tensor: Any) -> Tensor:
@@ -95,15 +86,21 @@ def check_shard(name: str, parameter: Any) -> None:
 
 def check_alike(name: str, tensor: Any, parameter: Any, *, may_move: bool = False) -> None:
     """Raise unless `tensor` is sharded as its parameter is or, if it may move, at least on the same mesh."""
-    if is_dtensor(tensor) == is_dtensor(parameter):
-        if not is_dtensor(tensor):
-            return
-        if tensor.device_mesh == parameter.device_mesh:
-            ours, theirs = local(tensor), local(parameter)
-            fits = ours.shape == theirs.shape or ours.numel() == theirs.numel() == 0
-            if fits if tensor.placements == parameter.placements else may_move:
-                return
-    raise RuntimeError(f"{name} must be, like its parameter, {_describe(parameter)}; got {_describe(tensor)}")
+    if not _is_alike(tensor, parameter, may_move):
+        raise RuntimeError(
+            f"{name} must be, like its parameter, {_describe(parameter)}; got {_describe(tensor)}"
+        )
+
+
+def _is_alike(tensor: Any, parameter: Any, may_move: bool) -> bool:
+    if not is_dtensor(parameter):
+        return not is_dtensor(tensor)
+    if not is_dtensor(tensor) or tensor.device_mesh != parameter.device_mesh:
+        return False
+    if tensor.placements != parameter.placements:
+        return may_move
+    ours, theirs = local(tensor), local(parameter)
+    return ours.shape == theirs.shape or ours.numel() == theirs.numel() == 0
 
 
 def _describe(tensor: Any) -> str:
