@@ -57,7 +57,6 @@ def decode_micro(
     They would not be with the tensor-wide scale in them. `row_scales` receives it, for each row.
     """
     out = cast.data.new_empty(shape, dtype=torch.bfloat16)
-    implementation("narrowgauge.quant.micro", backend if out.numel() else "reference").decode(
-        cast, dim, offs, out, row_scales
-    )
+    module = implementation("narrowgauge.quant.micro", backend if out.numel() else "reference")
+    module.decode(cast, dim, offs, out, row_scales)
     return out

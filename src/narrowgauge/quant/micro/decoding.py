@@ -74,12 +74,6 @@ def decode(
     programs, grid = plan(out, offs, out.shape[-2])
     decode_scale = None if row_scales is None else cast.decode_scale
     arguments = (cast.data, cast.scale, decode_scale, out, row_scales, *grid, cast.line_blocks)
-    constants = (
-        spec.element.name,
-        spec.length,
-        elements.reads_fp8(out.device),
-        cast.swizzled,
-        dim == -2,
-        _LINES,
-    )
+    native = elements.reads_fp8(out.device)
+    constants = (spec.element.name, spec.length, native, cast.swizzled, dim == -2, _LINES)
     launch(out.device, Launch(decode_micro_tiles, programs, arguments, constants, _WARPS))

@@ -51,10 +51,8 @@ def launch_cast(kernel: triton.KernelInterface, job: Job, warps: int, registers:
         *(target.decode_scale, job.padded_ends, *grid, column_blocks),
     )
     native, via = elements.writes_fp8(x.device), TRITON_DTYPES[job.via]
-    constants = (
-        Method(spec.element.name, spec.length, job.rule, job.given_as, native, target.swizzled, via),
-    )
-    launch(x.device, Launch(kernel, programs, arguments, constants, warps, registers=registers))
+    method = Method(spec.element.name, spec.length, job.rule, job.given_as, native, target.swizzled, via)
+    launch(x.device, Launch(kernel, programs, arguments, (method,), warps, registers=registers))
 
 
 @triton.jit

@@ -59,10 +59,8 @@ def decode(cast: MicroCast, dim: int, offs: Tensor | None, out: Tensor, row_scal
     own_ends, row = offs, torch.arange(height, device=out.device)
     if offs is not None and dim == -2:
         bounds = group_bounds(offs, height)
-        padded, (group, place) = (
-            pad_bounds(bounds, FORMATS[cast.format].length),
-            group_of_each(bounds, height),
-        )
+        padded = pad_bounds(bounds, FORMATS[cast.format].length)
+        group, place = group_of_each(bounds, height)
         own_ends, row = padded[1:-1], padded[group] + place
     values = micro_values.dequantize(cast._replace(decode_scale=None), dim, own_ends)
     out.copy_((values if dim == -1 else values.mT)[..., row, :width])
