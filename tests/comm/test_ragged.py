@@ -1,5 +1,6 @@
 import random
 
+import numpy as np
 import pytest
 import torch
 
@@ -38,7 +39,7 @@ def test_rows_arrive_in_rank_order_and_zeros_follow(world, wire, symmetric, devi
 def test_odd_rows_fill_a_capacity_exactly(world, row, dtype, wire):
     table = draw_splits(world.size, 9, seed=1)
     splits, xs = torch.tensor(table, dtype=torch.int32), draw(world.size, 80, *row, dtype=dtype)
-    capacity = int(splits.sum(0).max())
+    capacity = np.sum(table, 0).max()
     got = world.run(
         call, list(zip(xs, splits, strict=True)), name="all_to_all_v", capacity=capacity, wire=wire
     )

@@ -84,6 +84,8 @@ def all_to_all_v(
     check_shape("splits", splits, ranks=group.size())
     check_device("splits", splits, x.device)
     check_integer("capacity", capacity, 0)
+    # A kernel cannot take a NumPy integer.
+    capacity = torch.sym_int(capacity)
     return ops.ragged(x, splits, capacity, wire, group.group_name, choose_backend(x.device))
 
 

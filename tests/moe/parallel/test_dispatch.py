@@ -2,6 +2,7 @@
 
 import random
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import example, given, settings
@@ -131,7 +132,7 @@ def test_any_sizes_and_dtypes(world, seed):
     tokens = [chance.randrange(150) for _ in range(world.size)]
     inputs = draw_ranks(tokens, width, experts, slots, dtype=torch.float32, seed=seed)
     inputs = [(x.T.contiguous().T, ids.int(), weights) for x, ids, weights in inputs]
-    options = {"num_experts": experts, "capacity": sum(tokens) * slots, "wire": None}
+    options = {"num_experts": np.int64(experts), "capacity": np.sum(tokens) * slots, "wire": None}
     for got, own in zip(world.run(scale_by_expert, inputs, **options), inputs, strict=True):
         for result, want in zip(got, expected_scaling(*own, experts), strict=True):
             assert_near(result, want, 1e-5)

@@ -64,6 +64,8 @@ def plan_dispatch(
         raise ValueError(
             f"capacity + 128 * E must be at most {_MAX_CAPACITY}; got {capacity} and E = {experts}"
         )
+    # A kernel cannot take a NumPy integer.
+    experts, capacity = torch.sym_int(experts), torch.sym_int(capacity)
     sizes = Sizes(experts, capacity, expert_capacity is not None, is_padded)
     on_device = _has_kernels(where.group, expert_ids.device, where.backend)
     run = _plan_op if is_observed(expert_ids) else _plan
