@@ -170,10 +170,13 @@ def test_a_cuda_graph_replays_with_new_tokens(device):
     ("call", "error", "message"),
     [
         (lambda: ng.moe.MoE(8, 8, 2, 3), ValueError, "top_k must be from 1 to the 2 experts; got 3"),
+        (lambda: ng.moe.MoE(8, 8, 2, True), ValueError, "top_k must be from 1 to the 2 experts; got True"),
+        (lambda: ng.moe.MoE(8, 8.0, 2, 1), TypeError, "intermediate must be an integer; got float"),
+        (lambda: make("cpu", routed_scale=None), TypeError, "routed_scale must be a number"),
         (
-            lambda: ng.moe.MoE(8, 8.0, 2, 1),
+            lambda: make("cpu", balance_bias=True).update_expert_bias(torch.nan),
             ValueError,
-            "intermediate must be a whole number, at least 1; got 8.0",
+            "rate must be finite",
         ),
         (lambda: make("cpu", score="tanh"), ValueError, "'softmax', 'sigmoid'; got 'tanh'"),
         (lambda: make("cpu", recipe="int8"), ValueError, "recipe must be one of"),

@@ -8,7 +8,14 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn import functional
 
-from narrowgauge.core.errors import check_choice, check_device, check_dtype, check_number, check_tensor
+from narrowgauge.core.errors import (
+    check_choice,
+    check_device,
+    check_dtype,
+    check_integer,
+    check_number,
+    check_tensor,
+)
 from narrowgauge.core.tracing import autocast_dtype
 from narrowgauge.gemm import RECIPES
 from narrowgauge.moe.api import experts
@@ -67,9 +74,10 @@ class MoE(nn.Module):
     ) -> None:
         super().__init__()
         for name, size in (("hidden", hidden), ("intermediate", intermediate), ("num_experts", num_experts)):
-            _check_size(name, size, 1)
-        _check_size("shared_intermediate", shared_intermediate, 0)
-        _check_size("lora_rank", lora_rank, 0)
+            check_integer(name, size, 1)
+        check_integer("shared_intermediate", shared_intermediate, 0)
+        check_integer("lora_rank", lora_rank, 0)
+        check_number("routed_scale", routed_scale)
         check_number("lora_scale", lora_scale)
         check_top_k(top_k, num_experts)
         check_capacities(capacity, expert_capacity)
@@ -164,6 +172,7 @@ class MoE(nn.Module):
         """
         if self.expert_bias is None:
             raise RuntimeError("update_expert_bias needs a layer made with balance_bias=True")
+        check_number("rate", rate)
         load = self._counts(self.expert_bias.device)
         if dist.is_available() and dist.is_initialized():
             dist.all_reduce(load, group=group)
@@ -239,8 +248,3 @@ class MoE(nn.Module):
         super()._apply(fn, recurse)
         self._settle_bias(before)
         return self
-
-
-def _check_size(name: str, size: int, least: int) -> None:
-    if not isinstance(size, int) or size < least:
-        raise ValueError(f"{name} must be a whole number, at least {least}; got {size!r}")

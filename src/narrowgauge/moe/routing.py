@@ -62,7 +62,7 @@ def check_capacities(capacity: int | None, expert_capacity: int | None) -> None:
 
 
 def check_top_k(top_k: object, experts: int) -> None:
-    if not isinstance(top_k, int) or not 1 <= top_k <= experts:
+    if isinstance(top_k, bool) or not isinstance(top_k, int) or not 1 <= top_k <= experts:
         raise ValueError(f"top_k must be from 1 to the {experts} experts; got {top_k!r}")
 
 
