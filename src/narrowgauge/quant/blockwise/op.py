@@ -1,16 +1,22 @@
 """The custom op behind `quantize`, for the blockwise formats."""
 
+from typing import Any
+
 import torch
 
 from narrowgauge.core.formats import BLOCK, E4M3, ceil_div
 from narrowgauge.core.groups import RowBlocks, empty_blocks, plan_blocks
 from narrowgauge.core.panels import as_panels
+from narrowgauge.core.tracing import is_observed
 from narrowgauge.quant.blockwise.cast import cast_fp8
 from narrowgauge.quant.stacks import as_stack
 
 
-@torch.library.custom_op("narrowgauge::quantize_fp8", mutates_args=())
-def quantize(
+def quantize(x: torch.Tensor, offs: torch.Tensor | None, *options: Any) -> tuple[torch.Tensor, ...]:
+    return (_op if is_observed(x, offs) else _quantize)(x, offs, *options)
+
+
+def _quantize(
     x: torch.Tensor, offs: torch.Tensor | None, height: int, dim: int, rule: str, backend: str
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """Elements and scales with the cast dimension last, and the padded group ends."""
@@ -31,8 +37,7 @@ def quantize(
     return data.view(data_shape), scale.view(scale_shape), ends
 
 
-@quantize.register_fake
-def _(
+def _empty_results(
     x: torch.Tensor, offs: torch.Tensor | None, height: int, dim: int, rule: str, backend: str
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     blocks = None if offs is None else empty_blocks(offs, x.shape[0])
@@ -49,3 +54,7 @@ def _shapes(x: torch.Tensor, blocks: RowBlocks | None, height: int, dim: int) ->
     if height > 1:
         scale[-2] = ceil_div(scale[-2], height)
     return data, scale
+
+
+_op = torch.library.custom_op("narrowgauge::quantize_fp8", _quantize, mutates_args=())
+_op.register_fake(_empty_results)
