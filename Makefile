@@ -12,7 +12,7 @@ NEWEST_TRITON_FOLDER := $(VENV)/triton-$(NEWEST_TRITON)
 install = $(BIN)/uv pip install --quiet --python $(BIN)/python --constraint constraints.txt $(1) \
 	|| $(BIN)/pip install --quiet --no-compile --constraint constraints.txt $(1)
 
-.PHONY: train bench test pytest lint package
+.PHONY: train bench test test-gpu pytest lint package
 
 train: $(VENV)/.train
 	$(BIN)/narrowgauge train $(ARGS)
@@ -28,6 +28,15 @@ test: $(VENV)/.dev $(NEWEST_TRITON_FOLDER)/.installed
 pytest: $(VENV)/.dev $(NEWEST_TRITON_FOLDER)/.installed
 	NARROWGAUGE_NEWEST_TRITON=$(abspath $(NEWEST_TRITON_FOLDER)) \
 	MALLOC_MMAP_THRESHOLD_=33554432 MALLOC_TRIM_THRESHOLD_=268435456 $(BIN)/pytest -n 2 $(ARGS)
+
+# Ranks as streams need 32 of a GPU's queues in each worker, and it has too few to give that many to all.
+# The tests of compilation never touch a GPU.
+ON_GPU = OMP_NUM_THREADS=1 $(BIN)/pytest --ignore tests/test_compilation.py $(ARGS)
+test-gpu: $(VENV)/.dev
+	$(BIN)/python -c "import torch; torch.cuda.init()"
+	CUDA_DEVICE_MAX_CONNECTIONS=32 $(ON_GPU) -n 3 -k streams & streams=$$!; \
+	CUDA_DEVICE_MAX_CONNECTIONS=2 $(ON_GPU) -n 18 -k "not streams"; others=$$?; \
+	wait $$streams && exit $$others
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -8,22 +8,28 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from support import inductor, workers
+
 # Ranks as streams need a queue each, and CUDA reads this when it starts.
 os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
 
 gc.set_threshold(20_000)
+_pools = []
 
 HAS_GPU = torch.cuda.is_available()
 HAS_HOPPER = HAS_GPU and torch.cuda.get_device_capability() == (9, 0)
 
-if not HAS_GPU:
+if HAS_GPU:
+    from support import compile_once
+
+    compile_once.use_in_all_processes()
+else:
     # Triton reads this when it is imported.
     os.environ["TRITON_INTERPRET"] = "1"
     from narrowgauge.core.interpreter.repairs import repair
-    from support import inductor
 
     repair()
-    inductor.compile_plainly()
+inductor.compile_plainly()
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
@@ -39,9 +45,10 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+# Before xdist reads the groups.
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    # The longest tests first, or one worker would finish them alone.
-    items.sort(key=lambda item: (item.path.name != "test_compilation.py", item.path.parent.name != "train"))
+    (workers.arrange_for_a_gpu if HAS_GPU else workers.arrange_for_a_cpu)(items)
 
 
 def pytest_collection_finish():
@@ -91,7 +98,18 @@ def processes():
     from support import ranks
 
     with ranks.Processes(4 if HAS_GPU else 6) as pool:
+        _pools.append(pool)
         yield pool
+
+
+def pytest_runtest_teardown(item, nextitem):
+    """A GPU is short of memory for so many processes, so none waits there for tests that may never come."""
+    if HAS_GPU:
+        if "processes" in workers.groups_of(item) and "processes" not in workers.groups_of(nextitem or item):
+            for pool in _pools:
+                pool.stop()
+        if torch.cuda.memory_reserved() > 2**30:
+            torch.cuda.empty_cache()
 
 
 @pytest.fixture

@@ -1,8 +1,8 @@
-"""Without a GPU, inductor builds a few lines of C++ around our operators."""
+"""Inductor builds only a few lines around our operators."""
 
 
 def compile_plainly():
-    """Skip preparations that take longer than all those builds."""
+    """Skip preparations that take longer than all those builds: C++ probes, and a pool of compilers."""
     from torch._inductor import config
 
     config.cpp.vec_isa_ok = False

@@ -20,6 +20,7 @@ import torch.distributed as dist
 from torch.utils._pytree import tree_map_only
 
 import narrowgauge as ng
+from support import inductor
 
 _PATIENCE = 120
 
@@ -121,6 +122,10 @@ class Processes:
         return self
 
     def __exit__(self, *_):
+        self.stop()
+
+    def stop(self):
+        """The next task starts new ones."""
         for process, _ in self._workers:
             process.kill()
             process.join()
@@ -140,7 +145,7 @@ class Processes:
             self._workers[rank][1].send_bytes(_pack(task))
         answers = [self._answer(self._workers[rank][1]) for rank in tasks]
         if failures := [answer for answer in answers if isinstance(answer, str)]:
-            self.__exit__()
+            self.stop()
             pytest.fail("\n".join(failures[:2]), pytrace=False)
         return answers
 
@@ -184,10 +189,9 @@ def _serve(rank, size, folder, pipe):
     gc.freeze()
     if not torch.cuda.is_available():
         from narrowgauge.core.interpreter.repairs import repair
-        from support import inductor
 
         repair()
-        inductor.compile_plainly()
+    inductor.compile_plainly()
     dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=size)
     groups = {tuple(range(first, size)): dist.new_group(range(first, size)) for first in range(1, size)}
     groups[tuple(range(size))] = dist.group.WORLD
