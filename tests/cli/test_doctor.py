@@ -3,6 +3,7 @@ import re
 import pytest
 import torch
 
+import narrowgauge as ng
 from narrowgauge.gemm import reference
 
 
@@ -36,3 +37,7 @@ def test_it_fails_when_a_backend_does(command, monkeypatch, broken, message):
     status, output, _ = command("doctor")
     assert status == 1
     assert message in output
+
+
+def test_the_version_is_printed(command):
+    assert command("--version")[:2] == (0, f"narrowgauge {ng.__version__}\n")

@@ -1,9 +1,11 @@
 """The `narrowgauge` command. Each subcommand has its own module."""
 
 import sys
+from typing import Annotated
 
 import typer
 
+import narrowgauge
 from narrowgauge.cli import bench, doctor, suite, train
 from narrowgauge.core.errors import UserError, printable
 
@@ -17,6 +19,20 @@ app.command()(train.train)
 app.add_typer(bench.app, name="bench")
 app.add_typer(suite.app, name="suite")
 app.command()(doctor.doctor)
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"narrowgauge {narrowgauge.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the version.", callback=_print_version)
+    ] = False,
+) -> None: ...
 
 
 def main() -> None:

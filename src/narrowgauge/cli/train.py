@@ -64,7 +64,7 @@ def train(
         str | None,
         typer.Option(
             help=f"Under torchrun: the format that FSDP2 sends weights and gradients in: {', '.join(WIRES)}.",
-            show_default="float32",
+            show_default="none, which sends float32",
         ),
     ] = None,
     out: Annotated[
