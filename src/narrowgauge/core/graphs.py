@@ -90,7 +90,7 @@ def pack(kernel: Any, arguments: Sequence[Any]) -> list[bytes]:
 def _tensor_map(descriptor: Any, metadata: Any) -> bytes:
     """Triton encodes it, into an object that is only a padded header and the map."""
     encode = triton_driver.make_tensordesc_arg
-    # Triton 3.9 has a third parameter, for other GPUs.
+    # From Triton 3.8 there is a third parameter, which it does not use.
     holder = encode(descriptor, metadata, *[None] * (len(inspect.signature(encode).parameters) - 2))[0]
     if type(holder).__basicsize__ != 2 * _TENSOR_MAP_BYTES:
         raise Unsupported(f"Triton encoded a TMA descriptor as {type(holder).__name__}")

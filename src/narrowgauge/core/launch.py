@@ -72,9 +72,9 @@ def _run(call: Launch, gpu: int | None) -> None:
     key = (id(kernel), gpu, constants, warps, stages, registers, *specialization(arguments))
     compiled = _compiled.get(key)
     if compiled is None or is_hooked():
-        compiled = kernel[(programs,)](
-            *arguments, *constants, num_warps=warps, num_stages=stages, maxnreg=registers
-        )
+        # Triton has announced that it will stop fusing products and sums by default.
+        options = {"num_warps": warps, "num_stages": stages, "maxnreg": registers, "enable_fp_fusion": True}
+        compiled = kernel[(programs,)](*arguments, *constants, **options)
         if gpu is not None:
             _compiled[key] = compiled
     else:

@@ -9,13 +9,13 @@ from torch import Tensor
 from narrowgauge.comm.members import resolve_group
 from narrowgauge.comm.ops import define
 from narrowgauge.core.backend import choose_backend, fastest_backend
+from narrowgauge.core.dtensors import is_dtensor
 from narrowgauge.core.errors import FLOAT_DTYPES, check_integer, check_tensor
 from narrowgauge.core.replay import replayable
 from narrowgauge.core.tracing import is_observed
 from narrowgauge.optim.batching import Options, Stack, orthogonalize
 from narrowgauge.optim.coefficients import Coefficients, Triple, for_each_step
 from narrowgauge.optim.sharded.parallel import orthogonalize_shards
-from narrowgauge.optim.sharded.shards import is_dtensor
 
 DTYPES = (*FLOAT_DTYPES, torch.float64)
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from narrowgauge.core.backend import choose_backend
+from narrowgauge.core.dtensors import is_dtensor
 from narrowgauge.core.errors import check_choice, check_dtype, check_number
 from narrowgauge.optim import adamw, matrices
 from narrowgauge.optim.api import DTYPES, check_use_syrk
@@ -105,9 +106,8 @@ class Muon(torch.optim.Optimizer):
         for index, (own, saved) in enumerate(zip(self.param_groups, groups, strict=False)):
             groups[index] = own | (_OUR_OPTIONS if _VERSION_KEY in state_dict else {}) | saved
             _check_group(groups[index] | {"params": own["params"]})
-            if (algorithm := saved.get("algorithm", "adamw" if "betas" in saved else "muon")) != own[
-                "algorithm"
-            ]:
+            algorithm = saved.get("algorithm", "adamw" if "betas" in saved else "muon")
+            if algorithm != own["algorithm"]:
                 raise ValueError(
                     f"group {index} must be {own['algorithm']!r} in the state too; got {algorithm!r}"
                 )
@@ -137,7 +137,7 @@ class Muon(torch.optim.Optimizer):
             else:
                 self._step_muon(parameters, group, exchange)
             # Kernels write behind autograd's back.
-            inner = [shards.local(parameter) for parameter in parameters if shards.is_dtensor(parameter)]
+            inner = [shards.local(parameter) for parameter in parameters if is_dtensor(parameter)]
             torch.autograd.graph.increment_version(parameters + inner)
         exchange.run()
         return loss
@@ -171,7 +171,7 @@ class Muon(torch.optim.Optimizer):
         )
         stacks: list[Stack] = []
         for parameter in parameters:
-            state, is_sharded = self.state[parameter], shards.is_dtensor(parameter)
+            state, is_sharded = self.state[parameter], is_dtensor(parameter)
             if "momentum_buffer" not in state:
                 state["momentum_buffer"] = torch.zeros_like(parameter if is_sharded else parameter.grad)
             tensors = (shards.local_gradient(parameter).resolve_neg(), shards.local(state["momentum_buffer"]))
@@ -200,10 +200,9 @@ def _check_group(group: Mapping[str, Any]) -> None:
         "original" if group["adjust_lr_fn"] is None else group["adjust_lr_fn"],
         matrices.SCALES,
     )
-    if group["algorithm"] == "adamw" and not (
-        len(group["betas"]) == 2 and all(0 <= b < 1 for b in group["betas"])
-    ):
-        raise ValueError(f"betas must be two numbers, at least 0 and below 1; got {group['betas']}")
+    if group["algorithm"] == "adamw":
+        # As in torch's AdamW, each may be a tensor.
+        adamw.check_betas([beta.item() if isinstance(beta, Tensor) else beta for beta in group["betas"]])
     for name in ("maximize", "amsgrad"):
         if group.get(name):
             raise ValueError(f"Muon has no {name}, so a group must not set it")
@@ -223,5 +222,5 @@ def _check_parameter(name: str, parameter: Tensor, group: Mapping[str, Any]) -> 
     if parameter.dim() not in (2, 3):
         raise ValueError(f"Muon needs matrices or stacks of them, and got {name}; {_TO_ADAMW}")
     matrices.check_split(name, parameter, group)
-    if shards.is_dtensor(parameter):
+    if is_dtensor(parameter):
         shards.check_shard(name, parameter)

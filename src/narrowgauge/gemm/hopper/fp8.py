@@ -147,9 +147,8 @@ def _await_next(ring: Ring, stage: gl.tensor, lap: gl.tensor) -> tuple[gl.tensor
 @gluon.jit
 def _read_scales(ring: Ring, stage: gl.tensor, HALF: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
     by_row, sides = ring.a_scales.index(stage).slice(HALF * 64, 64).load(_BY_ROW), ring.b_scales.index(stage)
-    return (by_row * sides.slice(0, 1).load(_BY_ROW))[:, None], (by_row * sides.slice(1, 1).load(_BY_ROW))[
-        :, None
-    ]
+    left = (by_row * sides.slice(0, 1).load(_BY_ROW))[:, None]
+    return left, (by_row * sides.slice(1, 1).load(_BY_ROW))[:, None]
 
 
 @gluon.jit
