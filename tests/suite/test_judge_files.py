@@ -1,5 +1,6 @@
 """Files as people write and save them, and files that go wrong."""
 
+import os
 import runpy
 import shutil
 import textwrap
@@ -78,6 +79,23 @@ def test_a_file_as_it_was_saved(content, tmp_path):
     (path := tmp_path / "my first try é.py").write_bytes(content)
     expect(judge(1, path), "passed")
     assert list(tmp_path.iterdir()) == [path]
+
+
+def compile_copy(path):
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    os.environ.pop("TRITON_DISABLE_LINE_INFO")
+    os.environ["TRITON_CACHE_DIR"] = str(path.parent)
+    source = triton.compiler.ASTSource(
+        sources.load(path).copy, {"x": "*bf16", "out": "*bf16", "count": "i32"}
+    )
+    return triton.compile(source, GPUTarget("cuda", 90, 32)).name
+
+
+def test_a_kernel_compiles_whatever_its_files_name(tmp_path):
+    (path := tmp_path / "é.py").write_text(_KERNEL)
+    assert in_compiler_process(compile_copy, path) == "copy"
 
 
 @pytest.mark.parametrize("indent", ["   ", "\t", " " * 8])

@@ -1,6 +1,7 @@
 """Loading other people's Python files, as editors save them and as models write them."""
 
 import itertools
+import os
 import re
 import sys
 from pathlib import Path
@@ -36,6 +37,9 @@ def _dedented(block: bytes, indent: bytes) -> bytes:
 def load(path: Path) -> ModuleType:
     """Run a file as a new module. No bytecode is cached, since it may change within a second."""
     code = compile(path.read_bytes(), str(path), "exec", dont_inherit=True)
+    # With line information, Triton writes a kernel's file name into its PTX, where ptxas takes only ASCII.
+    if not all(file.name.isascii() for file in (path, *path.parent.glob("*.py"))):
+        os.environ["TRITON_DISABLE_LINE_INFO"] = "1"
     module = ModuleType(f"narrowgauge_file_{next(_numbers)}")
     module.__file__ = str(path)
     sys.modules[module.__name__] = module
