@@ -12,7 +12,9 @@ _PRIMES = (131, 137, 139, 149, 151, 157, 163, 167, 173, 179, 181, 191, 193, 197,
 def cast(x: Tensor, history: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The e4m3 codes, their float32 scale of shape (1,), and the new history."""
     history = torch.cat([history[1:], x.abs().amax().to(history.dtype)[None]])
-    scale = history.amax(0, keepdim=True).float().clamp(min=1e-12) / 448
+    amax = history.amax(0, keepdim=True).float().clamp(min=1e-12)
+    # On a GPU, torch divides by a plain number by way of its inverse, which may round differently.
+    scale = amax / torch.full_like(amax, 448)
     return (x.float() / scale).to(torch.float8_e4m3fn), scale, history
 
 

@@ -24,7 +24,8 @@ from narrowgauge.suite.problems._joins import stacked, swapped
 
 def pack(blocks: Tensor) -> Tensor:
     """(blocks, block_size) floats to (blocks, block_size + 4) bytes: the codes, then the scale."""
-    scales = blocks.abs().amax(1, keepdim=True).clamp(min=1e-8) / 127
+    amax = blocks.abs().amax(1, keepdim=True).clamp(min=1e-8)
+    scales = amax / torch.full_like(amax, 127)
     return torch.cat([(blocks / scales).round().to(torch.int8), scales.view(torch.int8)], 1)
 
 
