@@ -35,6 +35,7 @@ def test_other_tensors_of_the_same_layout_share_a_verdict_and_are_not_kept(check
     x = X.clone()
     first, alive = check((x, W), "a"), weakref.ref(x)
     assert check((X, W), "b") is not first
+    assert check((X,), "a") is not first
     del x
     assert alive() is None
     assert check((X + 1, W + 1), "a") is first

@@ -23,7 +23,7 @@ _MAX_SCRATCH_BYTES = 2**29
 _ALIGNMENT = 512
 # Making a graph takes as long as several plays, so it waits for addresses that keep coming back.
 _VISITS_FOR_A_GRAPH = 4
-_MAX_PLACEMENTS = 1024
+_MAX_PLACEMENTS = 512  # a short graph holds about 120 KB of the GPU's memory
 
 # What Inductor's own code allocates with, on the current GPU. It skips the dispatcher.
 allocate = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]

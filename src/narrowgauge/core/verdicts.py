@@ -33,6 +33,7 @@ class Verdicts(Generic[T]):
         ):
             return self._check(tensors, *options)
         facts = (
+            len(tensors),
             options,
             backend.forced_backend.value,
             torch.is_grad_enabled(),
@@ -40,7 +41,7 @@ class Verdicts(Generic[T]):
             torch._C._is_torch_function_mode_enabled(),
         )
         for guards, known, verdict in self._by_shape.get(first.shape, ()):
-            if guards.check(*tensors) and known == facts:
+            if known == facts and guards.check(*tensors):
                 return verdict
         verdict = self._check(tensors, *options)
         if not is_observed(*tensors):
