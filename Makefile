@@ -34,8 +34,8 @@ pytest: $(VENV)/.dev $(NEWEST_TRITON_FOLDER)/.installed
 ON_GPU = OMP_NUM_THREADS=1 $(BIN)/pytest --ignore tests/test_compilation.py $(ARGS)
 test-gpu: $(VENV)/.dev
 	$(BIN)/python -c "import torch; torch.cuda.init()"
-	CUDA_DEVICE_MAX_CONNECTIONS=32 $(ON_GPU) -n 3 -k streams & streams=$$!; \
-	CUDA_DEVICE_MAX_CONNECTIONS=2 $(ON_GPU) -n 18 -k "not streams"; others=$$?; \
+	CUDA_DEVICE_MAX_CONNECTIONS=32 $(ON_GPU) -n 5 -k streams & streams=$$!; \
+	CUDA_DEVICE_MAX_CONNECTIONS=2 $(ON_GPU) -n 15 -k "not streams"; others=$$?; \
 	wait $$streams && exit $$others
 
 lint: $(VENV)/.dev

@@ -102,13 +102,15 @@ def processes():
         yield pool
 
 
-def pytest_runtest_teardown(item, nextitem):
-    """A GPU is short of memory for so many processes, so none waits there for tests that may never come."""
-    if HAS_GPU:
-        if "processes" in workers.groups_of(item) and "processes" not in workers.groups_of(nextitem or item):
+# Last, once the test's mocks are gone.
+@pytest.hookimpl(trylast=True)
+def pytest_runtest_teardown(nextitem):
+    """Many workers share a GPU's memory, so none holds on to much of it, or to idle ranks."""
+    if HAS_GPU and nextitem is not None:
+        if "processes" not in workers.groups_of(nextitem):
             for pool in _pools:
                 pool.stop()
-        if torch.cuda.memory_reserved() > 2**30:
+        if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 2**30:
             torch.cuda.empty_cache()
 
 
