@@ -185,3 +185,20 @@ def test_a_product_in_several_launches_has_the_same_bits(device, monkeypatch, la
     monkeypatch.setattr(tiles, "_STEPS_PER_LAUNCH", 2)
     assert_all_same(problem.run(), want)
     assert launches.count("hopper_fp8_gemm") >= 3 + 3 * 2
+
+
+@pytest.mark.hopper
+def test_programs_in_lockstep_need_not_all_be_on_the_chip(device, dirty_memory):
+    problem = Problem.draw([5000, 0, 6077, 300], 128 * tiles.LOCKSTEP_STEPS, 2304, device, tail=200)
+    want = problem.run()
+    assert_near(want[0], problem.exact()[0], TOLERANCE["fp8"])
+    streams, results = [torch.cuda.Stream() for _ in range(2)], []
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        # This holds part of an SM, and so keeps one program waiting.
+        torch.cuda._sleep(10**8)
+    for stream in streams * 2:
+        with torch.cuda.stream(stream):
+            results.append(ng.grouped_mm(*problem[:3]))
+    torch.cuda.synchronize()
+    assert_all_same(results, [want[0]] * 4)

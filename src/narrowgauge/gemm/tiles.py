@@ -8,6 +8,8 @@ HOPPER_SHARED_BYTES = 227 * 1024
 HOPPER_STAGE_BYTES = (128 + 256) * 128
 _HOPPER_SCALES_AND_BARRIERS = 3 * 1024
 _STEPS_PER_LAUNCH = 1280
+# From tiles this long, a forward FP8 product's programs wait for each other. Short ones would lose by it.
+LOCKSTEP_STEPS = 32
 
 
 class HopperTiles(NamedTuple):
@@ -31,7 +33,7 @@ def hopper_tiles(out_element_bytes: int) -> HopperTiles:
 
 
 def hopper_shares(tiles: int, programs: int, steps: int) -> list[tuple[int, int]]:
-    """The first tile and the end of each launch.
+    """The first tile and the end of each launch, for programs that do not wait for each other.
 
     In a long launch the programs drift apart, until they no longer find each other's operands in L2.
     """

@@ -20,6 +20,8 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from narrowgauge.core import copies
+from narrowgauge.gemm import tiles
+from narrowgauge.gemm.hopper import lockstep
 from narrowgauge.gemm.hopper.epilogue import initial_sums, make_staging, write
 from narrowgauge.gemm.hopper.ring import (
     FLAT,
@@ -38,6 +40,7 @@ from narrowgauge.gemm.schedule import Place, Problem, Share, locate, own_tiles, 
 
 _MMA = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 32]))
 _BY_ROW = gl.constexpr(gl.SliceLayout(1, _MMA.value))
+_LOCKSTEP_STEPS = gl.constexpr(tiles.LOCKSTEP_STEPS)
 
 
 class Ring(NamedTuple):
@@ -87,12 +90,14 @@ def load_tiles(
     panels, matrices, a_rows = a.shape[0], b.shape[1], a.shape[2]
     b_squares = gl.cdiv(problem.columns, 128)
     lane, side = gl.arange(0, 128, LANES), gl.arange(0, 2, LANES)
-    stage, lap = 0, 1
+    stage, lap, patience = 0, 1, gl.to_tensor(lockstep.PATIENCE)
     first, end = own_tiles(problem, share, TILE_WIDTH, BY_DEPTH)
     for tile in range(first, end, gl.num_programs(0)):
         place = locate(tile, problem, TILE_WIDTH, BAND, BY_DEPTH)
         if GATE is not None:
             GATE(gate, place)
+        elif not BY_DEPTH and panels >= _LOCKSTEP_STEPS:
+            patience = lockstep.meet_before(tile, end, patience)
         group, row, row_end, column = place
         start, steps = summed_range(problem, group, panels, BY_DEPTH, True)
         label = pack_label((group, row, row_end, column, steps))

@@ -81,7 +81,8 @@ def _launch_fp8(
 ) -> None:
     scales = (a.scale.contiguous(), b.scale.contiguous())
     steps = len(a.data) // (blocks.groups if out.dim() == 3 else 1)
-    _launch(hopper_fp8_gemm, *fp8_operands(a, b), scales, blocks, bias, out, steps)
+    in_lockstep = out.dim() == 2 and steps >= tiles.LOCKSTEP_STEPS
+    _launch(hopper_fp8_gemm, *fp8_operands(a, b), scales, blocks, bias, out, None if in_lockstep else steps)
 
 
 def _launch(
