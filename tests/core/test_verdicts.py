@@ -5,6 +5,7 @@ import weakref
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -22,6 +23,12 @@ class Subclass(torch.Tensor):
 class Watching(TorchFunctionMode):
     def __torch_function__(self, function, types, args=(), kwargs=None):
         return function(*args, **kwargs or {})
+
+
+class LikeSelectiveCheckpointing(TorchDispatchMode):
+    @classmethod
+    def ignore_compile_internals(cls):
+        return True
 
 
 @pytest.fixture
@@ -57,6 +64,7 @@ def test_any_other_tensor_is_checked_again(other, check):
     "surroundings",
     [
         *(torch.no_grad, torch.inference_mode, TorchDispatchMode, Watching),
+        *(LikeSelectiveCheckpointing, lambda: FakeTensorMode(allow_non_fake_inputs=True)),
         *(lambda: torch.autocast("cpu"), lambda: ng.backend("reference")),
     ],
 )
@@ -65,6 +73,16 @@ def test_other_surroundings_are_checked_again(surroundings, check):
     with surroundings():
         assert check((X, W)) is not first
     assert check((X, W)) is first
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "transform", [torch.func.vmap, lambda f: lambda x: torch.jit.trace(f, x, check_trace=False)]
+)
+def test_a_call_under_a_transform_is_checked_again(transform, check):
+    verdicts = [check((X, W))]
+    transform(lambda y: verdicts.append(check((X, W))) or y + 1)(torch.ones(3))
+    assert verdicts[1] is not verdicts[0]
 
 
 def test_ever_new_layouts_take_bounded_memory(check):

@@ -12,7 +12,7 @@ from narrowgauge.core.tracing import PLAIN, is_observed
 T = TypeVar("T")
 _MAX_SHAPES, _MAX_FOR_A_SHAPE = 512, 16
 # What torch.compile guards with. One call compares the tensors' types, devices, dtypes, shapes, strides and
-# need of gradients, and whatever else would change their dispatch: modes, transforms, tracing and autocast.
+# need of gradients, and most of what else would change their dispatch: transforms, tracing and autocast.
 _Guards = torch._C._dynamo.guards.TensorGuards
 
 
@@ -39,6 +39,8 @@ class Verdicts(Generic[T]):
             torch.is_grad_enabled(),
             torch.get_autocast_dtype("cuda"),
             torch._C._is_torch_function_mode_enabled(),
+            # The guards overlook some modes, such as selective checkpointing's.
+            torch._C._len_torch_dispatch_stack(),
         )
         for guards, known, verdict in self._by_shape.get(first.shape, ()):
             if known == facts and guards.check(*tensors):
