@@ -188,11 +188,12 @@ def test_a_product_in_several_launches_has_the_same_bits(device, monkeypatch, la
 
 
 @pytest.mark.hopper
-def test_programs_in_lockstep_need_not_all_be_on_the_chip(device, dirty_memory):
+def test_programs_in_lockstep_may_share_the_chip_with_other_streams(device, dirty_memory):
     problem = Problem.draw([5000, 0, 6077, 300], 128 * tiles.LOCKSTEP_STEPS, 2304, device, tail=200)
     want = problem.run()
     assert_near(want[0], problem.exact()[0], TOLERANCE["fp8"])
-    streams, results = [torch.cuda.Stream() for _ in range(2)], []
+    # Without gradients the casts are other kernels, which must be loaded beforehand too.
+    streams, results = [torch.cuda.Stream() for _ in range(2)], [ng.grouped_mm(*problem[:3])]
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
         # This holds part of an SM, and so keeps one program waiting.
@@ -201,4 +202,4 @@ def test_programs_in_lockstep_need_not_all_be_on_the_chip(device, dirty_memory):
         with torch.cuda.stream(stream):
             results.append(ng.grouped_mm(*problem[:3]))
     torch.cuda.synchronize()
-    assert_all_same(results, [want[0]] * 4)
+    assert_all_same(results, [want[0]] * 5)

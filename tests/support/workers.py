@@ -32,3 +32,4 @@ def arrange_for_a_gpu(items):
             pool = _POOLS.get(item.path.name) or _POOLS.get(item.path.parent.name, "others")
             item.add_marker(pytest.mark.xdist_group(pool), append=False)
     items.sort(key=lambda item: 0 if groups_of(item) else zlib.crc32(item.nodeid.encode()))
+    items.sort(key=lambda item: item.get_closest_marker("last") is not None)

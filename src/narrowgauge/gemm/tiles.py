@@ -8,7 +8,8 @@ HOPPER_SHARED_BYTES = 227 * 1024
 HOPPER_STAGE_BYTES = (128 + 256) * 128
 _HOPPER_SCALES_AND_BARRIERS = 3 * 1024
 _STEPS_PER_LAUNCH = 1280
-# From tiles this long, a forward FP8 product's programs wait for each other. Short ones would lose by it.
+# In an FP8 product by rows whose sums have this many panels, programs wait for each other between waves.
+# Short sums would lose by it, and a weight gradient's differ in length.
 LOCKSTEP_STEPS = 32
 
 

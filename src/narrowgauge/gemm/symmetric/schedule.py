@@ -42,7 +42,7 @@ def locate_pair(tile: tl.tensor, blocks: tl.tensor) -> tuple[tl.tensor, tl.tenso
 def needs_mirror(row: tl.tensor, column: tl.tensor) -> tl.tensor:
     """Whether a block that `locate_pair` gave is also written turned over, when only the lower ones are kept.
 
-    Those are the diagonal's, the one in each band that lies above it, and one that this block's tile reads
-    above it. A tile's two blocks can then always be read the same way round.
+    Those are the diagonal's and, counting from each band's corner, two more: (0, 2), which is computed above
+    the diagonal, and (2, 1). With (1, 2) written, any tile's two blocks can be read the same way round.
     """
     return (row <= column) | ((row % 4 == 2) & (column == row - 1))
