@@ -94,5 +94,6 @@ def test_the_solutions_own_kernels_take_odd_sizes(world, number, shapes, others)
     columns = [draw(world.size, *shape, seed=seed) for seed, shape in enumerate(shapes)]
     arguments = [(*own, *others) for own in zip(*columns, strict=True)]
     want, got = (world.run(call, arguments, number=number, which=each) for each in ("reference", "solution"))
-    assert_all_near(tree_leaves(got), tree_leaves(want), {17: 5e-3, 18: 1e-3}.get(number, 1e-4))
+    # In 52 a GPU fuses the products with their sum, which may round a few results the other way.
+    assert_all_near(tree_leaves(got), tree_leaves(want), {17: 5e-3, 18: 1e-3, 52: 1e-3}.get(number, 1e-4))
     assert world.launches
