@@ -45,8 +45,19 @@ def compile_signals():
     return triton.compile(source, GPUTarget("cuda", 90, 32)).asm["ptx"]
 
 
-def test_the_triton_helpers_compile_for_hopper():
-    ptx = in_compiler_process(compile_signals)
+def compile_both(path):
+    return compile_signals(), compile_copy(path)
+
+
+@pytest.fixture(scope="module")
+def compiled(tmp_path_factory):
+    """In one process, since each takes seconds to start."""
+    (path := tmp_path_factory.mktemp("kernel") / "é.py").write_text(_KERNEL)
+    return in_compiler_process(compile_both, path)
+
+
+def test_the_triton_helpers_compile_for_hopper(compiled):
+    ptx, _ = compiled
     for order in ("release", "acquire", "relaxed"):
         assert ptx.count(f"atom.{order}.sys.global.cas") == 2, order
 
@@ -93,9 +104,8 @@ def compile_copy(path):
     return triton.compile(source, GPUTarget("cuda", 90, 32)).name
 
 
-def test_a_kernel_compiles_whatever_its_files_name(tmp_path):
-    (path := tmp_path / "é.py").write_text(_KERNEL)
-    assert in_compiler_process(compile_copy, path) == "copy"
+def test_a_kernel_compiles_whatever_its_files_name(compiled):
+    assert compiled[1] == "copy"
 
 
 @pytest.mark.parametrize("indent", ["   ", "\t", " " * 8])
