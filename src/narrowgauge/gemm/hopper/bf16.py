@@ -5,7 +5,7 @@ Tensor cores take bfloat16 in either orientation, so nothing is transposed or pa
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma_wait
 from triton.tools.ragged_tma import to_ragged_indices
 
 from narrowgauge.core import copies
@@ -14,6 +14,7 @@ from narrowgauge.gemm.hopper.ring import (
     LOADER_REGISTERS,
     MULTIPLIER_REGISTERS,
     TILE_WIDTH,
+    add_step,
     advance,
     make_barriers,
     previous,
@@ -97,11 +98,8 @@ def add_products(
             columns = b_tiles.index(stage).reshape([STEP, TILE_WIDTH])
         else:
             columns = b_tiles.index(stage).reshape([TILE_WIDTH, STEP]).permute((1, 0))
-        running = warpgroup_mma(rows.permute((1, 0)) if BY_DEPTH else rows, columns, sums, is_async=True)
-        # One product stays in flight, so it is the step before whose stage is now free.
-        sums = warpgroup_mma_wait(1, (running,))
-        mbarrier.arrive(empty.index(previous(stage, full.shape[0])), pred=done > 0)
-        stage, lap = advance(stage, lap, full.shape[0])
+        left = rows.permute((1, 0)) if BY_DEPTH else rows
+        sums, stage, lap = add_step(sums, left, columns, empty, stage, lap, done)
     sums = warpgroup_mma_wait(0, (sums,))
     mbarrier.arrive(empty.index(previous(stage, full.shape[0])), pred=length > 0)
     return sums, stage, lap

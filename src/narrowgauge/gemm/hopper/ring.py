@@ -6,7 +6,7 @@ A cursor is a stage and the parity of the lap. `full` completes when a stage's b
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup_mma, warpgroup_mma_wait
 
 TILE_WIDTH = gl.constexpr(256)
 # An SM's 64K registers, over three warpgroups: the loader gives up what the other two need.
@@ -57,3 +57,22 @@ def advance(stage: gl.tensor, lap: gl.tensor, STAGES: gl.constexpr) -> tuple[gl.
 def previous(stage: gl.tensor, STAGES: gl.constexpr) -> gl.tensor:
     """Computed, not remembered: Triton 3.6 does not carry a mere copy of another variable round a loop."""
     return gl.where(stage == 0, STAGES, stage) - 1
+
+
+@gluon.jit
+def add_step(
+    sums: gl.tensor,
+    rows: gl.shared_memory_descriptor,
+    columns: gl.shared_memory_descriptor,
+    empty: gl.shared_memory_descriptor,
+    stage: gl.tensor,
+    lap: gl.tensor,
+    done: gl.tensor,
+) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
+    """Start adding a full stage's product to sums that are `done` deep. Returns them, and the next cursor."""
+    running = warpgroup_mma(rows, columns, sums, is_async=True)
+    # One product stays in flight, so it is the step before whose stage is now free.
+    sums = warpgroup_mma_wait(1, (running,))
+    mbarrier.arrive(empty.index(previous(stage, empty.shape[0])), pred=done > 0)
+    stage, lap = advance(stage, lap, empty.shape[0])
+    return sums, stage, lap

@@ -16,7 +16,6 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     fence_async_shared,
     mbarrier,
     tma,
-    warpgroup_mma,
     warpgroup_mma_wait,
 )
 
@@ -29,6 +28,7 @@ from narrowgauge.gemm.hopper.ring import (
     LAUNCH_REGISTERS,
     LOADER_REGISTERS,
     MULTIPLIER_REGISTERS,
+    add_step,
     advance,
     make_barriers,
     make_labels,
@@ -175,16 +175,9 @@ def _add_steps(
     for done in range(start, end, 64):
         mbarrier.wait(ring.full.index(stage), lap)
         rows, columns = ring.a_squares.index(2 * stage + HALF).reshape([64, 64]), strips.index(stage)
-        running = warpgroup_mma(
-            rows.permute((1, 0)) if A_TURNED else rows,
-            columns if B_TURNED else columns.permute((1, 0)),
-            sums,
-            is_async=True,
-        )
-        # This step's product stays in flight, so it is the step before whose stage is now free.
-        sums = warpgroup_mma_wait(1, (running,))
-        mbarrier.arrive(ring.empty.index(previous(stage, _STAGES)), pred=done > 0)
-        stage, lap = advance(stage, lap, _STAGES)
+        left = rows.permute((1, 0)) if A_TURNED else rows
+        right = columns if B_TURNED else columns.permute((1, 0))
+        sums, stage, lap = add_step(sums, left, right, ring.empty, stage, lap, done)
     return sums, stage, lap
 
 
