@@ -6,7 +6,7 @@ sizes is recorded on a tape, and later ones only allocate and launch.
 
 import functools
 import threading
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -43,10 +43,10 @@ def replayable(function: Callable[..., list[Tensor]]) -> Callable[..., list[Tens
             return function(*arguments)
         gpu = arguments[0].get_device()
         facts: list[Hashable] = [function, gpu]
-        addresses: list[int] = []
-        _describe(arguments, facts, addresses)
+        tensors: list[Tensor] = []
+        _describe(arguments, facts, tensors)
         if (tape := _tapes.get(key := tuple(facts))) is not None:
-            return tape.play(gpu, addresses) or function(*arguments)
+            return tape.play(gpu, tensors) or function(*arguments)
         if key in _tapes:
             return function(*arguments)
         if key not in _seen:
@@ -58,7 +58,7 @@ def replayable(function: Callable[..., list[Tensor]]) -> Callable[..., list[Tens
 
         # torch's record of being in a dispatch mode is shared by all threads.
         with _recording:
-            results, _tapes[key] = record(function, arguments, list(_tensors_in(arguments)))
+            results, _tapes[key] = record(function, arguments, tensors)
         return results
 
     return call
@@ -73,22 +73,14 @@ def can_launch_on(tensor: Tensor) -> bool:
     return this_thread.has_context and tensor.is_cuda and tensor.get_device() == torch._C._cuda_getDevice()
 
 
-def _describe(arguments: Sequence[Any], facts: list[Hashable], addresses: list[int]) -> None:
+def _describe(arguments: Sequence[Any], facts: list[Hashable], tensors: list[Tensor]) -> None:
+    """Gathers the tensors too."""
     for value in arguments:
         if type(value) is list:
             facts.append(len(value))
-            _describe(value, facts, addresses)
+            _describe(value, facts, tensors)
         elif isinstance(value, Tensor):
-            addresses.append(address := value.data_ptr())
-            facts.append((value.shape, value.stride(), value.dtype, address % 16))
+            tensors.append(value)
+            facts.append((value.shape, value.stride(), value.dtype, value.data_ptr() % 16))
         else:
             facts.append(value)
-
-
-def _tensors_in(arguments: Sequence[Any]) -> Iterator[Tensor]:
-    """In the order of `_describe`."""
-    for value in arguments:
-        if type(value) is list:
-            yield from _tensors_in(value)
-        elif isinstance(value, Tensor):
-            yield value

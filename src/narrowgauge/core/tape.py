@@ -70,12 +70,12 @@ class Tape:
     layouts: list[tuple[tuple[int, ...], tuple[int, ...], torch.dtype]]
     launches: list[_Launch]
 
-    def play(self, gpu: int, addresses: list[int]) -> list[Tensor] | None:
-        """On the current GPU, for inputs at these addresses."""
+    def play(self, gpu: int, inputs: list[Tensor]) -> list[Tensor] | None:
+        """On the current GPU."""
         if launch.is_hooked():
             return None
         buffers = list(itertools.starmap(allocate, self.layouts))
-        starts, stream = (*addresses, *map(Tensor.data_ptr, buffers)), launch.current_stream(gpu)
+        starts, stream = tuple(map(Tensor.data_ptr, inputs + buffers)), launch.current_stream(gpu)
         # A graph cannot be launched into a capture, and the default stream cannot be captured.
         can_use_graph = len(self.launches) > 1 and not (stream and torch.cuda.is_current_stream_capturing())
         if can_use_graph and (graph := _placement(self, starts).visit()) is not None:
