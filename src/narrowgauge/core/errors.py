@@ -61,15 +61,11 @@ def check_integer(name: str, value: object, least: int, most: int | None = None)
 
 def check_shape(name: str, tensor: Shaped, **sizes: int | None) -> None:
     """Require one dimension for each keyword, of that size unless it is None."""
-    shape = tensor.shape
-    if len(shape) == len(sizes):
-        for axis, size in enumerate(sizes.values()):
-            if size is not None and size != shape[axis]:
-                break
-        else:
-            return
-    needed = ", ".join(label if size is None else f"{label}={size}" for label, size in sizes.items())
-    raise ValueError(f"{name} must have shape ({needed}); got {tuple(shape)}")
+    if len(tensor.shape) != len(sizes) or any(
+        size is not None and size != actual for size, actual in zip(sizes.values(), tensor.shape, strict=True)
+    ):
+        needed = ", ".join(label if size is None else f"{label}={size}" for label, size in sizes.items())
+        raise ValueError(f"{name} must have shape ({needed}); got {tuple(tensor.shape)}")
 
 
 def check_device(name: str, tensor: Shaped, device: torch.device) -> None:

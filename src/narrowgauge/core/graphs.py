@@ -47,7 +47,7 @@ class Graph:
             try:
                 last = None
                 for kernel, programs, arguments in launches:
-                    last = _add_node(graph, last, kernel, programs, pack(kernel, arguments))
+                    last = _add_node(graph, last, kernel, programs, _pack(kernel, arguments))
                 _call("cuGraphInstantiateWithFlags", byref(self._executable), graph, c_ulonglong(0))
             finally:
                 _call("cuGraphDestroy", graph)
@@ -61,7 +61,7 @@ class Graph:
             raise RuntimeError(f"CUDA error: {(name.value or b'').decode()} (code {error})")
 
 
-def pack(kernel: Any, arguments: Sequence[Any]) -> list[bytes]:
+def _pack(kernel: Any, arguments: Sequence[Any]) -> list[bytes]:
     """The kernel's parameters, as Triton's launcher would pass them."""
     metadata = kernel.metadata
     if metadata.global_scratch_size or metadata.profile_scratch_size or metadata.num_ctas > 1:
@@ -104,10 +104,8 @@ def _add_node(
     if list(map(len, values)) != _parameter_sizes(kernel.function):
         raise Unsupported(f"{kernel.name} takes other parameters than its signature suggests")
     block, parameters = (32 * kernel.metadata.num_warps, 1, 1), (c_char_p * len(values))(*values)
-    node, added = (
-        _Node(kernel.function, (programs, 1, 1), block, kernel.metadata.shared, parameters),
-        c_void_p(),
-    )
+    node = _Node(kernel.function, (programs, 1, 1), block, kernel.metadata.shared, parameters)
+    added = c_void_p()
     dependencies = (None, c_size_t(0)) if after is None else (byref(after), c_size_t(1))
     _call("cuGraphAddKernelNode", byref(added), graph, *dependencies, byref(node))
     return added

@@ -41,13 +41,11 @@ def batch_size(matrices: int, rows: int, columns: int, programs: int = 1) -> int
     """
     rows, columns = padded(rows, columns)
     most = max(WORKSPACE_BYTES // (2 * (3 * rows * columns + 5 * rows * rows)), 1)
-    even = ceil_div(matrices, ceil_div(matrices, most))
+    even, tiles = ceil_div(matrices, ceil_div(matrices, most)), count_pairs(rows)
 
     def count_waves(size: int) -> int:
         full, rest = divmod(matrices, size)
-        return full * ceil_div(size * count_pairs(rows), programs) + ceil_div(
-            rest * count_pairs(rows), programs
-        )
+        return full * ceil_div(size * tiles, programs) + ceil_div(rest * tiles, programs)
 
     return min(range(even, min(most, matrices, even + programs) + 1), key=count_waves)
 
