@@ -7,10 +7,15 @@ from unittest import mock
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.overrides import BaseTorchFunctionMode
+from torch.utils.flop_counter import FlopCounterMode
 
 import narrowgauge as ng
-from narrowgauge.core import graphs, launch, replay, tape
+from narrowgauge.core import graphs, launch, replay, scratch, tape
 from support.compare import assert_all_same, assert_same_cast
+from support.layers import Layer
 from support.problems import Problem, gaussian
 
 CPU = torch.device("cpu")
@@ -37,6 +42,7 @@ def sent(monkeypatch):
     """Stands in for a Hopper GPU, and gathers what its launcher is sent."""
     import narrowgauge.gemm.hopper
     import narrowgauge.gemm.symmetric.hopper
+    import narrowgauge.moe.kernels.hopper
     import narrowgauge.quant.micro.hopper  # noqa: F401
 
     calls = []
@@ -93,14 +99,23 @@ def named(calls, tensors):
     return [list(map(name, call)) for call in calls]
 
 
-@pytest.mark.parametrize("recipe", ["fp8", "bf16"])
-@pytest.mark.parametrize("transposed", [False, True])
-def test_a_replay_sends_the_same_launches_with_the_new_tensors(recipe, transposed, sent, played, monkeypatch):
-    # With nothing freed, no address is used twice.
-    alive, steps = [], []
+@pytest.fixture
+def alive(sent, monkeypatch):
+    """With nothing freed or shared, no address is used twice."""
+    tensors = []
     for owner, name in ((torch.Tensor, "new_empty"), (tape, "allocate")):
         allocate = getattr(owner, name)
-        monkeypatch.setattr(owner, name, lambda *a, f=allocate, **k: alive.append(f(*a, **k)) or alive[-1])
+        monkeypatch.setattr(
+            owner, name, lambda *a, f=allocate, **k: tensors.append(f(*a, **k)) or tensors[-1]
+        )
+    monkeypatch.setattr(scratch.Life, "meets", lambda *_: True)
+    return tensors
+
+
+@pytest.mark.parametrize("recipe", ["fp8", "bf16"])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_replay_sends_the_same_launches_with_the_new_tensors(recipe, transposed, sent, played, alive):
+    steps = []
     for _ in range(4):
         alive.append(problem := Problem.draw([70, 131], 144, 80, CPU, transposed=transposed))
         sent.clear()
@@ -110,6 +125,63 @@ def test_a_replay_sends_the_same_launches_with_the_new_tensors(recipe, transpose
         )
     assert len(played) == 4
     assert steps[2] == steps[3] == steps[0]
+
+
+@pytest.mark.parametrize(("recipe", "width"), [("fp8", 128), ("fp8", 48), ("fp8", 40), ("bf16", 48)])
+@pytest.mark.parametrize("mode", ["keep", "recast"])
+def test_so_does_a_replay_of_the_layer(recipe, width, mode, sent, played, alive, monkeypatch):
+    # The sort has not run, so nothing may read its result.
+    monkeypatch.setattr(torch.Tensor, "gather", lambda values, *_: values.new_empty(values.shape))
+    monkeypatch.setattr(torch.Tensor, "masked_fill", lambda values, *_: values + 0)
+    save = torch.autograd.function.FunctionCtx.save_for_backward
+    monkeypatch.setattr(
+        torch.autograd.function.FunctionCtx, "save_for_backward", lambda *a: alive.append(a[1:]) or save(*a)
+    )
+    steps = []
+    for _ in range(3):
+        alive.append(layer := Layer.draw(70, 144, width, 3, 2, CPU))
+        sent.clear()
+        with ng.moe.cast_weights(mode):
+            out, *_ = layer.run(recipe=recipe)
+        steps.append(named(sent, [*layer, out]))
+    assert len(played) == 2
+    assert steps[2] == steps[0]
+
+
+@pytest.fixture
+def shortcut(sent):
+    shortcut = replay.Shortcut(lambda x, y, options: use(x, y), ())
+    for _ in range(2):
+        shortcut.run((torch.ones(4, 4), torch.ones(4, 4)))
+    assert shortcut.repeat((torch.ones(4, 4), torch.ones(4, 4)))
+    return shortcut
+
+
+def test_a_shortcut_repeats_only_for_the_same_layouts_and_alignment(shortcut):
+    x, shifted = torch.ones(4, 4), torch.ones(17)[1:].view(4, 4)
+    for other in (x.T, x[:3], x.double(), x.to_sparse(), x._neg_view(), shifted):
+        assert shortcut.repeat((x, other)) is None
+    for _ in range(3):
+        shortcut.run((x, shifted))
+    assert shortcut.repeat((x, shifted)) is None
+
+
+def test_a_shortcut_gives_way_to_observers_and_can_be_forgotten(shortcut):
+    tensors = (torch.ones(4, 4), torch.ones(4, 4))
+    for observer in (BaseTorchFunctionMode(), FlopCounterMode(display=False)):
+        with observer:
+            assert shortcut.repeat(tensors) is None
+    replay.forget()
+    assert shortcut.repeat(tensors) is None
+
+
+def test_a_product_that_repeats_builds_no_key(sent, monkeypatch):
+    problem = Problem.draw([70, 131], 144, 80, CPU, bias=True)
+    problem.run(), problem.run()
+    count = len(sent) // 2
+    monkeypatch.setattr(replay, "_describe", None)
+    problem.run()
+    assert len(sent) == 3 * count
 
 
 def test_a_replayable_call_inside_another_is_on_the_outer_tape(sent, played):
@@ -179,8 +251,42 @@ def test_temporaries_do_not_overlap(sent, played):
     for _ in range(3):
         function(x)
     source, first, second, third = sent[-1][2:]
-    assert (source - x.data_ptr(), second - first, third - first) == (12, 512 + 20, 512 + 1536)
+    assert (source - x.data_ptr(), first - second, third - first) == (12, 1536 - 20, 512)
     assert (len(kept), played[0].layouts[-1][0]) == (2, (2560,))
+
+
+def use(*tensors):
+    launch.launch(CPU, launch.Launch(None, 1, tensors))
+    return [tensors[0].new_empty(1)]
+
+
+def test_a_temporary_takes_the_memory_of_one_that_is_done_with(sent, played):
+    @replay.replayable
+    def function(x):
+        first, second, third = (x.new_empty(256) for _ in range(3))
+        use(x, first), use(first, second)
+        return use(second, third)
+
+    for _ in range(3):
+        function(torch.empty(4))
+    (first, second), (_, third) = (call[2:] for call in sent[-2:])
+    assert (second - first, third, played[0].layouts[-1][0]) == (1024, first, (2048,))
+
+
+@given(st.lists(st.tuples(st.integers(1, 5000), st.integers(0, 9), st.integers(0, 4)), max_size=20))
+@settings(max_examples=200)
+def test_temporaries_in_use_together_never_share_a_byte(drawn):
+    lives = dict(enumerate(scratch.Life(size, first, first + more) for size, first, more in drawn))
+    offsets, total = scratch.lay_out(lives)
+    assert all(offset % 512 == 0 for offset in offsets.values())
+    for step in range(14):
+        spans = [
+            (offsets[i], offsets[i] + size)
+            for i, (size, *ends) in lives.items()
+            if ends[0] <= step <= ends[1]
+        ]
+        edges = [0, *itertools.chain(*sorted(spans)), total]
+        assert edges == sorted(edges)
 
 
 @pytest.mark.parametrize(
@@ -192,9 +298,19 @@ def test_temporaries_do_not_overlap(sent, played):
         lambda x, y: [x.new_empty(4)[:2]],
         lambda x, y: [x.new_empty(4)] * 2,
         lambda x, y: [x[:]],
-        lambda x, y: [x.new_empty(2**28).new_empty(1)],
+        lambda x, y: use(x.new_empty(2**29 + 1)),
+        lambda x, y: [use(x) for _ in range(513)][-1],
     ],
-    ids=["a write", "a read", "a copy", "a part", "a result twice", "an input", "much scratch"],
+    ids=[
+        "a write",
+        "a read",
+        "a copy",
+        "a part",
+        "a result twice",
+        "an input",
+        "much scratch",
+        "many launches",
+    ],
 )
 def test_other_work_is_never_replayed(work, sent, played):
     function = replay.replayable(work)
@@ -237,6 +353,25 @@ def test_replayed_products_have_the_same_bits(name, recipe, device, played, dirt
         for problem, got in zip(problems, results, strict=True):
             replay.forget()
             assert_all_same(got, problem.run(recipe=recipe))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("recipe", "width"), [("fp8", 128), ("fp8", 40), ("bf16", 48)])
+@pytest.mark.parametrize("name", ["triton", pytest.param("hopper", marks=pytest.mark.hopper)])
+def test_replayed_layers_have_the_same_bits(name, recipe, width, device, played, graph_launches):
+    layer = Layer.draw(300, 144, width, 5, 2, device)
+    # A growing share of the slots has no expert.
+    tables = [(layer.ids + shift).clamp(max=5) for shift in range(3)]
+    with ng.backend(name):
+        wanted = []
+        for ids in tables:
+            replay.forget()
+            wanted.append([tensor.cpu() for tensor in layer._replace(ids=ids).run(recipe=recipe)])
+        for step in range(15):
+            got = [tensor.cpu() for tensor in layer._replace(ids=tables[step % 3]).run(recipe=recipe)]
+            assert_all_same(got, wanted[step % 3])
+    assert len(played) == 28
+    assert graph_launches
 
 
 @pytest.mark.gpu

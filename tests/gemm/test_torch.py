@@ -117,6 +117,13 @@ def test_a_forward_mode_derivative_is_refused_not_zero(problem):
         ng.grouped_mm(forward_ad.make_dual(x, x), w, offs)
 
 
+def test_a_tensor_that_outlived_a_transform_is_a_plain_one(problem):
+    escaped = []
+    torch.func.grad(lambda x: escaped.append(x * 1) or x.sum())(problem.x)
+    for _ in range(3):
+        assert torch.equal(ng.grouped_mm(escaped[0], *problem[1:3]), ng.grouped_mm(*problem[:3]))
+
+
 def test_lazy_and_sparse_tensors_count_by_their_values(backend, device):
     problem = Problem.draw([20], 32, 32, device)
     negated = problem._replace(x=torch._neg_view(-problem.x), grad=torch._neg_view(-problem.grad))

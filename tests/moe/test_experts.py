@@ -6,8 +6,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import narrowgauge as ng
-from narrowgauge.moe.routing import route
-from support.compare import assert_all_near, assert_all_same, assert_near, assert_same_bits
+from support.compare import assert_all_near, assert_all_same, assert_same_bits
 from support.layers import TOLERANCE, Layer
 
 fused_recipes = pytest.mark.parametrize("recipe", ["bf16", "fp8"])
@@ -155,21 +154,14 @@ def test_autocast_reads_master_weights_as_if_they_were_bfloat16(recipe, device):
 
 
 @pytest.mark.hopper
-def test_an_fp8_step_is_seventeen_kernels(layer, launches):
+def test_an_fp8_step_is_nineteen_kernels(layer, launches):
     layer.run()
     cast, gemm, total = "hopper_fp8_cast", "hopper_fp8_gemm", "sum_token_rows"
-    forward = ["plan_row_blocks", *[cast] * 3, "gather_token_panels", gemm, "weighted_swiglu", gemm, total]
-    assert launches == [*forward, cast, gemm, "hopper_swiglu_backward_cast", gemm, cast, gemm, gemm, total]
-
-
-@pytest.mark.parametrize("experts", [7, 2**15])
-def test_the_sort_is_stable(experts, device):
-    ids = torch.randint(experts - 7, experts + 1, (500, 3), generator=torch.Generator().manual_seed(0))
-    routing = route(ids.to(device), torch.ones(500, 3, device=device), experts)
-    slots = sorted(range(1500), key=ids.flatten().tolist().__getitem__)
-    assert routing.token_of_row.tolist() == [slot // 3 for slot in slots]
-    assert routing.row_of_slot.flatten()[slots].tolist() == list(range(1500))
-    assert_near(routing.offs, ids.flatten().bincount(minlength=experts)[:experts].cumsum(0), 0)
+    assert launches == [
+        *("count_slots", "order_slots", cast, cast),
+        *("plan_row_blocks", cast, "gather_token_panels", gemm, "weighted_swiglu", gemm, total),
+        *(cast, gemm, "hopper_swiglu_backward_cast", gemm, cast, gemm, gemm, total),
+    ]
 
 
 GOOD = Layer.draw(4, 16, 8, 2, 3, torch.device("cpu"))

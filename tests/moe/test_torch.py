@@ -72,7 +72,7 @@ def test_opcheck_of_the_passes(layer):
     ops, name = torch.ops.narrowgauge, choose_backend(layer.x.device)
     row_weights, *indices, _ = route(layer.ids, layer.weights, 3)
     rows = ops.dispatch(layer.x, *indices, name).requires_grad_()
-    torch.library.opcheck(ops.sort_by_expert, (layer.ids, 3))
+    torch.library.opcheck(ops.sort_by_expert, (layer.ids, 3, name))
     torch.library.opcheck(ops.dispatch, (layer.x.requires_grad_(), *indices, name))
     torch.library.opcheck(ops.combine, (rows, *indices, name))
     torch.library.opcheck(ops.weighted_swiglu, ([rows], row_weights.requires_grad_(), name))

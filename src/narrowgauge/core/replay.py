@@ -5,6 +5,7 @@ sizes is recorded on a tape, and later ones only allocate and launch.
 """
 
 import functools
+import math
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -16,6 +17,9 @@ if TYPE_CHECKING:
     from narrowgauge.core.tape import Recorder, Tape
 
 _MAX_KEYS = 512
+_ALIGNMENT = 16  # the most that a launch depends on
+_count_dispatch_modes = torch._C._len_torch_dispatch_stack
+_has_function_mode = torch._C._is_torch_function_mode_enabled
 
 
 class _ThreadState(threading.local):
@@ -38,39 +42,88 @@ def replayable(function: Callable[..., list[Tensor]]) -> Callable[..., list[Tens
 
     @functools.wraps(function)
     def call(*arguments: Any) -> list[Tensor]:
-        # Inside another recording, it is that one's tape which must see the launches.
-        if this_thread.recorder is not None or not can_launch_on(arguments[0]):
-            return function(*arguments)
-        gpu = arguments[0].get_device()
-        facts: list[Hashable] = [function, gpu]
-        tensors: list[Tensor] = []
-        _describe(arguments, facts, tensors)
-        if (tape := _tapes.get(key := tuple(facts))) is not None:
-            return tape.play(gpu, tensors) or function(*arguments)
-        if key in _tapes:
-            return function(*arguments)
-        if key not in _seen:
-            if len(_seen) >= _MAX_KEYS:
-                forget()
-            _seen.add(key)
-            return function(*arguments)
-        from narrowgauge.core.tape import record
-
-        # torch's record of being in a dispatch mode is shared by all threads.
-        with _recording:
-            results, _tapes[key] = record(function, arguments, tensors)
-        return results
+        return _run(function, arguments)[0]
 
     return call
 
 
+class Shortcut:
+    """A replayable `function(*tensors, options)`, for a caller that keeps this beside its options.
+
+    It finds its last tape again by a guard, which is quicker than a key.
+    """
+
+    def __init__(self, function: Callable[..., list[Tensor]], options: Hashable) -> None:
+        self._function, self._options = function, options
+        self._last: tuple[Any, Tape] | None = None
+
+    def repeat(self, tensors: Sequence[Tensor]) -> list[Tensor] | None:
+        """None unless the call is just like an earlier `run`, and so has no observer either."""
+        if self._last is None or _count_dispatch_modes() or _has_function_mode():
+            return None
+        guards, tape = self._last
+        if tape.is_forgotten or not (guards.check(*tensors) and can_launch_on(tensors[0])):
+            return None
+        return tape.play(tensors) if _are_aligned(tensors) else None
+
+    def run(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """No observer may be watching."""
+        results, tape = _run(self._function, (*tensors, self._options))
+        if tape is not None and _are_aligned(tensors):
+            self._last = (guard_layouts(tensors), tape)
+        return results
+
+
 def forget() -> None:
+    for tape in filter(None, list(_tapes.values())):
+        tape.is_forgotten = True
     _seen.clear()
     _tapes.clear()
 
 
+def guard_layouts(tensors: Sequence[Tensor]) -> Any:
+    """What torch.compile guards with. It keeps no tensor, and its `check` takes as many.
+
+    That compares their types, devices, dtypes, shapes, strides and need of gradients, and most of what else
+    would change their dispatch: transforms, tracing and autocast.
+    """
+    return torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+
+
 def can_launch_on(tensor: Tensor) -> bool:
     return this_thread.has_context and tensor.is_cuda and tensor.get_device() == torch._C._cuda_getDevice()
+
+
+def _run(
+    function: Callable[..., list[Tensor]], arguments: Sequence[Any]
+) -> tuple[list[Tensor], "Tape | None"]:
+    """Also returns the call's tape, once it has one."""
+    # Inside another recording, it is that one's tape which must see the launches.
+    if this_thread.recorder is not None or not can_launch_on(arguments[0]):
+        return function(*arguments), None
+    facts: list[Hashable] = [function, arguments[0].get_device()]
+    tensors: list[Tensor] = []
+    _describe(arguments, facts, tensors)
+    if (tape := _tapes.get(key := tuple(facts))) is not None:
+        return tape.play(tensors) or function(*arguments), tape
+    if key in _tapes:
+        return function(*arguments), None
+    if key not in _seen:
+        if len(_seen) >= _MAX_KEYS:
+            forget()
+        _seen.add(key)
+        return function(*arguments), None
+    from narrowgauge.core.tape import record
+
+    # torch's record of being in a dispatch mode is shared by all threads.
+    with _recording:
+        results, tape = record(function, arguments, tensors)
+    _tapes[key] = tape
+    return results, tape
+
+
+def _are_aligned(tensors: Sequence[Tensor]) -> bool:
+    return math.gcd(_ALIGNMENT, *map(Tensor.data_ptr, tensors)) == _ALIGNMENT
 
 
 def _describe(arguments: Sequence[Any], facts: list[Hashable], tensors: list[Tensor]) -> None:
@@ -81,6 +134,6 @@ def _describe(arguments: Sequence[Any], facts: list[Hashable], tensors: list[Ten
             _describe(value, facts, tensors)
         elif isinstance(value, Tensor):
             tensors.append(value)
-            facts.append((value.shape, value.stride(), value.dtype, value.data_ptr() % 16))
+            facts.append((value.shape, value.stride(), value.dtype, value.data_ptr() % _ALIGNMENT))
         else:
             facts.append(value)

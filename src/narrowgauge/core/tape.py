@@ -14,13 +14,12 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from narrowgauge.core import graphs, launch
-from narrowgauge.core.formats import round_up
+from narrowgauge.core import graphs, launch, scratch
 from narrowgauge.core.replay import this_thread
 
-# A tape holds all temporaries at once. A call that needs more than this is long enough to hide the host.
-_MAX_SCRATCH_BYTES = 2**29
-_ALIGNMENT = 512
+# Scratch memory is one allocation. A call that needs more than this is long enough to hide the host.
+_MAX_SCRATCH_BYTES = 2**31
+_MAX_LAUNCHES = 512
 # Making a graph takes as long as several plays, so it waits for addresses that keep coming back.
 _VISITS_FOR_A_GRAPH = 4
 _MAX_PLACEMENTS = 512  # a short graph holds about 120 KB of the GPU's memory
@@ -69,13 +68,15 @@ class Tape:
     # The shape, strides and dtype of each result, and of the scratch memory.
     layouts: list[tuple[tuple[int, ...], tuple[int, ...], torch.dtype]]
     launches: list[_Launch]
+    gpu: int
+    is_forgotten: bool = False
 
-    def play(self, gpu: int, inputs: list[Tensor]) -> list[Tensor] | None:
-        """On the current GPU."""
+    def play(self, inputs: Sequence[Tensor]) -> list[Tensor] | None:
+        """Its GPU must be the current one."""
         if launch.is_hooked():
             return None
         buffers = list(itertools.starmap(allocate, self.layouts))
-        starts, stream = tuple(map(Tensor.data_ptr, inputs + buffers)), launch.current_stream(gpu)
+        starts, stream = tuple(map(Tensor.data_ptr, (*inputs, *buffers))), launch.current_stream(self.gpu)
         # A graph cannot be launched into a capture, and the default stream cannot be captured.
         can_use_graph = len(self.launches) > 1 and not (stream and torch.cuda.is_current_stream_capturing())
         if can_use_graph and (graph := _placement(self, starts).visit()) is not None:
@@ -115,7 +116,7 @@ class Recorder(TorchDispatchMode):
 
     def __init__(self, inputs: Sequence[Tensor]) -> None:
         super().__init__()
-        self._inputs = len(inputs)
+        self._inputs, self._gpu = len(inputs), inputs[0].get_device()
         self._sizes: list[int] = []
         self._launches: list[_Launch] = []
         # From a storage's address to its buffer and where that starts. The allocator may give one out again.
@@ -155,20 +156,31 @@ class Recorder(TorchDispatchMode):
                 if buffer in homes or offset or result.nbytes != self._sizes[buffer - self._inputs]:
                     return None
                 homes[buffer] = _Place(self._inputs + index, 0)
-        scratch_bytes = 0
-        for buffer, size in enumerate(self._sizes, start=self._inputs):
-            if buffer not in homes:
-                homes[buffer] = _Place(self._inputs + len(results), scratch_bytes)
-                scratch_bytes += round_up(size, _ALIGNMENT)
-        if not self._is_complete or scratch_bytes > _MAX_SCRATCH_BYTES:
+        if not self._is_complete or len(self._launches) > _MAX_LAUNCHES:
             return None
+        offsets, scratch_bytes = scratch.lay_out(
+            {buffer: life for buffer, life in self._lives().items() if buffer not in homes}
+        )
+        if scratch_bytes > _MAX_SCRATCH_BYTES:
+            return None
+        homes |= {buffer: _Place(self._inputs + len(results), offset) for buffer, offset in offsets.items()}
         for recorded in self._launches:
             recorded.places[:] = [
                 (index, _Place(homes[buffer].buffer, homes[buffer].offset + offset))
                 for index, (buffer, offset) in recorded.places
             ]
         layouts = [(tuple(t.shape), t.stride(), t.dtype) for t in results]
-        return Tape([*layouts, ((scratch_bytes,), (1,), torch.uint8)], self._launches)
+        return Tape([*layouts, ((scratch_bytes,), (1,), torch.uint8)], self._launches, self._gpu)
+
+    def _lives(self) -> dict[int, scratch.Life]:
+        """Of each allocation that a launch uses."""
+        lives: dict[int, scratch.Life] = {}
+        for step, recorded in enumerate(self._launches):
+            for _, (buffer, _) in recorded.places:
+                if buffer >= self._inputs:
+                    first = lives[buffer].first if buffer in lives else step
+                    lives[buffer] = scratch.Life(self._sizes[buffer - self._inputs], first, step)
+        return lives
 
     def _find(self, tensor: Tensor) -> _Place:
         self._is_complete &= _storage(tensor) in self._buffers

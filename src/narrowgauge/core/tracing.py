@@ -10,6 +10,7 @@ import torch
 from torch.autograd import forward_ad
 
 PLAIN = (torch.Tensor, torch.nn.Parameter)
+_is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
 
 
 def is_observed(*tensors: torch.Tensor | None) -> bool:
@@ -63,7 +64,9 @@ def autocast_dtype(device: torch.device) -> torch.dtype | None:
 
 
 def _is_as_stored(tensor: torch.Tensor | None) -> bool:
-    """Lazily negated and lazily zero tensors get their values from the dispatcher."""
+    """Lazily negated and lazily zero tensors get their values from the dispatcher. So do wrapped ones."""
     if tensor is None:
         return True
-    return type(tensor) in PLAIN and not (tensor.is_meta or tensor.is_neg() or tensor._is_zerotensor())
+    return type(tensor) in PLAIN and not (
+        tensor.is_meta or tensor.is_neg() or tensor._is_zerotensor() or _is_wrapped(tensor)
+    )

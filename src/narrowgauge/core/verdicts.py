@@ -11,9 +11,6 @@ from narrowgauge.core.tracing import PLAIN, is_observed
 
 T = TypeVar("T")
 _MAX_SHAPES, _MAX_FOR_A_SHAPE = 512, 16
-# What torch.compile guards with. One call compares the tensors' types, devices, dtypes, shapes, strides and
-# need of gradients, and most of what else would change their dispatch: transforms, tracing and autocast.
-_Guards = torch._C._dynamo.guards.TensorGuards
 
 
 class Verdicts(Generic[T]):
@@ -49,7 +46,7 @@ class Verdicts(Generic[T]):
         if not is_observed(*tensors):
             if len(self._by_shape) >= _MAX_SHAPES:
                 self._by_shape.clear()
-            guards = _Guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+            guards = replay.guard_layouts(tensors)
             others = self._by_shape.get(first.shape, [])[: _MAX_FOR_A_SHAPE - 1]
             self._by_shape[first.shape] = [(guards, facts, verdict), *others]
         return verdict

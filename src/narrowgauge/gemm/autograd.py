@@ -1,24 +1,39 @@
 """The differentiable grouped product, for any recipe: as custom ops, and directly for plain eager calls."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from narrowgauge.core.groups import RowBlocks, empty_blocks, plan_blocks
-from narrowgauge.core.replay import replayable
+from narrowgauge.core.replay import Shortcut
 from narrowgauge.core.tracing import differentiate_first_result, is_observed, refuse_transforms
 from narrowgauge.gemm.products import products
 from narrowgauge.gemm.recipes import RECIPES
 
 
-class Call(NamedTuple):
+class Call:
     """All that follows from the tensors' layouts and the caller's options."""
 
-    options: tuple[Any, ...]  # `_forward`'s
-    input_dtype: torch.dtype | None  # to convert x and w to
-    bias_dtype: torch.dtype | None
-    is_observed: bool
+    def __init__(
+        self,
+        options: tuple[Any, ...],  # `_forward`'s
+        input_dtype: torch.dtype | None,  # to convert x and w to
+        bias_dtype: torch.dtype | None,
+        is_observed: bool,
+    ) -> None:
+        self.options, self.is_observed = options, is_observed
+        self.input_dtype, self.bias_dtype = input_dtype, bias_dtype
+        # The rest is for direct calls, and the first one works it out.
+        self.passes: _Passes | None = None
+
+
+class _Passes(NamedTuple):
+    forward: Shortcut
+    backward: Shortcut
+    backward_options: tuple[Any, ...]
+    keeps_inputs: bool
 
 
 def grouped_mm(x: Tensor, w: Tensor, bias: Tensor | None, offs: Tensor, call: Call) -> Tensor:
@@ -26,10 +41,14 @@ def grouped_mm(x: Tensor, w: Tensor, bias: Tensor | None, offs: Tensor, call: Ca
         x, w = x.to(call.input_dtype), w.to(call.input_dtype)
     if bias is not None and call.bias_dtype is not None:
         bias = bias.to(call.bias_dtype)
-    if not call.is_observed:
-        return _Direct.apply(x, w, bias, (offs, *call.options))
-    refuse_transforms("grouped_mm", x, w, bias)
-    return _forward_op(x, w, bias, offs, *call.options)[0]
+    if call.is_observed:
+        refuse_transforms("grouped_mm", x, w, bias)
+        return _forward_op(x, w, bias, offs, *call.options)[0]
+    if call.passes is None:
+        options = _backward_options(x, w, bias, call.options)
+        shortcuts = Shortcut(_direct_forward, call.options), Shortcut(_direct_backward, options)
+        call.passes = _Passes(*shortcuts, options, _keeps_inputs(call.options[0]))
+    return _apply_directly(x, w, bias, (offs, call.passes))
 
 
 def _forward(
@@ -100,41 +119,71 @@ def _empty_gradients(
     return dx, dw.mT if transposed and dw is not None else dw, dbias
 
 
+def _backward_options(x: Tensor, w: Tensor, bias: Tensor | None, options: Sequence[Any]) -> tuple[Any, ...]:
+    (recipe, *_, backend), (groups, inputs, _), (_, down, across) = options, w.shape, w.stride()
+    dtypes = [t.dtype if t is not None and t.requires_grad else None for t in (x, w, bias)]
+    return recipe, backend, groups, inputs, bool(down < across), *dtypes
+
+
+def _keeps_inputs(recipe: str) -> bool:
+    return RECIPES[recipe].INPUT_DTYPE is not None
+
+
 def _save(ctx: Any, arguments: tuple[Any, ...], results: list[Tensor]) -> None:
-    x, w, bias, _, recipe, *_, backend = arguments
-    ctx.save_for_backward(*results[1:], *(() if RECIPES[recipe].INPUT_DTYPE is None else (x, w)))
-    (groups, inputs, _), (_, down, across) = w.shape, w.stride()
-    ctx.options = (recipe, backend, groups, inputs, bool(down < across))
-    ctx.dtypes = [t.dtype if t is not None and t.requires_grad else None for t in (x, w, bias)]
+    x, w, bias, _, *options = arguments
+    ctx.save_for_backward(*results[1:], *((x, w) if _keeps_inputs(options[0]) else ()))
+    ctx.options = _backward_options(x, w, bias, options)
+
+
+def _gradients_of_leaves(ctx: Any, grad: Tensor | None, shortcut: Shortcut | None) -> list[Tensor | None]:
+    if grad is None:
+        return [None] * 3
+    if torch.is_grad_enabled():
+        raise RuntimeError("grouped_mm has no second derivative, so its backward needs create_graph=False")
+    saved = ctx.saved_tensors
+    if shortcut is None or (gradients := shortcut.repeat((grad, *saved))) is None:
+        dense = grad if grad.layout == torch.strided else grad.to_dense()
+        if is_observed(grad):
+            gradients = _backward_op(dense, list(saved), *ctx.options)
+        else:
+            gradients = (shortcut or Shortcut(_direct_backward, ctx.options)).run((dense, *saved))
+    wanted = iter(gradients)
+    return [None if dtype is None else next(wanted) for dtype in ctx.options[-3:]]
 
 
 def _differentiate(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
-    if grad is None:
-        return (None,) * 10
-    if torch.is_grad_enabled():
-        raise RuntimeError("grouped_mm has no second derivative, so its backward needs create_graph=False")
-    backward = _backward_op if is_observed(grad) else _replayed_backward
-    grad = grad if grad.layout == torch.strided else grad.to_dense()
-    gradients = iter(backward(grad, list(ctx.saved_tensors), *ctx.options, *ctx.dtypes))
-    return (*[None if dtype is None else next(gradients) for dtype in ctx.dtypes], *(None,) * 7)
+    return *_gradients_of_leaves(ctx, grad, None), *[None] * 7
+
+
+def _direct_forward(x: Tensor, w: Tensor, offs: Tensor, *rest: Any) -> list[Tensor]:
+    *bias, options = rest
+    return _forward(x, w, bias[0] if bias else None, offs, *options)
+
+
+def _direct_backward(grad: Tensor, *rest: Any) -> list[Tensor]:
+    *saved, options = rest
+    return _backward(grad, saved, *options)
 
 
 class _Direct(torch.autograd.Function):
     """Autograd is shown only the differentiable arguments, since it spends time on each."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, w: Tensor, bias: Tensor | None, rest: tuple[Any, ...]) -> Tensor:
-        arguments = (x, w, bias, *rest)
-        results = _replayed_forward(*arguments)
-        _save(ctx, arguments, results)
-        return results[0]
+    def forward(ctx: Any, x: Tensor, w: Tensor, bias: Tensor | None, rest: tuple[Tensor, _Passes]) -> Tensor:
+        offs, (shortcut, ctx.shortcut, ctx.options, keeps_inputs) = rest
+        tensors = (x, w, offs) if bias is None else (x, w, offs, bias)
+        out, *saved = shortcut.repeat(tensors) or shortcut.run(tensors)
+        ctx.save_for_backward(*saved, *((x, w) if keeps_inputs else ()))
+        return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
-        return _differentiate(ctx, grad)[:4]
+        # Compiled autograd traces this.
+        return *_gradients_of_leaves(ctx, grad, None if torch.compiler.is_compiling() else ctx.shortcut), None
 
 
-_replayed_forward, _replayed_backward = replayable(_forward), replayable(_backward)
+# `Function.apply` adds only what transforms need, and those are observers.
+_apply_directly = super(torch.autograd.Function, _Direct).apply
 _forward_op = torch.library.custom_op("narrowgauge::grouped_mm", _forward, mutates_args=())
 _forward_op.register_fake(_forward_shapes)
 differentiate_first_result(_forward_op, _save, _differentiate)

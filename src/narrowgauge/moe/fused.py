@@ -10,12 +10,11 @@ import torch
 from torch import Tensor
 
 from narrowgauge.comm.ops import define
-from narrowgauge.core.groups import RowBlocks, empty_blocks, plan_blocks
+from narrowgauge.core.groups import empty_blocks
 from narrowgauge.core.tracing import differentiate_first_result, is_observed
-from narrowgauge.moe import weight_casts
+from narrowgauge.moe import pipeline, weight_casts
 from narrowgauge.moe.parallel.plan import Plan
 from narrowgauge.moe.recipes import FUSED_RECIPES
-from narrowgauge.moe.recipes.step import Gradients, Step
 from narrowgauge.moe.routing import Routing
 from narrowgauge.moe.traffic import open_traffic
 
@@ -63,21 +62,18 @@ def _as_parts(weights: Sequence[Tensor], count: int) -> Sequence[Tensor]:
 
 
 def _cast(
-    weights: Sequence[Tensor], count: int, recipe: str, step: Step, *, forward: bool, backward: bool
+    weights: Sequence[Tensor], count: int, how: tuple[str, torch.dtype, str], *, forward: bool, backward: bool
 ) -> weight_casts.Casts:
+    recipe, dtype, backend = how
+
     def cast(forward: bool, backward: bool) -> weight_casts.Casts:
         return FUSED_RECIPES[recipe].cast_weights(
-            _as_parts(weights, count), step.tokens.dtype, step.backend, forward=forward, backward=backward
+            _as_parts(weights, count), dtype, backend, forward=forward, backward=backward
         )
 
     if weights[0].dtype == FUSED_RECIPES[recipe].NATIVE_DTYPE:
         return cast(forward, backward)
-    return weight_casts.reuse(weights, (recipe, count, step.tokens.dtype), cast, forward, backward)
-
-
-def _empty_hidden(x: Tensor, rows: int, pair: bool, width: int, recipe: str) -> list[Tensor]:
-    count = _part_count(pair, width, recipe)
-    return [x.new_empty((rows, 2 // count * width), dtype=torch.bfloat16) for _ in range(count)]
+    return weight_casts.reuse(weights, (recipe, count, dtype), cast, forward, backward)
 
 
 def _forward(
@@ -93,24 +89,19 @@ def _forward(
     backend: str,
     keep: bool,
 ) -> list[Tensor]:
-    """The output, the table of row blocks, SwiGLU's input, what other ranks sent, and any casts to keep."""
-    traffic = open_traffic(indices, rows, group, backend)
-    blocks = plan_blocks(indices[0], rows, backend, traffic.used)
-    step = Step(x, traffic.dispatch_weights(weights), traffic, blocks, backend)
-    hidden = _empty_hidden(x, rows, up is not None, down.shape[2], recipe)
-    gate_up = [gate] if up is None else [gate, up]
-    gate_up_cast, gate_up_kept = _cast(gate_up, len(hidden), recipe, step, forward=True, backward=keep)
-    down_cast, down_kept = _cast([down], 1, recipe, step, forward=True, backward=keep)
-    results, out = step.empty_rows(x.shape[1]), x.new_empty(x.shape)
-    inputs = FUSED_RECIPES[recipe].forward(step, gate_up_cast, down_cast, hidden, results)
-    traffic.combine([results], out)
-    arrived = [] if group is None else [step.row_weights, *inputs]
-    return [out, blocks.table, *hidden, *arrived, *(gate_up_kept + down_kept if keep else ())]
+    """What `pipeline.forward` returns, and any casts to keep."""
+    width, how = down.shape[2], (recipe, x.dtype, backend)
+    gate_up, count = [gate] if up is None else [gate, up], _part_count(up is not None, width, recipe)
+    gate_up_cast, gate_up_kept = _cast(gate_up, count, how, forward=True, backward=keep)
+    down_cast, down_kept = _cast([down], 1, how, forward=True, backward=keep)
+    run = pipeline.replayed_forward if group is None else pipeline.forward
+    results = run(x, weights, indices, gate_up_cast, down_cast, rows, width, count, group, recipe, backend)
+    return [*results, *(gate_up_kept + down_kept if keep else ())]
 
 
 def _forward_shapes(*arguments: Any) -> list[Tensor]:
     x, weights, gate, up, down, indices, rows, group, recipe, _, keep = arguments
-    hidden = _empty_hidden(x, rows, up is not None, down.shape[2], recipe)
+    hidden = pipeline.empty_hidden(x, rows, down.shape[2], _part_count(up is not None, down.shape[2], recipe))
     arrived = [] if group is None else [weights.new_empty(rows), *FUSED_RECIPES[recipe].empty_inputs(x, rows)]
     projections = (_as_parts([gate] if up is None else [gate, up], len(hidden)), [down]) if keep else ()
     kept = [tensor for parts in projections for tensor in FUSED_RECIPES[recipe].empty_kept(parts)]
@@ -136,50 +127,31 @@ def _backward(
     `saved` is the table of row blocks, SwiGLU's input, the rows' weights, x or the rows that arrived, and
     then the kept casts or else the weights themselves.
     """
-    fused, count, experts = FUSED_RECIPES[recipe], _part_count(pair, width, recipe), len(indices[0])
+    fused, count = FUSED_RECIPES[recipe], _part_count(pair, width, recipe)
     table, hidden, (row_weights, *others) = saved[0], saved[1 : 1 + count], saved[1 + count :]
     input_count = 1 if group is None else fused.TENSORS_PER_CAST
-    inputs, weights = others[:input_count], others[input_count:]
-    traffic = open_traffic(indices, len(row_weights), group, backend)
-    step = Step(grad, row_weights, traffic, RowBlocks(table, len(row_weights), experts), backend)
+    inputs, weights, how = others[:input_count], others[input_count:], (recipe, grad.dtype, backend)
     if kept:
         gate_up, down = weights[: -fused.TENSORS_PER_CAST], weights[-fused.TENSORS_PER_CAST :]
     else:
-        gate_up = _cast(weights[:-1], count, recipe, step, forward=False, backward=True)[1] if wants_x else []
-        down = _cast(weights[-1:], 1, recipe, step, forward=False, backward=True)[1]
-    gradients = _empty_gradients(grad, experts, width, count, wants_x, gate_up_dtype, down_dtype)
-    grad_weights = traffic.combine_weights(fused.backward(step, inputs, gate_up, down, hidden, gradients))
-    if len(gradients.gate_up) == 2 and not pair:
-        gradients = gradients._replace(gate_up=[torch.cat(list(gradients.gate_up), dim=1)])
-    return _flatten(grad_weights, gradients)
+        gate_up = _cast(weights[:-1], count, how, forward=False, backward=True)[1] if wants_x else []
+        down = _cast(weights[-1:], 1, how, forward=False, backward=True)[1]
+    run = pipeline.replayed_backward if group is None else pipeline.backward
+    terms, *gradients = run(
+        *(grad, row_weights, indices, table, inputs, hidden, gate_up, down),
+        *(width, group, recipe, backend, wants_x, gate_up_dtype, down_dtype),
+    )
+    if count == 2 and not pair and gate_up_dtype is not None:
+        halves = slice(wants_x, wants_x + 2)
+        gradients[halves] = [torch.cat(gradients[halves], dim=1)]
+    return [open_traffic(indices, len(row_weights), group, backend).combine_weights(terms.sum(0)), *gradients]
 
 
 def _backward_shapes(grad: Tensor, indices: list[Tensor], saved: list[Tensor], *options: Any) -> list[Tensor]:
     width, pair, *wanted = options[4:]
-    gradients = _empty_gradients(grad, indices[0].shape[0], width, 2 if pair else 1, *wanted)
+    gradients = pipeline.empty_gradients(grad, indices[0].shape[0], width, 2 if pair else 1, *wanted)
     # Either a routing's token of each row, or a plan's place of each slot.
-    return _flatten(grad.new_empty(indices[1].shape, dtype=torch.float32), gradients)
-
-
-def _empty_gradients(
-    x: Tensor,
-    experts: int,
-    width: int,
-    count: int,
-    wants_x: bool,
-    gate_up_dtype: torch.dtype | None,
-    down_dtype: torch.dtype | None,
-) -> Gradients:
-    part = (experts, 2 // count * width, x.shape[1])
-    return Gradients(
-        x.new_empty(x.shape) if wants_x else None,
-        [] if gate_up_dtype is None else [x.new_empty(part, dtype=gate_up_dtype) for _ in range(count)],
-        None if down_dtype is None else x.new_empty((experts, x.shape[1], width), dtype=down_dtype),
-    )
-
-
-def _flatten(grad_weights: Tensor, gradients: Gradients) -> list[Tensor]:
-    return [t for t in (grad_weights, gradients.x, *gradients.gate_up, gradients.down) if t is not None]
+    return [grad.new_empty(indices[1].shape, dtype=torch.float32), *gradients.given()]
 
 
 def _save(ctx: Any, arguments: tuple[Any, ...], results: list[Tensor]) -> None:

@@ -9,10 +9,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from narrowgauge.core.backend import choose_backend
 from narrowgauge.core.errors import check_device, check_integer, check_shape, check_tensor
 from narrowgauge.core.formats import BLOCK
 from narrowgauge.core.groups import MAX_ROWS
 from narrowgauge.core.tracing import is_observed
+from narrowgauge.moe.kernels import Order, kernels
 
 
 class Routing(NamedTuple):
@@ -20,14 +22,6 @@ class Routing(NamedTuple):
     token_of_row: Tensor  # (T * k,)
     row_of_slot: Tensor  # (T, k)
     offs: Tensor  # (E,)
-
-
-class Order(NamedTuple):
-    slot_of_row: Tensor
-    in_tail: Tensor
-    token_of_row: Tensor
-    row_of_slot: Tensor
-    offs: Tensor
 
 
 def check_slots(x: Tensor, expert_ids: Tensor, expert_weights: Tensor, experts: int) -> None:
@@ -74,7 +68,9 @@ def route(expert_ids: Tensor, expert_weights: Tensor, experts: int) -> Routing:
 
 
 def sort_slots(expert_ids: Tensor, experts: int) -> Order:
-    return Order(*(_sort_op if is_observed(expert_ids) else _sort)(expert_ids, experts))
+    sort = _sort_op if is_observed(expert_ids) else _sort
+    # A kernel cannot take a NumPy integer.
+    return Order(*sort(expert_ids, torch.sym_int(experts), choose_backend(expert_ids.device)))
 
 
 def drop_excess(expert_ids: Tensor, experts: int, expert_capacity: int | None) -> tuple[Tensor, Tensor]:
@@ -100,25 +96,19 @@ class _Permute(torch.autograd.Function):
         return grad.gather(0, *ctx.saved_tensors), None, None
 
 
-def _sort(expert_ids: Tensor, experts: int) -> list[Tensor]:
+def _sort(expert_ids: Tensor, experts: int, backend: str) -> list[Tensor]:
     check_ids(expert_ids, experts)
-    ids = expert_ids.flatten()
-    # Narrow keys save passes of the radix sort.
-    keys = ids.clamp(-1, experts).remainder(experts + 1).to(torch.int16 if experts < 2**15 else torch.int32)
-    keys, slot_of_row = keys.sort(stable=True)
-    # A scatter would be slow in torch's deterministic mode.
-    row_of_slot = slot_of_row.int().argsort().view(expert_ids.shape)
-    expert = torch.arange(experts, dtype=keys.dtype, device=ids.device)
-    offs = torch.searchsorted(keys, expert, right=True, out_int32=True)
-    return [slot_of_row, keys == experts, slot_of_row // max(expert_ids.shape[1], 1), row_of_slot, offs]
+    order = _empty_order(expert_ids, experts)
+    kernels(backend).sort_slots(expert_ids, Order(*order))
+    return order
 
 
-_sort_op = torch.library.custom_op("narrowgauge::sort_by_expert", _sort, mutates_args=())
-
-
-@_sort_op.register_fake
-def _(expert_ids: Tensor, experts: int) -> list[Tensor]:
+def _empty_order(expert_ids: Tensor, experts: int, *_: str) -> list[Tensor]:
     rows = (expert_ids.numel(),)
     shapes = (rows, rows, rows, expert_ids.shape, (experts,))
     dtypes = (torch.int64, torch.bool, torch.int64, torch.int64, torch.int32)
     return [expert_ids.new_empty(shape, dtype=dtype) for shape, dtype in zip(shapes, dtypes, strict=True)]
+
+
+_sort_op = torch.library.custom_op("narrowgauge::sort_by_expert", _sort, mutates_args=())
+_sort_op.register_fake(_empty_order)

@@ -14,7 +14,7 @@ _ALIGNMENT = 16
 _SMALL = 2**31
 # Below this, a product on Hopper still takes less than our Python around it.
 _QUICK = 2**36
-# Elements in a batch. Three copies of them and the largest tape still fit the workspace.
+# Elements in a batch. A tape holds its result from the start, and must still fit the workspace.
 _MAX_REPLAYED = 2**25
 # Between restarts, the product of the steps' `a`. It is how much rounding errors can grow.
 _MAX_GROWTH = 48
@@ -25,7 +25,7 @@ class Plan(NamedTuple):
     backend: str
     symmetric: bool  # or else torch's own matmuls
     own_update: bool  # the standard iteration's third product is a kernel of ours too
-    replayed: bool  # which holds every temporary at once
+    replayed: bool
     # For the Gram iteration, the number of steps from each restart to the next. Empty for the standard one.
     runs: tuple[int, ...] = ()
 

@@ -1,4 +1,4 @@
-"""The passes between an expert layer's GEMMs, and the back end that supplies them."""
+"""The passes around an expert layer's GEMMs, and the back end that supplies them."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol, cast
@@ -11,6 +11,16 @@ from narrowgauge.core.panels import Panels
 
 # What goes into SwiGLU, dense: one (R, 2I) matrix with the gate first, or a (gate, up) pair of (R, I).
 Hidden = Sequence[Tensor]
+
+
+class Order(NamedTuple):
+    """The slots sorted by expert, as `routing` describes."""
+
+    slot_of_row: Tensor
+    in_tail: Tensor
+    token_of_row: Tensor
+    row_of_slot: Tensor
+    offs: Tensor
 
 
 class BackwardCasts(NamedTuple):
@@ -26,6 +36,9 @@ class Kernels(Protocol):
 
     But it may skip the rows from `used` on, a count on the device, and those in none of the `blocks`.
     """
+
+    def sort_slots(self, expert_ids: Tensor, out: Order) -> None:
+        """Stably. Any id that names no expert goes to the tail."""
 
     def gather_rows(self, x: Tensor, index: Tensor, out: Tensor) -> None:
         """`out = x[index]`."""
@@ -58,7 +71,7 @@ class Kernels(Protocol):
         out: Tensor | None,
         used: Tensor | None = None,
     ) -> Tensor:
-        """Returns the gradient of `row_weights`. `out` receives the forward result again."""
+        """Returns (terms, R), whose sum is the gradient of `row_weights`. `out` gets the forward result."""
 
     def swiglu_backward_fp8(
         self,

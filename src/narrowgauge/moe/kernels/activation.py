@@ -142,7 +142,7 @@ def swiglu_backward(
     )
     programs = count_tiles(grad, (_BACKWARD_HEIGHT, BLOCK.value))
     launch(grad.device, Launch(weighted_swiglu_backward, programs, arguments, (_BACKWARD_HEIGHT,)))
-    return partial_sums.sum(0)
+    return partial_sums
 
 
 def empty_partial_sums(grad: Tensor) -> Tensor:

@@ -20,6 +20,7 @@ from narrowgauge.moe.kernels.activation import (
     swiglu_fp8,
 )
 from narrowgauge.moe.kernels.gathers import clear_rows, gather_panels, gather_rows, sum_rows
+from narrowgauge.moe.kernels.sorting import sort_slots
 from narrowgauge.quant import staging
 from narrowgauge.quant.blockwise.hopper import cast_staged
 from narrowgauge.quant.blockwise.tiling import Span, Target, locate
@@ -28,6 +29,7 @@ __all__ = [
     "clear_rows",
     "gather_panels",
     "gather_rows",
+    "sort_slots",
     "sum_rows",
     "swiglu",
     "swiglu_backward",
@@ -159,4 +161,4 @@ def swiglu_backward_fp8(
         grad.device,
         Launch(hopper_swiglu_backward_cast, programs, arguments, (rule,), _WARPS, registers=_REGISTERS),
     )
-    return partial_sums.sum(0)
+    return partial_sums

@@ -5,11 +5,13 @@ import functools
 from narrowgauge.moe.kernels import two_passes
 from narrowgauge.moe.kernels.activation import swiglu, swiglu_backward, swiglu_fp8
 from narrowgauge.moe.kernels.gathers import clear_rows, gather_panels, gather_rows, sum_rows
+from narrowgauge.moe.kernels.sorting import sort_slots
 
 __all__ = [
     "clear_rows",
     "gather_panels",
     "gather_rows",
+    "sort_slots",
     "sum_rows",
     "swiglu",
     "swiglu_backward",

@@ -7,8 +7,20 @@ import torch
 from torch import Tensor
 
 from narrowgauge.core.panels import Panels
-from narrowgauge.moe.kernels import Hidden, empty_activations, gate_and_up, two_passes
+from narrowgauge.moe.kernels import Hidden, Order, empty_activations, gate_and_up, two_passes
 from narrowgauge.quant.blockwise.cast import cast_fp8
+
+
+def sort_slots(expert_ids: Tensor, out: Order) -> None:
+    ids, experts = expert_ids.flatten(), out.offs.shape[0]
+    keys, slot_of_row = ids.clamp(-1, experts).remainder(experts + 1).int().sort(stable=True)
+    out.slot_of_row.copy_(slot_of_row)
+    out.in_tail.copy_(keys == experts)
+    out.token_of_row.copy_(slot_of_row // max(expert_ids.shape[1], 1))
+    # A scatter would be slow in torch's deterministic mode.
+    out.row_of_slot.view(-1).copy_(slot_of_row.int().argsort())
+    expert = torch.arange(experts, dtype=keys.dtype, device=ids.device)
+    out.offs.copy_(torch.searchsorted(keys, expert, right=True))
 
 
 def gather_rows(x: Tensor, index: Tensor, out: Tensor) -> None:
@@ -60,7 +72,7 @@ def swiglu_backward(
     grad_up.copy_(weighted * silu)
     if out is not None:
         out.copy_(silu * up * row_weights[:, None])
-    return (grad * (silu * up)).sum(1)
+    return (grad * (silu * up)).sum(1)[None]
 
 
 swiglu_backward_fp8 = functools.partial(two_passes.swiglu_backward_fp8, "reference")

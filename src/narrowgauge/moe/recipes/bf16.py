@@ -53,9 +53,9 @@ def backward(
     gemms, passes, blocks = products(step.backend), kernels(step.backend), step.blocks
     grad_rows, grad_activations = _dispatch(step, step.tokens), empty_activations(hidden)
     gemms.bf16_mm(grad_rows, down[0], blocks, None, grad_activations)
-    grad_hidden = [torch.empty_like(part) for part in hidden]
+    grad_hidden = [part.new_empty(part.shape) for part in hidden]
     activations = None if gradients.down is None else empty_activations(hidden)
-    grad_weights = passes.swiglu_backward(
+    terms = passes.swiglu_backward(
         grad_activations, hidden, step.row_weights, grad_hidden, activations, step.traffic.used
     )
     if gradients.down is not None and activations is not None:
@@ -72,7 +72,7 @@ def backward(
         for part, weight, out in zip(grad_hidden, gate_up, grad_tokens, strict=True):
             gemms.bf16_mm(part, weight, blocks, None, out)
         step.traffic.combine(grad_tokens, gradients.x)
-    return grad_weights
+    return terms
 
 
 def _dispatch(step: Step, tokens: Tensor) -> Tensor:

@@ -70,7 +70,7 @@ class Fp8Recipe:
         gradients: Gradients,
     ) -> Tensor:
         gemms, blocks, width = products(step.backend), step.blocks, step.tokens.shape[1]
-        grad_weights, casts = self._through_down(step, squares(*down), hidden, gradients)
+        terms, casts = self._through_down(step, squares(*down), hidden, gradients)
         if gradients.gate_up:
             tokens = _by_channel(step, width, BLOCK)
             step.traffic.recall_fp8(inputs, tokens, blocks, self.rule)
@@ -81,12 +81,12 @@ class Fp8Recipe:
             grad_tokens = step.empty_rows(width)
             gemms.fp8_mm(casts.by_token, squares(*gate_up), blocks, None, grad_tokens)
             step.traffic.combine([grad_tokens], gradients.x)
-        return grad_weights
+        return terms
 
     def _through_down(
         self, step: Step, down: Panels, hidden: Hidden, gradients: Gradients
     ) -> tuple[Tensor, BackwardCasts]:
-        """Fills down's gradient. Returns that of the rows' weights, and that of `hidden`, cast."""
+        """Fills down's gradient. Returns the terms of the rows' weights', and that of `hidden`, cast."""
         gemms, blocks, grad = products(step.backend), step.blocks, step.tokens
         by_token = _by_token(step, grad.shape[1])
         by_channel = None if gradients.down is None else _by_channel(step, grad.shape[1], 1)
@@ -101,12 +101,12 @@ class Fp8Recipe:
             [_by_channel(step, part_width, 1) for _ in gradients.gate_up],
             None if gradients.down is None else _by_channel(step, grad_activations.shape[1], BLOCK),
         )
-        grad_weights = kernels(step.backend).swiglu_backward_fp8(
+        terms = kernels(step.backend).swiglu_backward_fp8(
             grad_activations, hidden, step.row_weights, blocks, casts, self.rule
         )
         if gradients.down is not None and by_channel and casts.activations:
             gemms.fp8_weight_grad(by_channel, casts.activations, blocks, gradients.down)
-        return grad_weights, casts._replace(activations=None)
+        return terms, casts._replace(activations=None)
 
 
 def _by_token(step: Step, width: int) -> Panels:

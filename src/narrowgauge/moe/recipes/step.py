@@ -30,3 +30,6 @@ class Gradients(NamedTuple):
     x: Tensor | None
     gate_up: Sequence[Tensor]  # for each part
     down: Tensor | None
+
+    def given(self) -> list[Tensor]:
+        return [tensor for tensor in (self.x, *self.gate_up, self.down) if tensor is not None]

@@ -1,0 +1,91 @@
+"""A stable counting sort of the slots by expert. Slots without one count as one more expert, the last."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from narrowgauge.core.formats import ceil_div
+from narrowgauge.core.launch import Launch, launch
+from narrowgauge.moe.kernels import Order, reference
+
+CHUNK = tl.constexpr(128)
+# Each chunk of slots has a count for every expert. At this many, that is 64 bytes for each slot.
+_MAX_EXPERTS = 2048
+
+
+@triton.jit
+def own_slots(ids: tl.tensor, slots: tl.tensor, experts: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """This program's slots, and their experts. Past the last slot, there is none either."""
+    slot = tl.program_id(0) * CHUNK + tl.arange(0, CHUNK)
+    expert = tl.load(ids + slot, slot < slots, other=-1)
+    return slot, tl.where((expert >= 0) & (expert < experts), expert, experts).to(tl.int32)
+
+
+@triton.jit
+def in_column(table: tl.tensor, expert: tl.tensor) -> tl.tensor:
+    return table + expert.to(tl.int64) * tl.num_programs(0) + tl.program_id(0)
+
+
+@triton.jit(do_not_specialize=["ids", "slots", "experts"])
+def count_slots(
+    ids: tl.tensor, counts: tl.tensor, remaining: tl.tensor, slots: tl.tensor, experts: tl.tensor
+) -> None:
+    lane = tl.arange(0, CHUNK)
+    for first in range(0, experts + 1, CHUNK):
+        tl.store(in_column(counts, first + lane), 0, first + lane <= experts)
+    tl.debug_barrier()
+    slot, expert = own_slots(ids, slots, experts)
+    is_alike = (expert[:, None] == expert[None, :]).to(tl.int32)
+    tl.store(in_column(counts, expert), tl.sum(is_alike, 1))
+    tl.store(remaining + slot, tl.sum(tl.where(lane[None, :] >= lane[:, None], is_alike, 0), 1), slot < slots)
+
+
+@triton.jit(do_not_specialize=["ids", "slots", "slots_per_token", "experts"])
+def order_slots(
+    ids: tl.tensor,
+    running: tl.tensor,
+    remaining: tl.tensor,
+    slot_of_row: tl.tensor,
+    in_tail: tl.tensor,
+    token_of_row: tl.tensor,
+    row_of_slot: tl.tensor,
+    offs: tl.tensor,
+    slots: tl.tensor,
+    slots_per_token: tl.tensor,
+    experts: tl.tensor,
+) -> None:
+    slot, expert = own_slots(ids, slots, experts)
+    exists, programs = slot < slots, tl.num_programs(0)
+    row = tl.load(in_column(running, expert)) - tl.load(remaining + slot, exists)
+    tl.store(slot_of_row + row, slot, exists)
+    tl.store(in_tail + row, expert == experts, exists)
+    tl.store(token_of_row + row, slot // slots_per_token, exists)
+    tl.store(row_of_slot + slot, row, exists)
+    for first in range(tl.program_id(0) * CHUNK, experts, programs * CHUNK):
+        own = first + tl.arange(0, CHUNK)
+        end = tl.load(running + (own + 1).to(tl.int64) * programs - 1, own < experts)
+        tl.store(offs + own, end, own < experts)
+
+
+def count_by_expert(ids: Tensor, experts: int) -> tuple[Tensor, Tensor]:
+    """For dense ids, two tables whose difference is a slot's row.
+
+    The first, (experts + 1, chunks), is the running sum of each chunk's slots for each expert. The second
+    counts the slots like each one, from it to the end of its chunk.
+    """
+    chunks = max(ceil_div(ids.numel(), CHUNK.value), 1)
+    counts, remaining = (ids.new_empty(s, dtype=torch.int32) for s in ((experts + 1, chunks), ids.shape))
+    launch(ids.device, Launch(count_slots, chunks, (ids, counts, remaining, ids.numel(), experts), warps=16))
+    counts.view(-1).cumsum_(0)
+    return counts, remaining
+
+
+def sort_slots(expert_ids: Tensor, out: Order) -> None:
+    if (experts := out.offs.shape[0]) > _MAX_EXPERTS:
+        reference.sort_slots(expert_ids, out)
+        return
+    ids = expert_ids.contiguous()
+    running, remaining = count_by_expert(ids, experts)
+    arguments = (ids, running, remaining, *out, ids.numel(), max(ids.shape[1], 1), experts)
+    launch(ids.device, Launch(order_slots, running.shape[1], arguments))
