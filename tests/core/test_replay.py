@@ -129,14 +129,7 @@ def test_a_replay_sends_the_same_launches_with_the_new_tensors(recipe, transpose
 
 @pytest.mark.parametrize(("recipe", "width"), [("fp8", 128), ("fp8", 48), ("fp8", 40), ("bf16", 48)])
 @pytest.mark.parametrize("mode", ["keep", "recast"])
-def test_so_does_a_replay_of_the_layer(recipe, width, mode, sent, played, alive, monkeypatch):
-    # The sort has not run, so nothing may read its result.
-    monkeypatch.setattr(torch.Tensor, "gather", lambda values, *_: values.new_empty(values.shape))
-    monkeypatch.setattr(torch.Tensor, "masked_fill", lambda values, *_: values + 0)
-    save = torch.autograd.function.FunctionCtx.save_for_backward
-    monkeypatch.setattr(
-        torch.autograd.function.FunctionCtx, "save_for_backward", lambda *a: alive.append(a[1:]) or save(*a)
-    )
+def test_so_does_a_replay_of_the_layer(recipe, width, mode, sent, played, alive):
     steps = []
     for _ in range(3):
         alive.append(layer := Layer.draw(70, 144, width, 3, 2, CPU))
@@ -144,7 +137,9 @@ def test_so_does_a_replay_of_the_layer(recipe, width, mode, sent, played, alive,
         with ng.moe.cast_weights(mode):
             out, *_ = layer.run(recipe=recipe)
         steps.append(named(sent, [*layer, out]))
-    assert len(played) == 2
+    # Halves of one tensor share memory, so their casts get no tape.
+    untaped = 0 if width == 128 or recipe == "bf16" else 2 if mode == "keep" else 4
+    assert sum(len(tape.launches) for tape in played) == len(sent) - untaped
     assert steps[2] == steps[0]
 
 
@@ -370,7 +365,7 @@ def test_replayed_layers_have_the_same_bits(name, recipe, width, device, played,
         for step in range(15):
             got = [tensor.cpu() for tensor in layer._replace(ids=tables[step % 3]).run(recipe=recipe)]
             assert_all_same(got, wanted[step % 3])
-    assert len(played) == 28
+    assert len(played) == 14 * {128: 5, 40: 4, 48: 3}[width]
     assert graph_launches
 
 

@@ -154,13 +154,14 @@ def test_autocast_reads_master_weights_as_if_they_were_bfloat16(recipe, device):
 
 
 @pytest.mark.hopper
-def test_an_fp8_step_is_nineteen_kernels(layer, launches):
+def test_the_kernels_of_an_fp8_step(layer, launches):
     layer.run()
     cast, gemm, total = "hopper_fp8_cast", "hopper_fp8_gemm", "sum_token_rows"
     assert launches == [
-        *("count_slots", "order_slots", cast, cast),
-        *("plan_row_blocks", cast, "gather_token_panels", gemm, "weighted_swiglu", gemm, total),
-        *(cast, gemm, "hopper_swiglu_backward_cast", gemm, cast, gemm, gemm, total),
+        *("count_slots", "accumulate_counts", "order_slots", cast, cast, "plan_row_blocks", "move_weights"),
+        *(cast, "gather_token_panels", gemm, "weighted_swiglu", gemm, total),
+        *(cast, gemm, "hopper_swiglu_backward_cast", "add_partial_sums"),
+        *(gemm, cast, gemm, gemm, total, "move_weights"),
     ]
 
 

@@ -4,6 +4,9 @@ import pytest
 import torch
 
 from narrowgauge.moe import routing
+from narrowgauge.moe.kernels import sorting
+from narrowgauge.moe.traffic import OneRank
+from support.problems import gaussian
 
 pytestmark = pytest.mark.any_kernel
 
@@ -26,7 +29,23 @@ def assert_sorted(ids, experts):
 def test_the_sort_is_stable(tokens, slots, experts, backend, device, launches, dirty_memory):
     ids = torch.randint(-1, experts + 1, (slots, tokens), generator=torch.Generator().manual_seed(0))
     assert_sorted(ids.to(device, torch.int32 if tokens % 2 else torch.int64).T, experts)
-    assert launches == ([] if backend == "reference" else ["count_slots", "order_slots"])
+    assert launches == ([] if backend == "reference" else ["count_slots", "accumulate_counts", "order_slots"])
+
+
+def test_a_table_of_several_steps_for_each_program(backend, device, monkeypatch):
+    monkeypatch.setattr(sorting, "_MAX_SCANNERS", 2)
+    assert_sorted(torch.randint(2049, (550, 2), generator=torch.Generator().manual_seed(0)).to(device), 2048)
+
+
+@pytest.mark.parametrize("experts", [0, 5])
+def test_weights_go_to_their_rows_and_back_but_not_through_the_tail(experts, backend, device):
+    ids = torch.randint(-1, experts + 1, (70, 3), generator=torch.Generator().manual_seed(0)).to(device)
+    has_expert, order = (ids >= 0) & (ids < experts), routing.sort_slots(ids, experts)
+    weights = gaussian(3, 70, device=device).T.where(has_expert, torch.nan)
+    traffic = OneRank(order.offs, order.row_of_slot, order.token_of_row, backend)
+    rows, wanted = traffic.dispatch_weights(weights), weights.float().nan_to_num()
+    assert torch.equal(rows, wanted.flatten()[order.slot_of_row])
+    assert torch.equal(traffic.combine_weights(rows.masked_fill(order.in_tail, torch.nan)), wanted)
 
 
 def test_very_many_experts_are_sorted_without_a_table(backend, device, launches):

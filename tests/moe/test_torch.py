@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 import narrowgauge as ng
 from narrowgauge.core.backend import choose_backend
-from narrowgauge.moe.routing import route
+from narrowgauge.moe.routing import route, sort_slots
 from support.compare import assert_all_same
 from support.layers import Layer
 from support.synchronization import forbidding_synchronization
@@ -50,21 +50,10 @@ def test_one_dynamic_graph_serves_every_token_count(recipe, layer):
 )
 def test_opcheck_of_the_fused_layer(recipe, width, keep, device):
     x, ids, weights, gate_up, down, _ = Layer.draw(20, 32, width, 3, 2, device)
-    row_weights, *indices, offs = route(ids, weights, 3)
-    x, row_weights, gate_up, down = (t.requires_grad_() for t in (x, row_weights, gate_up, down))
-    arguments = (
-        x,
-        row_weights,
-        gate_up,
-        None,
-        down,
-        [offs, *indices],
-        40,
-        None,
-        recipe,
-        choose_backend(device),
-        keep,
-    )
+    order = sort_slots(ids, 3)
+    x, weights, gate_up, down = (t.requires_grad_() for t in (x, weights, gate_up, down))
+    indices = [order.offs, order.row_of_slot, order.token_of_row]
+    arguments = (x, weights, gate_up, None, down, indices, 40, None, recipe, choose_backend(device), keep)
     torch.library.opcheck(torch.ops.narrowgauge.experts, arguments)
 
 

@@ -23,7 +23,7 @@ from narrowgauge.moe import composed, fused
 from narrowgauge.moe.lora import Adapters, check_adapters, with_summed_gradients
 from narrowgauge.moe.parallel.plan import describe_call, plan_dispatch
 from narrowgauge.moe.recipes import FUSED_RECIPES
-from narrowgauge.moe.routing import check_capacities, check_slots, drop_excess, route
+from narrowgauge.moe.routing import check_capacities, check_slots, drop_excess, route, sort_slots
 
 
 def experts(
@@ -89,12 +89,12 @@ def experts(
         expert_ids, dropped = drop_excess(expert_ids, num_experts, expert_capacity)
 
     if group is None:
-        routing = route(expert_ids, expert_weights, num_experts)
         if is_fused:
-            out = fused.on_one_rank(x, routing, parts, down, recipe, backend)
+            order = sort_slots(expert_ids, num_experts)
+            out = fused.on_one_rank(x, expert_weights, order, parts, down, recipe, backend)
         else:
             local = composed.Experts(parts, down, recipe, exact, lora, lora_scale)
-            out = composed.on_one_rank(x, routing, local)
+            out = composed.on_one_rank(x, route(expert_ids, expert_weights, num_experts), local)
     else:
         about = describe_call(x, " ".join([recipe, str(is_fused), *sorted(lora)]), *leaves)
         shapes = [size for weight in leaves[2:] for size in weight.shape]

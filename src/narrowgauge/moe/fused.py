@@ -13,18 +13,22 @@ from narrowgauge.comm.ops import define
 from narrowgauge.core.groups import empty_blocks
 from narrowgauge.core.tracing import differentiate_first_result, is_observed
 from narrowgauge.moe import pipeline, weight_casts
+from narrowgauge.moe.kernels import Order
 from narrowgauge.moe.parallel.plan import Plan
 from narrowgauge.moe.recipes import FUSED_RECIPES
-from narrowgauge.moe.routing import Routing
-from narrowgauge.moe.traffic import open_traffic
 
 
 def on_one_rank(
-    x: Tensor, routing: Routing, gate_up: Sequence[Tensor], down: Tensor, recipe: str, backend: str
+    x: Tensor,
+    weights: Tensor,
+    order: Order,
+    gate_up: Sequence[Tensor],
+    down: Tensor,
+    recipe: str,
+    backend: str,
 ) -> Tensor:
-    row_weights, token_of_row, row_of_slot, offs = routing
-    indices, rows = [offs, token_of_row, row_of_slot], token_of_row.shape[0]
-    return _run(x, row_weights, gate_up, down, indices, rows, None, recipe, backend)
+    indices = [order.offs, order.row_of_slot, order.token_of_row]
+    return _run(x, weights, gate_up, down, indices, weights.numel(), None, recipe, backend)
 
 
 def across_ranks(
@@ -102,10 +106,11 @@ def _forward(
 def _forward_shapes(*arguments: Any) -> list[Tensor]:
     x, weights, gate, up, down, indices, rows, group, recipe, _, keep = arguments
     hidden = pipeline.empty_hidden(x, rows, down.shape[2], _part_count(up is not None, down.shape[2], recipe))
-    arrived = [] if group is None else [weights.new_empty(rows), *FUSED_RECIPES[recipe].empty_inputs(x, rows)]
+    row_weights = weights.new_empty(rows, dtype=torch.float32)
+    arrived = [] if group is None else FUSED_RECIPES[recipe].empty_inputs(x, rows)
     projections = (_as_parts([gate] if up is None else [gate, up], len(hidden)), [down]) if keep else ()
     kept = [tensor for parts in projections for tensor in FUSED_RECIPES[recipe].empty_kept(parts)]
-    return [x.new_empty(x.shape), empty_blocks(indices[0], rows).table, *hidden, *arrived, *kept]
+    return [x.new_empty(x.shape), empty_blocks(indices[0], rows).table, *hidden, row_weights, *arrived, *kept]
 
 
 def _backward(
@@ -137,30 +142,28 @@ def _backward(
         gate_up = _cast(weights[:-1], count, how, forward=False, backward=True)[1] if wants_x else []
         down = _cast(weights[-1:], 1, how, forward=False, backward=True)[1]
     run = pipeline.replayed_backward if group is None else pipeline.backward
-    terms, *gradients = run(
+    grad_weights, *gradients = run(
         *(grad, row_weights, indices, table, inputs, hidden, gate_up, down),
         *(width, group, recipe, backend, wants_x, gate_up_dtype, down_dtype),
     )
     if count == 2 and not pair and gate_up_dtype is not None:
         halves = slice(wants_x, wants_x + 2)
         gradients[halves] = [torch.cat(gradients[halves], dim=1)]
-    return [open_traffic(indices, len(row_weights), group, backend).combine_weights(terms.sum(0)), *gradients]
+    return [grad_weights, *gradients]
 
 
 def _backward_shapes(grad: Tensor, indices: list[Tensor], saved: list[Tensor], *options: Any) -> list[Tensor]:
     width, pair, *wanted = options[4:]
     gradients = pipeline.empty_gradients(grad, indices[0].shape[0], width, 2 if pair else 1, *wanted)
-    # Either a routing's token of each row, or a plan's place of each slot.
     return [grad.new_empty(indices[1].shape, dtype=torch.float32), *gradients.given()]
 
 
 def _save(ctx: Any, arguments: tuple[Any, ...], results: list[Tensor]) -> None:
-    x, weights, gate, up, down, indices, _, group, recipe, backend, keep = arguments
-    gate_up, saved = [gate] if up is None else [gate, up], results[1:]
+    x, _, gate, up, down, indices, _, group, recipe, backend, keep = arguments
+    gate_up, saved = [gate] if up is None else [gate, up], list(results[1:])
     if group is None:
-        # Nothing arrived, so the op's own inputs take that place.
-        after_hidden = 1 + _part_count(up is not None, down.shape[2], recipe)
-        saved = [*saved[:after_hidden], weights, x, *saved[after_hidden:]]
+        # No rows arrived, so x takes their place.
+        saved.insert(2 + _part_count(up is not None, down.shape[2], recipe), x)
     ctx.save_for_backward(*indices, *saved, *(() if keep else (*gate_up, down)))
     ctx.index_count, ctx.is_pair = len(indices), up is not None
     ctx.options = (group, recipe, backend, keep, down.shape[2], ctx.is_pair)

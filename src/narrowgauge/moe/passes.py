@@ -67,8 +67,8 @@ def _swiglu(hidden: list[Tensor], row_weights: Tensor, backend: str) -> Tensor:
 @torch.library.custom_op("narrowgauge::weighted_swiglu_backward", mutates_args=())
 def _swiglu_backward(grad: Tensor, hidden: list[Tensor], row_weights: Tensor, backend: str) -> list[Tensor]:
     grad_hidden = [torch.empty_like(part) for part in hidden]
-    terms = kernels(backend).swiglu_backward(grad.contiguous(), hidden, row_weights, grad_hidden, None)
-    return [*grad_hidden, terms.sum(0)]
+    grad_weights = kernels(backend).swiglu_backward(grad.contiguous(), hidden, row_weights, grad_hidden, None)
+    return [*grad_hidden, grad_weights]
 
 
 def _save_hidden(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

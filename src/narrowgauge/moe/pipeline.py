@@ -25,7 +25,7 @@ def forward(
     recipe: str,
     backend: str,
 ) -> list[Tensor]:
-    """The output, the table of row blocks, SwiGLU's input, and what other ranks sent."""
+    """The output, the table of row blocks, SwiGLU's input, the rows' weights, and any rows that arrived."""
     traffic = open_traffic(indices, rows, group, backend)
     blocks = plan_blocks(indices[0], rows, backend, traffic.used)
     step = Step(x, traffic.dispatch_weights(weights), traffic, blocks, backend)
@@ -33,7 +33,7 @@ def forward(
     results, out = step.empty_rows(x.shape[1]), x.new_empty(x.shape)
     inputs = FUSED_RECIPES[recipe].forward(step, gate_up, down, hidden, results)
     traffic.combine([results], out)
-    return [out, blocks.table, *hidden, *(() if group is None else (step.row_weights, *inputs))]
+    return [out, blocks.table, *hidden, step.row_weights, *inputs]
 
 
 def backward(
@@ -51,15 +51,13 @@ def backward(
     backend: str,
     *wanted: Any,
 ) -> list[Tensor]:
-    """The terms of the row weights' gradient, then the `wanted` ones of `empty_gradients`."""
+    """The routing weights' gradient, then the `wanted` ones of `empty_gradients`."""
     rows, experts = len(row_weights), len(indices[0])
     traffic = open_traffic(indices, rows, group, backend)
     step = Step(grad, row_weights, traffic, RowBlocks(table, rows, experts), backend)
     gradients = empty_gradients(grad, experts, width, len(hidden), *wanted)
-    return [
-        FUSED_RECIPES[recipe].backward(step, inputs, gate_up, down, hidden, gradients),
-        *gradients.given(),
-    ]
+    grad_weights = FUSED_RECIPES[recipe].backward(step, inputs, gate_up, down, hidden, gradients)
+    return [traffic.combine_weights(grad_weights), *gradients.given()]
 
 
 def empty_hidden(x: Tensor, rows: int, width: int, parts: int) -> list[Tensor]:

@@ -13,6 +13,7 @@ from narrowgauge.core.backend import choose_backend
 from narrowgauge.core.errors import check_device, check_integer, check_shape, check_tensor
 from narrowgauge.core.formats import BLOCK
 from narrowgauge.core.groups import MAX_ROWS
+from narrowgauge.core.replay import replayable
 from narrowgauge.core.tracing import is_observed
 from narrowgauge.moe.kernels import Order, kernels
 
@@ -98,6 +99,11 @@ class _Permute(torch.autograd.Function):
 
 def _sort(expert_ids: Tensor, experts: int, backend: str) -> list[Tensor]:
     check_ids(expert_ids, experts)
+    return _replayed_sort(expert_ids, experts, backend)
+
+
+@replayable
+def _replayed_sort(expert_ids: Tensor, experts: int, backend: str) -> list[Tensor]:
     order = _empty_order(expert_ids, experts)
     kernels(backend).sort_slots(expert_ids, Order(*order))
     return order

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 from narrowgauge.core.groups import RowBlocks
@@ -39,17 +40,16 @@ class Traffic(Protocol):
 
 
 def open_traffic(indices: Sequence[Tensor], rows: int, group: str | None, backend: str) -> Traffic:
-    """`indices` start with the experts' offsets. With a group they are a plan, and otherwise a routing's."""
+    """`indices` are a group's plan, or else from an `Order`. Either starts with `offs` and a (T, k) table."""
     if group is None:
-        return OneRank(indices[1], indices[2], backend)
+        return OneRank(indices[0], indices[1], indices[2], backend)
     return AcrossRanks(open_exchange(indices, rows, group, backend), indices[0][-1:], backend)
 
 
 class OneRank(NamedTuple):
-    """The weights come sorted."""
-
-    token_of_row: Tensor
+    offs: Tensor
     row_of_slot: Tensor
+    token_of_row: Tensor
     backend: str
     used: None = None
     keeps_rows: bool = False
@@ -76,10 +76,14 @@ class OneRank(NamedTuple):
         kernels(self.backend).sum_rows(parts, self.row_of_slot, out)
 
     def dispatch_weights(self, weights: Tensor) -> Tensor:
-        return weights
+        out = weights.new_empty(weights.numel(), dtype=torch.float32)
+        kernels(self.backend).sort_weights(weights, self.row_of_slot, self.offs, out)
+        return out
 
     def combine_weights(self, grad_weights: Tensor) -> Tensor:
-        return grad_weights
+        out = grad_weights.new_empty(self.row_of_slot.shape)
+        kernels(self.backend).unsort_weights(grad_weights, self.row_of_slot, self.offs, out)
+        return out
 
 
 class AcrossRanks(NamedTuple):

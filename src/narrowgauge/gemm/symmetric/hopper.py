@@ -87,7 +87,8 @@ def _locate(index: gl.tensor, work: Work, SYMMETRIC: gl.constexpr) -> Tile:
     matrix = index // work.tiles_per_matrix
     index -= matrix * work.tiles_per_matrix
     if SYMMETRIC:
-        row, first, second = locate_pair(index, work.blocks)
+        # Some tiles store more than others. Without the shift, a program may meet the same one in every wave.
+        row, first, second = locate_pair((index + matrix) % work.tiles_per_matrix, work.blocks)
     else:
         row, pair = walk_bands(index, work.blocks, work.tiles_per_matrix // work.blocks, 16)
         first, second = 2 * pair, 2 * pair + 1

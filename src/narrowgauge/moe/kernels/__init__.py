@@ -40,6 +40,12 @@ class Kernels(Protocol):
     def sort_slots(self, expert_ids: Tensor, out: Order) -> None:
         """Stably. Any id that names no expert goes to the tail."""
 
+    def sort_weights(self, weights: Tensor, row_of_slot: Tensor, offs: Tensor, out: Tensor) -> None:
+        """`out[row_of_slot] = weights`, but zero in the tail."""
+
+    def unsort_weights(self, row_weights: Tensor, row_of_slot: Tensor, offs: Tensor, out: Tensor) -> None:
+        """`out = row_weights[row_of_slot]`, but zero from the tail."""
+
     def gather_rows(self, x: Tensor, index: Tensor, out: Tensor) -> None:
         """`out = x[index]`."""
 
@@ -71,7 +77,7 @@ class Kernels(Protocol):
         out: Tensor | None,
         used: Tensor | None = None,
     ) -> Tensor:
-        """Returns (terms, R), whose sum is the gradient of `row_weights`. `out` gets the forward result."""
+        """Returns the gradient of `row_weights`. `out` receives the forward result again."""
 
     def swiglu_backward_fp8(
         self,

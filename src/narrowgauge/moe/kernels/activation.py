@@ -119,6 +119,15 @@ def weighted_swiglu_backward(
         tl.store(out + narrow, values.to(DTYPE), inside)
 
 
+@triton.jit(do_not_specialize=["count", "rows"])
+def add_partial_sums(partial_sums: tl.tensor, out: tl.tensor, count: tl.tensor, rows: tl.tensor) -> None:
+    row = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    total = tl.zeros([BLOCK], tl.float32)
+    for index in tl.range(0, count, loop_unroll_factor=4):
+        total += tl.load(partial_sums + tl.cast(index, tl.int64) * rows + row, row < rows)
+    tl.store(out + row, total, row < rows)
+
+
 def swiglu(hidden: Hidden, row_weights: Tensor, out: Tensor, used: Tensor | None = None) -> None:
     _launch_forward(hidden, row_weights, out, None, None, used)
 
@@ -142,12 +151,20 @@ def swiglu_backward(
     )
     programs = count_tiles(grad, (_BACKWARD_HEIGHT, BLOCK.value))
     launch(grad.device, Launch(weighted_swiglu_backward, programs, arguments, (_BACKWARD_HEIGHT,)))
-    return partial_sums
+    return add_up(partial_sums)
 
 
 def empty_partial_sums(grad: Tensor) -> Tensor:
     """Each tile's share of the weights' gradient. They are added afterwards, in a fixed order."""
     return grad.new_empty((ceil_div(grad.shape[1], BLOCK.value), grad.shape[0]), dtype=torch.float32)
+
+
+def add_up(partial_sums: Tensor) -> Tensor:
+    """Unlike torch's sum, this can be replayed."""
+    out = partial_sums.new_empty(partial_sums.shape[1])
+    programs = ceil_div(out.numel(), BLOCK.value)
+    launch(out.device, Launch(add_partial_sums, programs, (partial_sums, out, *partial_sums.shape), stages=1))
+    return out
 
 
 def _launch_forward(

@@ -13,6 +13,7 @@ from narrowgauge.core.launch import Launch, launch
 from narrowgauge.core.panels import Panels
 from narrowgauge.moe.kernels import BackwardCasts, Hidden, gate_and_up, two_passes
 from narrowgauge.moe.kernels.activation import (
+    add_up,
     differentiate,
     empty_partial_sums,
     swiglu,
@@ -20,7 +21,7 @@ from narrowgauge.moe.kernels.activation import (
     swiglu_fp8,
 )
 from narrowgauge.moe.kernels.gathers import clear_rows, gather_panels, gather_rows, sum_rows
-from narrowgauge.moe.kernels.sorting import sort_slots
+from narrowgauge.moe.kernels.sorting import sort_slots, sort_weights, unsort_weights
 from narrowgauge.quant import staging
 from narrowgauge.quant.blockwise.hopper import cast_staged
 from narrowgauge.quant.blockwise.tiling import Span, Target, locate
@@ -30,10 +31,12 @@ __all__ = [
     "gather_panels",
     "gather_rows",
     "sort_slots",
+    "sort_weights",
     "sum_rows",
     "swiglu",
     "swiglu_backward",
     "swiglu_fp8",
+    "unsort_weights",
 ]
 
 # Shared memory holds two programs' tiles.
@@ -161,4 +164,4 @@ def swiglu_backward_fp8(
         grad.device,
         Launch(hopper_swiglu_backward_cast, programs, arguments, (rule,), _WARPS, registers=_REGISTERS),
     )
-    return partial_sums
+    return add_up(partial_sums)

@@ -23,6 +23,14 @@ def sort_slots(expert_ids: Tensor, out: Order) -> None:
     out.offs.copy_(torch.searchsorted(keys, expert, right=True))
 
 
+def sort_weights(weights: Tensor, row_of_slot: Tensor, offs: Tensor, out: Tensor) -> None:
+    out[row_of_slot] = weights.float().where(row_of_slot < offs[-1:].sum(), 0)
+
+
+def unsort_weights(row_weights: Tensor, row_of_slot: Tensor, offs: Tensor, out: Tensor) -> None:
+    out.copy_(row_weights[row_of_slot].where(row_of_slot < offs[-1:].sum(), 0))
+
+
 def gather_rows(x: Tensor, index: Tensor, out: Tensor) -> None:
     out.copy_(x[index])
 
@@ -72,7 +80,7 @@ def swiglu_backward(
     grad_up.copy_(weighted * silu)
     if out is not None:
         out.copy_(silu * up * row_weights[:, None])
-    return (grad * (silu * up)).sum(1)[None]
+    return (grad * (silu * up)).sum(1)
 
 
 swiglu_backward_fp8 = functools.partial(two_passes.swiglu_backward_fp8, "reference")

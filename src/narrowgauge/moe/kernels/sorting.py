@@ -12,6 +12,7 @@ from narrowgauge.moe.kernels import Order, reference
 CHUNK = tl.constexpr(128)
 # Each chunk of slots has a count for every expert. At this many, that is 64 bytes for each slot.
 _MAX_EXPERTS = 2048
+_SCAN_WIDTH, _MAX_SCANNERS = tl.constexpr(8192), 64
 
 
 @triton.jit
@@ -41,6 +42,20 @@ def count_slots(
     tl.store(remaining + slot, tl.sum(tl.where(lane[None, :] >= lane[:, None], is_alike, 0), 1), slot < slots)
 
 
+@triton.jit(do_not_specialize=["size", "steps"])
+def accumulate_counts(counts: tl.tensor, running: tl.tensor, size: tl.tensor, steps: tl.tensor) -> None:
+    """No program waits for another: each adds up for itself all that comes before its own steps."""
+    lane, first = tl.arange(0, _SCAN_WIDTH), tl.program_id(0).to(tl.int64) * steps * _SCAN_WIDTH
+    earlier = tl.zeros([_SCAN_WIDTH], tl.int32)
+    for start in range(0, first, _SCAN_WIDTH):
+        earlier += tl.load(counts + start + lane)
+    total = tl.sum(earlier)
+    for start in range(first, first + steps * _SCAN_WIDTH, _SCAN_WIDTH):
+        values = tl.load(counts + start + lane, start + lane < size, other=0)
+        tl.store(running + start + lane, total + tl.cumsum(values), start + lane < size)
+        total += tl.sum(values)
+
+
 @triton.jit(do_not_specialize=["ids", "slots", "slots_per_token", "experts"])
 def order_slots(
     ids: tl.tensor,
@@ -68,6 +83,29 @@ def order_slots(
         tl.store(offs + own, end, own < experts)
 
 
+@triton.jit(do_not_specialize=["by_slot", "down", "across", "slots", "slots_per_token", "experts"])
+def move_weights(
+    by_slot: tl.tensor,
+    down: tl.tensor,
+    across: tl.tensor,
+    by_row: tl.tensor,
+    row_of_slot: tl.tensor,
+    offs: tl.tensor,
+    slots: tl.tensor,
+    slots_per_token: tl.tensor,
+    experts: tl.tensor,
+    TO_ROWS: tl.constexpr,
+) -> None:
+    slot = tl.program_id(0) * CHUNK + tl.arange(0, CHUNK)
+    by_slot += (slot // slots_per_token).to(tl.int64) * down + (slot % slots_per_token).to(tl.int64) * across
+    row = tl.load(row_of_slot + slot, slot < slots)
+    has_expert = (slot < slots) & (row < tl.load(offs + experts - 1, experts > 0, other=0))
+    if TO_ROWS:
+        tl.store(by_row + row, tl.load(by_slot, has_expert, other=0.0).to(tl.float32), slot < slots)
+    else:
+        tl.store(by_slot, tl.load(by_row + row, has_expert, other=0.0), slot < slots)
+
+
 def count_by_expert(ids: Tensor, experts: int) -> tuple[Tensor, Tensor]:
     """For dense ids, two tables whose difference is a slot's row.
 
@@ -77,8 +115,15 @@ def count_by_expert(ids: Tensor, experts: int) -> tuple[Tensor, Tensor]:
     chunks = max(ceil_div(ids.numel(), CHUNK.value), 1)
     counts, remaining = (ids.new_empty(s, dtype=torch.int32) for s in ((experts + 1, chunks), ids.shape))
     launch(ids.device, Launch(count_slots, chunks, (ids, counts, remaining, ids.numel(), experts), warps=16))
-    counts.view(-1).cumsum_(0)
-    return counts, remaining
+    running, steps = (
+        counts.new_empty(counts.shape),
+        ceil_div(counts.numel(), _SCAN_WIDTH.value * _MAX_SCANNERS),
+    )
+    programs = ceil_div(counts.numel(), _SCAN_WIDTH.value * steps)
+    launch(
+        ids.device, Launch(accumulate_counts, programs, (counts, running, counts.numel(), steps), warps=16)
+    )
+    return running, remaining
 
 
 def sort_slots(expert_ids: Tensor, out: Order) -> None:
@@ -89,3 +134,28 @@ def sort_slots(expert_ids: Tensor, out: Order) -> None:
     running, remaining = count_by_expert(ids, experts)
     arguments = (ids, running, remaining, *out, ids.numel(), max(ids.shape[1], 1), experts)
     launch(ids.device, Launch(order_slots, running.shape[1], arguments))
+
+
+def sort_weights(weights: Tensor, row_of_slot: Tensor, offs: Tensor, out: Tensor) -> None:
+    _move_weights(weights, out, row_of_slot, offs, to_rows=True)
+
+
+def unsort_weights(row_weights: Tensor, row_of_slot: Tensor, offs: Tensor, out: Tensor) -> None:
+    _move_weights(out, row_weights, row_of_slot, offs, to_rows=False)
+
+
+def _move_weights(
+    by_slot: Tensor, by_row: Tensor, row_of_slot: Tensor, offs: Tensor, *, to_rows: bool
+) -> None:
+    slots = by_slot.numel()
+    arguments = (
+        by_slot,
+        *by_slot.stride(),
+        by_row,
+        row_of_slot,
+        offs,
+        slots,
+        by_slot.shape[1],
+        offs.shape[0],
+    )
+    launch(offs.device, Launch(move_weights, ceil_div(slots, CHUNK.value), arguments, (to_rows,)))

@@ -18,7 +18,7 @@ def swiglu_backward_fp8(
 ) -> Tensor:
     grad_hidden = [part.new_empty(part.shape) for part in hidden]
     activations = None if out.activations is None else empty_activations(hidden)
-    terms = kernels(backend).swiglu_backward(grad, hidden, row_weights, grad_hidden, activations)
+    grad_weights = kernels(backend).swiglu_backward(grad, hidden, row_weights, grad_hidden, activations)
     if out.by_token or out.by_channel:
         for index, part in enumerate(grad_hidden):
             rows = out.by_token.split(len(hidden))[index] if out.by_token else None
@@ -26,4 +26,4 @@ def swiglu_backward_fp8(
             cast_fp8(part, rows, columns, backend=backend, blocks=blocks, rule=rule)
     if activations is not None:
         cast_fp8(activations, None, out.activations, backend=backend, blocks=blocks, rule=rule)
-    return terms
+    return grad_weights

@@ -55,7 +55,7 @@ class FusedRecipe(Protocol):
         hidden: Hidden,
         gradients: Gradients,
     ) -> Tensor:
-        """From cast weights, fill the gradients that are given. Returns the terms of the rows' weights'.
+        """From cast weights, fill the gradients that are given. Returns that of the rows' weights.
 
         `inputs` are what `forward` returned, or else x.
         """

@@ -55,7 +55,7 @@ def backward(
     gemms.bf16_mm(grad_rows, down[0], blocks, None, grad_activations)
     grad_hidden = [part.new_empty(part.shape) for part in hidden]
     activations = None if gradients.down is None else empty_activations(hidden)
-    terms = passes.swiglu_backward(
+    grad_weights = passes.swiglu_backward(
         grad_activations, hidden, step.row_weights, grad_hidden, activations, step.traffic.used
     )
     if gradients.down is not None and activations is not None:
@@ -72,7 +72,7 @@ def backward(
         for part, weight, out in zip(grad_hidden, gate_up, grad_tokens, strict=True):
             gemms.bf16_mm(part, weight, blocks, None, out)
         step.traffic.combine(grad_tokens, gradients.x)
-    return terms
+    return grad_weights
 
 
 def _dispatch(step: Step, tokens: Tensor) -> Tensor:

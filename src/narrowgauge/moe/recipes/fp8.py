@@ -12,6 +12,7 @@ from torch import Tensor
 
 from narrowgauge.core.formats import BLOCK, round_up
 from narrowgauge.core.panels import Panels, as_tensors, empty_panels, squares
+from narrowgauge.core.replay import replayable
 from narrowgauge.gemm.products import products
 from narrowgauge.moe.kernels import BackwardCasts, Hidden, empty_activations, kernels
 from narrowgauge.moe.recipes.step import Gradients, Step
@@ -36,14 +37,9 @@ class Fp8Recipe:
     def cast_weights(
         self, parts: Sequence[Tensor], dtype: torch.dtype, backend: str, *, forward: bool, backward: bool
     ) -> tuple[list[Tensor], list[Tensor]]:
-        for_forward, for_backward = [], self.empty_kept(parts) if backward else []
-        transposes = squares(*for_backward).split(len(parts)) if backward else [None] * len(parts)
-        for part, columns in zip(parts, transposes, strict=True):
-            experts, outputs, inputs = part.shape
-            rows = empty_panels(part, experts, outputs, inputs, BLOCK) if forward else None
-            cast_fp8(part, rows, columns, backend=backend, rule=self.rule, via=dtype)
-            for_forward += as_tensors(rows) if rows else []
-        return for_forward, for_backward
+        casts = _cast_weights(parts[0], list(parts[1:]), self, dtype, backend, forward, backward)
+        count = len(parts) * self.TENSORS_PER_CAST if forward else 0
+        return casts[:count], casts[count:]
 
     def forward(
         self, step: Step, gate_up: Sequence[Tensor], down: Sequence[Tensor], hidden: Hidden, rows: Tensor
@@ -70,7 +66,7 @@ class Fp8Recipe:
         gradients: Gradients,
     ) -> Tensor:
         gemms, blocks, width = products(step.backend), step.blocks, step.tokens.shape[1]
-        terms, casts = self._through_down(step, squares(*down), hidden, gradients)
+        grad_weights, casts = self._through_down(step, squares(*down), hidden, gradients)
         if gradients.gate_up:
             tokens = _by_channel(step, width, BLOCK)
             step.traffic.recall_fp8(inputs, tokens, blocks, self.rule)
@@ -81,12 +77,12 @@ class Fp8Recipe:
             grad_tokens = step.empty_rows(width)
             gemms.fp8_mm(casts.by_token, squares(*gate_up), blocks, None, grad_tokens)
             step.traffic.combine([grad_tokens], gradients.x)
-        return terms
+        return grad_weights
 
     def _through_down(
         self, step: Step, down: Panels, hidden: Hidden, gradients: Gradients
     ) -> tuple[Tensor, BackwardCasts]:
-        """Fills down's gradient. Returns the terms of the rows' weights', and that of `hidden`, cast."""
+        """Fills down's gradient. Returns that of the rows' weights, and that of `hidden`, cast."""
         gemms, blocks, grad = products(step.backend), step.blocks, step.tokens
         by_token = _by_token(step, grad.shape[1])
         by_channel = None if gradients.down is None else _by_channel(step, grad.shape[1], 1)
@@ -101,12 +97,34 @@ class Fp8Recipe:
             [_by_channel(step, part_width, 1) for _ in gradients.gate_up],
             None if gradients.down is None else _by_channel(step, grad_activations.shape[1], BLOCK),
         )
-        terms = kernels(step.backend).swiglu_backward_fp8(
+        grad_weights = kernels(step.backend).swiglu_backward_fp8(
             grad_activations, hidden, step.row_weights, blocks, casts, self.rule
         )
         if gradients.down is not None and by_channel and casts.activations:
             gemms.fp8_weight_grad(by_channel, casts.activations, blocks, gradients.down)
-        return terms, casts._replace(activations=None)
+        return grad_weights, casts._replace(activations=None)
+
+
+@replayable
+def _cast_weights(
+    first: Tensor,
+    others: list[Tensor],
+    recipe: Fp8Recipe,
+    dtype: torch.dtype,
+    backend: str,
+    forward: bool,
+    backward: bool,
+) -> list[Tensor]:
+    """Forward's operands, then backward's."""
+    parts = [first, *others]
+    for_forward, for_backward = [], recipe.empty_kept(parts) if backward else []
+    transposes = squares(*for_backward).split(len(parts)) if backward else [None] * len(parts)
+    for part, columns in zip(parts, transposes, strict=True):
+        experts, outputs, inputs = part.shape
+        rows = empty_panels(part, experts, outputs, inputs, BLOCK) if forward else None
+        cast_fp8(part, rows, columns, backend=backend, rule=recipe.rule, via=dtype)
+        for_forward += as_tensors(rows) if rows else []
+    return for_forward + for_backward
 
 
 def _by_token(step: Step, width: int) -> Panels:
