@@ -123,7 +123,7 @@ def test_pairs_cover_each_block_or_its_mirror_image_once(blocks, device):
 
 
 @pytest.mark.hopper
-@pytest.mark.parametrize("size", [144, 272, 512, 528, 768, 1040, 1408])
+@pytest.mark.parametrize("size", [144, 272, 320, 512, 528, 768, 1040, 1408])
 def test_a_product_reads_only_blocks_that_the_one_before_wrote(size, device, dirty_memory, monkeypatch):
     monkeypatch.setattr(tiles, "suits_pairs", lambda *_: True)
     x = integers(3, size, 16, device=device).clamp(-1, 1).half()

@@ -72,9 +72,10 @@ def compiling_for(arch, *, every_variant=True):
     import narrowgauge.moe.kernels.hopper
     import narrowgauge.quant.micro.hopper  # noqa: F401
     from narrowgauge.core import backend, group_kernels, groups
+    from narrowgauge.moe import routing
     from narrowgauge.moe.parallel.symmetric import planning
 
-    launch_fill, launch_plan = group_kernels.fill_table, planning.plan_on_device
+    launch_fill, launch_plan, launch_sort = group_kernels.fill_table, planning.plan_on_device, routing._sort
 
     def fill_table(offs, blocks, used=None):
         # The host's own operations index with the table, so it must be real.
@@ -86,8 +87,13 @@ def compiling_for(arch, *, every_variant=True):
         ends, places = launch_plan(*arguments)
         return [ends.zero_(), places]
 
+    def sort_on_the_host_too(ids, experts, backend):
+        launch_sort(ids, experts, backend)
+        return launch_sort(ids, experts, "reference")
+
     triton.runtime.driver.set_active(_AbsentGpu(arch))
     with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.object(routing, "_sort", sort_on_the_host_too))
         stack.enter_context(mock.patch.object(JITFunction, "run", compile_only))
         stack.enter_context(mock.patch.object(group_kernels, "fill_table", fill_table))
         stack.enter_context(mock.patch.object(planning, "plan_on_device", plan_nothing))

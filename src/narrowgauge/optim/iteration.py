@@ -37,7 +37,8 @@ def iterate(
         for index, length in enumerate(plan.runs, start=1):
             (factor,) = run(x, tuple(itertools.islice(steps, length)), plan.backend)
             if index == len(plan.runs) and out is not None and plan.backend == "hopper":
-                return general_product(Sum(factor.mT, x.mT, alpha=result_scale(plan)), plan.backend, out)
+                update = Sum(factor.mT, x.mT, alpha=result_scale(plan), backwards=True)
+                return general_product(update, plan.backend, out)
             x = factor @ x
             del factor
         return x

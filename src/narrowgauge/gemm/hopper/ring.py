@@ -68,9 +68,10 @@ def add_step(
     stage: gl.tensor,
     lap: gl.tensor,
     done: gl.tensor,
+    keeps_sums: gl.tensor = True,
 ) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
     """Start adding a full stage's product to sums that are `done` deep. Returns them, and the next cursor."""
-    running = warpgroup_mma(rows, columns, sums, is_async=True)
+    running = warpgroup_mma(rows, columns, sums, use_acc=keeps_sums, is_async=True)
     # One product stays in flight, so it is the step before whose stage is now free.
     sums = warpgroup_mma_wait(1, (running,))
     mbarrier.arrive(empty.index(previous(stage, empty.shape[0])), pred=done > 0)

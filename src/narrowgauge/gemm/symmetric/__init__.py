@@ -19,7 +19,8 @@ class Sum(NamedTuple):
     # A hint to start with the last matrix: what the kernel before wrote last is still in L2.
     backwards: bool = False
     # A chain of short products is bound by memory. So a result may leave most blocks above the diagonal
-    # unwritten, if it goes only to products of the same shape that know it. They read a, b and c that way.
+    # unwritten, and store the others in its own order, if it goes only to products of the same shape that
+    # know it. They read a, b and c that way.
     writes_lower: bool = False
     reads_lower: bool = False
 

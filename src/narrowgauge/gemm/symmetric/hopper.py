@@ -18,6 +18,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     tma,
     warpgroup_mma_wait,
 )
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from narrowgauge.core import copies
 from narrowgauge.core.backend import multiprocessors
@@ -107,6 +108,13 @@ def _column_of(tile: Tile, square: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def _corner(stack: tma.tensor_descriptor, matrix: gl.tensor, row: gl.tensor, column: gl.tensor) -> gl.tuple:
+    """A square's coordinates in a stack from `_describe`."""
+    in_strips = stack.shape[1] > 1
+    return matrix, gl.where(in_strips, column >> 6, 0), row, gl.where(in_strips, 0, column)
+
+
+@gluon.jit
 def _fetch(
     source: tma.tensor_descriptor,
     matrix: gl.tensor,
@@ -116,9 +124,8 @@ def _fetch(
     ready: gl.shared_memory_descriptor,
     target: gl.shared_memory_descriptor,
 ) -> None:
-    copies.tma_load(
-        source, [0, matrix, gl.where(turned, column, row), gl.where(turned, row, column)], ready, target
-    )
+    corner = _corner(source, matrix, gl.where(turned, column, row), gl.where(turned, row, column))
+    copies.tma_load(source, corner, ready, target)
 
 
 @gluon.jit
@@ -151,8 +158,9 @@ def _load(
             ready = ring.full.index(stage)
             mbarrier.expect(ready, 4 * c.block_type.nbytes)
             for part in gl.static_range(4):
-                corner = [0, tile.matrix, tile.row + part // 2 * 64, _column_of(tile, 2 * block + part % 2)]
-                copies.tma_load(c, corner, ready, ring.b_squares.index(4 * stage + part))
+                row, column = tile.row + part // 2 * 64, _column_of(tile, 2 * block + part % 2)
+                target = ring.b_squares.index(4 * stage + part)
+                copies.tma_load(c, _corner(c, tile.matrix, row, column), ready, target)
             stage, lap = advance(stage, lap, _STAGES)
 
 
@@ -178,7 +186,7 @@ def _add_steps(
         rows, columns = ring.a_squares.index(2 * stage + HALF).reshape([64, 64]), strips.index(stage)
         left = rows.permute((1, 0)) if A_TURNED else rows
         right = columns if B_TURNED else columns.permute((1, 0))
-        sums, stage, lap = add_step(sums, left, right, ring.empty, stage, lap, done)
+        sums, stage, lap = add_step(sums, left, right, ring.empty, stage, lap, done, done > 0)
     return sums, stage, lap
 
 
@@ -208,7 +216,7 @@ def _send(
 ) -> None:
     """TMA drops what lies outside the matrix."""
     fence_async_shared()
-    copies.tma_store(out, [0, matrix, row, column], buffer)
+    copies.tma_store(out, _corner(out, matrix, row, column), buffer)
 
 
 @gluon.jit
@@ -261,11 +269,12 @@ def _multiply(
     HALF: gl.constexpr,
 ) -> None:
     stage, lap, stores = 0, 0, 0
+    total = gl.zeros([64, 256], gl.float32, _MMA)
     for _index in range(gl.program_id(0), work.tiles, gl.num_programs(0)):
         mbarrier.wait(ring.full.index(stage), lap)
         tile = Tile(*[read_label(ring.labels.index(stage), field, _MMA) for field in (0, 1, 2, 3, 4, 5)])
-        state = (gl.zeros([64, 256], gl.float32, _MMA), stage, lap)
-        state = _add_steps(state, ring, 0, tile.b_turn, HALF, False, False)
+        # The first step overwrites the last tile's sums, which is quicker than clearing them.
+        state = _add_steps((total, stage, lap), ring, 0, tile.b_turn, HALF, False, False)
         state = _add_steps(state, ring, tile.b_turn, tile.a_turn, HALF, False, True)
         total, stage, lap = _add_steps(state, ring, tile.a_turn, work.depth, HALF, True, True)
         total = warpgroup_mma_wait(0, (total,))
@@ -351,6 +360,13 @@ def general(terms: Sum, out: Tensor) -> None:
         _launch(terms, out, count, False)
 
 
+def _describe(stack: Tensor, is_lower: bool) -> TensorDescriptor:
+    """As (matrices, strips, rows, columns). In strips of 64 columns, each square is one run of memory."""
+    matrices, rows, columns = stack.shape
+    in_strips = is_lower and columns % 64 == 0
+    return tiled(stack.view(matrices, columns // 64, rows, 64) if in_strips else stack.unsqueeze(1), 64, 64)
+
+
 def _launch(terms: Sum, out: Tensor, count: int, is_symmetric: bool) -> None:
     a, b, c = terms[:3]
     matrices, rows, depth = a.shape
@@ -359,12 +375,16 @@ def _launch(terms: Sum, out: Tensor, count: int, is_symmetric: bool) -> None:
     left = addressable(a.mT if column_major else a)
     right = left if b is a else addressable(b.mT if column_major else b)
     target = out if is_addressable(out) else empty_addressable(out)
-    stacks = (left, right, left if c is None else addressable(c), target)
+    sources = (left, right, left if c is None else addressable(c))
+    stacks = (
+        *(_describe(stack, terms.reads_lower) for stack in sources),
+        _describe(target, terms.writes_lower),
+    )
     work = Work(
         *(matrices * count, count, ceil_div(rows, 128), depth, 0 if c is None else 2),
         *(matrices - 1 if terms.backwards else 0, storage.value, int(not terms.writes_lower)),
     )
-    arguments = (*(tiled(stack, 64, 64) for stack in stacks), *terms.factors(), *work)
+    arguments = (*stacks, *terms.factors(), *work)
     programs = min(work.tiles, multiprocessors(out.device))
     launch(
         out.device,

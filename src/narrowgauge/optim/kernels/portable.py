@@ -15,10 +15,10 @@ _MAX_NORMALIZERS = 1024
 
 
 @triton.jit
-def _locate(rows: tl.tensor, columns: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """This program's matrix, rows and columns."""
+def _locate(index: tl.tensor, rows: tl.tensor, columns: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """A tile's matrix, rows and columns."""
     down, across = tl.cdiv(rows, _HEIGHT), tl.cdiv(columns, _WIDTH)
-    band, tile = tl.program_id(0) // across, tl.program_id(0) % across
+    band, tile = index // across, index % across
     row = (band % down).to(tl.int64) * _HEIGHT + tl.arange(0, _HEIGHT)[:, None]
     return (band // down).to(tl.int64), row, tile.to(tl.int64) * _WIDTH + tl.arange(0, _WIDTH)[None, :]
 
@@ -49,7 +49,9 @@ def stage_matrices(
     complement: tl.tensor,
     NESTEROV: tl.constexpr,
 ) -> None:
-    matrix, row, column = _locate(padded_rows, padded_columns)
+    # Backwards, so that normalizing starts with what is still in L2.
+    index = tl.num_programs(0) - 1 - tl.program_id(0)
+    matrix, row, column = _locate(index, padded_rows, padded_columns)
     inside = (row < rows) & (column < columns)
     values = tl.load(x + matrix * x_matrix + row * x_row + column * x_column, inside, other=0.0).to(
         tl.float32
@@ -65,7 +67,7 @@ def stage_matrices(
         padded = (row < padded_rows) & (column < padded_columns)
         tl.store(staged + (matrix * padded_rows + row) * padded_columns + column, rounded, padded)
     wide = rounded.to(tl.float32).to(tl.float64)
-    tl.store(squares + tl.program_id(0), tl.sum(wide * wide))
+    tl.store(squares + index, tl.sum(wide * wide))
 
 
 @triton.jit(do_not_specialize=["tiles", "programs"])
@@ -107,7 +109,7 @@ def apply_matrices(
     weight_decay: tl.tensor,
     LOADS_LR: tl.constexpr,
 ) -> None:
-    matrix, row, column = _locate(rows, columns)
+    matrix, row, column = _locate(tl.program_id(0), rows, columns)
     inside = (row < rows) & (column < columns)
     values = (
         tl.load(result + (matrix * padded_rows + row) * padded_columns + column, inside).to(tl.float32)
