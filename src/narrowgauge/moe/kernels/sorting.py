@@ -37,9 +37,11 @@ def count_slots(
         tl.store(in_column(counts, first + lane), 0, first + lane <= experts)
     tl.debug_barrier()
     slot, expert = own_slots(ids, slots, experts)
-    is_alike = (expert[:, None] == expert[None, :]).to(tl.int32)
-    tl.store(in_column(counts, expert), tl.sum(is_alike, 1))
-    tl.store(remaining + slot, tl.sum(tl.where(lane[None, :] >= lane[:, None], is_alike, 0), 1), slot < slots)
+    # Both counts in one sum, down the columns, which needs no exchange between threads.
+    worth = tl.where(lane[:, None] >= lane[None, :], 0x101, 0x100)
+    both = tl.sum(tl.where(expert[:, None] == expert[None, :], worth, 0), 0)
+    tl.store(in_column(counts, expert), both >> 8)
+    tl.store(remaining + slot, both & 0xFF, slot < slots)
 
 
 @triton.jit(do_not_specialize=["size", "steps"])
@@ -114,7 +116,7 @@ def count_by_expert(ids: Tensor, experts: int) -> tuple[Tensor, Tensor]:
     """
     chunks = max(ceil_div(ids.numel(), CHUNK.value), 1)
     counts, remaining = (ids.new_empty(s, dtype=torch.int32) for s in ((experts + 1, chunks), ids.shape))
-    launch(ids.device, Launch(count_slots, chunks, (ids, counts, remaining, ids.numel(), experts), warps=16))
+    launch(ids.device, Launch(count_slots, chunks, (ids, counts, remaining, ids.numel(), experts)))
     running, steps = (
         counts.new_empty(counts.shape),
         ceil_div(counts.numel(), _SCAN_WIDTH.value * _MAX_SCANNERS),
