@@ -137,10 +137,20 @@ def test_so_does_a_replay_of_the_layer(recipe, width, mode, sent, played, alive)
         with ng.moe.cast_weights(mode):
             out, *_ = layer.run(recipe=recipe)
         steps.append(named(sent, [*layer, out]))
-    # Halves of one tensor share memory, so their casts get no tape.
+    # Halves of one tensor interleave, so their casts get no tape.
     untaped = 0 if width == 128 or recipe == "bf16" else 2 if mode == "keep" else 4
     assert sum(len(tape.launches) for tape in played) == len(sent) - untaped
     assert steps[2] == steps[0]
+
+
+@pytest.mark.parametrize("surroundings", [torch.inference_mode, lambda: FlopCounterMode(display=False)])
+def test_the_layer_is_replayed_below_autograd_too(surroundings, sent, played):
+    layer = Layer.draw(70, 144, 128, 3, 2, CPU)
+    for _ in range(3):
+        sent.clear()
+        with surroundings():
+            ng.moe.experts(*layer[:5])
+    assert sum(len(tape.launches) for tape in played) == len(sent) == 13
 
 
 @pytest.fixture
@@ -314,11 +324,20 @@ def test_other_work_is_never_replayed(work, sent, played):
     assert not played
 
 
-def test_inputs_that_share_memory_are_not_recorded(sent, played):
+def test_inputs_that_overlap_are_not_recorded(sent, played):
     function = replay.replayable(lambda x, y: [x.new_empty(4)])
     for _ in range(3):
-        function(*torch.ones(8).chunk(2))
+        function(*torch.ones(2, 8).chunk(2, dim=1))
     assert not played
+
+
+def test_inputs_side_by_side_in_one_buffer_are_told_apart(sent, played):
+    function = replay.replayable(lambda x, y: use(x[3:], y, y[2:]))
+    for _ in range(2):
+        function(*torch.ones(8).chunk(2))
+    function(x := torch.ones(4), y := torch.ones(4))
+    assert played
+    assert sent[-1][2:] == [x.data_ptr() + 12, y.data_ptr(), y.data_ptr() + 8]
 
 
 def test_any_change_of_layout_or_option_gets_its_own_tape(sent, played):

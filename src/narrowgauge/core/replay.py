@@ -38,6 +38,7 @@ def replayable(function: Callable[..., list[Tensor]]) -> Callable[..., list[Tens
     """For a function of tensors on one device, lists of them, and hashable values.
 
     What it does may depend on those values and on the tensors' layouts and alignment, and on nothing else.
+    A kernel may reach a temporary only through its own arguments, since those decide how long it lives.
     """
 
     @functools.wraps(function)
@@ -105,7 +106,7 @@ def _run(
     tensors: list[Tensor] = []
     _describe(arguments, facts, tensors)
     if (tape := _tapes.get(key := tuple(facts))) is not None:
-        return tape.play(tensors) or function(*arguments), tape
+        return (tape.play(tensors) or function(*arguments)), tape
     if key in _tapes:
         return function(*arguments), None
     if key not in _seen:

@@ -19,7 +19,7 @@ from narrowgauge.core.replay import this_thread
 
 # Scratch memory is one allocation. A call that needs more than this is long enough to hide the host.
 _MAX_SCRATCH_BYTES = 2**31
-_MAX_LAUNCHES = 512
+_MAX_LAUNCHES = 512  # laying out their temporaries takes quadratic time
 # Making a graph takes as long as several plays, so it waits for addresses that keep coming back.
 _VISITS_FOR_A_GRAPH = 4
 _MAX_PLACEMENTS = 512  # a short graph holds about 120 KB of the GPU's memory
@@ -119,18 +119,22 @@ class Recorder(TorchDispatchMode):
         self._inputs, self._gpu = len(inputs), inputs[0].get_device()
         self._sizes: list[int] = []
         self._launches: list[_Launch] = []
-        # From a storage's address to its buffer and where that starts. The allocator may give one out again.
-        self._buffers = {_storage(t): (index, t.data_ptr()) for index, t in enumerate(inputs) if t.numel()}
-        # An address could not be traced to one of two inputs that share memory.
-        self._is_complete = len(self._buffers) == sum(t.numel() > 0 for t in inputs)
+        self._spans = {index: _span(tensor) for index, tensor in enumerate(inputs) if tensor.numel()}
+        # From an allocation's address to its buffer. The allocator may give one out again.
+        self._allocations: dict[int, int] = {}
+        # An address could not be traced to one of two inputs that overlap.
+        in_order = sorted(self._spans.values(), key=lambda span: span.start)
+        self._is_complete = all(first.stop <= second.start for first, second in itertools.pairwise(in_order))
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **kwargs or {})
         if op is torch.ops.aten.new_empty.default:
-            self._buffers[_storage(result)] = (self._inputs + len(self._sizes), result.data_ptr())
+            self._allocations[_storage(result)] = self._inputs + len(self._sizes)
             self._sizes.append(result.nbytes)
-        elif not (op.is_view and isinstance(result, Tensor) and _storage(result) == _storage(args[0])):
-            self._is_complete = False
+        else:
+            # Below autograd, a split arrives whole, and so does an op that only may be a view.
+            views = result if isinstance(result, list | tuple) else [result]
+            self._is_complete &= op.is_view and all(_storage(view) == _storage(args[0]) for view in views)
         return result
 
     def add_launch(self, kernel: Any, programs: int, arguments: Sequence[Any]) -> None:
@@ -183,9 +187,14 @@ class Recorder(TorchDispatchMode):
         return lives
 
     def _find(self, tensor: Tensor) -> _Place:
-        self._is_complete &= _storage(tensor) in self._buffers
-        buffer, start = self._buffers.get(_storage(tensor), (0, 0))
-        return _Place(buffer, tensor.data_ptr() - start)
+        address, storage = tensor.data_ptr(), _storage(tensor)
+        if storage in self._allocations:
+            return _Place(self._allocations[storage], address - storage)
+        for buffer, span in self._spans.items():
+            if address in span:
+                return _Place(buffer, address - span.start)
+        self._is_complete = False
+        return _Place(0, 0)
 
 
 def record(
@@ -198,6 +207,12 @@ def record(
     finally:
         this_thread.recorder = None
     return results, recorder.finish(results)
+
+
+def _span(tensor: Tensor) -> range:
+    """The addresses from its first element to its last."""
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return range(tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize)
 
 
 def _storage(tensor: Tensor) -> int:

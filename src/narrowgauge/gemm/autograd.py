@@ -145,8 +145,10 @@ def _gradients_of_leaves(ctx: Any, grad: Tensor | None, shortcut: Shortcut | Non
         dense = grad if grad.layout == torch.strided else grad.to_dense()
         if is_observed(grad):
             gradients = _backward_op(dense, list(saved), *ctx.options)
+        elif shortcut is None:
+            gradients = _backward(dense, list(saved), *ctx.options)
         else:
-            gradients = (shortcut or Shortcut(_direct_backward, ctx.options)).run((dense, *saved))
+            gradients = shortcut.run((dense, *saved))
     wanted = iter(gradients)
     return [None if dtype is None else next(wanted) for dtype in ctx.options[-3:]]
 

@@ -70,7 +70,10 @@ def add_step(
     done: gl.tensor,
     keeps_sums: gl.tensor = True,
 ) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
-    """Start adding a full stage's product to sums that are `done` deep. Returns them, and the next cursor."""
+    """Start adding a full stage's product to sums that are `done` deep. Returns them, and the next cursor.
+
+    Without `keeps_sums`, the product replaces them.
+    """
     running = warpgroup_mma(rows, columns, sums, use_acc=keeps_sums, is_async=True)
     # One product stays in flight, so it is the step before whose stage is now free.
     sums = warpgroup_mma_wait(1, (running,))

@@ -24,11 +24,16 @@ def sort_slots(expert_ids: Tensor, out: Order) -> None:
 
 
 def sort_weights(weights: Tensor, row_of_slot: Tensor, offs: Tensor, out: Tensor) -> None:
-    out[row_of_slot] = weights.float().where(row_of_slot < offs[-1:].sum(), 0)
+    out[row_of_slot] = weights.float().where(_has_expert(row_of_slot, offs), 0)
 
 
 def unsort_weights(row_weights: Tensor, row_of_slot: Tensor, offs: Tensor, out: Tensor) -> None:
-    out.copy_(row_weights[row_of_slot].where(row_of_slot < offs[-1:].sum(), 0))
+    out.copy_(row_weights[row_of_slot].where(_has_expert(row_of_slot, offs), 0))
+
+
+def _has_expert(rows: Tensor, offs: Tensor) -> Tensor:
+    # The sum is of one offset, or of none if there are no experts.
+    return rows < offs[-1:].sum()
 
 
 def gather_rows(x: Tensor, index: Tensor, out: Tensor) -> None:

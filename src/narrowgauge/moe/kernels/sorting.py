@@ -9,7 +9,7 @@ from narrowgauge.core.formats import ceil_div
 from narrowgauge.core.launch import Launch, launch
 from narrowgauge.moe.kernels import Order, reference
 
-CHUNK = tl.constexpr(128)
+CHUNK = tl.constexpr(128)  # a count within one must fit a byte
 # Each chunk of slots has a count for every expert. At this many, that is 64 bytes for each slot.
 _MAX_EXPERTS = 2048
 _SCAN_WIDTH, _MAX_SCANNERS = tl.constexpr(8192), 64
@@ -17,7 +17,7 @@ _SCAN_WIDTH, _MAX_SCANNERS = tl.constexpr(8192), 64
 
 @triton.jit
 def own_slots(ids: tl.tensor, slots: tl.tensor, experts: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """This program's slots, and their experts. Past the last slot, there is none either."""
+    """This program's slots and their experts. Spare lanes count into the tail in both tables, and cancel."""
     slot = tl.program_id(0) * CHUNK + tl.arange(0, CHUNK)
     expert = tl.load(ids + slot, slot < slots, other=-1)
     return slot, tl.where((expert >= 0) & (expert < experts), expert, experts).to(tl.int32)

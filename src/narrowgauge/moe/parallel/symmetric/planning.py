@@ -87,9 +87,9 @@ def plan_on_device(transport: Symmetric, expert_ids: Tensor, sizes: Sizes, about
     """The experts' ends, and each slot's place: its owner above `ROW_BITS` bits of row, or -1."""
     space, ids = transport.workspace, expert_ids.contiguous()
     local = sizes.experts // space.ranks
-    (counts, places), offs = count_by_expert(ids, sizes.experts), ids.new_empty(local, dtype=torch.int32)
-    ends = transport.dense(counts[:-1, -1], Call(gather_dim=0, about=about, part_of="moe.dispatch"))
+    (running, places), offs = count_by_expert(ids, sizes.experts), ids.new_empty(local, dtype=torch.int32)
+    ends = transport.dense(running[:-1, -1], Call(gather_dim=0, about=about, part_of="moe.dispatch"))
     padded_rows = sizes.capacity // local if sizes.is_padded else 0
-    arguments = (ids, counts, ends, places, offs, space.state, ids.numel(), *sizes[:2], padded_rows)
-    launch(ids.device, Launch(place_slots, counts.shape[1], arguments))
+    arguments = (ids, running, ends, places, offs, space.state, ids.numel(), *sizes[:2], padded_rows)
+    launch(ids.device, Launch(place_slots, running.shape[1], arguments))
     return [offs, places]
