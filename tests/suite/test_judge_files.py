@@ -160,6 +160,24 @@ def test_a_bad_file_has_a_status_and_leaves_no_process(name, tmp_path):
     assert not any(map(is_running, pids))
 
 
+def test_a_rank_that_dies_slowly_is_blamed_and_not_the_peer_that_noticed(tmp_path):
+    # As when the driver takes its time to free a dead rank's GPU.
+    source = """
+        import ctypes, pathlib, threading
+
+        def solution(x):
+            pid = torch.tensor(os.getpid(), device=x.device)
+            dist.broadcast(pid, 1)
+            if RANK == 1:
+                threading.Timer(1, os._exit, [7]).start()
+                ctypes.CDLL(None).pthread_exit(None)
+            while ") Z " not in pathlib.Path(f"/proc/{int(pid)}/stat").read_text():
+                time.sleep(0.01)
+            raise RuntimeError("Connection closed by peer")
+    """
+    expect(judge(1, write(tmp_path, source), alone=True), "crashed", "rank 1 exited with status 7")
+
+
 @pytest.mark.parametrize(
     ("content", "status"),
     [

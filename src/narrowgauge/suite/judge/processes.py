@@ -16,6 +16,8 @@ from pathlib import Path
 from narrowgauge.suite.judge.capture import Capture
 
 _SET_PARENT_DEATH_SIGNAL, _SET_CHILD_SUBREAPER = 1, 36
+# Fields of /proc/PID/stat after the name, and the flag that Linux sets before it closes a process's files.
+_PARENT, _FLAGS, _IS_EXITING = 1, 6, 0x4
 
 
 class Child:
@@ -70,6 +72,12 @@ class Child:
             return f"exited with status {self._exit_code}"
         return f"was killed by signal {-self._exit_code} ({signal.strsignal(-self._exit_code)})"
 
+    def is_dying(self) -> bool:
+        """Its sockets may close long before it is dead, since the driver must first free its GPU."""
+        with contextlib.suppress(OSError, IndexError):
+            return self.death() is None and bool(_read_stat(self.pid, _FLAGS) & _IS_EXITING)
+        return False
+
     def stack(self) -> list[str]:
         """Where its main thread is, innermost first."""
         if self.death() is None:
@@ -97,16 +105,20 @@ def adopt_orphans() -> None:
 def end_descendants() -> None:
     """Each child's death makes its own children ours, so this goes on until there are none."""
     while True:
-        for stat in Path("/proc").glob("[0-9]*/stat"):
+        for pid in (int(folder.name) for folder in Path("/proc").glob("[0-9]*")):
             with contextlib.suppress(OSError, IndexError):
-                if int(stat.read_bytes().rpartition(b")")[2].split()[1]) == os.getpid():
-                    os.kill(int(stat.parent.name), signal.SIGKILL)
+                if _read_stat(pid, _PARENT) == os.getpid():
+                    os.kill(pid, signal.SIGKILL)
         try:
             while os.waitpid(-1, os.WNOHANG)[0]:
                 pass
         except ChildProcessError:
             return
         time.sleep(0.01)
+
+
+def _read_stat(pid: int, field: int) -> int:
+    return int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[field])
 
 
 def _detach(output: int, stack_file: Path) -> None:

@@ -25,7 +25,7 @@ from narrowgauge.suite.judge.messages import Fault, Findings, Meeting, Outcome, 
 # The least that steps other than the solution's own get, however short the task's timeout.
 _PATIENCE = 120.0
 # A rank that dies makes its peers raise, and their reports may come first.
-_GRACE = 0.2
+_GRACE, _LONGEST_DEATH = 0.2, 20.0
 _WAITING = re.compile(r"(torch/distributed|narrowgauge/comm|suite/judge)/|in (synchronize|_clock)$")
 
 
@@ -82,7 +82,7 @@ class Ranks:
                 elif isinstance(message, Findings):
                     finished[index] = message
                 else:
-                    time.sleep(_GRACE)
+                    self._wait_for_deaths()
                     return Outcome(self._crash(steps) or message)
             if len(waiting) == task.ranks:
                 self._send([waiting.pop(index) for index in range(task.ranks)])
@@ -106,6 +106,12 @@ class Ranks:
                 child.read_output()
             messages += [(index, message) for message in child.take_messages()]
         return messages
+
+    def _wait_for_deaths(self) -> None:
+        deadline = time.monotonic() + _LONGEST_DEATH
+        time.sleep(_GRACE)
+        while any(child.is_dying() for child in self._children) and time.monotonic() < deadline:
+            time.sleep(0.02)
 
     def _crash(self, steps: list[Step]) -> Fault | None:
         for index, child in enumerate(self._children):
