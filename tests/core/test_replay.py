@@ -155,7 +155,7 @@ def test_the_layer_is_replayed_below_autograd_too(surroundings, sent, played):
 
 @pytest.fixture
 def shortcut(sent):
-    shortcut = replay.Shortcut(lambda x, y, options: use(x, y), ())
+    shortcut = replay.Shortcut(lambda tensors, options: use(*tensors), ())
     for _ in range(2):
         shortcut.run((torch.ones(4, 4), torch.ones(4, 4)))
     assert shortcut.repeat((torch.ones(4, 4), torch.ones(4, 4)))

@@ -37,6 +37,7 @@ _tapes: dict[Hashable, "Tape | None"] = {}
 def replayable(function: Callable[..., list[Tensor]]) -> Callable[..., list[Tensor]]:
     """For a function of tensors on one device, lists of them, and hashable values.
 
+    Its first argument is a tensor, or a list that starts with one.
     What it does may depend on those values and on the tensors' layouts and alignment, and on nothing else.
     A kernel may reach a temporary only through its own arguments, since those decide how long it lives.
     """
@@ -49,7 +50,7 @@ def replayable(function: Callable[..., list[Tensor]]) -> Callable[..., list[Tens
 
 
 class Shortcut:
-    """A replayable `function(*tensors, options)`, for a caller that keeps this beside its options.
+    """A replayable `function(tensors, options)`, for a caller that keeps this beside its options.
 
     It finds its last tape again by a guard, which is quicker than a key.
     """
@@ -69,7 +70,7 @@ class Shortcut:
 
     def run(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """No observer may be watching."""
-        results, tape = _run(self._function, (*tensors, self._options))
+        results, tape = _run(self._function, (list(tensors), self._options))
         if tape is not None and _are_aligned(tensors):
             self._last = (guard_layouts(tensors), tape)
         return results
@@ -99,10 +100,11 @@ def _run(
     function: Callable[..., list[Tensor]], arguments: Sequence[Any]
 ) -> tuple[list[Tensor], "Tape | None"]:
     """Also returns the call's tape, once it has one."""
+    first = arguments[0][0] if type(arguments[0]) is list else arguments[0]
     # Inside another recording, it is that one's tape which must see the launches.
-    if this_thread.recorder is not None or not can_launch_on(arguments[0]):
+    if this_thread.recorder is not None or not can_launch_on(first):
         return function(*arguments), None
-    facts: list[Hashable] = [function, arguments[0].get_device()]
+    facts: list[Hashable] = [function, first.get_device()]
     tensors: list[Tensor] = []
     _describe(arguments, facts, tensors)
     if (tape := _tapes.get(key := tuple(facts))) is not None:

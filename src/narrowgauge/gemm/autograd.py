@@ -157,13 +157,13 @@ def _differentiate(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
     return *_gradients_of_leaves(ctx, grad, None), *[None] * 7
 
 
-def _direct_forward(x: Tensor, w: Tensor, offs: Tensor, *rest: Any) -> list[Tensor]:
-    *bias, options = rest
+def _direct_forward(tensors: list[Tensor], options: tuple[Any, ...]) -> list[Tensor]:
+    x, w, offs, *bias = tensors
     return _forward(x, w, bias[0] if bias else None, offs, *options)
 
 
-def _direct_backward(grad: Tensor, *rest: Any) -> list[Tensor]:
-    *saved, options = rest
+def _direct_backward(tensors: list[Tensor], options: tuple[Any, ...]) -> list[Tensor]:
+    grad, *saved = tensors
     return _backward(grad, saved, *options)
 
 

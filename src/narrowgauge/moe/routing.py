@@ -70,8 +70,7 @@ def route(expert_ids: Tensor, expert_weights: Tensor, experts: int) -> Routing:
 
 def sort_slots(expert_ids: Tensor, experts: int) -> Order:
     sort = _sort_op if is_observed(expert_ids) else _sort
-    # A kernel cannot take a NumPy integer.
-    return Order(*sort(expert_ids, torch.sym_int(experts), choose_backend(expert_ids.device)))
+    return Order(*sort(expert_ids, experts, choose_backend(expert_ids.device)))
 
 
 def drop_excess(expert_ids: Tensor, experts: int, expert_capacity: int | None) -> tuple[Tensor, Tensor]:

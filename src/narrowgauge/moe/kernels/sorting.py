@@ -117,14 +117,10 @@ def count_by_expert(ids: Tensor, experts: int) -> tuple[Tensor, Tensor]:
     chunks = max(ceil_div(ids.numel(), CHUNK.value), 1)
     counts, remaining = (ids.new_empty(s, dtype=torch.int32) for s in ((experts + 1, chunks), ids.shape))
     launch(ids.device, Launch(count_slots, chunks, (ids, counts, remaining, ids.numel(), experts)))
-    running, steps = (
-        counts.new_empty(counts.shape),
-        ceil_div(counts.numel(), _SCAN_WIDTH.value * _MAX_SCANNERS),
-    )
-    programs = ceil_div(counts.numel(), _SCAN_WIDTH.value * steps)
-    launch(
-        ids.device, Launch(accumulate_counts, programs, (counts, running, counts.numel(), steps), warps=16)
-    )
+    running, size = counts.new_empty(counts.shape), counts.numel()
+    steps = ceil_div(size, _SCAN_WIDTH.value * _MAX_SCANNERS)
+    programs = ceil_div(size, _SCAN_WIDTH.value * steps)
+    launch(ids.device, Launch(accumulate_counts, programs, (counts, running, size, steps), warps=16))
     return running, remaining
 
 

@@ -37,7 +37,7 @@ class Fp8Recipe:
     def cast_weights(
         self, parts: Sequence[Tensor], dtype: torch.dtype, backend: str, *, forward: bool, backward: bool
     ) -> tuple[list[Tensor], list[Tensor]]:
-        casts = _cast_weights(parts[0], list(parts[1:]), self, dtype, backend, forward, backward)
+        casts = _cast_weights(list(parts), self, dtype, backend, forward, backward)
         count = len(parts) * self.TENSORS_PER_CAST if forward else 0
         return casts[:count], casts[count:]
 
@@ -107,16 +107,9 @@ class Fp8Recipe:
 
 @replayable
 def _cast_weights(
-    first: Tensor,
-    others: list[Tensor],
-    recipe: Fp8Recipe,
-    dtype: torch.dtype,
-    backend: str,
-    forward: bool,
-    backward: bool,
+    parts: list[Tensor], recipe: Fp8Recipe, dtype: torch.dtype, backend: str, forward: bool, backward: bool
 ) -> list[Tensor]:
     """Forward's operands, then backward's."""
-    parts = [first, *others]
     for_forward, for_backward = [], recipe.empty_kept(parts) if backward else []
     transposes = squares(*for_backward).split(len(parts)) if backward else [None] * len(parts)
     for part, columns in zip(parts, transposes, strict=True):
