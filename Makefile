@@ -5,14 +5,18 @@ BIN := $(VENV)/bin
 # The installers do not compile, so without this every process would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 DEV_EXTRAS := train,dev
-# The kernels are also compiled with this release. It is pinned so that a new one cannot fail an unchanged tree.
-NEWEST_TRITON := 3.9.0
-NEWEST_TRITON_FOLDER := $(VENV)/triton-$(NEWEST_TRITON)
+# The second tested stack has an environment of its own.
+NEWEST := $(VENV)-newest
+# In the order in which the resolver favours them.
+NEWEST_PACKAGES := torch triton transformers peft torchtitan
+# Arguments: an environment, its constraints, and what to install.
 # uv fetches and unpacks in parallel, but only pip reads pip's settings, such as a mirror.
-install = $(BIN)/uv pip install --quiet --python $(BIN)/python --constraint constraints.txt $(1) \
-	|| $(BIN)/pip install --quiet --no-compile --constraint constraints.txt $(1)
+install = $(BIN)/uv pip install --quiet --python $(1)/bin/python --constraint $(2) $(3) \
+	|| $(BIN)/pip --python $(1)/bin/python install --quiet --no-compile --constraint $(2) $(3)
+# Without the thresholds, glibc gives each large tensor back to the system and faults its pages in anew.
+ON_CPU = MALLOC_MMAP_THRESHOLD_=33554432 MALLOC_TRIM_THRESHOLD_=268435456 $(1)/bin/pytest -n 2 $(ARGS)
 
-.PHONY: train bench test test-gpu pytest lint package
+.PHONY: train bench test test-newest refresh-newest test-gpu pytest lint package
 
 train: $(VENV)/.train
 	$(BIN)/narrowgauge train $(ARGS)
@@ -21,13 +25,19 @@ bench: $(VENV)/.train
 	$(BIN)/narrowgauge bench gemm $(ARGS)
 
 # The linters and the check of the package use one core, so they run beside the tests.
-test: $(VENV)/.dev $(NEWEST_TRITON_FOLDER)/.installed
+test: $(VENV)/.dev
 	$(MAKE) --no-print-directory -j 2 pytest lint package
 
-# Without the thresholds, glibc gives each large tensor back to the system and faults its pages in anew.
-pytest: $(VENV)/.dev $(NEWEST_TRITON_FOLDER)/.installed
-	NARROWGAUGE_NEWEST_TRITON=$(abspath $(NEWEST_TRITON_FOLDER)) \
-	MALLOC_MMAP_THRESHOLD_=33554432 MALLOC_TRIM_THRESHOLD_=268435456 $(BIN)/pytest -n 2 $(ARGS)
+pytest: $(VENV)/.dev
+	$(call ON_CPU,$(VENV))
+
+test-newest: $(NEWEST)/.dev
+	$(call ON_CPU,$(NEWEST))
+
+refresh-newest: | $(BIN)/uv
+	printf '%s\n' $(NEWEST_PACKAGES) | $(BIN)/uv pip compile - pyproject.toml --extra train --extra dev \
+		--python $(BIN)/python --upgrade --quiet --no-annotate \
+		--custom-compile-command "make refresh-newest" --output-file constraints-newest.txt
 
 # Ranks as streams need 32 of a GPU's queues in each worker, and it has too few to give that many to all.
 # The tests of compilation never touch a GPU.
@@ -52,15 +62,15 @@ $(BIN)/uv:
 	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt uv
 
 $(VENV)/.train: pyproject.toml constraints.txt | $(BIN)/uv
-	$(call install,--editable ".[train]")
+	$(call install,$(VENV),constraints.txt,--editable ".[train]")
 	touch $@
 
 $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/uv
-	$(call install,--editable ".[$(DEV_EXTRAS)]")
-	$(call install,--no-deps torchtitan)
+	$(call install,$(VENV),constraints.txt,--editable ".[$(DEV_EXTRAS)]")
+	$(call install,$(VENV),constraints.txt,--no-deps torchtitan)
 	touch $(VENV)/.train $@
 
-$(NEWEST_TRITON_FOLDER)/.installed: | $(BIN)/uv
-	rm -rf $(@D)
-	$(call install,--no-deps --target $(@D) triton==$(NEWEST_TRITON))
+$(NEWEST)/.dev: pyproject.toml constraints-newest.txt | $(BIN)/uv
+	$(PYTHON) -m venv --without-pip $(NEWEST)
+	$(call install,$(NEWEST),constraints-newest.txt,--editable ".[$(DEV_EXTRAS)]" torchtitan)
 	touch $@
