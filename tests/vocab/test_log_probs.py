@@ -1,3 +1,4 @@
+import functools
 import math
 
 import pytest
@@ -5,8 +6,12 @@ import torch
 import torch.nn.functional as F
 
 import narrowgauge as ng
+from narrowgauge.comm import faults
+from narrowgauge.core.backend import choose_backend
 from narrowgauge.vocab import filtering
+from narrowgauge.vocab.passes import passes
 from support.ranks import worlds
+from support.synchronization import forbidding_synchronization
 
 FILTERS = [(None, 1.0), (5, 1.0), (None, 0.7), (9, 0.8)]
 
@@ -125,6 +130,26 @@ def test_cross_entropy_is_torchs(backend, device, ignored):
     torch.testing.assert_close(got, (want, *torch.autograd.grad(want, logits, grad)))
 
 
+@pytest.mark.parametrize("ignored", [-100, 3])
+def test_an_ignored_row_gets_zeros_whatever_it_holds(backend, device, ignored):
+    logits, target, grad = draw(5, 45, device=device)
+    target[:4] = ignored
+    want = differentiate(None, logits, target, grad, ng.vocab.cross_entropy, ignore_index=ignored)
+    logits[0], logits[1], logits[2, 7], grad[3] = -math.inf, math.nan, math.inf, math.nan
+    got = differentiate(None, logits, target, grad, ng.vocab.cross_entropy, ignore_index=ignored)
+    assert all(map(torch.equal, got, want))
+    assert not any(each[:4].any() for each in got)
+
+
+@pytest.mark.parametrize(("top_k", "top_p"), FILTERS)
+def test_a_row_that_is_masked_out_of_the_loss_gets_zeros(backend, device, top_k, top_p):
+    logits, target, grad = draw(4, 30, device=device)
+    grad[:3] = 0
+    _, want = by_definition(logits, target, grad, top_k, top_p)
+    logits[0], logits[1], target[2] = -math.inf, math.nan, -100
+    torch.testing.assert_close(differentiate(None, logits, target, grad, top_k=top_k, top_p=top_p)[1], want)
+
+
 def test_no_tokens(device):
     out, grad = differentiate(None, *draw(2, 0, 9, device=device), top_k=2)
     assert (out.shape, grad.shape) == ((2, 0), (2, 0, 9))
@@ -145,8 +170,65 @@ def test_each_rank_gets_the_result_and_its_slice_of_the_gradient(world, top_k, t
 
 @worlds(kernels=(3,), distributed=(2,))
 def test_slices_of_different_widths_give_nan(world):
-    inputs = [draw(2, 9 + rank) for rank in range(world.size)]
+    inputs = [(draw(2, 9 + rank)[0], *draw(2, 9)[1:]) for rank in range(world.size)]
     assert all(out.isnan().all() for out, _ in world.run(differentiate, inputs))
+
+
+def disagree_then_agree(group, logits, target, agreed, name, options):
+    """What calls with `target` return, the error that ends them, and the result with `agreed` afterwards."""
+    function, outs, message = functools.partial(getattr(ng.vocab, name), group=group, **options), [], None
+    try:
+        for _ in range(2):
+            outs.append(function(logits, target).cpu())
+            ng.comm.check(group)
+    except ng.comm.CommError as error:
+        message = str(error)
+    ng.comm.reset(group)
+    return outs, message, function(logits, agreed)
+
+
+@worlds(kernels=(3,), distributed=(2,))
+@pytest.mark.parametrize(
+    ("name", "options", "other"),
+    [
+        ("cross_entropy", {}, 1),
+        ("cross_entropy", {}, -100),
+        ("log_probs", {"top_k": 5}, 2**32),
+        ("log_probs", {"top_p": 0.9}, 1),
+    ],
+)
+def test_ranks_whose_targets_differ_are_a_fault(world, name, options, other):
+    logits, agreed, _ = draw(4, 8 * world.size)
+    agreed[1], agreed[2] = -100, 0
+    targets = agreed.repeat(world.size, 1)
+    targets[-1, 2] = other
+    inputs = [(part, own, agreed) for part, own in zip(logits.chunk(world.size, 1), targets, strict=True)]
+    want = getattr(ng.vocab, name)(logits, agreed, **options)
+    for outs, message, after in world.run(disagree_then_agree, inputs, name=name, options=options):
+        assert all(out.isnan().all() for out in outs)
+        assert f"ranks 0 and {world.size - 1} differ at token 2" in message
+        torch.testing.assert_close(after, want, equal_nan=True)
+
+
+def test_a_fault_in_any_target_spoils_every_token(backend, device):
+    run = passes(choose_backend(device))
+    logits, target, _ = draw(1, 300, 4, device=device)
+    targets = target.repeat(2, 1)
+    targets[1, 299] += 1
+    records = torch.stack([run.summarize(logits, own, 4 * rank, None) for rank, own in enumerate(targets)])
+    fault = run.compare_targets(records, None)
+    assert "ranks 0 and 1 differ at token 299" in str(faults.from_word(int(fault), 0))
+    assert run.settle(records, fault, targets[0], 4, None, 0, 1.0)[0].isnan().all()
+
+
+@pytest.mark.gpu
+def test_a_fault_reaches_the_host_without_a_wait(device):
+    pending, word = faults.Pending(), torch.tensor(faults.TARGETS << faults.KIND_SHIFT, device=device)
+    with forbidding_synchronization():
+        pending.add(word * 0)
+        pending.add(word)
+    with pytest.raises(ng.comm.CommError, match="same targets"):
+        pending.check()
 
 
 def test_it_compiles_whole(device):

@@ -1,13 +1,21 @@
 """What can go wrong between ranks, in the same words on every transport."""
 
+import collections
+import weakref
 from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
 
 from narrowgauge.comm.calls import Operation, describe
 from narrowgauge.comm.layout import MAX_RANKS
 
 # A kernel reports one word: 3 bits of kind, 4 of a rank, and 56 of detail. The largest report stays.
 KIND_SHIFT, RANK_SHIFT = 60, 56
-STARVED, TIMEOUT, OVERLAP, OVERFLOW, BAD_SPLITS, MISMATCH = range(1, 7)
+STARVED, TIMEOUT, OVERLAP, OVERFLOW, BAD_SPLITS, MISMATCH, TARGETS = range(1, 8)
+# The detail of TARGETS is a rank above a token, since torch.distributed's groups outgrow 4 bits.
+TOKEN_BITS = 40
 
 
 class CommError(RuntimeError):
@@ -59,6 +67,12 @@ def from_word(word: int, timeout: float) -> CommError:
     if kind == MISMATCH:
         # The detail is 10 bits of the reporter's label, 10 of another rank's, and 4 of that rank.
         return mismatch(detail & 15, describe(detail >> 4 & 1023), rank, describe(detail >> 14))
+    if kind == TARGETS:
+        return CommError(
+            "a vocabulary-parallel loss needs the same targets on all ranks of its group, but ranks 0 and "
+            f"{detail >> TOKEN_BITS} differ at token {detail % 2**TOKEN_BITS}; data-parallel ranks with "
+            "whole rows of logits must each pass a group of one rank"
+        )
     if kind == STARVED:
         return CommError(f"rank {rank}'s GPU could not run all blocks of a kernel at once; lower max_sms")
     if kind == OVERLAP:
@@ -66,6 +80,50 @@ def from_word(word: int, timeout: float) -> CommError:
             f"rank {rank} ran two of the group's kernels at once, or one never closed its channel"
         )
     return overflow(rank, detail) if kind == OVERFLOW else bad_splits(rank)
+
+
+class _Copy(NamedTuple):
+    word: Tensor  # pinned
+    done: torch.cuda.Event
+
+
+class Pending:
+    """Fault words on their way from the GPU, for a group with no symmetric workspace to report them in."""
+
+    def __init__(self) -> None:
+        self._copies: collections.deque[_Copy] = collections.deque()
+
+    def add(self, word: Tensor) -> None:
+        """On a CPU this raises the word's fault, if any. On a GPU it raises those of earlier words."""
+        if not word.is_cuda:
+            self._raise_if_set(word)
+        # A graph's replay runs no host code that could raise.
+        elif not torch.cuda.is_current_stream_capturing():
+            self.check(wait=False)
+            copy = word.to("cpu", non_blocking=True)
+            self._copies.append(_Copy(copy, torch.cuda.current_stream(word.device).record_event()))
+
+    def check(self, *, wait: bool = True) -> None:
+        while self._copies and (wait or self._copies[0].done.query()):
+            word, done = self._copies.popleft()
+            if wait:
+                done.synchronize()
+            self._raise_if_set(word)
+
+    def clear(self) -> None:
+        self._copies.clear()
+
+    def _raise_if_set(self, word: Tensor) -> None:
+        if value := int(word):
+            self.clear()
+            raise from_word(value, timeout=0)
+
+
+_pending: weakref.WeakKeyDictionary[object, Pending] = weakref.WeakKeyDictionary()
+
+
+def pending(member: object) -> Pending:
+    return _pending.setdefault(member, Pending())
 
 
 def _name(ranks: Sequence[int]) -> str:

@@ -16,15 +16,14 @@ def cross_entropy(logits: Tensor, target: Tensor, *, group: Any = None, ignore_i
 
     Args:
         logits: (..., V / ranks), this rank's slice of the vocabulary. bfloat16, float16 or float32.
-        target: (...), int32 or int64, the same on every rank. One outside the vocabulary gives NaN.
+        target: (...), int32 or int64. One outside the vocabulary gives NaN. Ranks whose targets differ are a
+            fault of the group: every result is NaN, and `ng.comm.CommError` is raised.
         group: A ProcessGroup. By default all ranks, or this process alone without torch.distributed.
-        ignore_index: A target whose loss and gradient are zero.
+        ignore_index: A target whose loss and gradient are zero, whatever its row of logits holds.
     """
     _check_tensors(logits, target)
     check_integer("ignore_index", ignore_index, -(2**63), 2**63 - 1)
-    is_ignored = target.long() == ignore_index
-    log_prob = ops.log_probs(logits, target.masked_fill(is_ignored, 0), 0, 1.0, group)
-    return log_prob.neg().masked_fill(is_ignored, 0)
+    return ops.cross_entropy(logits, target, ignore_index, group)
 
 
 def log_probs(

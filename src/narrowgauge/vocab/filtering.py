@@ -8,6 +8,7 @@ import math
 import torch
 from torch import Tensor
 
+from narrowgauge.comm import faults
 from narrowgauge.comm.calls import Call
 from narrowgauge.comm.members import find_member
 from narrowgauge.comm.ops import Where, dense
@@ -25,12 +26,12 @@ def log_probs(
     run, first, width = passes(where.backend), first_column(logits, where), logits.shape[-1]
     top_k = top_k if top_k < width * where.ranks else 0
     if 0 < top_k <= min(_MAX_SHORTLIST, _MAX_CANDIDATES // where.ranks):
-        records = _gather(run.shortlist(logits, target, first, top_k), where)
-        return run.settle(records, target, width, None, top_k, top_p)
+        records, fault = _gather(run.shortlist(logits, target, first, top_k), where)
+        return run.settle(records, fault, target, width, None, top_k, top_p)
 
     def normalize(floor: Tensor | None) -> tuple[Tensor, Tensor]:
-        records = _gather(run.summarize(logits, target, first, floor), where)
-        return run.settle(records, target, width, floor, 0, 1.0)
+        records, fault = _gather(run.summarize(logits, target, first, floor), where)
+        return run.settle(records, fault, target, width, floor, 0, 1.0)
 
     floor = _search(logits, None, top_k, where) if top_k else None
     if top_p < 1:
@@ -45,8 +46,16 @@ def first_column(logits: Tensor, where: Where) -> int:
     return 0 if where.ranks == 1 else find_member(where.group).rank * logits.shape[-1]
 
 
-def _gather(records: Tensor, where: Where) -> Tensor:
-    return records[None] if where.ranks == 1 else dense(records[None], Call(gather_dim=0), where)
+def _gather(own: Tensor, where: Where) -> tuple[Tensor, Tensor | None]:
+    """All ranks' records, and the fault word of their targets."""
+    if where.ranks == 1:
+        return own[None], None
+    records, member = dense(own[None], Call(gather_dim=0), where), find_member(where.group)
+    symmetric = None if where.backend == "reference" else member.kernels(own.device, where.backend)
+    fault = passes(where.backend).compare_targets(records, symmetric.workspace.state if symmetric else None)
+    if symmetric is None:
+        faults.pending(member).add(fault)
+    return records, fault
 
 
 def _search(logits: Tensor, peak: Tensor | None, goal: Tensor | int, where: Where) -> Tensor:

@@ -15,9 +15,15 @@ from narrowgauge.vocab.passes import Softmax, passes
 
 
 def log_probs(logits: Tensor, target: Tensor, top_k: int, top_p: float, group: Any) -> Tensor:
-    run = _forward_op if needs_op("log_probs", logits, target) else _forward
-    log_prob, _ = run(_as_rows(logits), target.flatten(), top_k, top_p, *_locate(group, logits))
+    log_prob, _ = _run(logits, target, top_k, top_p, group)
     return log_prob.view(target.shape)
+
+
+def cross_entropy(logits: Tensor, target: Tensor, ignore_index: int, group: Any) -> Tensor:
+    log_prob, softmax = _run(logits, target, 0, 1.0, group)
+    # Where ranks disagree, even an ignored token is NaN.
+    is_agreed = softmax[Softmax._fields.index("floor")].view(target.shape) == -math.inf
+    return log_prob.view(target.shape).neg().masked_fill((target.long() == ignore_index) & is_agreed, 0)
 
 
 def float32_gradient(
@@ -27,6 +33,11 @@ def float32_gradient(
     rows, target, where = _as_rows(logits), target.flatten(), _locate(group, logits)
     _, softmax = _forward(rows, target, top_k, top_p, *where)
     return _backward(rows, target, softmax, grad.flatten(), torch.float32, *where).view(logits.shape)
+
+
+def _run(logits: Tensor, target: Tensor, top_k: int, top_p: float, group: Any) -> list[Tensor]:
+    run = _forward_op if needs_op("log_probs", logits, target) else _forward
+    return run(_as_rows(logits), target.flatten(), top_k, top_p, *_locate(group, logits))
 
 
 def _as_rows(logits: Tensor) -> Tensor:

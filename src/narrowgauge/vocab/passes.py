@@ -10,8 +10,10 @@ from torch import Tensor
 
 from narrowgauge.core.backend import implementation
 
-# The target's logit, or zero if another rank has it; the width of the slice; the weight.
-HEADER = 3
+# The target's logit, or zero if another rank has it; the width of the slice; the weight; and the bits
+# of the target, clamped to int32.
+HEADER = 4
+TARGET = 3
 # What one tally tells about a cut-off, and the pivots that this takes.
 DIGIT_BITS = 4
 PIVOTS = 2**DIGIT_BITS - 1
@@ -22,7 +24,7 @@ class Softmax(NamedTuple):
 
     peak: Tensor
     log_total: Tensor  # NaN if the token has no result
-    floor: Tensor  # smaller logits are dropped
+    floor: Tensor  # smaller logits are dropped; NaN if the ranks disagree
 
 
 class Passes(Protocol):
@@ -40,10 +42,23 @@ class Passes(Protocol):
         NaN is taken as +inf, which spoils a softmax just the same.
         """
 
+    def compare_targets(self, records: Tensor, state: Tensor | None) -> Tensor:
+        """A fault word if all ranks' records, (ranks, tokens, ...), differ in any target, or else zero.
+
+        A kernel also reports it in the `state` of a symmetric workspace.
+        """
+
     def settle(
-        self, records: Tensor, target: Tensor, width: int, floor: Tensor | None, top_k: int, top_p: float
+        self,
+        records: Tensor,
+        fault: Tensor | None,
+        target: Tensor,
+        width: int,
+        floor: Tensor | None,
+        top_k: int,
+        top_p: float,
     ) -> tuple[Tensor, Tensor]:
-        """Filter all ranks' records, (ranks, tokens, ...). Returns the log-probabilities and a `Softmax`."""
+        """Filter all ranks' records. Returns the log-probabilities and a `Softmax`: NaN after a fault."""
 
     def tally(self, logits: Tensor, pivots: Tensor, peak: Tensor | None) -> Tensor:
         """For each of (tokens, PIVOTS), the count of logits that reach it, or their sum of exp(logit - peak).
@@ -54,7 +69,10 @@ class Passes(Protocol):
     def differentiate(
         self, logits: Tensor, target: Tensor, first: int, softmax: Tensor, grad: Tensor, out: Tensor
     ) -> None:
-        """`out = grad * (onehot(target) - probability)` for the logits that are kept, and zero for others."""
+        """`out = grad * (onehot(target) - probability)` for the logits that are kept, and zero for others.
+
+        A row whose `grad` is zero is masked out of the loss, so it gets zeros even if it has no result.
+        """
 
 
 def passes(backend: str) -> Passes:

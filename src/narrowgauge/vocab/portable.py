@@ -13,13 +13,15 @@ from narrowgauge.vocab.kernels.recording import (
     portable_vocab_span_maxima,
     portable_vocab_summarize,
 )
-from narrowgauge.vocab.kernels.settling import portable_vocab_settle
+from narrowgauge.vocab.kernels.settling import portable_vocab_compare_targets, portable_vocab_settle
 from narrowgauge.vocab.kernels.tallying import portable_vocab_tally
 from narrowgauge.vocab.passes import HEADER, Softmax
 
 # Elements in a tile that only streams, and in one that has a sum for each pivot.
 _STREAMED = 4096
 _TALLIED = 512
+# Tokens whose targets one program compares.
+_COMPARED = 256
 
 
 def summarize(logits: Tensor, target: Tensor, first: int, floor: Tensor | None) -> Tensor:
@@ -51,15 +53,32 @@ def shortlist(logits: Tensor, target: Tensor, first: int, k: int) -> Tensor:
     return records
 
 
+def compare_targets(records: Tensor, state: Tensor | None) -> Tensor:
+    ranks, tokens, k = *records.shape[:2], records.shape[2] - HEADER
+    fault = records.new_zeros(1, dtype=torch.int64)
+    programs, arguments = (
+        ceil_div(tokens, _COMPARED),
+        (records.view(torch.int32), tokens, ranks, k, state, fault),
+    )
+    launch(records.device, Launch(portable_vocab_compare_targets, programs, arguments, (_COMPARED,)))
+    return fault
+
+
 def settle(
-    records: Tensor, target: Tensor, width: int, floor: Tensor | None, top_k: int, top_p: float
+    records: Tensor,
+    fault: Tensor | None,
+    target: Tensor,
+    width: int,
+    floor: Tensor | None,
+    top_k: int,
+    top_p: float,
 ) -> tuple[Tensor, Tensor]:
     ranks, tokens, k = *records.shape[:2], records.shape[2] - HEADER
     log_probs, softmax = records.new_empty(tokens), records.new_empty((len(Softmax._fields), tokens))
     block = next_power_of_two(ranks * k)
     rows = min(max(512 // block, 1), 32)
     filters = floor, top_k or None, top_p if top_p < 1 else None
-    arguments = (records, tokens, ranks, k, target, width, *filters, log_probs, softmax)
+    arguments = (records, fault, tokens, ranks, k, target, width, *filters, log_probs, softmax)
     programs, warps = ceil_div(tokens, rows), max(_warps(4 * block), 4)
     launch(records.device, Launch(portable_vocab_settle, programs, arguments, (rows, block), warps))
     return log_probs, softmax

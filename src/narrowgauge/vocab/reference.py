@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from narrowgauge.vocab.passes import HEADER
+from narrowgauge.comm import faults
+from narrowgauge.vocab.passes import HEADER, TARGET
 
 
 def summarize(logits: Tensor, target: Tensor, first: int, floor: Tensor | None) -> Tensor:
@@ -24,10 +25,23 @@ def shortlist(logits: Tensor, target: Tensor, first: int, k: int) -> Tensor:
     return _records(rows, target, first, weight.float(), values)
 
 
+def compare_targets(records: Tensor, state: Tensor | None) -> Tensor:
+    targets = records.view(torch.int32)[..., TARGET]
+    rank, token = (torch.arange(size, device=records.device) for size in targets.shape)
+    words = (rank[:, None] << faults.TOKEN_BITS) + token + (faults.TARGETS << faults.KIND_SHIFT)
+    return words.masked_fill(targets == targets[0], 0).amax()
+
+
 def settle(
-    records: Tensor, target: Tensor, width: int, floor: Tensor | None, top_k: int, top_p: float
+    records: Tensor,
+    fault: Tensor | None,
+    target: Tensor,
+    width: int,
+    floor: Tensor | None,
+    top_k: int,
+    top_p: float,
 ) -> tuple[Tensor, Tensor]:
-    picked, widths, weight = records[..., :HEADER].unbind(2)
+    picked, widths, weight, _ = records[..., :HEADER].unbind(2)
     values = records[..., HEADER:]
     weights = F.pad(weight[..., None], (values.shape[2] - 1, 0), value=1)
     values, order = values.transpose(0, 1).flatten(1).sort(descending=True)
@@ -41,11 +55,14 @@ def settle(
         running = mass.masked_fill(values < floor[:, None], 0).cumsum(1)
         last = (running < top_p * running[:, -1:]).sum(1, keepdim=True)
         floor = values.gather(1, last)[:, 0]
-    is_valid = (target >= 0) & (target.long() < width * len(records)) & (widths == float(width)).all(0)
+    is_agreed = (widths == float(width)).all(0)
+    if fault is not None:
+        is_agreed &= fault == 0
+    is_valid = (target >= 0) & (target.long() < width * len(records)) & is_agreed
     log_total = mass.masked_fill(values < floor[:, None], 0).sum(1).log().where(is_valid, math.nan)
     logit = picked.sum(0)
     log_prob = logit.masked_fill(logit < floor, -math.inf) - peak - log_total
-    return log_prob, torch.stack([peak, log_total, floor])
+    return log_prob, torch.stack([peak, log_total, floor.where(is_agreed, math.nan)])
 
 
 def tally(logits: Tensor, pivots: Tensor, peak: Tensor | None) -> Tensor:
@@ -61,7 +78,8 @@ def differentiate(
     rows, (peak, log_total, floor) = _widen(logits), softmax[..., None]
     is_target = torch.arange(first, first + rows.shape[1], device=rows.device) == target[:, None]
     slope = (is_target.float() - (rows - peak - log_total).exp()).masked_fill(rows < floor, 0)
-    out.copy_((slope * grad[:, None].masked_fill(log_total.isnan(), math.nan)).view(out.shape))
+    scale = grad[:, None].masked_fill(log_total.isnan(), math.nan)
+    out.copy_((slope * scale).masked_fill_(grad[:, None] == 0, 0).view(out.shape))
 
 
 def _widen(logits: Tensor) -> Tensor:
@@ -73,4 +91,5 @@ def _records(rows: Tensor, target: Tensor, first: int, weight: Tensor, values: T
     column = target[:, None].long() - first
     inside = column.clamp(0, rows.shape[1] - 1)
     picked = rows.gather(1, inside).where(column == inside, 0)
-    return torch.cat([picked, torch.full_like(picked, rows.shape[1]), weight, values], 1)
+    bits = target[:, None].clamp(-(2**31), 2**31 - 1).int().view(torch.float32)
+    return torch.cat([picked, torch.full_like(picked, rows.shape[1]), weight, bits, values], 1)

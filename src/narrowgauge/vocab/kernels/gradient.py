@@ -28,8 +28,10 @@ def portable_vocab_differentiate(
     x = read(row_start(logits, row, length, sequence_stride, row_stride), columns, width, stride)
     peak, log_total = tl.load(softmax + row), tl.load(softmax + tokens + row)
     floor = tl.load(softmax + tokens + tokens + row)
-    scale = tl.where(log_total == log_total, tl.load(grad + row).to(tl.float32), log_total)
+    upstream = tl.load(grad + row).to(tl.float32)
+    scale = tl.where(log_total == log_total, upstream, log_total)
     # A target that wraps into range here is outside the vocabulary, so its scale is NaN.
     wanted = (tl.load(target + row) - first).to(columns.dtype)
     slope = (columns == wanted).to(tl.float32) - tl.exp(x - peak - log_total)
-    tl.store(out + row * width + columns, tl.where(x < floor, 0.0, slope) * scale, columns < width)
+    dx = tl.where(upstream == 0, 0.0, tl.where(x < floor, 0.0, slope) * scale)
+    tl.store(out + row * width + columns, dx, columns < width)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from narrowgauge.vocab.kernels.rows import COUNTS, HEADER, INF, own_rows, read, row_start
+from narrowgauge.vocab.kernels.rows import COUNTS, HEADER, INF, TARGET, own_rows, read, row_start
 
 
 @triton.jit
@@ -15,15 +15,19 @@ def _nan_as_inf(x: tl.tensor) -> tl.tensor:
 def _write_header(
     record: tl.tensor,
     start: tl.tensor,
-    column: tl.tensor,
+    wanted: tl.tensor,
+    first: tl.tensor,
     width: tl.tensor,
     stride: tl.tensor,
     weight: tl.tensor,
 ) -> None:
+    column = wanted - first
     is_here = (column >= 0) & (column < width)
     tl.store(record, tl.load(start + column * stride, is_here, 0.0).to(tl.float32))
     tl.store(record + 1, tl.cast(width, tl.float32))
     tl.store(record + 2, weight)
+    clamped = tl.minimum(tl.maximum(wanted, -(2**31)), 2**31 - 1).to(tl.int32)
+    tl.store(record + TARGET, clamped.to(tl.float32, bitcast=True))
 
 
 @triton.jit(do_not_specialize=COUNTS)
@@ -57,8 +61,8 @@ def portable_vocab_summarize(
         sums = sums * tl.exp(peak - shift) + tl.exp(x - shift)
         peak = higher
     record = records + row * (HEADER + 1)
-    wanted = tl.load(target + row).to(tl.int64) - first
-    _write_header(record, start, wanted, width, stride, tl.sum(sums, 1, keep_dims=True))
+    wanted = tl.load(target + row).to(tl.int64)
+    _write_header(record, start, wanted, first, width, stride, tl.sum(sums, 1, keep_dims=True))
     tl.store(record + HEADER, peak)
 
 
@@ -124,5 +128,5 @@ def portable_vocab_shortlist(
         best = following
     slot = tl.arange(0, K)[None, :]
     tl.store(record + HEADER + slot, -INF, (slot >= taken) & (slot < k))
-    wanted = tl.load(target + row).to(tl.int64) - first
-    _write_header(record, start, wanted, width, stride, tl.maximum(taken - k + 1, 1).to(tl.float32))
+    wanted = tl.load(target + row).to(tl.int64)
+    _write_header(record, start, wanted, first, width, stride, tl.maximum(taken - k + 1, 1).to(tl.float32))

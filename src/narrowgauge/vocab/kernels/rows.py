@@ -10,7 +10,7 @@ import triton.language as tl
 from narrowgauge.vocab import passes
 
 INF = tl.constexpr(float("inf"))
-HEADER = tl.constexpr(passes.HEADER)
+HEADER, TARGET = tl.constexpr(passes.HEADER), tl.constexpr(passes.TARGET)
 # Arguments whose new values must compile nothing.
 COUNTS = ("tokens", "length", "first", "k", "top_k")
 

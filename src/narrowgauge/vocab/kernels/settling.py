@@ -1,9 +1,13 @@
-"""The kernel that filters all ranks' records of a token, and finds its log-probability."""
+"""The kernels that compare and filter all ranks' records of a token, and find its log-probability."""
 
 import triton
 import triton.language as tl
 
-from narrowgauge.vocab.kernels.rows import COUNTS, HEADER, INF, own_rows
+from narrowgauge.comm import faults
+from narrowgauge.comm.kernels import channels
+from narrowgauge.vocab.kernels.rows import COUNTS, HEADER, INF, TARGET, own_rows
+
+_TARGETS, _KIND_SHIFT, _TOKEN_BITS = map(tl.constexpr, (faults.TARGETS, faults.KIND_SHIFT, faults.TOKEN_BITS))
 
 
 @triton.jit
@@ -26,8 +30,36 @@ def _cut_off(values: tl.tensor, weights: tl.tensor, goal: tl.tensor) -> tl.tenso
 
 
 @triton.jit(do_not_specialize=COUNTS)
+def portable_vocab_compare_targets(
+    records: tl.tensor,
+    tokens: tl.tensor,
+    ranks: tl.tensor,
+    k: tl.tensor,
+    state: tl.tensor,
+    fault: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    """`records` are seen as int32. `fault` starts as zero, and `state` may be None."""
+    token = tl.minimum(tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK), tokens - 1)
+    expected = tl.load(records + token * (HEADER + k) + TARGET)
+    details = tl.zeros((BLOCK,), tl.int64)
+    for peer in range(1, ranks):
+        rank = tl.cast(peer, tl.int64)
+        theirs = tl.load(records + (rank * tokens + token) * (HEADER + k) + TARGET)
+        details = tl.where(theirs != expected, rank << _TOKEN_BITS | token, details)
+    detail = tl.max(details, 0)
+    if detail != 0:
+        tl.atomic_max(fault, tl.cast(_TARGETS, tl.int64) << _KIND_SHIFT | detail, sem="relaxed")
+        if state is not None:
+            # After another fault the records are garbage, and that fault is the one to name.
+            channel = channels.bystander(state, tl.arange(0, channels.LANES))
+            channels.report(channel, channels.is_sound(state), _TARGETS, 0, detail)
+
+
+@triton.jit(do_not_specialize=COUNTS)
 def portable_vocab_settle(
     records: tl.tensor,
+    fault: tl.tensor,
     tokens: tl.tensor,
     ranks: tl.tensor,
     k: tl.tensor,
@@ -41,7 +73,7 @@ def portable_vocab_settle(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """A record has k values. Each of `floors`, `top_k` and `top_p` may be None."""
+    """A record has k values. Each of `fault`, `floors`, `top_k` and `top_p` may be None."""
     row = own_rows(tokens, ROWS)
     index = tl.arange(0, BLOCK)[None, :]
     rank, slot = index // k, index % k
@@ -66,10 +98,12 @@ def portable_vocab_settle(
     total = tl.sum(tl.where(values < floor, 0.0, mass), 1, keep_dims=True)
 
     wanted = tl.load(target + row)
-    is_valid = (wanted >= 0) & (wanted // width < ranks)
-    is_valid &= tl.max(is_uneven.to(tl.int32), 1, keep_dims=True) == 0
+    is_agreed = tl.max(is_uneven.to(tl.int32), 1, keep_dims=True) == 0
+    if fault is not None:
+        is_agreed &= tl.load(fault) == 0
+    is_valid = (wanted >= 0) & (wanted // width < ranks) & is_agreed
     log_total = tl.where(is_valid & (tl.abs(peak) < INF), tl.log(total), float("nan"))
     tl.store(log_probs + row, tl.where(logit < floor, -INF, logit) - peak - log_total)
     tl.store(softmax + row, peak)
     tl.store(softmax + tokens + row, log_total)
-    tl.store(softmax + tokens + tokens + row, floor)
+    tl.store(softmax + tokens + tokens + row, tl.where(is_agreed, floor, float("nan")))
