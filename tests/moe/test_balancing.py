@@ -1,3 +1,5 @@
+import functools
+
 import numpy as np
 import pytest
 import torch
@@ -25,6 +27,23 @@ def test_it_is_transformers_own(masked, compiled, device):
     loss = torch.compile(load_balancing_loss, fullgraph=True, backend="aot_eager", disable=not compiled)
     want = with_gradients(load_balancing_loss_func, layers, 8, 3, mask)
     assert_all_near(with_gradients(loss, layers, 3, mask), want, 1e-5)
+
+
+def test_layers_that_collapse_onto_different_experts_are_unbalanced_only_per_layer():
+    layers = [50.0 * (torch.arange(8) // 2 == layer).expand(6, 8) for layer in range(4)]
+    assert load_balancing_loss(layers, 2) == pytest.approx(2)
+    assert load_balancing_loss(layers, 2, per_layer=True) == pytest.approx(8)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_per_layer_is_the_mean_of_transformers_loss_of_each(compiled, device):
+    def mean(layers, top_k, mask):
+        return sum(load_balancing_loss_func((layer,), 8, top_k, mask) for layer in layers) / len(layers)
+
+    layers, mask = gaussian(4, 60, 8, device=device, dtype=torch.float32).unbind(), MASK.to(device)
+    loss = torch.compile(load_balancing_loss, fullgraph=True, backend="aot_eager", disable=not compiled)
+    got = with_gradients(functools.partial(loss, per_layer=True), layers, 3, mask)
+    assert_all_near(got, with_gradients(mean, layers, 3, mask), 1e-5)
 
 
 def test_it_matches_the_recorded_problem():

@@ -11,9 +11,13 @@ from narrowgauge.moe.routing import check_top_k
 
 
 def load_balancing_loss(
-    router_logits: Tensor | Sequence[Tensor], top_k: int, attention_mask: Tensor | None = None
+    router_logits: Tensor | Sequence[Tensor],
+    top_k: int,
+    attention_mask: Tensor | None = None,
+    *,
+    per_layer: bool = False,
 ) -> Tensor:
-    """The Switch Transformer loss over the tokens of all layers together, as in transformers.
+    """The Switch Transformer loss, by default over the tokens of all layers together, as in transformers.
 
     It is `E * sum(f * P)`: f is the share of tokens with an expert among their top k, and P the expert's mean
     softmax probability. So an even load gives `top_k`. The result is float32, and zero without tokens.
@@ -22,9 +26,17 @@ def load_balancing_loss(
         router_logits: (..., E), or one such tensor for each layer.
         top_k: The experts that a token goes to.
         attention_mask: One value for each of a layer's tokens, in any shape; 0 leaves the token out.
+        per_layer: Take the mean of the layers' own losses. Together, layers that each collapse onto other
+            experts look balanced. A single tensor is one layer.
     """
     layers: list[Any] = list(router_logits) if isinstance(router_logits, tuple | list) else [router_logits]
     _check(layers, top_k, attention_mask)
+    if per_layer:
+        return torch.stack([_pooled_loss([layer], top_k, attention_mask) for layer in layers]).mean()
+    return _pooled_loss(layers, top_k, attention_mask)
+
+
+def _pooled_loss(layers: list[Tensor], top_k: int, attention_mask: Tensor | None) -> Tensor:
     experts = layers[0].shape[-1]
     logits = torch.cat([layer.reshape(-1, experts) for layer in layers]).float()
     if attention_mask is None:
