@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import save_file
 
 import narrowgauge as ng
-from narrowgauge.core import quantized_files
+from narrowgauge.core import quantized_files, tensor_files
 from narrowgauge.core.formats import FORMATS
 from support.compare import assert_same_bits, assert_same_cast
 from support.problems import ends_of, gaussian
@@ -71,6 +71,22 @@ def test_writers_of_one_path_take_turns(saved):
         list(pool.map(WEIGHT.save, [saved] * 30))
     assert_same_cast(ng.Quantized.load(saved), WEIGHT)
     assert list(saved.parent.iterdir()) == [saved]
+
+
+@pytest.mark.parametrize("kind", ["ours", "pair", "folder"])
+def test_a_file_that_is_replaced_during_a_load_gives_the_old_value(kind, tmp_path, monkeypatch):
+    path, new, safe_open = tmp_path / "model.safetensors", tmp_path / "new", tensor_files.safe_open
+    for file, q in ((path, WEIGHT), (new, ng.quantize(3 * X.flip(0), "fp8_128x128"))):
+        q.save(file) if kind == "ours" else save_file({"weight": q.data, "weight_scale_inv": q.scale}, file)
+
+    def replace_then_open(*arguments, **options):
+        if new.exists():
+            new.replace(path)
+        return safe_open(*arguments, **options)
+
+    monkeypatch.setattr(tensor_files, "safe_open", replace_then_open)
+    assert_same_cast(ng.Quantized.load(tmp_path if kind == "folder" else path), WEIGHT)
+    assert not new.exists()
 
 
 def test_a_newer_version_is_named(saved, monkeypatch):

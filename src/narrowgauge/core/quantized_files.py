@@ -1,8 +1,10 @@
 """A `Quantized` in a safetensors file: our own format, and the weights of FP8 checkpoints."""
 
+import contextlib
 import json
 import os
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -48,23 +50,43 @@ def load(path: str | os.PathLike[str], name: str | None, device: torch.device) -
     path = Path(path)
     if path.name == _SHARD_INDEX:
         path = path.parent
-    if not path.is_dir() and _VERSION_KEY in (header := _read(path, [])[0]):
-        if name is not None:
-            raise ValueError(f"{str(path)!r} holds one Quantized, so name must be None; got {name!r}")
-        return _load_ours(path, header, device)
-    return _load_weight(path, "weight" if name is None else name, device)
+    with _Files() as files:
+        if not path.is_dir() and _VERSION_KEY in files.header(path):
+            if name is not None:
+                raise ValueError(f"{str(path)!r} holds one Quantized, so name must be None; got {name!r}")
+            return _load_ours(files, path, device)
+        return _load_weight(files, path, "weight" if name is None else name, device)
 
 
-def _read(path: Path, names: list[str] | None) -> tuple[dict[str, str], list[str], dict[str, Tensor]]:
-    """The header, every tensor's name, and those of `names` that are there, or all of them."""
+class _Files(contextlib.ExitStack):
+    """Opens each file once, so that all reads see one version of it while another process saves."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._opened: dict[Path, Any] = {}
+
+    def header(self, path: Path) -> dict[str, str]:
+        return self._open(path).metadata() or {}
+
+    def names(self, path: Path) -> list[str]:
+        return list(self._open(path).keys())
+
+    def tensor(self, path: Path, name: str) -> Tensor:
+        with _explaining_damage(path):
+            # A copy, since the original is mapped from a file that may change.
+            return self._open(path).get_tensor(name).clone()
+
+    def _open(self, path: Path) -> Any:
+        if path not in self._opened:
+            with _explaining_damage(path):
+                self._opened[path] = self.enter_context(open_tensors(path))
+        return self._opened[path]
+
+
+@contextlib.contextmanager
+def _explaining_damage(path: Path) -> Iterator[None]:
     try:
-        with open_tensors(path) as file:
-            present = list(file.keys())
-            # Copies, since the originals are mapped from a file that may change.
-            tensors = {
-                name: file.get_tensor(name).clone() for name in present if names is None or name in names
-            }
-            return file.metadata() or {}, present, tensors
+        yield
     except SafetensorError as error:
         raise ValueError(f"{str(path)!r} is cut short, damaged or not a safetensors file: {error}") from None
 
@@ -74,12 +96,13 @@ def _checksum(layout: str, tensors: dict[str, Tensor]) -> str:
     return str(zlib.crc32(json.dumps([layout, sums]).encode()))
 
 
-def _load_ours(path: Path, header: dict[str, str], device: torch.device) -> Quantized:
+def _load_ours(files: _Files, path: Path, device: torch.device) -> Quantized:
+    header = files.header(path)
     if header[_VERSION_KEY] != VERSION:
         raise ValueError(
             f"{str(path)!r} has format version {header[_VERSION_KEY]!r}; this narrowgauge reads {VERSION}"
         )
-    tensors = _read(path, None)[2]
+    tensors = {name: files.tensor(path, name) for name in files.names(path)}
     if header.get("crc32") != _checksum(header.get("layout", ""), tensors):
         raise ValueError(f"{str(path)!r} is damaged: it does not match its checksum")
     layout = json.loads(header["layout"])
@@ -92,12 +115,12 @@ def _load_ours(path: Path, header: dict[str, str], device: torch.device) -> Quan
     return Quantized(data=data if layout["dim"] == -1 else data.mT, scale=scale, **layout, **parts)
 
 
-def _load_weight(path: Path, name: str, device: torch.device) -> Quantized:
-    weight = _find_tensor(path, name)
+def _load_weight(files: _Files, path: Path, name: str, device: torch.device) -> Quantized:
+    weight = _find_tensor(files, path, name)
     if weight.dtype != E4M3:
         raise ValueError(f"{name!r} in {str(path)!r} must be {E4M3}; got {weight.dtype}")
     # Despite its name, this is the scale that the elements are multiplied by.
-    scale = _find_tensor(path, name + _SCALE_SUFFIX)
+    scale = _find_tensor(files, path, name + _SCALE_SUFFIX)
     if not scale.is_floating_point():
         raise ValueError(
             f"{name + _SCALE_SUFFIX!r} in {str(path)!r} must be floating-point; got {scale.dtype}"
@@ -120,22 +143,22 @@ def _check_block_size(path: Path) -> None:
         raise ValueError(f"weight_block_size in {str(config)!r} must be [128, 128]; got {size!r}")
 
 
-def _find_tensor(path: Path, name: str) -> Tensor:
+def _find_tensor(files: _Files, path: Path, name: str) -> Tensor:
     """A weight and its scale may lie in different shards, so a shard's index counts too."""
     file = path / _WHOLE_MODEL if path.is_dir() else path
     index = file.with_name(_SHARD_INDEX)
     present: list[str] = []
     if file.exists() or file == path or not index.exists():
-        _, present, tensors = _read(file, [name])
-        if tensors:
-            return tensors[name]
+        present = files.names(file)
+        if name in present:
+            return files.tensor(file, name)
     shards = _read_index(index) if index.exists() else {}
     if shards and (file != path or file.name in shards.values()):
         present = list(shards)
         if name in shards:
-            _, present, tensors = _read(index.parent / shards[name], [name])
-            if tensors:
-                return tensors[name]
+            present = files.names(shard := index.parent / shards[name])
+            if name in present:
+                return files.tensor(shard, name)
     weights = [key.removesuffix(_SCALE_SUFFIX) for key in present if key.endswith(_SCALE_SUFFIX)]
     found = (
         f"it has {len(weights)} FP8 weights, such as {weights[0]!r}"

@@ -12,8 +12,9 @@ from safetensors import safe_open
 
 @contextlib.contextmanager
 def open_tensors(path: Path) -> Iterator[Any]:
-    # Opened here first, because safetensors reports every failure to open as a missing file.
-    with path.open("rb") as opened, safe_open(_utf8_name(path, opened.fileno()), framework="pt") as file:
+    """One version of the file, even if another process replaces it meanwhile."""
+    # safetensors opens a name twice, needs it in UTF-8, and reports every failure as a missing file.
+    with path.open("rb") as opened, safe_open(f"/dev/fd/{opened.fileno()}", framework="pt") as file:
         yield file
 
 
@@ -23,11 +24,3 @@ def checksum(tensor: torch.Tensor) -> int:
     if not tensor.numel():
         return zlib.crc32(layout)
     return zlib.crc32(tensor.reshape(-1).view(torch.uint8).numpy().data, zlib.crc32(layout))
-
-
-def _utf8_name(path: Path, descriptor: int) -> str:
-    """safetensors reads only from a name that is valid UTF-8, which a folder's need not be."""
-    try:
-        return str(path).encode().decode()
-    except UnicodeEncodeError:
-        return f"/dev/fd/{descriptor}"
