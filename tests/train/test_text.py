@@ -1,5 +1,11 @@
+import bz2
 import dataclasses
+import gzip
+import lzma
+import random
+import shutil
 import sysconfig
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,6 +16,7 @@ from narrowgauge.train.presets import PRESETS
 from narrowgauge.train.text import Text
 
 SHORT = dataclasses.replace(PRESETS["tiny"], sequence_length=4, validation_sequences=3, batch_size=2)
+CODECS = {"gz": gzip, "xz": lzma, "bz2": bz2}
 
 
 @pytest.mark.parametrize("size", [50, 99, 100, 151, 256])
@@ -40,6 +47,64 @@ def test_files_may_be_short_as_long_as_their_total_is_not(tmp_path):
     assert Text([tmp_path / "half"] * 2, SHORT).source.size == 50
     with pytest.raises(UserError, match="needs 50 bytes; got 25"):
         Text([tmp_path / "half"], SHORT)
+
+
+@pytest.mark.parametrize("suffix", CODECS)
+def test_a_compressed_file_gives_the_text_inside(suffix, tmp_path):
+    # Streams that end within a chunk and span several, as parallel compressors write them.
+    parts = [b"narrow", random.Random(0).randbytes(150_000), b"gauge"]
+    (tmp_path / "plain").write_bytes(b"".join(parts))
+    want = Text([tmp_path / "plain"], SHORT)
+    for name in (f"text.{suffix}", "no suffix"):
+        (tmp_path / name).write_bytes(b"".join(map(CODECS[suffix].compress, parts)) + bytes(8))
+        got = Text([tmp_path / name], SHORT)
+        assert (got.source.size, got.source.sha256) == (want.source.size, want.source.sha256)
+
+
+@pytest.mark.parametrize("suffix", CODECS)
+@pytest.mark.parametrize("harm", ["cut", "magic", "first stream", "second stream"])
+def test_a_damaged_compressed_file_is_refused(suffix, harm, text_file, tmp_path):
+    stream = CODECS[suffix].compress(text_file.read_bytes())
+    content = bytearray(2 * stream)
+    if harm == "cut":
+        del content[-3:]
+    else:
+        content[{"magic": 0, "first stream": 300, "second stream": len(stream) + 300}[harm]] ^= 0xFF
+    (file := tmp_path / f"text.{suffix}").write_bytes(content)
+    with pytest.raises(UserError, match=rf"text\.{suffix} is cut short, damaged or not"):
+        Text([file], SHORT)
+
+
+@pytest.mark.parametrize(
+    ("format", "words"),
+    [("zip", "a zip archive;"), ("tar", "a tar archive;"), ("gztar", "a tar archive within gzip")],
+)
+def test_an_archive_is_named(format, words, text_file, tmp_path_factory):
+    archive = shutil.make_archive(tmp_path_factory.mktemp("archive") / "corpus", format, text_file.parent)
+    with pytest.raises(UserError, match=f"is {words}"):
+        Text([Path(archive)], SHORT)
+
+
+@pytest.mark.parametrize(
+    ("start", "words"),
+    [
+        ("28b52ffd", "Zstandard data"),
+        ("377abcaf271c0004", "a 7z archive"),
+        ("504152311504", "a Parquet table"),
+        ("4152524f57310000ffffffff", "an Arrow table"),
+        ("ffffffff7000000010000000", "an Arrow table"),
+    ],
+)
+def test_other_containers_are_named(start, words, tmp_path):
+    (file := tmp_path / "corpus").write_bytes(bytes.fromhex(start) + bytes(range(100)))
+    with pytest.raises(UserError, match=f"corpus is {words}; extract its text"):
+        Text([file], SHORT)
+
+
+@pytest.mark.parametrize("start", ["PK", "BZh9", "PAR1", "ARROW1", "7z", "m" * 257 + "ustard"])
+def test_text_that_begins_like_a_container_is_text(start, tmp_path):
+    (file := tmp_path / "corpus").write_text(start.ljust(300))
+    assert Text([file], SHORT).source.size == 300
 
 
 def test_the_default_text_is_the_sorted_standard_library(tmp_path, monkeypatch):

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from narrowgauge.core.errors import UserError
+from narrowgauge.train.corpus import read_text
 from narrowgauge.train.presets import Preset
 
 # At most one byte in this many is held out.
@@ -33,7 +34,7 @@ class Text:
     """
 
     def __init__(self, files: Sequence[Path], config: Preset) -> None:
-        content = b"".join(map(_read, files)) if files else _read_standard_library()
+        content = b"".join(map(read_text, files)) if files else _read_standard_library()
         self._window = config.sequence_length + 1
         needed = _HOLD_OUT_ONE_IN * self._window
         if len(content) < needed:
@@ -60,18 +61,6 @@ class Text:
 
     def _windows(self, starts: np.ndarray) -> torch.Tensor:
         return torch.from_numpy(self._bytes[starts[:, None] + np.arange(self._window)].astype(np.int64))
-
-
-def _read(file: Path) -> bytes:
-    try:
-        content = file.read_bytes()
-    except IsADirectoryError:
-        raise UserError(f"{file} is a directory; name the text files in it") from None
-    except OSError as error:
-        raise UserError(f"cannot read {file}: {error.strerror}") from None
-    if not content:
-        raise UserError(f"{file} is empty")
-    return content
 
 
 def _read_standard_library() -> bytes:
