@@ -1,6 +1,7 @@
 import contextlib
 import functools
 import json
+import os
 import shlex
 import signal
 import subprocess
@@ -60,6 +61,17 @@ def test_check_goes_on_after_a_failure(command):
     assert [each["status"] for each in document["results"]] == ["unknown_problem", "passed", "passed"]
     assert f"seed {document['results'][1]['seed']}" in out
     assert "2 of 3 passed; not 9" in out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "reports"), [(["check", "9", "1"], 2), (["solve", "1", "--generator", "true"], 1)]
+)
+def test_the_reports_are_written_though_nobody_reads_the_output(command, arguments, reports):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "w") as pipe, contextlib.redirect_stdout(pipe):
+        command("suite", *arguments, "--json", "out.json")
+    assert len(json.loads(Path("out.json").read_text())["results"]) == reports
 
 
 def test_bench_passes_with_status_0(command):

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import pty
 import resource
 import signal
 import sys
@@ -61,6 +62,33 @@ def signal_last_rank(number, at_step, rank):
         yield
 
     return _around_steps(send)
+
+
+@contextlib.contextmanager
+def lose_terminal(how, number, rank):
+    """Both streams are lost by the second step, during which the signal comes, if there is one."""
+    if how == "closed":
+        os.closerange(1, 3)
+        sys.stdout = sys.stderr = None
+    else:
+        os.environ["TERM"] = "xterm"
+        reader, writer = pty.openpty() if how == "terminal" else os.pipe()
+        for stream in (1, 2):
+            os.dup2(writer, stream)
+
+    def lose(trainer, step):
+        if step == 1:
+            if how != "closed":
+                os.close(reader)
+            print("a library's warning", file=sys.stderr, flush=True)
+            if number:
+                signal.raise_signal(number)
+        yield
+
+    # The tests themselves may run under nohup.
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    with _around_steps(lose):
+        yield
 
 
 @contextlib.contextmanager

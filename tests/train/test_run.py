@@ -131,6 +131,15 @@ def test_running_out_of_memory_is_explained_and_restores_torch(text_file, tmp_pa
     assert signal.getsignal(signal.SIGINT) is handler
 
 
+def test_under_nohup_a_hang_up_stays_ignored(text_file, tmp_path, before_step):
+    before_step[0] = lambda trainer: signal.raise_signal(signal.SIGHUP)
+    previous = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        assert start(text_file, tmp_path / "run", preset="micro", steps=2) == 0
+    finally:
+        signal.signal(signal.SIGHUP, previous)
+
+
 def test_two_runs_cannot_share_a_folder(text_file, tmp_path):
     with locked(tmp_path / "run"), pytest.raises(UserError, match="another run is writing"):
         start(text_file, tmp_path / "run")

@@ -7,6 +7,7 @@ import typer
 
 import narrowgauge
 from narrowgauge.cli import bench, doctor, suite, train
+from narrowgauge.cli.terminal import outliving_terminal
 from narrowgauge.core.errors import UserError, printable
 
 app = typer.Typer(
@@ -39,5 +40,6 @@ def main() -> None:
     try:
         app(prog_name="narrowgauge")
     except UserError as error:
-        print(f"error: {printable(str(error))}", file=sys.stderr)
+        with outliving_terminal():
+            print(f"error: {printable(str(error))}", file=sys.stderr)
         sys.exit(1)

@@ -13,6 +13,7 @@ from typing import Annotated, Any
 
 import typer
 
+from narrowgauge.cli.terminal import outliving_terminal
 from narrowgauge.core.errors import UserError, printable
 from narrowgauge.core.files import check_writable, explaining_failure
 from narrowgauge.suite import catalog, prompts, reporting, solving
@@ -155,7 +156,7 @@ def solve(
     check_writable(stem)
     text = prompts.make_prompt(entry, statement, language, ranks, size)
     generate = functools.partial(solving.run_generator, generator, generator_timeout)
-    with _judge(device) as judge:
+    with outliving_terminal(), _judge(device) as judge:
 
         def try_answer(path: Path) -> reporting.Report:
             print(f"judging {printable(str(path))}", flush=True)
@@ -198,10 +199,11 @@ def _judge_and_exit(
     options: dict[str, Any],
 ) -> None:
     """`options` are those of `Judge.task`."""
-    with _judge(device) as judge:
+    # With no file to write, there is no point in going on once nobody reads the reports.
+    with contextlib.nullcontext() if json is None else outliving_terminal(), _judge(device) as judge:
         reports = _print_each(command, _run_all(judge, names, solution, options), json)
-    if len(reports) > 1:
-        print(reporting.summarize(reports))
+        if len(reports) > 1:
+            print(reporting.summarize(reports))
     raise typer.Exit(int(any(report["status"] != Status.PASSED for report in reports)))
 
 
@@ -230,10 +232,10 @@ def _print_each(
     reports = []
     for report in coming:
         reports.append(report)
-        _print_lines(reporting.describe(report))
         if json is not None:
             mean = {"geometric_mean": reporting.geometric_mean(reports)} if command == "bench" else {}
             reporting.write_json(json, command, reports, **mean)
+        _print_lines(reporting.describe(report))
     return reports
 
 

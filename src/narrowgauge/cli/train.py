@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from narrowgauge.cli.extras import require_transformers
+from narrowgauge.cli.terminal import outliving_terminal
 from narrowgauge.comm.wire import WIRES
 from narrowgauge.core.errors import UserError
 from narrowgauge.gemm import RECIPES
@@ -20,7 +21,7 @@ def train(
         list[Path] | None,
         typer.Argument(
             metavar="FILE",
-            help="Text files, in any encoding.",
+            help="Text files in any encoding, plain or as .gz, .xz or .bz2.",
             show_default="Python's standard library",
             readable=False,
         ),
@@ -80,7 +81,7 @@ def train(
 ) -> None:
     """Train a Qwen3-MoE language model on the bytes of text files."""
     # First, so that even a bad option is reported once.
-    with joining_ranks() as ranks:
+    with outliving_terminal(), joining_ranks() as ranks:
         flags = Flags(
             preset=preset,
             recipe=recipe,

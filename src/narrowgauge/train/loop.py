@@ -105,10 +105,15 @@ def _check_finite(name: str, value: float, step: int) -> None:
 
 @contextlib.contextmanager
 def _deferring_signals() -> Iterator[list[int]]:
-    """Collect SIGINT and SIGTERM in a list, so that they never land in the middle of an update."""
+    """Collect SIGINT, SIGTERM and SIGHUP in a list, so that they never land in the middle of an update."""
     received: list[int] = []
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    # Under nohup, a hang-up stays ignored.
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        numbers.append(signal.SIGHUP)
     # Only the main thread may set handlers.
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    if threading.current_thread() is not threading.main_thread():
+        numbers = []
     previous = {
         number: signal.signal(number, lambda caught, _: received.append(caught)) for number in numbers
     }
