@@ -135,6 +135,18 @@ _BAD = {
     "lacks solution": ("solution = 3", "no_solution", None, "`solution`"),
     "raises on import": ("solution = 1 / (RANK - 1) and reference", "raised", 1, "in the import"),
     "raises": (_ON_RANK_1.format("raise KeyError('lost')"), "raised", 1, "candidate.py"),
+    "destroys the group": (
+        "def solution(x):\n    out = reference(x)\n    dist.destroy_process_group()\n    return out",
+        "raised",
+        None,
+        "process group was destroyed by the end of call 1",
+    ),
+    "destroys the group on one rank": (
+        _ON_RANK_1.format("dist.destroy_process_group()"),
+        "raised",
+        1,
+        "process group was destroyed by the end of call 1",
+    ),
     "exits": (_ON_RANK_1.format("sys.exit(0)"), "raised", 1, "SystemExit"),
     "exits at once": (_ON_RANK_1.format("os._exit(0)"), "crashed", 1, "status 0"),
     "crashes": (
@@ -191,6 +203,19 @@ def test_a_file_that_cannot_be_imported(content, status, tmp_path):
     if content is not None:
         (tmp_path / "it.py").write_bytes(content)
     expect(judge(1, tmp_path / "it.py", alone=True), status, "it.py", "rank ")
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-be"])
+def test_a_file_in_a_wide_encoding_is_told_so(encoding, tmp_path):
+    (path := tmp_path / "7_wide.py").write_text(_KERNEL, encoding=encoding)
+    expect(judge(1, path, alone=True), "syntax_error", "7_wide.py holds NUL bytes", "UTF-16", "as UTF-8")
+    with pytest.raises(ValueError, match=r"7_wide\.py holds .* UTF-16"):
+        catalog.problem(path)
+
+
+def test_an_imported_file_in_a_wide_encoding_is_told_so(tmp_path):
+    (tmp_path / "wide.py").write_text(_KERNEL, encoding="utf-16")
+    expect(judge(1, write(tmp_path, "from wide import solution"), alone=True), "raised", "imported", "UTF-16")
 
 
 def test_what_is_printed_is_plain_and_capped(tmp_path):

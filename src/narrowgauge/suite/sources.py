@@ -12,6 +12,7 @@ _FENCE = re.compile(
 )
 _DEFINITION = re.compile(rb"^(def solution\b|solution\s*=)", re.MULTILINE)
 _numbers = itertools.count()
+WIDE_ENCODING = "holds NUL bytes, as text in UTF-16 or UTF-32 does; save it as UTF-8"
 
 
 def unfenced(text: bytes) -> bytes:
@@ -34,9 +35,17 @@ def _dedented(block: bytes, indent: bytes) -> bytes:
     return b"".join(line.removeprefix(indent) for line in block.splitlines(keepends=True))
 
 
+def check_encoding(code: bytes, path: Path) -> None:
+    """Python's own words for this are "null bytes"."""
+    if b"\0" in code:
+        raise ValueError(f"{path} {WIDE_ENCODING}")
+
+
 def load(path: Path) -> ModuleType:
     """Run a file as a new module. No bytecode is cached, since it may change within a second."""
-    code = compile(path.read_bytes(), str(path), "exec", dont_inherit=True)
+    source = path.read_bytes()
+    check_encoding(source, path)
+    code = compile(source, str(path), "exec", dont_inherit=True)
     # With line information, Triton writes a kernel's file name into its PTX, where ptxas takes only ASCII.
     if not all(file.name.isascii() for file in (path, *path.parent.glob("*.py"))):
         os.environ["TRITON_DISABLE_LINE_INFO"] = "1"

@@ -29,7 +29,7 @@ def preload() -> None:
     """What every rank needs, done once before they are forked. It must not start CUDA."""
     sys.modules["utils"] = utils
     if _is_interpreting():
-        from narrowgauge.core.interpreter.repairs import repair
+        from narrowgauge.runtime.compat.interpreter.repairs import repair
 
         repair()
         importlib.import_module("narrowgauge.fused.matmul_reduce.portable")
@@ -94,6 +94,10 @@ def _load_solution(path: Path) -> Callable[..., Any]:
         raise Failure(Status.MISSING_FILE, f"cannot read {path}: {error.strerror}") from None
     code = sources.unfenced(text)
     try:
+        sources.check_encoding(code, path)
+    except ValueError as error:
+        raise Failure(Status.SYNTAX_ERROR, str(error)) from None
+    try:
         compile(code, str(path) if code == text else "the fenced code", "exec", dont_inherit=True)
     except (SyntaxError, ValueError) as error:
         detail = "".join(traceback.format_exception_only(error))
@@ -126,6 +130,13 @@ def _describe(error: BaseException, seat: Seat) -> Fault:
     report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(ours)] or report.stack
     words = str(report).strip().partition("\n")[0][:300]
     message = f"rank {seat.rank} raised {type(error).__name__} in {seat.step.name}: {words}"
+    if seat.has_lost_group:
+        message = (
+            f"rank {seat.rank}'s default process group was destroyed by the end of {seat.step.name}; "
+            "the judge owns it, so remove the call of destroy_process_group()"
+        )
+    elif words.endswith("cannot contain null bytes"):
+        message = f"rank {seat.rank}: in {seat.step.name}, an imported file {sources.WIDE_ENCODING}"
     return Fault(seat.step.blame, message.removesuffix(": "), seat.rank, "".join(report.format()))
 
 

@@ -20,7 +20,12 @@ class Seat:
         self.step = Step("its start", Status.SETUP_FAILED)
         index = rank if placement == Placement.OWN_GPUS else 0
         self.device = torch.device("cpu") if placement == Placement.CPU else torch.device("cuda", index)
+        self._group: dist.ProcessGroup | None = None
         self._set_environment()
+
+    @property
+    def has_lost_group(self) -> bool:
+        return self._group is not None and dist.group.WORLD is not self._group
 
     def begin(self, name: str, blame: Status = Status.RAISED) -> None:
         """Starts the deadline anew."""
@@ -35,8 +40,12 @@ class Seat:
     def join_group(self) -> None:
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
-        if dist.is_initialized():
-            return
+        if not dist.is_initialized():
+            self._start_group()
+        # Held, so that destroying it closes no connection, and no peer fails first.
+        self._group = dist.group.WORLD
+
+    def _start_group(self) -> None:
         # NCCL refuses ranks that share a GPU.
         is_nccl = self.placement == Placement.OWN_GPUS
         dist.init_process_group(
