@@ -5,9 +5,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from narrowgauge.optim.wrappers import Site, check_not_flattened, sites
+
 _ROUTERS = {"router", "gate", "shared_expert_gate"}
 _HEADS = {"output", "head", "score", "classifier"}
-_WRAPPERS = {"module", "_orig_mod", "_checkpoint_wrapped_module"}
 _VECTOR_ENDINGS = ("bias", "bias_table", "A_log")
 _GATE_AND_UP = ("gate_up", "gate_up_proj", "shared_gate_up")
 _NOT_MATRICES = (nn.Embedding, nn.EmbeddingBag, nn.modules.conv._ConvNd)
@@ -27,10 +28,12 @@ def param_groups(
 
     AdamW gets embeddings, output heads, routers, convolutions and, without weight decay, norms and biases.
     Muon gets the other matrices and stacks, with fused gate/up and QKV weights split. It goes by the usual
-    names, so check each group's names for a model of your own.
+    names, so check each group's names for a model of your own. Wrappers change nothing, and an adapter
+    goes to the algorithm of the weight that it adapts.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module; got {type(model).__name__}")
+    check_not_flattened(model)
     given = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
     for_adamw = {name: value for name, value in given.items() if value is not None}
     options = _sort(model)
@@ -55,25 +58,30 @@ def _is_for_adamw(options: dict[str, Any]) -> bool:
 def _sort(model: nn.Module) -> dict[Tensor, dict[str, Any]]:
     """The options of each parameter's group."""
     options: dict[Tensor, dict[str, Any]] = {}
-    for name, parameter in model.named_parameters(remove_duplicate=False):
+    for site in sites(model):
         # Of a tied weight's uses, any that needs AdamW decides.
-        if not _is_for_adamw(options.get(parameter, {})):
-            options[parameter] = _options(model, name.split("."), parameter)
+        if not _is_for_adamw(options.get(site.parameter, {})):
+            options[site.parameter] = _options(site)
     return options
 
 
-def _options(model: nn.Module, path: list[str], parameter: Tensor) -> dict[str, Any]:
-    owner = model.get_submodule(".".join(path[:-1]))
-    names = [name for name in path if name not in _WRAPPERS and name != "weight"] or path
+def _options(site: Site) -> dict[str, Any]:
+    parameter, owner = site.parameter, site.path[-1].holder
+    path = [step for step in site.path if step.name != "weight"] or site.path
+    names = [step.name for step in path]
     is_vector = sum(size > 1 for size in parameter.shape) < 2
     if is_vector or names[-1].endswith(_VECTOR_ENDINGS) or "Norm" in type(owner).__name__:
         return {"algorithm": "adamw", "weight_decay": 0.0}
-    is_head = "lm_head" in names or (names[0] in _HEADS and len(names) <= 2)
+    is_head = "lm_head" in names or any(step.in_model and step.name in _HEADS for step in path[-2:])
     is_router = parameter.dim() == 2 and not _ROUTERS.isdisjoint(names[-2:])
     is_no_matrix = isinstance(owner, _NOT_MATRICES) or "embed" in names[-1] or parameter.dim() > 3
     if is_head or is_router or is_no_matrix:
         return {"algorithm": "adamw"}
-    transposed = bool(getattr(owner, "is_transposed", False)) or type(owner).__name__ in _TRANSPOSED
+    if site.is_adapter:
+        return {"split": 1, "transposed": False}
+    # FSDP2 and parametrizations replace a module's class with a subclass.
+    classes = {each.__name__ for each in type(owner).__mro__}
+    transposed = bool(getattr(owner, "is_transposed", False)) or not classes.isdisjoint(_TRANSPOSED)
     inputs, outputs = parameter.shape[-2:] if transposed else parameter.shape[-2:][::-1]
     split: int | tuple[int, ...] = 1
     if names[-1] in _GATE_AND_UP and getattr(owner, "is_concatenated", True):
@@ -81,7 +89,7 @@ def _options(model: nn.Module, path: list[str], parameter: Tensor) -> dict[str, 
     elif names[-1] == "c_attn" and outputs == 3 * inputs:
         split = 3
     elif names[-1] == "qkv_proj":
-        split = _split_qkv(model.get_submodule(".".join(path[: path.index("qkv_proj")])), outputs)
+        split = _split_qkv(path[-1].holder, outputs)
     return {"split": split, "transposed": transposed}
 
 

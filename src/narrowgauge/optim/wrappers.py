@@ -1,0 +1,130 @@
+"""Seeing a model's parameters through the wrappers that rename or flatten them."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+
+# What DDP, torch.compile, activation checkpointing, FSDP1 and PEFT call the module that they wrap.
+_WRAPPED = {
+    "module",
+    "_orig_mod",
+    "_checkpoint_wrapped_module",
+    "_fsdp_wrapped_module",
+    "base_layer",
+    "original_module",
+    "token_adapter",
+}
+# What pruning and the hook-based spectral_norm and weight_norm add to a weight's name.
+_SUFFIXES = ("_orig", "_v", "_g")
+
+USE_FSDP2 = (
+    "FullyShardedDataParallel (FSDP1) and DeepSpeed's ZeRO flatten matrices, and Muon needs their shapes; "
+    "shard with torch.distributed.fsdp.fully_shard (fsdp_version 2 in Accelerate and Trainer), or use AdamW"
+)
+
+
+class Step(NamedTuple):
+    """One attribute on the way to a parameter."""
+
+    holder: nn.Module
+    name: str
+    in_model: bool  # the holder is a whole model, rather than a block of one
+
+
+class Site(NamedTuple):
+    """Where a parameter would be without wrappers. An adapter has the path of the weight that it adapts."""
+
+    parameter: Tensor
+    path: tuple[Step, ...]
+    is_adapter: bool = False
+
+
+def sites(module: nn.Module, path: tuple[Step, ...] = (), is_outermost: bool = True) -> Iterator[Site]:
+    """One for each use of each parameter."""
+    own = dict(module.named_parameters(recurse=False, remove_duplicate=False))
+    children = _children(module)
+    in_model = is_outermost or _is_model(module)
+    # A container that holds nothing else is a wrapper, whatever it calls the model.
+    stays_outermost = is_outermost and not own and len(children) == 1
+
+    def to(name: str, holder: nn.Module = module) -> tuple[Step, ...]:
+        return (*path, Step(holder, name, in_model))
+
+    base = dict(module.named_children()).get("base_layer")
+    if base is not None and hasattr(type(module), "adapter_layer_names"):
+        children.pop("base_layer", None)
+        yield from sites(base, path, is_outermost)
+        adapted = to(getattr(module, "parameter_name", "weight"), _unwrap(base))
+        adapters = [*own.values(), *(each for child in children.values() for each in child.parameters())]
+        yield from (Site(adapter, adapted, is_adapter=True) for adapter in adapters)
+        return
+    for name, parameter in own.items():
+        yield Site(parameter, to(_weight_name(module, name)))
+    for name, child in children.items():
+        if name in _WRAPPED:
+            yield from sites(child, path, is_outermost)
+        elif name == "modules_to_save":
+            for copy in child.children():
+                yield from sites(copy, path, is_outermost)
+        elif name == "parametrizations" and parametrize.is_parametrized(module):
+            for weight, chain in child.named_children():
+                for inner, parameter in chain.named_parameters():
+                    yield Site(parameter, to(weight), is_adapter=not inner.startswith("original"))
+        else:
+            yield from sites(child, to(name), stays_outermost)
+
+
+def _children(module: nn.Module) -> dict[str, nn.Module]:
+    """Those with parameters. Unlike `named_children`, it has every name of a module that is used twice."""
+    everything = module.named_modules(remove_duplicate=False)
+    return {
+        name: child
+        for name, child in everything
+        if name and "." not in name and next(child.parameters(), None) is not None
+    }
+
+
+def _unwrap(module: nn.Module) -> nn.Module:
+    inner = (child for name, child in module.named_children() if name in _WRAPPED)
+    return module if (child := next(inner, None)) is None else _unwrap(child)
+
+
+def _weight_name(module: nn.Module, name: str) -> str:
+    """The hooks leave the weight itself as a plain attribute."""
+    stem = name.rpartition("_")[0]
+    return stem if name.endswith(_SUFFIXES) and isinstance(vars(module).get(stem), Tensor) else name
+
+
+def _is_model(module: nn.Module) -> bool:
+    """A model of transformers, or anything that holds an embedding."""
+    return hasattr(type(module), "base_model_prefix") or any(
+        isinstance(each, nn.Embedding | nn.EmbeddingBag) for each in module.modules()
+    )
+
+
+def check_not_flattened(model: nn.Module) -> None:
+    """Flattened matrices would pass for vectors, and silently go to AdamW."""
+    trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+    # FSDP1 marks true vectors too, and leaves the shapes alone if it does not shard.
+    keeps_shapes = any(is_managed(weight) and weight.dim() > 1 for weight in trained.values())
+    matrices = {
+        weight
+        for module in model.modules()
+        if isinstance(module, nn.Linear | nn.Embedding)
+        for name, weight in module.named_parameters(recurse=False)
+        if name == "weight"
+    }
+    for name, weight in trained.items():
+        was_matrix = weight in matrices or len(getattr(weight, "ds_shape", ())) > 1
+        if weight.dim() < 2 and (was_matrix or (is_managed(weight) and not keeps_shapes)):
+            raise ValueError(
+                f"parameters must have their own shapes; got {name} flattened to {tuple(weight.shape)}. "
+                + USE_FSDP2
+            )
+
+
+def is_managed(parameter: Any) -> bool:
+    """Whether it is one of FSDP1's flat parameters, or a view of one."""
+    return getattr(parameter, "_fsdp_flattened", False)
