@@ -2,6 +2,7 @@ import copy
 import inspect
 import io
 import math
+import re
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import torch
 from torch import nn
 
 from narrowgauge.optim import Muon, batching, newton_schulz, plans
+from narrowgauge.optim.matrices import SCALES
 from support.compare import assert_all_near, assert_all_same, assert_near, assert_same_bits
 from support.problems import gaussian
 
@@ -87,6 +89,48 @@ def test_state_moves_in_both_directions(first, second, device):
     assert_all_near(take_steps(target, [2]), take_steps(source, [2]), 0 if first is second else 0.03)
 
 
+@pytest.mark.parametrize("name", SCALES)
+def test_a_scale_that_torch_has_moves_in_both_directions(name, device):
+    ours = Muon(parameters((12, 70), device=device), adjust_lr_fn=name, weight_decay=0)
+    try:
+        saved = ours.state_dict()["param_groups"][0]["adjust_lr_fn"]
+        theirs = torch.optim.Muon(parameters((12, 70), device=device), adjust_lr_fn=saved, weight_decay=0)
+    except ValueError:
+        assert name in ("spectral", "unit_rms_norm", "spectral_unclamped")
+        pytest.skip("this torch has no such scale")
+    other = Muon(parameters((12, 70), device=device))
+    other.load_state_dict(theirs.state_dict())
+    for optimizer in (theirs, ours):
+        optimizer.load_state_dict(ours.state_dict())
+    assert ours.param_groups[0]["adjust_lr_fn"] == name
+    want = take_steps(theirs, [0])
+    for optimizer in (ours, other):
+        assert_all_near(take_steps(optimizer, [0]), want, 0.03)
+
+
+def test_it_has_every_scale_that_torch_names():
+    (line,) = (line for line in torch.optim.Muon.__doc__.splitlines() if "adjust_lr_fn (str" in line)
+    assert {"original"} < set(re.findall(r'"(\w+)"', line)) <= set(SCALES)
+
+
+def test_a_group_is_still_the_callers_and_has_all_options():
+    group = {"params": parameters((8, 5), device="cpu")}
+    optimizer = Muon([group])
+    group["lr"], optimizer.param_groups[0]["momentum"] = 0, 0.5
+    assert not take_steps(optimizer, [0])[0].any()
+    assert group["momentum"] == 0.5
+    optimizer.load_state_dict(optimizer.state_dict())
+    for each in (optimizer, copy.deepcopy(optimizer), Muon(optimizer.param_groups)):
+        (live,) = each.param_groups
+        assert (live["algorithm"], live.get("split"), live.copy()["transposed"]) == ("muon", 1, False)
+        assert set(live) == set(each.state_dict()["param_groups"][0])
+    # Wrappers rebuild the groups from their items.
+    optimizer.param_groups = [dict(optimizer.param_groups[0], lr=0.1)]
+    assert take_steps(optimizer, [0])[0].any()
+    optimizer.load_state_dict(torch.optim.Muon(group["params"], lr=0.3).state_dict())
+    assert optimizer.param_groups[0]["lr"] == 0.3
+
+
 def test_torchs_state_leaves_our_options_alone_and_wrong_states_are_refused():
     weights = parameters((24, 70), device="cpu")
     ours = Muon([{"params": weights, "split": 2}], extra_scale_factor=3)
@@ -162,6 +206,7 @@ def test_stacked_and_fused_weights_step_as_their_logical_matrices(transposed, ba
         ("match_rms_adamw", [1.6, 0.2 * 32**0.5]),
         ("spectral", [8, 32**0.5]),
         ("unit_rms_norm", [2**0.5, 0.5]),
+        ("spectral_unclamped", [2**0.5, 0.5]),
     ],
 )
 def test_scales_follow_each_logical_matrix(mode, scales, device):

@@ -237,7 +237,7 @@ def test_only_shared_matrices_move_in_bfloat16_and_in_bounded_buckets(world):
     assert run(shared, bucket=256) == [{"matrices": [(8, 16)] * 4, "all_to_all": [256 * 2] * 4}] * 2
 
 
-@settings(max_examples=15)
+@settings(max_examples=25)
 @given(
     st.lists(st.tuples(st.integers(1, 9), st.integers(1, 40), st.integers(1, 40)), min_size=1, max_size=8),
     st.tuples(st.integers(1, 5), st.integers(1, 3)),

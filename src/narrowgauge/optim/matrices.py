@@ -14,7 +14,10 @@ SCALES: dict[str, Callable[[int, int], float]] = {
     "spectral": lambda m, n: math.sqrt(max(m, n)),
     "shape_scaling": lambda m, n: math.sqrt(max(1, m / n)),
     "unit_rms_norm": lambda m, n: math.sqrt(m / n),
+    "spectral_unclamped": lambda m, n: math.sqrt(m / n),
 }
+# torch's names for the scales that it also has.
+TORCH_NAMES = {"shape_scaling": "original", "unit_rms_norm": "spectral_unclamped"}
 
 
 def as_stack(tensor: Tensor, group: Mapping[str, Any]) -> Tensor:

@@ -1,7 +1,7 @@
 """`ng.optim.Muon`."""
 
 import collections
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 from narrowgauge.core.backend import choose_backend
 from narrowgauge.core.dtensors import is_dtensor
 from narrowgauge.core.errors import check_choice, check_dtype, check_number
-from narrowgauge.optim import adamw, matrices
+from narrowgauge.optim import adamw, matrices, wrappers
 from narrowgauge.optim.api import DTYPES, check_use_syrk
 from narrowgauge.optim.batching import Options, Stack, orthogonalize
 from narrowgauge.optim.coefficients import SIMPLE, Coefficients, for_each_step
@@ -25,6 +25,29 @@ _OUR_OPTIONS = {"algorithm": "muon", "split": 1, "transposed": False, "extra_sca
 _TO_ADAMW = 'put it in a group with "algorithm": "adamw", as ng.optim.param_groups(model) does'
 
 
+class _Group(collections.UserDict[str, Any]):
+    """A view of a parameter group, which lists our options only where they differ from their defaults.
+
+    torch.distributed.checkpoint asks a checkpoint for every key of `state_dict`, and a flattened state is
+    asked for every key of the live group. So both must list the same keys, and by default only torch's.
+    """
+
+    def __init__(self, group: dict[str, Any]) -> None:
+        self.data = group
+
+    def __iter__(self) -> Iterator[str]:
+        return (key for key in self.data if key not in _OUR_OPTIONS or self.data[key] != _OUR_OPTIONS[key])
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def __missing__(self, key: str) -> Any:
+        return _OUR_OPTIONS[key]
+
+    def copy(self) -> Any:
+        return self.data.copy()
+
+
 class Muon(torch.optim.Optimizer):
     """`torch.optim.Muon`, with its arguments, defaults and state, that also takes stacks of experts.
 
@@ -35,7 +58,8 @@ class Muon(torch.optim.Optimizer):
     Args:
         ns_coefficients: As `newton_schulz`'s `coefficients`.
         eps: From 0 to 1. It has no effect: a direction is in effect divided by its largest magnitude first.
-        adjust_lr_fn: None or "original", "match_rms_adamw", "spectral", "shape_scaling" or "unit_rms_norm".
+        adjust_lr_fn: None or "original", "match_rms_adamw", "spectral", "shape_scaling", or
+            "unit_rms_norm", which is also "spectral_unclamped".
         extra_scale_factor: Multiplies the update, but not the weight decay.
         use_syrk: As in `newton_schulz`, for the whole optimizer. It is not part of the state.
 
@@ -73,9 +97,10 @@ class Muon(torch.optim.Optimizer):
             **_OUR_OPTIONS,
             "extra_scale_factor": extra_scale_factor,
         }
-        super().__init__(params, defaults)
+        super().__init__(params if isinstance(params, Tensor) else map(_as_dict, params), defaults)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        param_group = _as_dict(param_group)
         if isinstance(param_group, dict) and param_group.get("algorithm") == "adamw":
             for name, value in adamw.DEFAULTS.items():
                 param_group.setdefault(name, value)
@@ -85,15 +110,13 @@ class Muon(torch.optim.Optimizer):
         if group["algorithm"] == "muon":
             for device in {parameter.device for parameter in group["params"]}:
                 check_use_syrk(self._use_syrk, device)
-        self.param_groups.append(group)
+        self.param_groups.append(_as_view(group))
 
     def state_dict(self) -> dict[str, Any]:
         state = super().state_dict()
-        # torch.distributed.checkpoint asks a checkpoint for every key here, and torch's have none of ours.
         for group in state["param_groups"]:
-            for name, default in _OUR_OPTIONS.items():
-                if group[name] == default:
-                    del group[name]
+            # torch's Muon would load a name that it does not know, and scale by 1.
+            group["adjust_lr_fn"] = _torch_name(group["adjust_lr_fn"])
         return state | {_VERSION_KEY: STATE_VERSION}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -103,9 +126,12 @@ class Muon(torch.optim.Optimizer):
                 f"the state has format version {version!r}; this narrowgauge reads {STATE_VERSION}"
             )
         groups = list(state_dict["param_groups"])
-        for index, (own, saved) in enumerate(zip(self.param_groups, groups, strict=False)):
+        for index, (live, saved) in enumerate(zip(self.param_groups, groups, strict=False)):
+            own = _OUR_OPTIONS | _as_dict(live)
             groups[index] = own | (_OUR_OPTIONS if _VERSION_KEY in state_dict else {}) | saved
             _check_group(groups[index] | {"params": own["params"]})
+            if groups[index]["adjust_lr_fn"] == _torch_name(own["adjust_lr_fn"]):
+                groups[index]["adjust_lr_fn"] = own["adjust_lr_fn"]
             algorithm = saved.get("algorithm", "adamw" if "betas" in saved else "muon")
             if algorithm != own["algorithm"]:
                 raise ValueError(
@@ -114,7 +140,11 @@ class Muon(torch.optim.Optimizer):
         super().load_state_dict(state_dict | {"param_groups": groups})
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_use_syrk": self._use_syrk}
+        groups = list(map(_as_dict, self.param_groups))
+        return super().__getstate__() | {"param_groups": groups, "_use_syrk": self._use_syrk}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state | {"param_groups": list(map(_as_view, state["param_groups"]))})
 
     @torch._disable_dynamo
     @torch.no_grad()
@@ -123,15 +153,21 @@ class Muon(torch.optim.Optimizer):
             loss = None if closure is None else closure()
         work = collections.defaultdict(list)
         # All is checked before anything changes.
-        for index, group in enumerate(self.param_groups):
+        groups = list(map(_as_view, self.param_groups))
+        for index, group in enumerate(groups):
+            is_muon = group["algorithm"] == "muon"
             for parameter in group["params"]:
+                if is_muon and parameter.dim() < 2:
+                    raise RuntimeError(
+                        f"Muon needs matrices; one has become {tuple(parameter.shape)}. {wrappers.USE_FSDP2}"
+                    )
                 if parameter.grad is not None:
                     self._check_gradient(parameter)
                     work[index, parameter.device].append(parameter)
-        check_agreement(self.param_groups)
+        check_agreement(groups)
         exchange = Exchange()
         for (index, _), parameters in work.items():
-            group = self.param_groups[index]
+            group = groups[index]
             if group["algorithm"] == "adamw":
                 adamw.step_adamw(parameters, group, self.state)
             else:
@@ -186,6 +222,18 @@ class Muon(torch.optim.Optimizer):
         orthogonalize(stacks, options)
 
 
+def _as_view(group: Any) -> Any:
+    return group if isinstance(group, _Group) else _Group(group)
+
+
+def _as_dict(group: Any) -> Any:
+    return group.data if isinstance(group, _Group) else group
+
+
+def _torch_name(scale: Any) -> Any:
+    return matrices.TORCH_NAMES.get(scale, scale)
+
+
 def _check_group(group: Mapping[str, Any]) -> None:
     check_choice("algorithm", group["algorithm"], ("muon", "adamw"))
     if isinstance(lr := group["lr"], Tensor) and lr.numel() != 1:
@@ -220,7 +268,8 @@ def _check_parameter(name: str, parameter: Tensor, group: Mapping[str, Any]) -> 
     if (kind := type(shards.local(parameter))).__torch_dispatch__ is not Tensor.__torch_dispatch__:
         raise TypeError(f"Muon needs plain tensors or DTensors of them, and {name} is a {kind.__name__}")
     if parameter.dim() not in (2, 3):
-        raise ValueError(f"Muon needs matrices or stacks of them, and got {name}; {_TO_ADAMW}")
+        advice = wrappers.USE_FSDP2 if wrappers.is_managed(parameter) else _TO_ADAMW
+        raise ValueError(f"Muon needs matrices or stacks of them, and got {name}; {advice}")
     matrices.check_split(name, parameter, group)
     if is_dtensor(parameter):
         shards.check_shard(name, parameter)
