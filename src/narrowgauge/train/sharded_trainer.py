@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from narrowgauge import comm
+from narrowgauge.optim import clip_grad_norm_
 from narrowgauge.train.model import Predictor, balancing_loss_part
 from narrowgauge.train.parallelism import Parallelism
 from narrowgauge.train.settings import Settings
@@ -62,14 +63,8 @@ class ShardedTrainer(Trainer):
         loss = losses.sum() / tokens
         balancing = balancing_loss_part(router_logits, config.top_k, tokens, self._sum)
         (loss + config.balancing_weight * balancing).backward()
-        # torch cannot take one norm over two meshes. No element is on two ranks, so the squares add up.
-        weights: list[Any] = list(self._names)
-        shards = [weight.grad.to_local() for weight in weights]
-        own_norm = torch.nn.utils.get_total_norm(shards)
-        loss, squares = self._sum(torch.stack([loss.detach(), own_norm.square()]))
-        norm = squares.sqrt()
-        torch._foreach_mul_(shards, (config.max_gradient_norm / (norm + 1e-6)).clamp(max=1.0))
-        return torch.stack([loss, norm])
+        gradient_norm = clip_grad_norm_(self._names, config.max_gradient_norm)
+        return torch.stack([self._sum(loss.detach()), gradient_norm])
 
     def _own_sequences(self, batch: Tensor) -> Tensor:
         return batch.tensor_split(self._ranks.size)[self._ranks.rank]

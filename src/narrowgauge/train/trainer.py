@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from narrowgauge.optim import clip_grad_norm_
 from narrowgauge.train.model import balancing_loss, build_model, cross_entropy, predict
 from narrowgauge.train.optimizer import build_optimizer, learning_rate
 from narrowgauge.train.settings import Settings
@@ -83,7 +84,7 @@ class Trainer:
         losses, router_logits = self._forward(self._predict, batch)
         loss = losses.mean()
         (loss + config.balancing_weight * balancing_loss(router_logits, config.top_k)).backward()
-        gradient_norm = torch.nn.utils.clip_grad_norm_(list(self._names), config.max_gradient_norm)
+        gradient_norm = clip_grad_norm_(self._names, config.max_gradient_norm)
         return torch.stack([loss.detach(), gradient_norm])
 
     def _forward(self, run: Callable[..., Any], batch: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
