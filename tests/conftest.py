@@ -26,7 +26,7 @@ if HAS_GPU:
 else:
     # Triton reads this when it is imported.
     os.environ["TRITON_INTERPRET"] = "1"
-    from narrowgauge.core.interpreter.repairs import repair
+    from narrowgauge.runtime.compat.interpreter.repairs import repair
 
     repair()
 inductor.compile_plainly()

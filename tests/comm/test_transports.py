@@ -1,6 +1,7 @@
 """Which transport a group takes, what crosses its link, and what it keeps."""
 
 import gc
+import os
 import warnings
 from unittest import mock
 
@@ -33,7 +34,8 @@ def gpus(count, **changes):
         (gpus(9), "more than 8 ranks"),
         (gpus(3, machine="b"), "different machines"),
         (gpus(3, index=0, may_share=True), "same device index"),
-        (gpus(3, linked=["gpu1", "gpu2"]), "NVLink"),
+        (gpus(3, linked=["gpu1", "gpu2"]), "not all joined by NVLink"),
+        (gpus(3, linked=["gpu2"], links_unknown="no NVML"), "NVLink cannot be detected: no NVML"),
     ],
 )
 def test_what_keeps_ranks_from_mapping_each_other(places, obstacle):
@@ -47,7 +49,7 @@ def first_calls_of_new_groups(group, x):
     troubles = (
         mock.patch.object(topology, "whereabouts", return_value=place | {"machine": "elsewhere"}),
         mock.patch.object(
-            memory, "_rendezvous" if x.is_cuda else "Mapping", side_effect=RuntimeError("none left")
+            memory, "rendezvous" if x.is_cuda else "Mapping", side_effect=RuntimeError("none left")
         ),
     )
     for trouble in troubles:
@@ -75,12 +77,38 @@ def test_all_ranks_fall_back_together_and_the_first_says_why_once():
         assert not silence
 
 
+def reduce_where_gloo_cannot_connect(group, x, *, cut_off):
+    fresh = dist.new_group([0, 1])
+    ng.comm.configure(fresh, timeout=0.5)
+    interface = {"GLOO_SOCKET_IFNAME": "no-such-interface"} if group.rank() in cut_off else {}
+    dist.barrier()
+    with mock.patch.dict(os.environ, interface), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        total = ng.comm.all_reduce(ng.comm.all_reduce(x, group=fresh), group=fresh)
+        with pytest.raises(ng.comm.CommError, match="both called all_reduce"):
+            ng.comm.all_reduce(x[group.rank() :], group=fresh)
+    return total, [str(each.message) for each in caught]
+
+
+def test_hosts_that_gloo_cannot_connect_still_compare_their_calls():
+    with ranks.Processes(2) as pool:
+        for cut_off in ([0, 1], [1]):
+            (total, (warning,)), (same_total, silence) = pool.world(2, "distributed").run(
+                reduce_where_gloo_cannot_connect, [(torch.ones(4),)] * 2, cut_off=cut_off
+            )
+            assert total.tolist() == same_total.tolist() == [4] * 4
+            assert "set GLOO_SOCKET_IFNAME" in warning
+            assert f"Rank {cut_off[0]} says" in warning
+            assert not silence
+
+
 def call_on_the_wrong_device(group):
-    with mock.patch.object(type(group), "_device_types", [torch.device("cuda")]):
+    with mock.patch.object(member_of(group), "device_types", ["cuda"]):
         ng.comm.all_reduce(torch.ones(1), group=group)
 
 
 def refuse_the_wrong_device(group):
+    assert "cpu" in member_of(group).device_types or dist.get_backend(group) == "nccl"
     with pytest.raises(ValueError, match="back ends need tensors on cuda; got cpu"):
         call_on_the_wrong_device(group)
 

@@ -61,3 +61,16 @@ print(ng.quantize(torch.full((2, 128), 448.0), "fp8_1x128").scale.sum().item())
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.stdout == "2.0\n", done.stderr
+
+
+def test_hopper_takes_the_portable_kernels_if_gluon_lacks_a_name(monkeypatch):
+    from narrowgauge.core import backend as backends
+    from narrowgauge.runtime.compat import gluon, lookup
+
+    monkeypatch.setattr(backends, "capability", lambda device: 90)
+    choose = backends.fastest_backend.__wrapped__
+    assert choose(torch.device("cuda", 0)).backend == "hopper"
+    monkeypatch.setattr(lookup, "_declared", {})
+    monkeypatch.setattr(gluon, "_getters", [lookup.required("triton:_gone", cost="Hopper is slower")])
+    with pytest.warns(lookup.MissingNameWarning, match="has no triton._gone, so Hopper is slower"):
+        assert choose(torch.device("cuda", 0)).backend == "triton"

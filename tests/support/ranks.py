@@ -188,7 +188,7 @@ def _serve(rank, size, folder, pipe):
     # A full collection would walk, and so copy, all that was forked.
     gc.freeze()
     if not torch.cuda.is_available():
-        from narrowgauge.core.interpreter.repairs import repair
+        from narrowgauge.runtime.compat.interpreter.repairs import repair
 
         repair()
     inductor.compile_plainly()

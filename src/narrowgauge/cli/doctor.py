@@ -3,15 +3,20 @@
 import torch
 import typer
 
+from narrowgauge.comm.symmetric.topology import find_obstacle_here
 from narrowgauge.core.backend import capability, fastest_backend
 from narrowgauge.core.environment import device_name, versions
 from narrowgauge.core.errors import printable
 from narrowgauge.gemm import RECIPES, blackwell, grouped_mm
+from narrowgauge.runtime.compat.audit import audit
+from narrowgauge.runtime.compat.versions import TESTED
 
 
 def doctor() -> None:
-    """Show the back end that each operation takes on each device, and why, and try it."""
+    """Check the versions, try each device's back end, and say if a group would get symmetric memory."""
     print("  ".join(f"{name} {version}" for name, version in versions().items()))
+    for note in _version_notes():
+        print(note)
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if not gpus:
         print("No GPU:", "torch sees none." if torch.version.cuda else "this torch was built without CUDA.")
@@ -24,7 +29,29 @@ def doctor() -> None:
             problem = _try(device, recipe)
             print(f"  {f'check of {recipe}, forward and backward':<40}{printable(problem or 'passed')}")
             failed |= problem is not None
+    print(f"\nA group of {_describe_group(gpus)}")
     raise typer.Exit(1 if failed else 0)
+
+
+def _version_notes() -> list[str]:
+    notes = [
+        f"{name} {version} is outside the tested range, {TESTED[name]}."
+        for name, version in versions().items()
+        if name in TESTED and version not in TESTED[name]
+    ]
+    return notes + [f"Note: {missing}." for missing in audit()]
+
+
+def _describe_group(gpus: int) -> str:
+    if not gpus:
+        return "ranks here would not get symmetric memory, because there is no GPU."
+    devices = [torch.device("cuda", index) for index in range(gpus)]
+    slow = [choice.reason for choice in map(fastest_backend, devices) if choice.backend == "reference"]
+    obstacle = slow[0] if slow else find_obstacle_here(devices)
+    ranks = f"{gpus} ranks, one on each GPU," if gpus > 1 else "ranks like this one"
+    if obstacle is not None:
+        return f"{ranks} would not get symmetric memory, because {printable(obstacle)}."
+    return f"{ranks} would get symmetric memory{'' if gpus > 1 else ', if NVLink joins their GPUs'}."
 
 
 def _paths(device: torch.device) -> list[tuple[str, str, str]]:

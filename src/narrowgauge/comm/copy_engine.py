@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch._C._distributed_c10d import _SymmetricMemory
 
 from narrowgauge.comm import api
 from narrowgauge.comm.control import member_of
 from narrowgauge.comm.views import as_flat
 from narrowgauge.core.backend import choose_backend
 from narrowgauge.core.errors import check_integer
+from narrowgauge.runtime.compat.distributed import write_word
 
 if TYPE_CHECKING:
     from narrowgauge.comm.symmetric.transport import Symmetric
@@ -95,7 +95,7 @@ def _copy(transport: "Symmetric", x: Tensor, out: Tensor, progress: Tensor, tag:
 
 def _raise_flag(progress: Tensor, index: int) -> None:
     if progress.is_cuda:
-        _SymmetricMemory.stream_write_value32(progress.view(-1).view(torch.uint32), index, 1)
+        write_word(progress.view(-1).view(torch.uint32), index, 1)
     else:
         progress.view(-1)[index] = 1
 

@@ -14,6 +14,7 @@ from narrowgauge.comm import faults, wire
 from narrowgauge.comm.calls import Call, make_tag
 from narrowgauge.comm.views import as_flat
 from narrowgauge.core.formats import ceil_div, round_up
+from narrowgauge.runtime.compat.distributed import all_gather_single, reduce_scatter_single
 
 if TYPE_CHECKING:
     from narrowgauge.comm.members import Process
@@ -79,8 +80,7 @@ class Distributed:
 
     @contextlib.contextmanager
     def _agreeing_on(self, x: Tensor, tag: int) -> Iterator[None]:
-        kinds = [device.type for device in getattr(self._member.group, "_device_types", [x.device])]
-        if x.device.type not in kinds:
+        if x.device.type not in (kinds := self._member.device_types or [x.device.type]):
             raise ValueError(f"the group's back ends need tensors on {' or '.join(kinds)}; got {x.device}")
         hosts, timeout, started = self._member.hosts, self._member.timeout, time.monotonic()
         hosts.compare(tag, timeout)
@@ -106,7 +106,7 @@ class Distributed:
     def _reduce_scatter(self, pieces: Tensor, call: Call) -> Tensor:
         if _is_native(pieces, call):
             total = pieces.new_empty(pieces.shape[1])
-            dist.reduce_scatter_tensor(total, pieces.contiguous().flatten(), group=self._member.group)
+            reduce_scatter_single(total, pieces.contiguous().flatten(), group=self._member.group)
         elif call.op in ("max", "min"):
             # Back ends differ on NaN.
             return (torch.amax if call.op == "max" else torch.amin)(self._swap(pieces, call.wire), 0)
@@ -120,7 +120,7 @@ class Distributed:
         """From one piece for all ranks, or one for each, to one from each. A wire's are float32."""
         sent = pieces if wire_name is None else wire.encode(pieces, wire_name)
         received = sent.new_empty((self._member.size, *sent.shape[1:]))
-        swap = dist.all_gather_into_tensor if len(sent) == 1 else dist.all_to_all_single
+        swap = all_gather_single if len(sent) == 1 else dist.all_to_all_single
         swap(_as_bytes(received), _as_bytes(sent), group=self._member.group)
         return received if wire_name is None else wire.decode(received, wire_name, pieces.shape[1])
 

@@ -4,6 +4,7 @@ import datetime
 import itertools
 import json
 import time
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,6 +18,8 @@ from narrowgauge.comm.calls import HASH_BITS, Operation, describe
 _GRACE_SECONDS = 2.0
 # gloo rounds a timeout down to this.
 _TICK_SECONDS = 1e-3
+# The ranks have just met, so gloo need not wait long for a connection. It tries a few times.
+_CONNECT_SECONDS, _CONNECT_TRIES = 20.0, 5
 
 
 class Hosts:
@@ -32,9 +35,10 @@ class Hosts:
         self._store = dist.PrefixStore(str(next(self._epochs)), self._whole_store)
         self._meetings = 0
         self._gloo: Any = None
+        self._has_gloo = True
 
     def meet(self, purpose: str, timeout: float, value: Any = None) -> list[Any]:
-        """Every rank's JSON value. It goes through the store, so it is for rare occasions."""
+        """Every rank's JSON value. It goes through the store, which is slow."""
         self.raise_fault()
         self._meetings += 1
         keys = [f"{self._meetings}/{rank}" for rank in range(self.size)]
@@ -60,14 +64,10 @@ class Hosts:
     def exchange(self, words: Sequence[int], timeout: float) -> list[list[int]]:
         """Every rank's integers. They go through a gloo group of our own, which a timeout may spoil."""
         self.raise_fault()
+        if self._gloo is None and self._has_gloo:
+            self._connect(timeout)
         if self._gloo is None:
-            self.meet("a collective on torch.distributed", timeout)
-            self._gloo = dist.ProcessGroupGloo(
-                dist.PrefixStore("gloo", self._store),
-                self.rank,
-                self.size,
-                _seconds(timeout + _GRACE_SECONDS),
-            )
+            return self.meet("a collective on torch.distributed", timeout, [*map(int, words)])
         own, started = torch.tensor(words, dtype=torch.int64, device="cpu"), time.monotonic()
         table = own.new_empty(self.size, len(words))
         try:
@@ -98,6 +98,29 @@ class Hosts:
     def raise_fault(self) -> None:
         if self.fault is not None:
             raise faults.CommError(*self.fault.args)
+
+    def _connect(self, timeout: float) -> None:
+        """A job on NCCL alone may never have needed host names that lead to the hosts."""
+        self.meet("a collective on torch.distributed", timeout)
+        store, problem = dist.PrefixStore("gloo", self._store), None
+        patience = min(timeout, _CONNECT_SECONDS) + _GRACE_SECONDS
+        try:
+            self._gloo = dist.ProcessGroupGloo(store, self.rank, self.size, _seconds(patience))
+        except (RuntimeError, AttributeError) as error:
+            problem = str(error).partition("\n")[0]
+        # A rank that failed at once waits here for those that are still trying to reach it.
+        problems = self.meet(
+            "a collective on torch.distributed", timeout + _CONNECT_TRIES * patience, problem
+        )
+        if failed := [rank for rank, theirs in enumerate(problems) if theirs is not None]:
+            self._gloo, self._has_gloo = None, False
+            if self.rank == 0:
+                warnings.warn(
+                    "the hosts compare each collective through the group's store, which is slow, because gloo "
+                    "could not connect them; set GLOO_SOCKET_IFNAME to the network interface that they share. "
+                    f"Rank {failed[0]} says: {problems[failed[0]]}",
+                    stacklevel=1,
+                )
 
     def _absent(self, keys: list[str], deadline: float) -> list[int]:
         pause = 1e-4

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any, Protocol
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C._distributed_c10d import _resolve_process_group
 
 from narrowgauge.comm import layout, ordering
 from narrowgauge.comm.calls import Call
@@ -19,6 +18,7 @@ from narrowgauge.comm.hosts import Hosts
 from narrowgauge.comm.symmetric import memory, topology
 from narrowgauge.comm.symmetric.workspace import Workspace
 from narrowgauge.core.backend import multiprocessors
+from narrowgauge.runtime.compat.distributed import group_named, remember_group
 
 if TYPE_CHECKING:
     from narrowgauge.comm.symmetric.transport import Symmetric
@@ -84,6 +84,7 @@ class Process(Member):
         prefix = f"narrowgauge/{attempt}/{_incarnations[group.group_name]}"
         self.hosts = Hosts(dist.PrefixStore(prefix, group.get_group_store()), self.rank, self.size)
         self._name, self._group = group.group_name, weakref.ref(group)
+        self.device_types = _device_types(group)
 
     @property
     def group(self) -> dist.ProcessGroup | None:
@@ -147,6 +148,15 @@ class Process(Member):
         return Symmetric(workspace), None
 
 
+def _device_types(group: dist.ProcessGroup) -> list[str] | None:
+    """Those that it has a back end for, which torch lists as in "cpu:gloo,cuda:nccl"."""
+    try:
+        return [pair.partition(":")[0] for pair in dist.get_backend_config(group).split(",")]
+    except TypeError:
+        # torch has no such list for a group that another library made.
+        return None
+
+
 _incarnations: collections.Counter[str] = collections.Counter()
 _processes: weakref.WeakKeyDictionary[dist.ProcessGroup, Process] = weakref.WeakKeyDictionary()
 # Members that are no process, by the name that stands in for a group's.
@@ -162,7 +172,7 @@ def resolve_group(group: Any) -> Any:
             raise RuntimeError(
                 "collectives need torch.distributed.init_process_group(); start the ranks with torchrun"
             )
-        return dist.distributed_c10d._get_default_group()
+        group = dist.group.WORLD
     if isinstance(group, int):
         raise ValueError(
             "group must be a ProcessGroup that this rank belongs to; got an int, as non-members do"
@@ -171,13 +181,15 @@ def resolve_group(group: Any) -> Any:
         raise TypeError(
             f"group must be a ProcessGroup, such as a DeviceMesh's get_group(); got {type(group).__name__}"
         )
+    if not torch.compiler.is_compiling():
+        remember_group(group)
     return group
 
 
 def find_member(name: Any) -> Member:
     if (member := stand_ins.get(name)) is not None:
         return member
-    group = _resolve_process_group(name)
+    group = group_named(name)
     if (process := _processes.get(group)) is None:
         process = _processes[group] = Process(group)
     return process

@@ -17,6 +17,7 @@ from narrowgauge.comm.symmetric.memory import Mapping
 from narrowgauge.comm.symmetric.transport import Symmetric
 from narrowgauge.comm.symmetric.workspace import Workspace
 from narrowgauge.core.backend import multiprocessors
+from narrowgauge.runtime.compat.distributed import unowned_bytes
 
 Result = TypeVar("Result")
 _names = itertools.count()
@@ -121,10 +122,7 @@ def _allocate(
         for stream in _streams(device)[: len(waiting)]:
             with torch.cuda.stream(stream):
                 buffers.append(torch.empty(size, dtype=torch.uint8, device=device))
-        storages = [
-            torch._C._construct_storage_from_data_pointer(b.data_ptr(), device, size) for b in buffers
-        ]
-        views = [buffers[0].new_empty(0).set_(storage) for storage in storages]
+        views = [*map(unowned_bytes, buffers)]
         for queue, own in zip(waiting, buffers, strict=True):
             queue.append(Mapping(own, views))
     return waiting[rank].popleft()

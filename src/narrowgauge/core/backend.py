@@ -11,6 +11,7 @@ import torch
 
 from narrowgauge.core.errors import check_choice
 from narrowgauge.core.switch import Switch
+from narrowgauge.runtime.compat.lookup import warn_once
 
 # Each back end, slowest first, and the name of its module in an operation's package.
 _MODULES = {"reference": "reference", "triton": "portable", "hopper": "hopper"}
@@ -71,6 +72,11 @@ def fastest_backend(device: torch.device) -> Choice:
     if not _has_triton():
         return Choice("reference", "Triton is not installed")
     if arch == 90:
+        from narrowgauge.runtime.compat import gluon
+
+        if (missing := gluon.find_obstacle()) is not None:
+            warn_once(missing.path, missing.cost)
+            return Choice("triton", str(missing))
         return Choice("hopper", f"{device} is sm_90")
     return Choice("triton", f"the Gluon kernels need sm_90, and {device} is sm_{arch}")
 

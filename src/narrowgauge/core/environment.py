@@ -5,7 +5,8 @@ import platform
 
 import torch
 
-_DISTRIBUTIONS = ("narrowgauge", "torch", "triton", "transformers", "deep-gemm", "sgl-deep-gemm", "torchao")
+_DISTRIBUTIONS = ("narrowgauge", "torch", "triton", "transformers", "peft", "torchtitan")
+_PEERS = ("deep-gemm", "sgl-deep-gemm", "torchao")
 
 
 def versions() -> dict[str, str]:
@@ -13,7 +14,7 @@ def versions() -> dict[str, str]:
     found = {"python": platform.python_version()}
     if torch.version.cuda:
         found["cuda"] = torch.version.cuda
-    for name in _DISTRIBUTIONS:
+    for name in (*_DISTRIBUTIONS, *_PEERS):
         for distribution in importlib.metadata.distributions(name=name):
             found.setdefault(name, distribution.version)
     return found

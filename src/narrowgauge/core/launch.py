@@ -4,7 +4,6 @@ Triton's own dispatch takes longer than many of our kernels run, so each compile
 a key that is quicker to build and at least as fine as Triton's.
 """
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +11,8 @@ import triton
 import triton.language as tl
 
 from narrowgauge.core.replay import this_thread
+from narrowgauge.runtime.compat.eager import current_stream
+from narrowgauge.runtime.compat.launcher import is_hooked, run_compiled
 
 TRITON_DTYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
 
@@ -86,16 +87,3 @@ def _run(call: Launch, gpu: int | None) -> None:
 def constants(count: int) -> tl.tuple:
     """0, 1, and so on, for a comprehension in a kernel to run over."""
     return tl.tuple([*map(tl.constexpr, range(count))])
-
-
-def is_hooked() -> bool:
-    """Profilers that hook Triton's launches need its own path."""
-    return bool(getattr(triton.knobs.runtime.launch_enter_hook, "calls", None))
-
-
-def current_stream(gpu: int | None) -> int:
-    return torch._C._cuda_getCurrentRawStream(gpu)  # type: ignore[arg-type]
-
-
-def run_compiled(kernel: Any, programs: int, stream: int, arguments: Sequence[Any]) -> None:
-    kernel.run(programs, 1, 1, stream, kernel.function, kernel.packed_metadata, None, None, None, *arguments)

@@ -13,13 +13,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from narrowgauge.runtime.compat.eager import count_dispatch_modes, guard_layouts, has_function_mode
+
 if TYPE_CHECKING:
     from narrowgauge.core.tape import Recorder, Tape
 
 _MAX_KEYS = 512
 _ALIGNMENT = 16  # the most that a launch depends on
-_count_dispatch_modes = torch._C._len_torch_dispatch_stack
-_has_function_mode = torch._C._is_torch_function_mode_enabled
 
 
 class _ThreadState(threading.local):
@@ -61,7 +61,7 @@ class Shortcut:
 
     def repeat(self, tensors: Sequence[Tensor]) -> list[Tensor] | None:
         """None unless the call is just like an earlier `run`, and so has no observer either."""
-        if self._last is None or _count_dispatch_modes() or _has_function_mode():
+        if self._last is None or count_dispatch_modes() or has_function_mode():
             return None
         guards, tape = self._last
         if tape.is_forgotten or not (guards.check(*tensors) and can_launch_on(tensors[0])):
@@ -83,17 +83,8 @@ def forget() -> None:
     _tapes.clear()
 
 
-def guard_layouts(tensors: Sequence[Tensor]) -> Any:
-    """What torch.compile guards with. It keeps no tensor, and its `check` takes as many.
-
-    That compares their types, devices, dtypes, shapes, strides and need of gradients, and most of what else
-    would change their dispatch: transforms, tracing and autocast.
-    """
-    return torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-
-
 def can_launch_on(tensor: Tensor) -> bool:
-    return this_thread.has_context and tensor.is_cuda and tensor.get_device() == torch._C._cuda_getDevice()
+    return this_thread.has_context and tensor.is_cuda and tensor.get_device() == torch.cuda.current_device()
 
 
 def _run(

@@ -12,10 +12,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from narrowgauge.core import graphs, launch, scratch
 from narrowgauge.core.replay import this_thread
+from narrowgauge.runtime.compat.eager import empty_on_gpu as allocate
+from narrowgauge.runtime.compat.eager import watching_operations
+from narrowgauge.runtime.compat.lookup import MissingName, warn_once
 
 # Scratch memory is one allocation. A call that needs more than this is long enough to hide the host.
 _MAX_SCRATCH_BYTES = 2**31
@@ -23,9 +25,6 @@ _MAX_LAUNCHES = 512  # laying out their temporaries takes quadratic time
 # Making a graph takes as long as several plays, so it waits for addresses that keep coming back.
 _VISITS_FOR_A_GRAPH = 4
 _MAX_PLACEMENTS = 512  # a short graph holds about 120 KB of the GPU's memory
-
-# What Inductor's own code allocates with, on the current GPU. It skips the dispatcher.
-allocate = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 
 
 class _Place(NamedTuple):
@@ -111,11 +110,10 @@ class _Placement:
 _placement = functools.lru_cache(maxsize=_MAX_PLACEMENTS)(_Placement)
 
 
-class Recorder(TorchDispatchMode):
+class Recorder:
     """Buffers are numbered: the inputs, then the allocations."""
 
     def __init__(self, inputs: Sequence[Tensor]) -> None:
-        super().__init__()
         self._inputs, self._gpu = len(inputs), inputs[0].get_device()
         self._sizes: list[int] = []
         self._launches: list[_Launch] = []
@@ -126,8 +124,7 @@ class Recorder(TorchDispatchMode):
         in_order = sorted(self._spans.values(), key=lambda span: span.start)
         self._is_complete = all(first.stop <= second.start for first, second in itertools.pairwise(in_order))
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = op(*args, **kwargs or {})
+    def add_operation(self, op: Any, args: Any, result: Any) -> None:
         if op is torch.ops.aten.new_empty.default:
             self._allocations[_storage(result)] = self._inputs + len(self._sizes)
             self._sizes.append(result.nbytes)
@@ -135,7 +132,6 @@ class Recorder(TorchDispatchMode):
             # Below autograd, a split arrives whole, and so does an op that only may be a view.
             views = result if isinstance(result, list | tuple) else [result]
             self._is_complete &= op.is_view and all(_storage(view) == _storage(args[0]) for view in views)
-        return result
 
     def add_launch(self, kernel: Any, programs: int, arguments: Sequence[Any]) -> None:
         template, places = list(arguments), []
@@ -200,9 +196,15 @@ class Recorder(TorchDispatchMode):
 def record(
     function: Callable[..., list[Tensor]], arguments: Sequence[Any], inputs: Sequence[Tensor]
 ) -> tuple[list[Tensor], Tape | None]:
-    recorder = this_thread.recorder = Recorder(inputs)
+    recorder = Recorder(inputs)
     try:
-        with recorder:
+        watching = watching_operations(recorder.add_operation)
+    except MissingName as error:
+        warn_once(error.path, error.cost)
+        return function(*arguments), None
+    this_thread.recorder = recorder
+    try:
+        with watching:
             results = function(*arguments)
     finally:
         this_thread.recorder = None

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
+from narrowgauge.runtime.compat import eager
+
 PLAIN = (torch.Tensor, torch.nn.Parameter)
-_is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
 
 
 def is_observed(*tensors: torch.Tensor | None) -> bool:
@@ -19,8 +20,8 @@ def is_observed(*tensors: torch.Tensor | None) -> bool:
         torch.compiler.is_compiling()
         or not all(map(_is_as_stored, tensors))
         or torch.overrides.has_torch_function(tensors)
-        or torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._are_functorch_transforms_active()
+        or eager.count_dispatch_modes() > 0
+        or eager.is_under_transform(tensors)
         or torch.jit.is_tracing()
     )
 
@@ -29,7 +30,7 @@ def refuse_transforms(name: str, *tensors: torch.Tensor | None) -> None:
     """A custom op would silently give these a derivative of zero."""
     if torch.compiler.is_compiling():
         return
-    if torch._C._are_functorch_transforms_active() or any(
+    if eager.is_under_transform(tensors) or any(
         tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors
     ):
         raise NotImplementedError(
@@ -68,5 +69,5 @@ def _is_as_stored(tensor: torch.Tensor | None) -> bool:
     if tensor is None:
         return True
     return type(tensor) in PLAIN and not (
-        tensor.is_meta or tensor.is_neg() or tensor._is_zerotensor() or _is_wrapped(tensor)
+        tensor.is_meta or tensor.is_neg() or eager.is_lazily_zero(tensor) or eager.is_wrapped(tensor)
     )

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from narrowgauge.core import backend, replay
 from narrowgauge.core.tracing import PLAIN, is_observed
+from narrowgauge.runtime.compat import eager
 
 T = TypeVar("T")
 _MAX_SHAPES, _MAX_FOR_A_SHAPE = 512, 16
@@ -35,9 +36,9 @@ class Verdicts(Generic[T]):
             backend.forced_backend.value,
             torch.is_grad_enabled(),
             torch.get_autocast_dtype("cuda"),
-            torch._C._is_torch_function_mode_enabled(),
+            eager.has_function_mode(),
             # The guards overlook some modes, such as selective checkpointing's.
-            torch._C._len_torch_dispatch_stack(),
+            eager.count_dispatch_modes(),
         )
         for guards, known, verdict in self._by_shape.get(first.shape, ()):
             if known == facts and guards.check(*tensors):
@@ -46,7 +47,7 @@ class Verdicts(Generic[T]):
         if not is_observed(*tensors):
             if len(self._by_shape) >= _MAX_SHAPES:
                 self._by_shape.clear()
-            guards = replay.guard_layouts(tensors)
+            guards = eager.guard_layouts(tensors)
             others = self._by_shape.get(first.shape, [])[: _MAX_FOR_A_SHAPE - 1]
             self._by_shape[first.shape] = [(guards, facts, verdict), *others]
         return verdict

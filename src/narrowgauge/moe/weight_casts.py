@@ -12,6 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from narrowgauge.core.errors import check_choice
 from narrowgauge.core.switch import Switch
+from narrowgauge.runtime.compat.eager import assert_async, version_of
 
 _MODES = ("keep", "recast", "reuse")
 # The operands of the forward product, and of the backward one.
@@ -30,7 +31,7 @@ class _Source(NamedTuple):
     def is_current(self) -> bool:
         if (parameter := self.parameter()) is None:
             return False
-        return parameter.data_ptr() == self.address and parameter._version == self.version
+        return parameter.data_ptr() == self.address and version_of(parameter) == self.version
 
 
 _mode = Switch()
@@ -79,7 +80,7 @@ def reuse(
     sources, casts = _remembered.get(key, ([], ([], [])))
     if sources and all(map(_Source.is_current, sources)):
         for weight, source in zip(weights, sources, strict=True):
-            torch._assert_async(
+            assert_async(
                 (_sample(weight) == source.sample).all(),
                 'a weight changed inside cast_weights("reuse") without autograd or an optimizer knowing, '
                 "as by a write to .data; leave the block before changing it",
@@ -90,7 +91,7 @@ def reuse(
     # Any other tensor may be a buffer that a compiler refills.
     if not all(isinstance(w, torch.nn.Parameter) and not w.is_inference() for w in weights):
         return cast(forward, backward)
-    sources = [_Source(weakref.ref(w), w.data_ptr(), w._version, _sample(w).clone()) for w in weights]
+    sources = [_Source(weakref.ref(w), w.data_ptr(), version_of(w), _sample(w).clone()) for w in weights]
     casts = cast(True, True)
     _remembered[key] = (sources, casts)
     return casts

@@ -8,8 +8,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
-from narrowgauge.core import copies
 from narrowgauge.core.group_kernels import BLOCK
+from narrowgauge.runtime.compat import gluon as copies
 
 # Swizzled by row bits 4 and 5, which are what differs between the rows of one transposing load.
 _SHARED = gl.constexpr(gl.SwizzledSharedLayout(vec=16, per_phase=16, max_phase=4, order=[1, 0]))

@@ -6,18 +6,18 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed import _symmetric_memory
 
 from narrowgauge.bench.comm.worlds import Work
 from narrowgauge.comm.control import member_of
+from narrowgauge.runtime.compat.distributed import all_gather_single, reduce_scatter_single, symmetric_memory
 
 
 def collective(name: str, x: Tensor) -> dict[str, Work]:
     works: dict[str, Work] = {"NCCL": lambda group: _nccl(name, x)}
     if name == "all_reduce" and _can_map() and dist.get_world_size() in (2, 4, 8):
         world: Any = dist.group.WORLD
-        shared = _symmetric_memory.empty(x.shape, dtype=x.dtype, device=x.device).copy_(x)
-        _symmetric_memory.rendezvous(shared, world)
+        shared = symmetric_memory().empty(x.shape, dtype=x.dtype, device=x.device).copy_(x)
+        symmetric_memory().rendezvous(shared, world)
         ops = torch.ops.symm_mem
         works["torch, one shot"] = lambda group: ops.one_shot_all_reduce(shared, "sum", group.group_name)
         # It works in place, so it is checked first; later calls sum what the one before left.
@@ -30,6 +30,8 @@ def collective(name: str, x: Tensor) -> dict[str, Work]:
 
 
 def product(name: str, a: Work, b: Work) -> dict[str, Work]:
+    # Importing the module registers its operators.
+    symmetric_memory()
     ops, works = torch.ops.symm_mem, dict[str, Callable[[Any], Tensor]]()
     if name == "all_gather_matmul":
         works["NCCL and cuBLAS"] = lambda group: _nccl("all_gather", a(group)) @ b(group)
@@ -53,9 +55,9 @@ def _nccl(name: str, x: Tensor) -> Tensor:
     elif name == "broadcast":
         dist.broadcast(x, 0)
     elif name == "all_gather":
-        dist.all_gather_into_tensor(out := x.new_empty(len(x) * ranks, *x.shape[1:]), x)
+        all_gather_single(out := x.new_empty(len(x) * ranks, *x.shape[1:]), x)
     elif name == "reduce_scatter":
-        dist.reduce_scatter_tensor(out := x.new_empty(len(x) // ranks, *x.shape[1:]), x)
+        reduce_scatter_single(out := x.new_empty(len(x) // ranks, *x.shape[1:]), x)
     else:
         dist.all_to_all_single(out := torch.empty_like(x), x)
     return out

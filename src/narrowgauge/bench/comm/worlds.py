@@ -12,6 +12,7 @@ from torch import Tensor
 from narrowgauge import comm
 from narrowgauge.comm.streams import Streams
 from narrowgauge.core.errors import UserError
+from narrowgauge.runtime.compat import eager
 
 Work = Callable[[Any], Tensor]  # takes a rank's group
 # Long enough for the host to queue one call behind it, or a graph for every rank behind four.
@@ -95,7 +96,7 @@ def alternate(world: World, works: Mapping[str, Work], repeats: int, rounds: int
 
 def _time(world: World, call: Callable[[], object], repeats: int) -> float:
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    torch.cuda._sleep(_HEAD_START_CYCLES * repeats)
+    eager.sleep(_HEAD_START_CYCLES * repeats)
     start.record()
     call()
     end.record()

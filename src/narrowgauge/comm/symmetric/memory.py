@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C import _distributed_c10d as c10d
 
 from narrowgauge.comm.faults import CommError
+from narrowgauge.runtime.compat.distributed import empty_symmetric, rendezvous
 
 # Takes a purpose and this rank's JSON value, and returns every rank's.
 Meet = Callable[[str, Any], list[Any]]
@@ -26,8 +26,8 @@ def allocate(size: int, device: torch.device, rank: int, ranks: int, meet: Meet)
     """Collective. If it fails on any rank, it raises on all."""
     if device.type != "cuda":
         return _share_files(size, rank, meet)
-    own = _together(meet, lambda: c10d._SymmetricMemory.empty_strided_p2p((size,), (1,), torch.uint8, device))
-    handle = _together(meet, lambda: _rendezvous(own, rank, ranks, meet))
+    own = _together(meet, lambda: empty_symmetric(size, device))
+    handle = _together(meet, lambda: rendezvous(own, MeetingStore(meet), rank, ranks))
     return Mapping(own, [handle.get_buffer(peer, (size,), torch.uint8) for peer in range(ranks)], handle)
 
 
@@ -52,11 +52,12 @@ def _share(meet: Meet, value: Any, problem: str | None = None) -> list[Any]:
     return list(values)
 
 
-class _MeetingStore(dist.Store):
-    """Turns each exchange of torch's rendezvous, with keys that end in a rank, into a meeting.
+class MeetingStore(dist.Store):
+    """Turns each step of torch's rendezvous into a meeting. It is a barrier, or sets keys that end in a rank.
 
-    torch numbers them with one counter for the whole process, so ranks that have been in different groups
-    would wait for each other under different keys. Its waits also know nothing of our deadline.
+    The group's own store would not do. Its waits know nothing of our deadline, or of a peer that has failed.
+    Older releases also number the steps with one counter for the whole process, so ranks that have been in
+    different groups would wait for each other under different keys.
     """
 
     def __init__(self, meet: Meet) -> None:
@@ -67,22 +68,14 @@ class _MeetingStore(dist.Store):
         self._values = _share(self._meet, bytes(value).hex())
 
     def wait(self, *keys_and_timeout: Any) -> None:
-        """`set` has waited already."""
+        """`set` and `add` have waited already."""
 
     def get(self, key: str) -> bytes:
         return bytes.fromhex(self._values[int(key.rpartition("/")[2])])
 
-
-def _rendezvous(own: Tensor, rank: int, ranks: int, meet: Meet) -> Any:
-    name: Any = f"narrowgauge-{own.data_ptr()}"
-    store = _MeetingStore(meet)
-    group = dist.ProcessGroup(store, rank, ranks)
-    c10d._register_process_group(name, group)
-    try:
-        with torch.cuda.device(own.device):
-            return c10d._SymmetricMemory.rendezvous(own, name)
-    finally:
-        c10d._unregister_process_group(name)
+    def add(self, key: str, value: int) -> int:
+        """torch's barrier counts arrivals with this, and is done once it returns them all."""
+        return sum(_share(self._meet, value))
 
 
 def _share_files(size: int, rank: int, meet: Meet) -> Mapping:

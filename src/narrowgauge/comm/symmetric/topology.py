@@ -1,15 +1,17 @@
 """Where a group's ranks are, and whether they can map each other's memory from there."""
 
-import contextlib
 import os
 import socket
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch._C import _distributed_c10d as c10d
 
 from narrowgauge.comm.layout import MAX_RANKS
+from narrowgauge.comm.symmetric import memory
+from narrowgauge.runtime.compat.distributed import nvlinks
+
+_TRIAL_BYTES = 2**21
 
 
 def whereabouts(device: torch.device) -> dict[str, Any]:
@@ -23,7 +25,7 @@ def whereabouts(device: torch.device) -> dict[str, Any]:
     return place | {
         "uuid": str(torch.cuda.get_device_properties(device).uuid),
         "index": device.index,
-        "linked": _linked_gpus(device),
+        **_links(device),
         "may_share": os.environ.get("TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES") == "1",
     }
 
@@ -40,16 +42,32 @@ def find_obstacle(places: list[dict[str, Any]]) -> str | None:
         return "two ranks have the same device index, which torch's symmetric memory refuses"
     # Atomics do not cross PCIe.
     if any(other["uuid"] not in place["linked"] for place in places for other in places):
-        return "the GPUs are not all joined by NVLink"
+        unknown = next(filter(None, (place.get("links_unknown") for place in places)), None)
+        return f"NVLink cannot be detected: {unknown}" if unknown else "the GPUs are not all joined by NVLink"
     return None
 
 
-def _linked_gpus(device: torch.device) -> list[str]:
-    links = [0] * torch.cuda.device_count()
+def find_obstacle_here(devices: list[torch.device]) -> str | None:
+    """Why a rank on each of these GPUs would not get symmetric memory. Each one's part is tried alone."""
+    if (obstacle := find_obstacle([*map(whereabouts, devices)])) is not None:
+        return obstacle
+    for device in devices:
+        try:
+            memory.allocate(_TRIAL_BYTES, device, rank=0, ranks=1, meet=lambda _, value: [value])
+        except MemoryError as error:
+            return f"on {device}, {error}"
+    return None
+
+
+def _links(device: torch.device) -> dict[str, Any]:
+    """The GPUs that this one reaches, itself included, and why they could not be found out, if so."""
+    links, problem = [0] * torch.cuda.device_count(), None
     if len(links) > 1:
-        detect = c10d._detect_dma_connectivity  # type: ignore[attr-defined]
-        # It needs NVML, which a container may lack.
-        with contextlib.suppress(RuntimeError):
-            links = detect(torch.autograd.DeviceType.CUDA, "nvlink").matrix[device.index]
+        try:
+            links = nvlinks(device)
+        except RuntimeError as error:
+            # It needs NVML, which a container may lack.
+            problem = str(error).partition("\n")[0]
     reached = {device.index, *(index for index, count in enumerate(links) if count)}
-    return [str(torch.cuda.get_device_properties(index).uuid) for index in sorted(reached)]
+    uuids = [str(torch.cuda.get_device_properties(index).uuid) for index in sorted(reached)]
+    return {"linked": uuids, "links_unknown": problem}

@@ -8,7 +8,6 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma_wait
 from triton.tools.ragged_tma import to_ragged_indices
 
-from narrowgauge.core import copies
 from narrowgauge.gemm.hopper.epilogue import initial_sums, load_factors, make_staging, write
 from narrowgauge.gemm.hopper.ring import (
     LOADER_REGISTERS,
@@ -20,6 +19,7 @@ from narrowgauge.gemm.hopper.ring import (
     previous,
 )
 from narrowgauge.gemm.schedule import Problem, Share, locate, own_tiles, summed_range
+from narrowgauge.runtime.compat import gluon as copies
 
 STEP = gl.constexpr(64)
 MMA = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 256, 16]))

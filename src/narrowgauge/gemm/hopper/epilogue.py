@@ -5,8 +5,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 from triton.tools.ragged_tma import to_ragged_indices
 
-from narrowgauge.core import copies
 from narrowgauge.gemm.schedule import Place, Problem
+from narrowgauge.runtime.compat import gluon as copies
 
 
 @gluon.jit

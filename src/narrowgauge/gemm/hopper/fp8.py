@@ -19,7 +19,6 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from narrowgauge.core import copies
 from narrowgauge.gemm import tiles
 from narrowgauge.gemm.hopper import lockstep
 from narrowgauge.gemm.hopper.epilogue import initial_sums, make_staging, write
@@ -37,6 +36,7 @@ from narrowgauge.gemm.hopper.ring import (
     read_label,
 )
 from narrowgauge.gemm.schedule import Place, Problem, Share, locate, own_tiles, summed_range
+from narrowgauge.runtime.compat import gluon as copies
 
 _MMA = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 32]))
 _BY_ROW = gl.constexpr(gl.SliceLayout(1, _MMA.value))

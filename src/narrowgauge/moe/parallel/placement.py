@@ -5,13 +5,13 @@ from typing import Any, Self
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
 from narrowgauge.comm.control import member_of
 from narrowgauge.comm.members import resolve_group
 from narrowgauge.core.dtensors import is_dtensor
 from narrowgauge.moe.parallel.ops import sum_gradient
 from narrowgauge.moe.parallel.plan import check_divides
+from narrowgauge.runtime.compat.eager import without_modes
 
 
 class Placement:
@@ -68,7 +68,7 @@ class Placement:
             return
         if experts.is_cuda and torch.cuda.is_current_stream_capturing():
             return
-        with _disable_current_modes():
+        with without_modes():
             own = experts.detach()[:, 0, :8].tolist()
         everyone = member_of(self.group).agree("an MoE layer's first call", own)
         # Experts that were all copied from one dense layer are alike within a rank too.

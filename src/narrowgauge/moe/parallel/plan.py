@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
 from narrowgauge.comm.members import find_member
 from narrowgauge.comm.ops import Where, define, locate
@@ -15,6 +14,8 @@ from narrowgauge.core.tracing import is_observed
 from narrowgauge.moe.parallel.distributed.planning import empty_messages
 from narrowgauge.moe.parallel.exchange import Sizes, make_plan
 from narrowgauge.moe.routing import check_ids
+from narrowgauge.runtime.compat.compiler import size_hint
+from narrowgauge.runtime.compat.eager import without_modes
 
 _MAX_CAPACITY, _MAX_SLOTS = 2**28, 256
 
@@ -74,7 +75,7 @@ def plan_dispatch(
 
 def _as_of_now(size: int) -> int:
     """A dynamic size's present value, which a compiled graph does not then depend on."""
-    return torch.fx.experimental.symbolic_shapes.size_hint(size) if torch.compiler.is_compiling() else size
+    return size_hint(size) if torch.compiler.is_compiling() else size
 
 
 @torch.compiler.assume_constant_result
@@ -92,7 +93,7 @@ def _has_kernels(group: str, device: torch.device, backend: str) -> bool:
     member = find_member(group)
     if device in member.symmetric:
         return member.kernels(device, backend) is not None
-    with _disable_current_modes():
+    with without_modes():
         return member.kernels(device, backend) is not None
 
 

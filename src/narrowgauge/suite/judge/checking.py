@@ -11,6 +11,7 @@ import torch
 from narrowgauge import comm
 from narrowgauge.core.environment import device_name
 from narrowgauge.core.formats import ceil_div
+from narrowgauge.runtime.compat import eager
 from narrowgauge.suite.catalog import Problem
 from narrowgauge.suite.contract import Draw
 from narrowgauge.suite.judge import comparing, lingering, traffic, trees
@@ -124,7 +125,7 @@ class Trial:
         with traffic.watching(seat.device) as usage:
             if seat.device.type == "cuda":
                 # The host gets ahead, so work on a stream that does not wait for this one sees old values.
-                torch.cuda._sleep(_STALL_CYCLES)
+                eager.sleep(_STALL_CYCLES)
             trees.refill(arguments, values)
             is_held_back = seat.rank == lingers and seat.ranks > 1
             with lingering.after_waits(seat.device) if is_held_back else contextlib.nullcontext():

@@ -9,11 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._distributed_c10d import _resolve_process_group
-from torch.distributed import _symmetric_memory
 
 from narrowgauge.comm.control import member_of
 from narrowgauge.core.formats import round_up
+from narrowgauge.runtime.compat.distributed import group_named, symmetric_memory
 
 _PAD_BYTES = 9216
 # By the address of a buffer. Nothing is freed: peers may hold its address, and the ranks are short-lived.
@@ -22,8 +21,8 @@ _handles: dict[tuple[int, str], "Handle"] = {}
 
 
 def install() -> None:
-    _symmetric_memory.empty = empty  # type: ignore[assignment]
-    _symmetric_memory.rendezvous = rendezvous  # type: ignore[assignment]
+    symmetric_memory().empty = empty
+    symmetric_memory().rendezvous = rendezvous
 
 
 def empty(*size: Any, dtype: torch.dtype | None = None, device: Any = None) -> Tensor:
@@ -38,7 +37,7 @@ def empty(*size: Any, dtype: torch.dtype | None = None, device: Any = None) -> T
 
 
 def rendezvous(tensor: Tensor, group: Any) -> "Handle":
-    group = _resolve_process_group(group) if isinstance(group, str) else group  # type: ignore[arg-type]
+    group = group_named(group) if isinstance(group, str) else group
     address = tensor.untyped_storage().data_ptr()
     if address not in _allocations:
         raise ValueError("tensor must come from symmetric memory's `empty`; got an ordinary tensor")

@@ -3,12 +3,11 @@
 import contextlib
 import functools
 import re
-from collections.abc import Callable
 from typing import Any
 
-import torch
-from torch.distributed import ProcessGroup, distributed_c10d
+from torch.distributed import ProcessGroup, get_process_group_ranks
 
+from narrowgauge.runtime.compat.dispatcher import intercepting, operator_names
 from narrowgauge.suite.judge import trees
 from narrowgauge.suite.judge.usage import Usage, bytes_leaving
 
@@ -37,35 +36,28 @@ _OPERATORS = {
     "monitored_barrier_": ("barrier", 0),
 }
 _SYMMETRIC_COLLECTIVE = re.compile("reduce|all_gather|all_to_all|broadcast")
-# Every call passes through it, in any mode and thread, and these operators have no kernel for it.
-_KEY = torch._C.DispatchKey.BackendSelect
 
 
 def watch(usage: Usage, stack: contextlib.ExitStack) -> None:
-    def noting(operator: Any, name: str, position: int | None) -> Callable[..., Any]:
-        def note(keys: Any, *arguments: Any, **options: Any) -> Any:
-            usage.collectives.add(name)
-            if position is None:
-                usage.is_partial = True
-            else:
-                names = (each.name for each in operator._schema.arguments)
-                _note_operator(usage, name, arguments[position], dict(zip(names, arguments, strict=False)))
-            return operator.redispatch(keys.remove(_KEY), *arguments, **options)
-
-        return note
-
-    symmetric = {name: (f"symm_mem.{name}", None) for name in _symmetric_collectives()}
-    for namespace, operators in (("c10d", _OPERATORS), ("symm_mem", symmetric)):
-        library = stack.enter_context(torch.library._scoped_library(namespace, "IMPL"))
-        for name, facts in operators.items():
-            operator = getattr(getattr(torch.ops, namespace), name).default
-            library.impl(name, noting(operator, *facts), _KEY.name, with_keyset=True)
+    known = {name: functools.partial(_note_operator, usage, *facts) for name, facts in _OPERATORS.items()}
+    symmetric = {name: functools.partial(_note_symmetric, usage, name) for name in _symmetric_collectives()}
+    stack.enter_context(intercepting("c10d", known))
+    stack.enter_context(intercepting("symm_mem", symmetric))
 
 
-def _note_operator(usage: Usage, name: str, inputs: Any, arguments: dict[str, Any]) -> None:
-    group = ProcessGroup.unbox(arguments["process_group"])
-    if name not in ("send", "recv") and (members := distributed_c10d._world.pg_group_ranks.get(group)):
-        usage.sequences.setdefault((group.group_name, tuple(sorted(members))), []).append(name)
+def _note_symmetric(usage: Usage, name: str, arguments: dict[str, Any]) -> None:
+    usage.collectives.add(f"symm_mem.{name}")
+    usage.is_partial = True
+
+
+def _note_operator(usage: Usage, name: str, position: int, arguments: dict[str, Any]) -> None:
+    usage.collectives.add(name)
+    group, inputs = ProcessGroup.unbox(arguments["process_group"]), [*arguments.values()][position]
+    if name not in ("send", "recv"):
+        # A group that was not made by torch.distributed's functions has no list of ranks.
+        with contextlib.suppress(KeyError):
+            members = tuple(sorted(get_process_group_ranks(group)))
+            usage.sequences.setdefault((group.group_name, members), []).append(name)
     if name == "barrier":
         return
     rank, ranks = group.rank(), group.size()
@@ -85,6 +77,4 @@ def _note_operator(usage: Usage, name: str, inputs: Any, arguments: dict[str, An
 
 @functools.cache
 def _symmetric_collectives() -> list[str]:
-    names = (name.partition("::") for name in torch._C._dispatch_get_all_op_names())
-    ours = (name for space, _, name in names if space == "symm_mem" and "." not in name)
-    return [name for name in ours if _SYMMETRIC_COLLECTIVE.search(name)]
+    return [name for name in operator_names("symm_mem") if _SYMMETRIC_COLLECTIVE.search(name)]

@@ -9,8 +9,9 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch._C._distributed_c10d import _SymmetricMemory
 
+from narrowgauge.runtime.compat import eager
+from narrowgauge.runtime.compat.distributed import symmetric_handle_class
 from narrowgauge.suite.judge import host_memory
 
 _SECONDS, _CYCLES_A_SECOND = 0.1, 2e9
@@ -29,7 +30,7 @@ def after_waits(device: torch.device) -> Iterator[None]:
         if not is_gpu:
             time.sleep(seconds)
         elif not torch.cuda.is_current_stream_capturing():
-            torch.cuda._sleep(int(seconds * _CYCLES_A_SECOND))
+            eager.sleep(int(seconds * _CYCLES_A_SECOND))
 
     def with_pause(wait: Callable[..., None]) -> Callable[..., None]:
         def waiting(*arguments: Any, **options: Any) -> None:
@@ -38,7 +39,7 @@ def after_waits(device: torch.device) -> Iterator[None]:
 
         return waiting
 
-    handle = _SymmetricMemory if is_gpu else host_memory.Handle
+    handle = symmetric_handle_class() if is_gpu else host_memory.Handle
     with contextlib.ExitStack() as stack:
         for name in ("barrier", "wait_signal"):
             stack.enter_context(mock.patch.object(handle, name, with_pause(getattr(handle, name))))

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.distributed import _symmetric_memory
 
+from narrowgauge.runtime.compat.distributed import symmetric_memory
 from narrowgauge.suite.judge import library_traffic, own_traffic
 from narrowgauge.suite.judge.usage import Usage
 
@@ -20,7 +20,7 @@ def has_peer_memory() -> bool:
 
 def notice_peer_memory() -> None:
     """Before a solution is imported. What it does with its peers' memory cannot be seen from here."""
-    rendezvous = _symmetric_memory.rendezvous
+    rendezvous = symmetric_memory().rendezvous
 
     @functools.wraps(rendezvous)
     def noticing(*arguments: Any, **options: Any) -> Any:
@@ -28,7 +28,7 @@ def notice_peer_memory() -> None:
         _has_peer_memory = True
         return rendezvous(*arguments, **options)
 
-    _symmetric_memory.rendezvous = noticing
+    symmetric_memory().rendezvous = noticing
 
 
 @contextlib.contextmanager

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed._functional_collectives import AsyncCollectiveTensor
+
+from narrowgauge.runtime.compat.dispatcher import awaited, dispatches_in_python
 
 
 def leaves(tree: Any, path: str = "") -> Iterator[tuple[str, Any]]:
@@ -17,7 +18,7 @@ def leaves(tree: Any, path: str = "") -> Iterator[tuple[str, Any]]:
         for key, value in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
             yield from leaves(value, f"{path}[{key!r}]")
     else:
-        yield path, _awaited(tree)
+        yield path, awaited(tree)
 
 
 def tensors(tree: Any, path: str = "") -> dict[str, Tensor]:
@@ -29,7 +30,7 @@ def clone(tree: Any, *, widen: bool = False) -> Any:
     if isinstance(tree, Tensor):
         is_widened = widen and tree.itemsize > 1 and (tree.is_floating_point() or tree.is_complex())
         dtype = torch.promote_types(tree.dtype, torch.float64) if is_widened else tree.dtype
-        return _awaited(tree).detach().to(dtype, copy=True).requires_grad_(tree.requires_grad)
+        return awaited(tree).detach().to(dtype, copy=True).requires_grad_(tree.requires_grad)
     if isinstance(tree, nn.Module):
         return copy.deepcopy(tree).double() if widen else copy.deepcopy(tree)
     if isinstance(tree, Mapping):
@@ -79,12 +80,7 @@ def overlap(a: Tensor, b: Tensor) -> bool:
 
 def is_plain(x: Tensor) -> bool:
     """Whether it has a shape and bytes of its own, unlike a wrapper of other tensors."""
-    return not (x.is_nested or x.is_quantized or torch._C._dispatch_keys(x).has(torch._C.DispatchKey.Python))
-
-
-def _awaited(leaf: Any) -> Any:
-    """A functional collective's result waits when it is first used."""
-    return leaf.trigger_wait() if isinstance(leaf, AsyncCollectiveTensor) else leaf
+    return not (x.is_nested or x.is_quantized or dispatches_in_python(x))
 
 
 def _bytes(x: Tensor) -> Tensor:

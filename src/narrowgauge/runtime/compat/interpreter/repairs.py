@@ -18,7 +18,7 @@ from triton.language.extra import cuda
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
-from narrowgauge.core.interpreter import shortcuts
+from narrowgauge.runtime.compat.lookup import warn_once
 
 # numpy has neither type, so the interpreter keeps their bits in unsigned integers.
 _NARROW = {
@@ -85,6 +85,15 @@ def _clock() -> tl.tensor:
     return tl.tensor(TensorHandle(np.array([time.monotonic_ns()]), tl.int64), tl.int64)
 
 
+def _take_shortcuts() -> None:
+    try:
+        from narrowgauge.runtime.compat.interpreter import shortcuts
+
+        shortcuts.take()
+    except (ImportError, AttributeError) as error:
+        warn_once(f"triton.runtime.interpreter:{error.name}", "kernels are interpreted several times slower")
+
+
 @functools.cache
 def repair() -> None:
     cuda.globaltimer = _clock
@@ -101,7 +110,7 @@ def repair() -> None:
 
     interpreter._patch_lang_tensor = patch_tensor_and_index
 
-    shortcuts.take()
+    _take_shortcuts()
     execute = interpreter.GridExecutor.__call__
 
     def execute_quietly(self: Any, *args: Any, **kwargs: Any) -> Any:

@@ -1,0 +1,1 @@
+"""How an operation gets launched. It knows nothing of number formats or of MoE."""

@@ -1,0 +1,97 @@
+"""The private and renamed names of torch.distributed: groups by name, and symmetric memory."""
+
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from narrowgauge.runtime.compat.lookup import find, optional, required, warn_once
+
+_C10D = "torch._C._distributed_c10d"
+_NO_KERNELS = "narrowgauge's collective kernels cannot run"
+
+# Some releases warn of the older names.
+all_gather_single: Callable[..., Any] = find(
+    "torch.distributed:all_gather_single", "torch.distributed:all_gather_into_tensor"
+)
+reduce_scatter_single: Callable[..., Any] = find(
+    "torch.distributed:reduce_scatter_single", "torch.distributed:reduce_scatter_tensor"
+)
+
+_groups_seen: weakref.WeakValueDictionary[str, dist.ProcessGroup] = weakref.WeakValueDictionary()
+group_named = optional(
+    f"{_C10D}:_resolve_process_group",
+    instead=_groups_seen.__getitem__,
+    cost="a group's first collective must be made outside torch.compile",
+)
+_must_remember = find(f"{_C10D}:_resolve_process_group") is None
+
+
+def remember_group(group: Any) -> None:
+    """So that `group_named` finds it, even without torch's own table."""
+    if _must_remember and isinstance(group, dist.ProcessGroup):
+        _groups_seen[group.group_name] = group
+
+
+def local_tensor(dtensor: Any) -> Tensor:
+    """`to_local()` without its autograd function, which takes longer than a kernel's launch."""
+    if (local := getattr(dtensor, "_local_tensor", None)) is not None:
+        return local
+    warn_once("torch.distributed.tensor:DTensor._local_tensor", "the optimizer costs the host more time")
+    return dtensor.to_local()
+
+
+_allocate = required(f"{_C10D}:_SymmetricMemory.empty_strided_p2p", cost=_NO_KERNELS)
+_rendezvous = required(f"{_C10D}:_SymmetricMemory.rendezvous", cost=_NO_KERNELS)
+_register = required(f"{_C10D}:_register_process_group", cost=_NO_KERNELS)
+_unregister = required(f"{_C10D}:_unregister_process_group", cost=_NO_KERNELS)
+_detect_links = required(f"{_C10D}:_detect_dma_connectivity", cost=_NO_KERNELS)
+_storage_at = required("torch._C:_construct_storage_from_data_pointer", cost="ranks cannot be streams")
+# For the programs that watch torch's own symmetric memory, or race it.
+symmetric_memory = required("torch.distributed._symmetric_memory", cost="the suite cannot judge solutions")
+symmetric_handle_class = required(f"{_C10D}:_SymmetricMemory", cost="the suite cannot judge solutions")
+# (uint32 words, index, value), in the current stream's order.
+write_word = optional(
+    f"{_C10D}:_SymmetricMemory.stream_write_value32",
+    instead=lambda words, index, value: words.view(torch.int32)[index].fill_(value),
+    cost="start_all_gather needs a free SM to raise each flag",
+)
+
+
+def empty_symmetric(size: int, device: torch.device) -> Tensor:
+    """Bytes of their own, outside any memory pool, so that freeing them unmaps them."""
+    return _allocate()((size,), (1,), torch.uint8, device)
+
+
+def rendezvous(own: Tensor, store: dist.Store, rank: int, ranks: int) -> Any:
+    """Map the peers' bytes. The ranks talk through `store`. Returns torch's handle."""
+    with (
+        group_over(store, rank, ranks, f"narrowgauge-{own.data_ptr()}") as name,
+        torch.cuda.device(own.device),
+    ):
+        return _rendezvous()(own, name)
+
+
+@contextmanager
+def group_over(store: dist.Store, rank: int, ranks: int, name: str) -> Iterator[str]:
+    """A group with no back end, which torch's C++ finds by this name."""
+    group, register, unregister = dist.ProcessGroup(store, rank, ranks), _register(), _unregister()
+    register(name, group)
+    try:
+        yield name
+    finally:
+        unregister(name)
+
+
+def nvlinks(device: torch.device) -> list[int]:
+    """The links from this GPU to each visible one. Raises RuntimeError without NVML."""
+    return _detect_links()(torch.autograd.DeviceType.CUDA, "nvlink").matrix[device.index]
+
+
+def unowned_bytes(buffer: Tensor) -> Tensor:
+    """A view that does not keep its memory alive, like that of a peer's."""
+    return buffer.new_empty(0).set_(_storage_at()(buffer.data_ptr(), buffer.device, buffer.nbytes))

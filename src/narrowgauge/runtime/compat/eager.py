@@ -1,0 +1,149 @@
+"""torch's private names for plain eager calls: who observes one, and cheap ways to check and allocate.
+
+They are bound on import, so the hot path pays nothing for coming through here.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from narrowgauge.runtime.compat.lookup import optional, required
+
+_AS_OPS = "every call takes its custom op, which costs the host more time"
+_UNCACHED = "repeated calls cost the host more time"
+
+
+def _assume_observed(*_: Any) -> bool:
+    return True
+
+
+count_dispatch_modes = optional("torch._C:_len_torch_dispatch_stack", instead=_assume_observed, cost=_AS_OPS)
+has_function_mode = optional(
+    "torch._C:_is_torch_function_mode_enabled", instead=_assume_observed, cost=_UNCACHED
+)
+is_lazily_zero = optional("torch:Tensor._is_zerotensor", instead=_assume_observed, cost=_AS_OPS)
+is_wrapped = optional(
+    "torch._C:_functorch.is_functorch_wrapped_tensor",
+    instead=lambda tensor: torch.func.debug_unwrap(tensor, recurse=False) is not tensor,
+    cost="calls cost the host more time",
+)
+_are_transforms_active = optional(
+    "torch._C:_are_functorch_transforms_active",
+    instead=lambda: None,
+    cost="a torch.func transform is noticed only by the tensors that it wraps",
+)
+
+
+def is_under_transform(tensors: Iterable[Tensor | None]) -> bool:
+    if (answer := _are_transforms_active()) is None:
+        return any(tensor is not None and is_wrapped(tensor) for tensor in tensors)
+    return answer
+
+
+_dispatch_mode_class = required("torch.utils._python_dispatch:TorchDispatchMode", cost=_UNCACHED)
+without_modes = optional(
+    "torch.utils._python_dispatch:_disable_current_modes",
+    instead=contextlib.nullcontext,
+    cost="a group's first call must be made outside torch.compile and selective checkpointing",
+)
+
+
+def watching_operations(watch: Callable[[Any, Any, Any], None]) -> Any:
+    """A context in which `watch` is shown each operation, its arguments and its result.
+
+    Raises MissingName if torch cannot do that.
+    """
+    return _watcher_class()(watch)
+
+
+@functools.cache
+def _watcher_class() -> Any:
+    class Watcher(_dispatch_mode_class()):  # type: ignore[misc]
+        def __init__(self, watch: Callable[[Any, Any, Any], None]) -> None:
+            super().__init__()
+            self._watch = watch
+
+        def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            result = op(*args, **kwargs or {})
+            self._watch(op, args, result)
+            return result
+
+    return Watcher
+
+
+class _NeverMatches:
+    def __init__(self, *_: Any, **__: Any) -> None: ...
+
+    def check(self, *_: Tensor) -> bool:
+        return False
+
+
+_TensorGuards = optional("torch._C:_dynamo.guards.TensorGuards", instead=_NeverMatches, cost=_UNCACHED)
+
+
+def guard_layouts(tensors: Sequence[Tensor]) -> Any:
+    """What torch.compile guards with. It keeps no tensor, and its `check` takes as many.
+
+    That compares their types, devices, dtypes, shapes, strides and need of gradients, and most of what else
+    would change their dispatch: transforms, tracing and autocast.
+    """
+    return _TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+
+
+# (shape, strides, dtype), on the current GPU. Inductor's own code allocates so, past the dispatcher.
+empty_on_gpu = optional(
+    "torch._C:_dynamo.guards._empty_strided_cuda",
+    instead=lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cuda"),
+    cost=_UNCACHED,
+)
+current_stream = optional(
+    "torch._C:_cuda_getCurrentRawStream",
+    instead=lambda gpu: torch.cuda.current_stream(gpu).cuda_stream,
+    cost="each launch costs the host more time",
+)
+# It counts a tensor's writes. The substitute equals no earlier answer.
+version_of = optional(
+    "torch:Tensor._version.__get__", instead=lambda _: object(), cost="weights are cast again in every call"
+)
+
+
+def _assert_now(condition: Tensor, message: str) -> None:
+    if not condition:
+        raise RuntimeError(message)
+
+
+assert_async = optional(
+    "torch:_assert_async", instead=_assert_now, cost='cast_weights("reuse") waits for the GPU'
+)
+sleep = optional(
+    "torch.cuda:_sleep",
+    instead=lambda cycles: None,
+    cost="the GPU cannot be held back: the suite finds fewer races, and `bench comm` times the host too",
+)
+
+
+def _one_by_one(method: Callable[..., Any]) -> Callable[..., list[Any]]:
+    def each(tensors: Sequence[Tensor], other: Any, **options: Any) -> list[Any]:
+        others: Iterable[Any] = other if isinstance(other, list | tuple) else [other] * len(tensors)
+        return [method(tensor, own, **options) for tensor, own in zip(tensors, others, strict=True)]
+
+    return each
+
+
+def _foreach(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
+    """Newer releases have the public torch.foreach."""
+    return optional(
+        f"torch.foreach:{name}",
+        f"torch:_foreach_{name}",
+        instead=_one_by_one(method),
+        cost="the optimizer launches a kernel for each tensor",
+    )
+
+
+foreach_copy_ = _foreach("copy_", Tensor.copy_)
+foreach_mul_ = _foreach("mul_", Tensor.mul_)
+foreach_norm = _foreach("norm", torch.linalg.vector_norm)
