@@ -1,11 +1,16 @@
 import copy
+import importlib.util
+import inspect
+import sys
 
+import peft
 import pytest
 import torch
 import torch.distributed as dist
 import transformers
 from torch.distributed.device_mesh import init_device_mesh
 from torch.testing._internal.distributed.fake_pg import FakeStore
+from transformers.integrations import moe as interface
 from transformers.models.deepseek_v4.modeling_deepseek_v4 import DeepseekV4Experts
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 from transformers.models.nemotron_h.modeling_nemotron_h import NemotronHExperts
@@ -49,6 +54,29 @@ LAYOUTS = {
         transformers.DeepseekV4Config(n_routed_experts=EXPERTS, moe_intermediate_size=WIDTH),
     ),
 }
+
+
+class NormedExperts(Qwen3MoeExperts):
+    """A norm with a weight for each expert, as Ergo's. Without an epsilon, it makes NaN of a row of zeros."""
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.has_post_expert_norm = True
+        self.gains = torch.nn.Parameter(torch.empty(EXPERTS, HIDDEN))
+
+    def _apply_post_expert_norm(self, rows, expert_ids):
+        return rows / rows.norm(dim=1, keepdim=True) * self.gains[expert_ids]
+
+    def forward(self, x, ids, weights):
+        if self.config._experts_implementation != "eager":
+            return super().forward(x, ids, weights)
+        ones = torch.ones_like(weights[:, :1])
+        outputs = [Qwen3MoeExperts.forward(self, x, column[:, None], ones) for column in ids.T]
+        normed = torch.stack(list(map(self._apply_post_expert_norm, outputs, ids.T)), 1)
+        return (normed * weights[..., None]).sum(1)
+
+
+LAYOUTS["normed"] = (NormedExperts, LAYOUTS["default"][1])
 
 
 def make_experts(layout, implementation, device):
@@ -157,7 +185,7 @@ def test_the_output_has_the_input_dtype(layout, precision, device):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("implementation", TOLERANCES)
 @pytest.mark.parametrize("sentinel", [EXPERTS, -1])
-@pytest.mark.parametrize("layout", ["default", "interleaved", "ungated"])
+@pytest.mark.parametrize("layout", ["default", "interleaved", "ungated", "normed"])
 def test_sentinel_slots_contribute_exact_zeros(layout, sentinel, implementation, device):
     x, ids, weights = make_inputs(device)
     unrouted = torch.zeros_like(ids, dtype=torch.bool)
@@ -186,7 +214,7 @@ def test_no_tokens(device):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("layout", ["default", "interleaved"])
+@pytest.mark.parametrize("layout", ["default", "interleaved", "normed"])
 def test_compiles_as_one_graph(layout, device):
     experts, inputs = make_experts(layout, "narrowgauge", device), make_inputs(device)
     compiled = torch.compile(experts, fullgraph=True, backend="aot_eager")
@@ -284,6 +312,98 @@ def test_experts_that_cannot_be_split_leave_the_model_whole(layout, implementati
     with pytest.raises(ValueError, match=message):
         split_experts(torch.nn.Sequential(first, make_experts(layout, implementation, "cpu")), mesh)
     assert type(first.down_proj) is torch.nn.Parameter
+
+
+def assert_refused_when_compiled(experts, message):
+    # Dynamo wraps the error in one of its own.
+    torch.compiler.reset()
+    with pytest.raises(RuntimeError, match=message):
+        torch.compile(experts, fullgraph=True, backend="eager")(*make_inputs("cpu"))
+
+
+def with_hook(experts):
+    experts.__class__ = type("Hooked", (Qwen3MoeExperts,), {"_apply_shift": lambda self, rows: rows + 1})
+
+
+ADDITIONS = {
+    "has_shift": lambda experts: setattr(experts, "has_shift", True),
+    "down_proj_bias": lambda experts: setattr(experts, "down_proj_bias", torch.nn.Parameter(torch.ones(1))),
+    "down_proj_scale": lambda experts: experts.register_buffer("down_proj_scale", torch.ones(1)),
+    "pre_norm": lambda experts: experts.add_module("pre_norm", torch.nn.RMSNorm(HIDDEN)),
+    "_apply_shift": with_hook,
+}
+
+
+@pytest.mark.parametrize("name", ADDITIONS)
+def test_what_we_do_not_know_is_refused(name, mesh):
+    first, experts = (make_experts("default", "narrowgauge_bf16", "cpu") for _ in range(2))
+    inputs = make_inputs("cpu")
+    experts(*inputs)
+    ADDITIONS[name](experts)
+    message = f"does not know what .* does with {name}"
+    with pytest.raises(ValueError, match=message):
+        experts(*inputs)
+    with pytest.raises(ValueError, match=message):
+        split_experts(torch.nn.Sequential(first, experts), mesh)
+    assert type(first.down_proj) is torch.nn.Parameter
+    if name != "has_shift":
+        assert_refused_when_compiled(experts, message)
+
+
+def test_a_new_keyword_of_the_decorator_is_refused_unless_at_its_default(monkeypatch):
+    def newer(experts_class=None, *, has_gate=True, weighs_outputs=True, has_residual=False): ...
+
+    # A second copy of our module, imported beside a newer transformers.
+    monkeypatch.setattr(interface, "use_experts_implementation", newer)
+    functions = interface.ExpertsInterface
+    monkeypatch.setattr(functions, "_global_mapping", dict(functions._global_mapping))
+    spec = importlib.util.spec_from_file_location("second_copy", inspect.getfile(split_experts))
+    monkeypatch.setitem(sys.modules, spec.name, importlib.util.module_from_spec(spec))
+    spec.loader.exec_module(sys.modules[spec.name])
+    experts, inputs = make_experts("default", "narrowgauge_bf16", "cpu"), make_inputs("cpu")
+    expected = experts(*inputs)
+    experts.weighs_outputs, experts.has_residual = True, False
+    assert torch.equal(experts(*inputs), expected)
+    experts.weighs_outputs = False
+    with pytest.raises(ValueError, match="does with weighs_outputs"):
+        experts(*inputs)
+    assert_refused_when_compiled(experts, "does with weighs_outputs")
+
+
+def test_what_a_class_own_gate_uses_is_not_refused():
+    class Learned(Qwen3MoeExperts):
+        def _apply_gate(self, hidden):
+            return self._apply_slope(hidden[:, :WIDTH]) * hidden[:, WIDTH:]
+
+        def _apply_slope(self, gate):
+            return gate * self.slope
+
+    experts, inputs = make_experts("default", "narrowgauge_bf16", "cpu"), make_inputs("cpu")
+    eager = make_experts("default", "eager", "cpu")
+    experts.__class__ = Learned
+    for each in (experts, eager):
+        each.slope = torch.nn.Parameter(torch.linspace(1, 2, WIDTH))
+    del eager.act_fn
+    eager.act_fn = lambda gate: gate * eager.slope
+    assert_near(differentiate(experts, *inputs), differentiate(eager, *inputs), 0.02)
+
+
+def test_peft_adapters_of_the_weights_match_eager():
+    def run(implementation):
+        torch.manual_seed(0)
+        targets = {"target_modules": [], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
+        model = torch.nn.ModuleDict({"experts": make_experts("default", implementation, "cpu")})
+        peft.inject_adapter_in_model(peft.LoraConfig(r=4, init_lora_weights=False, **targets), model)
+        return differentiate(model.requires_grad_().experts, *make_inputs("cpu"))
+
+    assert_near(run("narrowgauge_bf16"), run("eager"), 0.02)
+
+
+def test_a_capacity_of_zero_leaves_the_model_whole(mesh):
+    experts = make_experts("default", "narrowgauge", "cpu")
+    with pytest.raises(ValueError, match="capacity"):
+        split_experts(experts, mesh, capacity=0)
+    assert type(experts.down_proj) is torch.nn.Parameter
 
 
 def test_splitting_needs_experts_that_the_mesh_divides(mesh):

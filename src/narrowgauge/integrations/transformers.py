@@ -6,6 +6,7 @@ model.set_experts_implementation("narrowgauge")  # FP8; "narrowgauge_mxfp8" and 
 """
 
 import functools
+import inspect
 from typing import Any
 
 import torch
@@ -13,7 +14,11 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 from transformers.activations import SiLUActivation
-from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, _default_apply_gate
+from transformers.integrations.moe import (
+    ALL_EXPERTS_FUNCTIONS,
+    _default_apply_gate,
+    use_experts_implementation,
+)
 
 from narrowgauge import moe
 from narrowgauge.core.errors import check_integer
@@ -30,6 +35,15 @@ IMPLEMENTATIONS = {
     recipe: "narrowgauge" if recipe == "fp8" else f"narrowgauge_{recipe}" for recipe in RECIPES
 }
 _SWIGLU_WEIGHTS = ("gate_up_proj", "down_proj")
+_FLAGS = ("has_gate", "has_bias", "has_post_expert_norm", "is_transposed", "is_concatenated")
+# The decorator stores each of its keywords on the module. At its default, a new one changes nothing.
+_NEW_FLAG_DEFAULTS = {
+    name: keyword.default
+    for name, keyword in inspect.signature(use_experts_implementation).parameters.items()
+    if name not in (*_FLAGS, "experts_class", "experts_interface")
+}
+# Where torch's parametrizations, and so PEFT, and FSDP1 keep what they compute the weights from.
+_WRAPPER_STATE = ("parametrizations", "_flat_param")
 
 
 def split_experts(model: nn.Module, mesh: DeviceMesh, *, capacity: int | None = None) -> None:
@@ -50,7 +64,7 @@ def split_experts(model: nn.Module, mesh: DeviceMesh, *, capacity: int | None = 
     if mesh.ndim != 1:
         raise ValueError(f'mesh must have one dimension, as mesh["ep"] does; got shape {mesh.shape}')
     if capacity is not None:
-        check_integer("capacity", capacity, 0)
+        check_integer("capacity", capacity, 1)
     # `use_experts_implementation` leaves no other mark.
     layers: dict[str, Any] = {
         name or type(module).__name__: module
@@ -75,10 +89,11 @@ def split_experts(model: nn.Module, mesh: DeviceMesh, *, capacity: int | None = 
 
 
 def _check_splittable(name: str, experts: Any, ranks: int) -> None:
+    _refuse_unknown_features(experts)
     if not _is_plain_swiglu(experts):
         raise ValueError(
             f"only SwiGLU experts without biases can be split; {name} is a {type(experts).__name__} "
-            "with another layout, gate or activation"
+            "with another layout, gate or activation, or with a norm"
         )
     if (implementation := experts.config._experts_implementation) not in IMPLEMENTATIONS.values():
         raise ValueError(
@@ -96,6 +111,7 @@ def _experts_forward(
     experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, *, recipe: str
 ) -> Tensor:
     """(T, H) -> (T, H), for any module that transformers' `use_experts_implementation` decorates."""
+    _refuse_unknown_features(experts)
     tokens = hidden_states.to(autocast_dtype(hidden_states.device) or hidden_states.dtype)
     if hasattr(experts, "_narrowgauge_capacity"):
         gate_up, down = (_weight(experts, name, local=True) for name in _SWIGLU_WEIGHTS)
@@ -113,10 +129,50 @@ def _experts_forward(
     return out.to(hidden_states.dtype)
 
 
+def _refuse_unknown_features(experts: Any) -> None:
+    """We replace the module's forward, so whatever we do not know of would be dropped silently."""
+    flags = [
+        name for name, default in _NEW_FLAG_DEFAULTS.items() if getattr(experts, name, default) != default
+    ]
+    # Flags that a model sets itself. Dynamo cannot list a module's attributes.
+    if not torch.compiler.is_compiling():
+        raised = [name for name, value in vars(experts).items() if value is True and name not in _FLAGS]
+        flags += [
+            name for name in raised if name.startswith(("has_", "is_")) and name not in _NEW_FLAG_DEFAULTS
+        ]
+    weights = ["gate_up_proj" if experts.has_gate else "up_proj", "down_proj"]
+    known = [*weights, *[f"{name}_bias" for name in weights if experts.has_bias], "act_fn", *_WRAPPER_STATE]
+    state = [*experts.named_parameters(recurse=False), *experts.named_buffers(recurse=False)]
+    others = tuple([name for name, _ in (*state, *experts.named_children()) if name not in known])
+    if unknown := [*flags, *_unused_members(type(experts), others, _has_norm(experts))]:
+        raise ValueError(
+            f"narrowgauge does not know what {type(experts).__name__} does with {', '.join(unknown)}. "
+            'Use another experts implementation, such as "grouped_mm".'
+        )
+
+
+@torch.compiler.assume_constant_result
+def _unused_members(cls: type, state: tuple[str, ...], has_norm: bool) -> tuple[str, ...]:
+    """Those of `state`, and of the class's `_apply_*` hooks, that the hooks which we call never name."""
+    used = ["_apply_gate", *(["_apply_post_expert_norm"] if has_norm else [])]
+    for name in used:  # It grows, by the methods that they call.
+        if inspect.isfunction(method := inspect.unwrap(getattr(cls, name, None))):
+            used += [each for each in method.__code__.co_names if each not in used]
+    own = [name for base in cls.__mro__ if base not in (nn.Module, object) for name in vars(base)]
+    hooks = [name for name in own if name.startswith("_apply_") and name != "_apply_post_expert_norm"]
+    return tuple(name for name in (*state, *hooks) if name not in used)
+
+
+def _has_norm(experts: Any) -> bool:
+    # transformers 5.17 lacks the flag.
+    return getattr(experts, "has_post_expert_norm", False)
+
+
 def _is_plain_swiglu(experts: Any) -> bool:
     return (
         experts.has_gate
         and not experts.has_bias
+        and not _has_norm(experts)
         and type(experts)._apply_gate is _default_apply_gate
         and "_apply_gate" not in experts.__dict__
         and (type(experts.act_fn) in (SiLUActivation, nn.SiLU) or experts.act_fn is nn.functional.silu)
@@ -143,10 +199,19 @@ def _compose(experts: Any, tokens: Tensor, routing: Routing, recipe: str) -> Ten
         activations = experts._apply_gate(project(rows, "gate_up_proj"))
     else:
         activations = experts.act_fn(project(rows, "up_proj"))
+    if _has_norm(experts):
+        return combine(weigh(_normalize(experts, project(activations, "down_proj"), routing.offs)), routing)
     if experts.has_bias:
         return combine(weigh(project(activations, "down_proj")), routing)
     # Weighted first, the wider output need not be kept for backward.
     return combine(project(weigh(activations), "down_proj"), routing)
+
+
+def _normalize(experts: Any, rows: Tensor, offs: Tensor) -> Tensor:
+    expert_ids = torch.bucketize(torch.arange(rows.shape[0], device=rows.device), offs, right=True)
+    # Rows without an expert are zeros, whose norm may be NaN. Their weight of zero would not cancel that.
+    rows = rows.masked_fill((expert_ids == experts.num_experts)[:, None], 1)
+    return experts._apply_post_expert_norm(rows, expert_ids.clamp(max=experts.num_experts - 1))
 
 
 for _recipe, _name in IMPLEMENTATIONS.items():
