@@ -1,9 +1,16 @@
+"""The override against whichever torchtitan is installed, 0.3 or 0.4."""
+
 import copy
+import importlib.metadata
+import json
+import os
 import shlex
+import subprocess
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -14,47 +21,77 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from narrowgauge.gemm import RECIPES
 
-pytest.importorskip("torchtitan", reason="needs torchtitan 0.3.0")
+pytest.importorskip("torchtitan", reason="needs torchtitan")
 
-import tyro
-from torchtitan.components.quantization.mx import _get_mxfp8_grouped_experts_cls
-from torchtitan.components.quantization.utils import swap_token_dispatcher
-from torchtitan.config import ConfigManager, Configurable, OverrideConfig, apply_overrides, derive
-from torchtitan.distributed import ParallelDims, parallel_dims
-from torchtitan.distributed import utils as distributed_utils
-from torchtitan.distributed.activation_checkpoint import FullAC, SelectiveAC
-from torchtitan.models.common.moe import GroupedExperts, RoutedExperts
-from torchtitan.models.common.moe_sharding import set_moe_sharding_config
-from torchtitan.protocols.model_spec import ModelSpec
+import spmd_types.checker
+from torchtitan.config import Configurable, OverrideConfig, apply_overrides, derive
+from torchtitan.models.common.moe import RoutedExperts
 
-with pytest.MonkeyPatch.context() as patch:
-    # The models import this name for their FSDP code, which no test here runs. torch 2.11 lacks it.
-    if not hasattr(torch.distributed.fsdp, "DataParallelMeshDims"):
-        patch.setattr(torch.distributed.fsdp, "DataParallelMeshDims", object, raising=False)
-    from torchtitan.models import deepseek_v3, gpt_oss, qwen3
-    from torchtitan.models.deepseek_v3.sharding import _GROUPED_EXPERTS_PARAM_LAYOUT
+IS_0_3 = importlib.metadata.version("torchtitan").startswith("0.3.")
+only_in_0_3 = pytest.mark.skipif(not IS_0_3, reason="of a feature that torchtitan 0.4 removed")
+since_0_4 = pytest.mark.skipif(IS_0_3, reason="of a feature that torchtitan 0.4 added")
+
+if IS_0_3:
+    import tyro
+    from torchtitan.components.quantization.mx import _get_mxfp8_grouped_experts_cls
+    from torchtitan.components.quantization.utils import swap_token_dispatcher
+    from torchtitan.config import ConfigManager
+    from torchtitan.distributed import ParallelDims, parallel_dims
+    from torchtitan.distributed import utils as distributed_utils
+    from torchtitan.distributed.activation_checkpoint import FullAC, SelectiveAC
+    from torchtitan.models.common.moe import GroupedExperts
+    from torchtitan.models.common.moe_sharding import set_moe_sharding_config
+    from torchtitan.protocols.model_spec import ModelSpec
+
+    with pytest.MonkeyPatch.context() as patch:
+        # The models import this name for their FSDP code, which no test here runs. torch 2.11 lacks it.
+        if not hasattr(torch.distributed.fsdp, "DataParallelMeshDims"):
+            patch.setattr(torch.distributed.fsdp, "DataParallelMeshDims", object, raising=False)
+        from torchtitan.models import gpt_oss, qwen3  # noqa: F401
+        from torchtitan.models.deepseek_v3.sharding import _GROUPED_EXPERTS_PARAM_LAYOUT
+else:
+    from torchtitan.config.parallelism import ParallelismConfig
+    from torchtitan.config.transform import LoRATransform, TokenDispatcherTransform
+    from torchtitan.distributed import ParallelismContext
+    from torchtitan.distributed.activation_remat import (
+        ActivationRematConfig,
+        DefaultActivationRematConfig,
+        FullActivationRematConfig,
+    )
+    from torchtitan.models.common.moe import token_dispatcher
+    from torchtitan.quantization.utils import swap_token_dispatcher
 
 pytestmark = pytest.mark.filterwarnings("ignore:In CPU autocast")  # from torchtitan's router
 
 PREFIX = "narrowgauge.integrations.torchtitan"
-MODELS = {
-    "qwen3": (qwen3, "debugmodel_moe"),
-    "deepseek_v3": (deepseek_v3, "debugmodel"),
-    "gpt_oss": (gpt_oss, "debugmodel"),
-}
 # Norm of the difference from stock, which rounds to bf16 itself, over the norm.
 TOLERANCES = {"bf16": 0.015, "fp8": 0.09, "mxfp8": 0.09, "nvfp4": 0.35}
 
 
-def model_spec(name, **options):
-    family, flavor = MODELS[name]
-    return family.model_registry(flavor, **options)
+def whole_model(name, **options):
+    """0.3's spec, or 0.4's config, of a debug model."""
+    family = importlib.import_module(f"torchtitan.models.{name}")
+    flavor = "debugmodel_moe" if name == "qwen3" else "debugmodel"
+    if IS_0_3:
+        return family.model_registry(flavor, **options)
+    return family.build_model_config(flavor, parallelism=ParallelismConfig(), **options)
 
 
 def moe_config(name="deepseek_v3", **options):
-    config = model_spec(name, **options).model.layers[-1].moe
-    config.routed_experts.inner_experts.hidden_dim = 128
+    if IS_0_3:
+        config = whole_model(name, **options).model.layers[-1].moe
+        config.routed_experts.inner_experts.hidden_dim = 128
+    else:
+        config = whole_model(name, **options).layers[-1].feed_forward
+        config.routed_experts.w13.out_features = config.routed_experts.w2.in_features = 128
+        config.router.aux_loss = None  # It needs the trainer's count of tokens.
     return config
+
+
+def documented_arguments():
+    page = (Path(__file__).parents[2] / "docs" / "torchtitan.md").read_text()
+    command = page.split("```sh")[2 if IS_0_3 else 1].split("```")[0].replace("\\\n", "")
+    return shlex.split(command.split("torchtitan.train")[1])
 
 
 def overridden(config, recipe):
@@ -83,7 +120,8 @@ def results(module, x, *routing):
 
 
 def tokens(dtype=torch.float32):
-    return torch.randn(2, 19, 256, generator=torch.Generator().manual_seed(1)).to(dtype)
+    shape = (2, 19, 256) if IS_0_3 else (38, 256)
+    return torch.randn(shape, generator=torch.Generator().manual_seed(1)).to(dtype)
 
 
 def assert_close(actual, expected, tolerance):
@@ -95,9 +133,8 @@ def assert_close(actual, expected, tolerance):
 
 
 @pytest.fixture
-def two_ranks(monkeypatch):
+def two_ranks():
     """Be rank 0 of two on the CPU. Collectives move no data."""
-    monkeypatch.setattr(parallel_dims, "device_type", "cpu")
     dist.init_process_group("fake", rank=0, world_size=2, store=FakeStore())
     yield
     dist.destroy_process_group()
@@ -119,7 +156,7 @@ def test_output_and_gradients_match_stock(model, recipe, dtype):
     config.shared_experts = None
     stock, fused = build(config, dtype), build(overridden(config, recipe), dtype)
     assert_close(results(fused, tokens(dtype)), results(stock, tokens(dtype)), TOLERANCES[recipe])
-    assert torch.equal(fused.tokens_per_expert_E, stock.tokens_per_expert_E)
+    torch.testing.assert_close(dict(fused.named_buffers()), dict(stock.named_buffers()), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
@@ -136,6 +173,7 @@ def test_the_layer_is_one_fused_call(recipe, monkeypatch):
     assert recipes == [recipe]
 
 
+@only_in_0_3
 def test_flat_tokens_give_the_same_result():
     moe = build(overridden(moe_config(), "bf16"))
     scores, ids, _ = moe.router(tokens())
@@ -150,7 +188,8 @@ def test_initial_state_is_that_of_stock():
     torch.testing.assert_close(fused.state_dict(), stock.state_dict(), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("policy", [FullAC, SelectiveAC])
+@only_in_0_3
+@pytest.mark.parametrize("policy", ["full", "selective"])
 def test_activation_checkpointing_changes_no_bits(policy, monkeypatch):
     # It would stay disabled for every later test.
     monkeypatch.setattr(
@@ -158,11 +197,52 @@ def test_activation_checkpointing_changes_no_bits(policy, monkeypatch):
     )
     config = overridden(moe_config(), "bf16")
     model = torch.nn.ModuleDict({"layers": torch.nn.ModuleDict({"0": build(config)})})
-    policy.Config().build(dump_folder="").apply(model)
+    (FullAC if policy == "full" else SelectiveAC).Config().build(dump_folder="").apply(model)
     actual, expected = results(model.layers["0"], tokens()), results(build(config), tokens())
     torch.testing.assert_close(list(actual.values()), list(expected.values()), rtol=0, atol=0)
 
 
+@since_0_4
+@pytest.mark.parametrize(("policy", "runs"), [("full", 2), ("default", 2), ("save all", 1)])
+def test_remat_follows_the_policy_of_the_projections_and_changes_no_bits(policy, runs, monkeypatch):
+    config = overridden(moe_config(), "bf16")
+    expected = results(build(config), tokens(torch.float32))
+    model = torch.nn.ModuleDict({"layers": torch.nn.ModuleDict({"0": build(config)})})
+    policies = {"full": FullActivationRematConfig(), "default": DefaultActivationRematConfig()}
+    policies.get(policy, ActivationRematConfig(save_regions=["*"])).apply(model)
+    experts = mock.Mock(wraps=sys.modules[PREFIX].experts)
+    monkeypatch.setattr(f"{PREFIX}.experts", experts)
+    torch.testing.assert_close(results(model.layers["0"], tokens()), expected, rtol=0, atol=0)
+    assert experts.call_count == runs
+
+
+@since_0_4
+def test_padding_is_computed_as_in_stock():
+    config, mask = moe_config(), torch.arange(38) % 3 == 0
+    config.shared_experts = None
+    outputs = [
+        build(each)(tokens(), padding_mask_T=mask)[mask] for each in (overridden(config, "bf16"), config)
+    ]
+    assert_close({"out": outputs[0]}, {"out": outputs[1]}, TOLERANCES["bf16"])
+
+
+@since_0_4
+def test_the_trainer_under_fsdp_learns_as_stock_with_the_documented_flag(tmp_path):
+    (tmp_path / "text.jsonl").write_text('{"text": "the quick brown fox jumps over the lazy dog"}\n' * 100)
+    arguments = documented_arguments()
+    assert callable(getattr(importlib.import_module(arguments[1]), arguments[3]))
+    script = [sys.executable, Path(__file__).with_name("torchtitan_trainer.py"), tmp_path]
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
+    subprocess.run([*script, *arguments[4:]], env=environment, check=True, timeout=600)
+    stock, fused = (json.loads((tmp_path / f"{name}0.json").read_text()) for name in ("stock", "flagged"))
+    assert (stock["recipe"], fused["recipe"]) == (None, "fp8")
+    # Each step's mean loss, greatest loss and gradient norm.
+    assert fused["steps"] != stock["steps"]
+    torch.testing.assert_close(fused["steps"], stock["steps"], rtol=0.005, atol=0)
+    assert fused["steps"][-1][0] < 0.9 * fused["steps"][0][0]
+
+
+@only_in_0_3
 def test_the_documented_command_replaces_every_layer(monkeypatch):
     @dataclass(kw_only=True, slots=True)
     class Job(Configurable.Config):
@@ -172,19 +252,18 @@ def test_the_documented_command_replaces_every_layer(monkeypatch):
         hf_assets_path: str = "."
         override: OverrideConfig = field(default_factory=OverrideConfig)
 
-    registry = SimpleNamespace(qwen3_moe_debug=lambda: Job(model_spec=model_spec("qwen3")))
+    registry = SimpleNamespace(qwen3_moe_debug=lambda: Job(model_spec=whole_model("qwen3")))
     monkeypatch.setitem(sys.modules, "torchtitan.models.qwen3.config_registry", registry)
-    page = (Path(__file__).parents[2] / "docs" / "torchtitan.md").read_text()
-    command = page.split("```sh")[1].split("```")[0].replace("\\\n", "")
-    job = ConfigManager().parse_args(shlex.split(command.split("torchtitan.train")[1]))
+    job = ConfigManager().parse_args(documented_arguments())
     apply_overrides(job.override, job)
     with torch.device("meta"):
-        model, stock = job.model_spec.model.build(), model_spec("qwen3").model.build()
+        model, stock = job.model_spec.model.build(), whole_model("qwen3").model.build()
     model.verify_module_protocol()
     assert [layer.moe.routed_experts.recipe for layer in model.layers.values()] == ["fp8"] * 8
     assert list(model.state_dict()) == list(stock.state_dict())
 
 
+@only_in_0_3
 @pytest.mark.parametrize("spmd_backend", ["spmd_types", "partial_dtensor"])
 def test_a_tensor_parallel_rank_matches_stock(spmd_backend, two_ranks, monkeypatch):
     config = moe_config()
@@ -194,6 +273,7 @@ def test_a_tensor_parallel_rank_matches_stock(spmd_backend, two_ranks, monkeypat
     set_moe_sharding_config(
         config, enable_ep=False, enable_sp=False, expert_param_layout=_GROUPED_EXPERTS_PARAM_LAYOUT
     )
+    monkeypatch.setattr(parallel_dims, "device_type", "cpu")
     monkeypatch.setattr(distributed_utils, "_spmd_backend", spmd_backend)
     dims = ParallelDims(1, 1, cp=1, tp=2, pp=1, ep=1, world_size=2, spmd_backend=spmd_backend)
     dims.build_mesh()
@@ -213,16 +293,24 @@ def test_a_tensor_parallel_rank_matches_stock(spmd_backend, two_ranks, monkeypat
 
 
 def test_expert_parallelism_is_refused():
-    fused = overridden(moe_config(), "fp8").build()
+    fused = overridden(moe_config(), "fp8").routed_experts.build()
+    degrees = {"dp_replicate": 1, "dp_shard": 2, "cp": 1, "tp": 1, "pp": 1, "ep": 2, "world_size": 2}
+    if IS_0_3:
+        parallelize, context = fused.parallelize, ParallelDims(**degrees)
+    else:
+        parallelize, context = (
+            fused._parallelize,
+            ParallelismContext(**degrees, enable_sequence_parallel=False),
+        )
     with pytest.raises(ValueError, match="expert_parallel_degree 1, got 2"):
-        fused.parallelize(ParallelDims(1, 2, cp=1, tp=1, pp=1, ep=2, world_size=2))
+        parallelize(context)
 
 
 def test_a_shard_of_the_experts_is_refused(two_ranks):
-    fused = build(overridden(moe_config(), "fp8"))
-    inner, mesh = fused.routed_experts.inner_experts, dist.init_device_mesh("cpu", (2,))
-    for name, weight in list(inner.named_parameters()):
-        setattr(inner, name, torch.nn.Parameter(distribute_tensor(weight, mesh, [Shard(0)])))
+    fused, mesh = build(overridden(moe_config(), "fp8")), dist.init_device_mesh("cpu", (2,))
+    for child in fused.routed_experts.children():
+        for name, weight in list(child.named_parameters()):
+            setattr(child, name, torch.nn.Parameter(distribute_tensor(weight, mesh, [Shard(0)])))
     with pytest.raises(ValueError, match="all 8 experts on each rank, got 4"):
         fused(tokens())
 
@@ -231,20 +319,47 @@ def test_spmd_type_checking_is_refused():
     moe = build(overridden(moe_config(), "fp8"))
     x = tokens()
     scores, ids, _ = moe.router(x)
-    checking = distributed_utils.get_spmd_context(spmd_typechecking=True)
-    with checking(), pytest.raises(ValueError, match="spmd_typechecking"):
+    with spmd_types.checker.typecheck(), pytest.raises(ValueError, match="spmd_typechecking"):
         moe.routed_experts(x, scores, ids, None)
 
 
 def test_gpt_oss_is_refused():
-    with pytest.raises(ValueError, match=r"needs GroupedExperts\.Config, got GptOssGroupedExperts"):
+    with pytest.raises(ValueError, match=r"needs Grouped\w+\.Config, got GptOssGrouped"):
         overridden(moe_config("gpt_oss"), "fp8")
 
 
-@pytest.mark.parametrize("dispatcher", ["deepep", "hybridep", "minimal_async_ep"])
+@since_0_4
+def test_another_activation_is_refused():
+    with pytest.raises(ValueError, match=r"needs SwiGLU\.Config, got SiTUGLU"):
+        overridden(whole_model("kimi_k3"), "fp8")
+
+
+@since_0_4
+def test_a_norm_of_each_expert_output_is_refused():
+    config = moe_config()
+    config.routed_experts.output_postprocess = whole_model("qwen3").norm
+    with pytest.raises(ValueError, match="without output_postprocess, got a RMSNorm"):
+        overridden(config, "fp8")
+
+
+@since_0_4
+def test_adapters_of_the_experts_are_refused():
+    config = LoRATransform(target_modules=["routed_experts.w2"]).transform(moe_config())
+    with pytest.raises(ValueError, match="stock SwiGLU experts"):
+        overridden(config, "fp8")
+
+
+@pytest.mark.parametrize("dispatcher", ["DeepEP", "HybridEP", *(["minimal_async_ep"] if IS_0_3 else [])])
 def test_other_dispatchers_are_refused(dispatcher):
+    if IS_0_3:
+        config = moe_config(moe_comm_backend=dispatcher.lower())
+    else:
+        chosen = getattr(token_dispatcher, f"{dispatcher}TokenDispatcher")
+        config = TokenDispatcherTransform(dispatcher=chosen, num_max_tokens_per_rank=64).transform(
+            moe_config()
+        )
     with pytest.raises(ValueError, match=r"got \w+EPTokenDispatcher"):
-        overridden(moe_config(moe_comm_backend=dispatcher), "fp8")
+        overridden(config, "fp8")
 
 
 def test_quantized_experts_are_refused():
@@ -254,9 +369,11 @@ def test_quantized_experts_are_refused():
     swap_token_dispatcher(routed, pad_multiple=32)
     with pytest.raises(ValueError, match="got TorchAOTokenDispatcher"):
         overridden(config, "fp8")
-    routed.inner_experts = derive(routed.inner_experts, _get_mxfp8_grouped_experts_cls(GroupedExperts).Config)
-    with pytest.raises(ValueError, match="MXFP8GroupedExperts"):
-        overridden(config, "fp8")
+    if IS_0_3:
+        quantized = _get_mxfp8_grouped_experts_cls(GroupedExperts)
+        routed.inner_experts = derive(routed.inner_experts, quantized.Config)
+        with pytest.raises(ValueError, match="MXFP8GroupedExperts"):
+            overridden(config, "fp8")
 
 
 def test_a_subclass_of_the_layer_is_refused():
@@ -272,6 +389,7 @@ def test_a_subclass_of_the_layer_is_refused():
 
 
 def test_a_second_override_of_the_experts_is_refused():
-    imports = [f"{PREFIX}.fp8", "torchtitan.overrides.fused_swiglu.fused_grouped_experts"]
+    older = "torchtitan.overrides.fused_swiglu.fused_grouped_experts"
+    imports = [f"{PREFIX}.fp8", older if IS_0_3 else "torchtitan_recipes.overrides.fused_swiglu.fused_swiglu"]
     with pytest.raises(ValueError, match="Nested overrides"):
         apply_overrides(OverrideConfig(imports=imports), moe_config())
