@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import warnings
 from unittest import mock
 
 import pytest
@@ -9,9 +10,14 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp._fully_shard import _fsdp_common
+from torch.distributed.tensor import Shard
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
+from narrowgauge.comm import distributed
 from narrowgauge.integrations.fsdp import use_narrow_collectives
+from narrowgauge.runtime.compat import lookup
 from support.compare import assert_near, assert_same_bits
 from support.problems import gaussian
 from support.ranks import own_device, worlds
@@ -160,13 +166,71 @@ def test_hsdp_averages_over_all_ranks_and_a_partial_reshard_does_not_round_again
     world.run(run_on_part_of_the_ranks, [()] * POOL)
 
 
+def run_on_two_meshes(group):
+    """As torchtitan's experts: one matrix is sharded over pairs of ranks, and the rest over all."""
+    whole = Probe()
+    model = copy.deepcopy(whole)
+    grid = init_device_mesh(own_device().type, (POOL // 2, 2), mesh_dim_names=("copy", "cut"))
+    pairs = _fsdp_common.HSDPMeshInfo(grid, shard_mesh_dim=1, replicate_mesh_dim=0)
+    placements = {model.huge: _fsdp_common.ShardPlacementResult(Shard(0), pairs)}
+    shard(model, group, shard_placement_fn=placements.get)
+    assert model.huge.device_mesh != model.tiny.device_mesh
+    use_narrow_collectives(model)
+    model(gradients_of(group.rank())).backward()
+    for name, want in whole.named_parameters():
+        assert_rounded(model.seen[name], want, ERRORS["fp8"] * (name in MATRICES))
+    check_gradients(model, group, SHAPES, POOL, 1.3 * ERRORS["fp8"])
+
+
+@pytest.mark.skipif(not hasattr(_fsdp_common, "ShardPlacementResult"), reason="needs a newer FSDP2")
+@worlds(**{"kernels" if HAS_GPU else "distributed": (POOL,)})
+def test_one_module_has_parameters_on_two_meshes(world):
+    world.run(run_on_two_meshes, [()] * POOL)
+
+
+def run_with_newer_options(group, option):
+    whole = Probe()
+    model, options, used = copy.deepcopy(whole), {}, set(SHAPES)
+    dtypes = dict.fromkeys(SHAPES, torch.float32)
+    if option == "grad_dtype":
+        # FSDP2 then moves this gradient behind the others.
+        model.tiny.grad_dtype = torch.bfloat16
+        options["mp_policy"] = MixedPrecisionPolicy(reduce_dtype=torch.float32)
+    elif option == "param_dtype":
+        dtypes |= dict.fromkeys(["tiny", "huge", "router"], torch.bfloat16)
+        by_shape = {SHAPES[name][0]: dtype for name, dtype in dtypes.items()}
+        options["mp_policy"] = MixedPrecisionPolicy(
+            torch.bfloat16, torch.float32, param_dtype_override_fn=lambda weight: by_shape[weight.shape]
+        )
+    shard(model, group, **options)
+    use_narrow_collectives(model)
+    if option == "unused":
+        model.set_reduce_scatter_unused_params(True)
+        used.remove("norm")
+    model({name: x for name, x in gradients_of(group.rank()).items() if name in used}).backward()
+    for name, want in whole.named_parameters():
+        assert_rounded(model.seen[name], want.to(dtypes[name]), ERRORS["fp8"] * (name in MATRICES))
+    check_gradients(model, group, used, group.size(), 1.3 * ERRORS["fp8"])
+
+
+@pytest.mark.skipif(
+    not hasattr(MixedPrecisionPolicy, "param_dtype_override_fn"), reason="needs a newer FSDP2"
+)
+@on_three_ranks
+@pytest.mark.parametrize("option", ["grad_dtype", "param_dtype", "unused"])
+def test_options_that_move_parameters_in_the_buffers(option, world):
+    world.run(run_with_newer_options, [()] * 3, option=option)
+
+
 def count_link_bytes(group, wire):
     shapes = {"norm": ((128,), 1.0), "up": ((256, 128), 1.0), "down": ((128, 256), 1.0)}
-    model = shard(Probe(shapes), group, mp_policy=MixedPrecisionPolicy(torch.bfloat16))
+    # Releases differ in the default dtype of the reduction.
+    model = shard(Probe(shapes), group, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.bfloat16))
     use_narrow_collectives(model, all_gather=wire, reduce_scatter=wire)
-    names = ("all_gather_into_tensor", "reduce_scatter_tensor", "all_to_all_single", "all_reduce")
+    calls = [(dist, "all_to_all_single"), (dist, "all_reduce")]
+    calls += [(distributed, "all_gather_single"), (distributed, "reduce_scatter_single")]
     with contextlib.ExitStack() as stack:
-        spies = [stack.enter_context(mock.patch.object(dist, n, wraps=getattr(dist, n))) for n in names]
+        spies = [stack.enter_context(mock.patch.object(*call, wraps=getattr(*call))) for call in calls]
         model(gradients_of(group.rank(), shapes)).backward()
     return sum(max(x.nbytes for x in call.args[:2]) for spy in spies for call in spy.call_args_list)
 
@@ -201,6 +265,34 @@ def train_layers(group, wire):
 @pytest.mark.parametrize("wire", [None, "fp8"])
 def test_layers_overlap_and_accumulate_without_waiting_for_the_gpu(wire, world):
     world.run(train_layers, [()] * 4, wire=wire)
+
+
+@pytest.fixture
+def layers():
+    """Two sharded layers on one rank of two, which never communicates."""
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
+    mesh = init_device_mesh("cpu", (2,))
+    yield nn.Sequential(*(fully_shard(nn.Linear(4, 4), mesh=mesh) for _ in range(2)))
+    dist.destroy_process_group()
+
+
+@pytest.mark.parametrize(
+    "name", ["_get_fsdp_state", "_reduce_scatter_comm", "_module_info", "padded_sharded_param_size"]
+)
+def test_a_missing_private_name_warns_once_and_changes_nothing(name, layers, monkeypatch):
+    first, last = (layer._get_fsdp_state()._fsdp_param_group for layer in layers)
+    before = first._all_gather_comm, first._reduce_scatter_comm, last._all_gather_comm
+    owner = next(each for each in (FSDPModule, last, last.fsdp_params[-1]) if hasattr(each, name))
+    monkeypatch.delattr(owner, name)
+    lookup.warn_once.cache_clear()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        use_narrow_collectives(layers)
+        use_narrow_collectives(layers)
+    (warning,) = caught
+    assert name in str(warning.message)
+    assert "torch's own collectives, at full width" in str(warning.message)
+    assert (first._all_gather_comm, first._reduce_scatter_comm, last._all_gather_comm) == before
 
 
 def test_bad_input_says_what_was_needed_and_what_came():

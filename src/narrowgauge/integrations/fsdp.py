@@ -6,19 +6,18 @@ shared between parameters, and those that rounding would hurt are not rounded.
 
 import collections
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed import ReduceOp
 from torch.distributed.fsdp import FSDPModule
-from torch.distributed.fsdp._fully_shard._fsdp_api import AllGather, ReduceScatter
-from torch.distributed.fsdp._fully_shard._fsdp_param import ShardedState
 
 from narrowgauge import comm
 from narrowgauge.comm.wire import WIRES
 from narrowgauge.core.errors import FLOAT_DTYPES, check_choice
 from narrowgauge.optim.groups import hidden_matrices
+from narrowgauge.runtime.compat.fsdp import ParamGroup, Shard, param_groups, premul_factor
 
 __all__ = ["use_narrow_collectives"]
 
@@ -46,40 +45,32 @@ def use_narrow_collectives(
             f"module must have been through fully_shard; got a {type(module).__name__} that has not"
         )
     matrices = hidden_matrices(module)
-    for each in sharded:
-        if (group := each._get_fsdp_state()._fsdp_param_group) is not None:
-            parameters = [
-                (own, getattr(own._module_info.module, own._module_info.param_name) in matrices)
-                for own in group.fsdp_params
-            ]
-            each.set_custom_all_gather(_AllGather(parameters, all_gather))
-            each.set_custom_reduce_scatter(_ReduceScatter(parameters, reduce_scatter))
-
-
-class _Segment(NamedTuple):
-    """One parameter's place in each rank's row of a flat buffer."""
-
-    elements: int
-    dtype: torch.dtype  # where these differ, the buffer is of bytes
-    is_narrow: bool
+    cost = "use_narrow_collectives does nothing: FSDP2 keeps torch's own collectives, at full width"
+    for group in param_groups(sharded, cost=cost):
+        is_narrow = [parameter in matrices for parameter in group.parameters()]
+        group.set_collectives(
+            _AllGather(group, is_narrow, all_gather), _ReduceScatter(group, is_narrow, reduce_scatter)
+        )
 
 
 class _Collective:
-    def __init__(self, parameters: list[tuple[Any, bool]], wire: str | None) -> None:
-        """FSDP2's record of each parameter, in its order, and whether that may be rounded."""
-        self._parameters, self._wire = parameters, wire
+    """Has the methods of FSDP2's `Comm`, which is private."""
+
+    def __init__(self, params: ParamGroup, is_narrow: list[bool], wire: str | None) -> None:
+        self._params, self._is_narrow, self._wire = params, is_narrow, wire
 
     def allocate(self, size: Sequence[Any], *, dtype: torch.dtype, device: torch.device) -> Tensor:
         return torch.empty(*size, dtype=dtype, device=device)
 
     def _run(
-        self, collective: Callable[..., Tensor], source: Tensor, target: Tensor, segments: Iterable[_Segment]
+        self, collective: Callable[..., Tensor], source: Tensor, target: Tensor, layout: Iterable[Shard]
     ) -> None:
         """From rows to rows: one call for all that is not rounded, and one for each dtype that is."""
         lanes, end = collections.defaultdict(list), 0
-        for elements, dtype, is_narrow in segments:
-            size = elements * dtype.itemsize // source.itemsize
-            lanes[dtype if is_narrow and dtype in FLOAT_DTYPES else None].append(slice(end, end + size))
+        for shard in layout:
+            size = shard.elements * shard.dtype.itemsize // source.itemsize
+            is_narrow = self._is_narrow[shard.position] and shard.dtype in FLOAT_DTYPES
+            lanes[shard.dtype if is_narrow else None].append(slice(end, end + size))
             end += size
         # Where the parameters cannot be told apart, rounding could damage any of them.
         if self._wire is None or end != source.shape[1] or set(lanes) == {None}:
@@ -93,29 +84,19 @@ class _Collective:
             _unpack(result.view(target.dtype), runs, block, target)
 
 
-class _AllGather(_Collective, AllGather):
+class _AllGather(_Collective):
     def __call__(
         self, output_tensor: Tensor, input_tensor: Tensor, group: Any, async_op: bool = False
     ) -> None:
         def gather(x: Tensor, wire: str | None = None) -> Tensor:
             return comm.all_gather(x, group=group, wire=wire)
 
-        # After `reshard_after_forward=n` the weights are already rounded, and backward needs the same ones.
-        # A tensor subclass that gathers itself has chosen its own format.
-        is_ours = all(
-            own.sharded_state == ShardedState.SHARDED
-            and not hasattr(own._sharded_local_tensor, "fsdp_pre_all_gather")
-            for own, _ in self._parameters
-        )
-        segments = [
-            _segment(own, own.param_dtype or own._sharded_param_data.dtype, is_narrow)
-            for own, is_narrow in self._parameters
-            if is_ours
-        ]
-        self._run(gather, input_tensor[None], output_tensor.view(group.size(), -1), segments)
+        # A second gather has no layout, so it is not rounded again: backward needs forward's weights.
+        layout = self._params.all_gather_layout()
+        self._run(gather, input_tensor[None], output_tensor.view(group.size(), -1), layout)
 
 
-class _ReduceScatter(_Collective, ReduceScatter):
+class _ReduceScatter(_Collective):
     def __call__(
         self, output_tensor: Tensor, input_tensor: Tensor, group: Any, op: Any, async_op: bool = False
     ) -> None:
@@ -124,27 +105,17 @@ class _ReduceScatter(_Collective, ReduceScatter):
         def reduce(x: Tensor, wire: str | None = None) -> Tensor:
             return comm.reduce_scatter(x, op=name, group=group, wire=wire)
 
-        # FSDP2 leaves out parameters that got no gradient, without saying which. Then the sizes differ.
-        segments = [
-            _segment(own, input_tensor.dtype, is_narrow)
-            for own, is_narrow in self._parameters
-            if own.sharded_param.requires_grad
-        ]
-        self._run(reduce, input_tensor.view(group.size(), -1), output_tensor[None], segments)
+        layout = self._params.reduce_scatter_layout(input_tensor.dtype)
+        self._run(reduce, input_tensor.view(group.size(), -1), output_tensor[None], layout)
         if factor is not None:
             output_tensor.mul_(factor)
-
-
-def _segment(parameter: Any, dtype: torch.dtype, is_narrow: bool) -> _Segment:
-    return _Segment(parameter.padded_sharded_param_size.numel(), dtype, is_narrow)
 
 
 def _read(op: Any) -> tuple[str, float | None]:
     """Our name for one of torch's reductions, and what to multiply its result by."""
     kind = getattr(op, "op", op)
     if kind == ReduceOp.PREMUL_SUM:
-        # Only its pickled form tells the factor.
-        return "sum", op.__getstate__()[1]
+        return "sum", premul_factor(op)
     if kind not in (ReduceOp.SUM, ReduceOp.AVG):
         raise ValueError(f"gradients must be summed or averaged; got {kind}")
     return "avg" if kind == ReduceOp.AVG else "sum", None
