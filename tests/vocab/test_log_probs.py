@@ -65,7 +65,7 @@ def method(request, monkeypatch):
 
 
 @pytest.fixture(params=["reference", "triton"])
-def backend(request, launches, dirty_memory):
+def each_backend(request, launches, dirty_memory):
     with ng.backend(request.param):
         yield
     assert bool(launches) == (request.param == "triton")
@@ -73,7 +73,7 @@ def backend(request, launches, dirty_memory):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 @pytest.mark.parametrize(("top_k", "top_p"), FILTERS)
-def test_filters_with_ties_and_strides(backend, device, dtype, top_k, top_p):
+def test_filters_with_ties_and_strides(each_backend, device, dtype, top_k, top_p):
     logits, target, grad = draw(2, 4, 61, dtype=dtype, device=device)
     check(logits.mT.contiguous().mT[:, :-1], target[:, :-1], grad[:, :-1], top_k, top_p)
 
@@ -97,11 +97,11 @@ def test_filters_with_ties_and_strides(backend, device, dtype, top_k, top_p):
         ),
     ],
 )
-def test_sizes_and_extreme_filters(backend, device, shape, top_k, top_p):
+def test_sizes_and_extreme_filters(each_backend, device, shape, top_k, top_p):
     check(*draw(*shape, device=device), top_k, top_p)
 
 
-def test_equal_logits_are_kept_together(backend, method, device):
+def test_equal_logits_are_kept_together(each_backend, method, device):
     logits = torch.zeros(1, 50, dtype=torch.bfloat16, device=device)
     logits[:, ::2] = -0.0
     got = ng.vocab.log_probs(logits, torch.tensor([48], device=device), top_k=3, top_p=0.1)
@@ -109,7 +109,7 @@ def test_equal_logits_are_kept_together(backend, method, device):
 
 
 @pytest.mark.parametrize(("top_k", "top_p"), [(None, 1.0), (4, 0.8)])
-def test_bad_rows_and_targets_spoil_only_their_token(backend, method, device, top_k, top_p):
+def test_bad_rows_and_targets_spoil_only_their_token(each_backend, method, device, top_k, top_p):
     logits, target, grad = draw(8, 30, device=device)
     want = by_definition(logits, target, grad, top_k, top_p)
     logits[0, 3], logits[1, 4], logits[2] = math.nan, math.inf, -math.inf
@@ -122,7 +122,7 @@ def test_bad_rows_and_targets_spoil_only_their_token(backend, method, device, to
 
 
 @pytest.mark.parametrize("ignored", [-100, 3])
-def test_cross_entropy_is_torchs(backend, device, ignored):
+def test_cross_entropy_is_torchs(each_backend, device, ignored):
     logits, target, grad = draw(6, 45, dtype=torch.float32, device=device)
     target[::3] = ignored
     got = differentiate(None, logits, target.int(), grad, ng.vocab.cross_entropy, ignore_index=ignored)
@@ -131,7 +131,7 @@ def test_cross_entropy_is_torchs(backend, device, ignored):
 
 
 @pytest.mark.parametrize("ignored", [-100, 3])
-def test_an_ignored_row_gets_zeros_whatever_it_holds(backend, device, ignored):
+def test_an_ignored_row_gets_zeros_whatever_it_holds(each_backend, device, ignored):
     logits, target, grad = draw(5, 45, device=device)
     target[:4] = ignored
     want = differentiate(None, logits, target, grad, ng.vocab.cross_entropy, ignore_index=ignored)
@@ -142,7 +142,7 @@ def test_an_ignored_row_gets_zeros_whatever_it_holds(backend, device, ignored):
 
 
 @pytest.mark.parametrize(("top_k", "top_p"), FILTERS)
-def test_a_row_that_is_masked_out_of_the_loss_gets_zeros(backend, device, top_k, top_p):
+def test_a_row_that_is_masked_out_of_the_loss_gets_zeros(each_backend, device, top_k, top_p):
     logits, target, grad = draw(4, 30, device=device)
     grad[:3] = 0
     _, want = by_definition(logits, target, grad, top_k, top_p)
@@ -210,7 +210,7 @@ def test_ranks_whose_targets_differ_are_a_fault(world, name, options, other):
         torch.testing.assert_close(after, want, equal_nan=True)
 
 
-def test_a_fault_in_any_target_spoils_every_token(backend, device):
+def test_a_fault_in_any_target_spoils_every_token(each_backend, device):
     run = passes(choose_backend(device))
     logits, target, _ = draw(1, 300, 4, device=device)
     targets = target.repeat(2, 1)
