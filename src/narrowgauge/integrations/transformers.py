@@ -156,8 +156,8 @@ def _unused_members(cls: type, state: tuple[str, ...], has_norm: bool) -> tuple[
     """Those of `state`, and of the class's `_apply_*` hooks, that the hooks which we call never name."""
     used = ["_apply_gate", *(["_apply_post_expert_norm"] if has_norm else [])]
     for name in used:  # It grows, by the methods that they call.
-        if inspect.isfunction(method := inspect.unwrap(getattr(cls, name, None))):
-            used += [each for each in method.__code__.co_names if each not in used]
+        if inspect.isfunction(method := getattr(cls, name, None)):
+            used += [each for each in inspect.unwrap(method).__code__.co_names if each not in used]
     own = [name for base in cls.__mro__ if base not in (nn.Module, object) for name in vars(base)]
     hooks = [name for name in own if name.startswith("_apply_") and name != "_apply_post_expert_norm"]
     return tuple(name for name in (*state, *hooks) if name not in used)
