@@ -17,6 +17,7 @@ install = $(BIN)/uv pip install --quiet --python $(1)/bin/python --constraint $(
 ON_CPU = MALLOC_MMAP_THRESHOLD_=33554432 MALLOC_TRIM_THRESHOLD_=268435456 $(1)/bin/pytest -n 2 $(ARGS)
 
 .PHONY: train bench test test-newest refresh-newest test-gpu pytest lint package
+.PHONY: gpu-streams gpu-others gpu-nccl gpu-sm80 gpu-sm89
 
 train: $(VENV)/.train
 	$(BIN)/narrowgauge train $(ARGS)
@@ -41,12 +42,27 @@ refresh-newest: | $(BIN)/uv
 
 # Ranks as streams need 32 of a GPU's queues in each worker, and it has too few to give that many to all.
 # The tests of compilation never touch a GPU.
-ON_GPU = OMP_NUM_THREADS=1 $(BIN)/pytest --ignore tests/test_compilation.py $(ARGS)
+ON_GPU = OMP_NUM_THREADS=1 CUDA_DEVICE_MAX_CONNECTIONS=$(1) $(BIN)/pytest --ignore tests/test_compilation.py $(ARGS)
+OTHER_CARDS_TESTS := tests/core/test_backend.py tests/core/test_elements.py tests/gemm tests/moe/test_experts.py \
+	tests/optim/test_newton_schulz.py tests/quant/test_golden*.py tests/quant/test_torchao.py
+
+# In two rounds, since one GPU has neither the memory nor the queues for all at once.
 test-gpu: $(VENV)/.dev
 	$(BIN)/python -c "import torch; torch.cuda.init()"
-	CUDA_DEVICE_MAX_CONNECTIONS=32 $(ON_GPU) -n 5 -k streams & streams=$$!; \
-	CUDA_DEVICE_MAX_CONNECTIONS=2 $(ON_GPU) -n 15 -k "not streams"; others=$$?; \
-	wait $$streams && exit $$others
+	$(MAKE) --no-print-directory -k -j 2 gpu-streams gpu-others; first=$$?; \
+	$(MAKE) --no-print-directory -k -j 3 gpu-nccl gpu-sm80 gpu-sm89 && exit $$first
+
+gpu-streams: $(VENV)/.dev
+	$(call ON_GPU,32) -n 5 -k streams
+
+gpu-others: $(VENV)/.dev
+	$(call ON_GPU,2) -n 15 -k "not streams" -m "not nccl"
+
+gpu-nccl: $(VENV)/.dev
+	$(call ON_GPU,2) -n 4 -m nccl
+
+gpu-sm80 gpu-sm89: $(VENV)/.dev
+	TRITON_OVERRIDE_ARCH=$(@:gpu-%=%) $(call ON_GPU,2) -n 5 -k "triton and not replayed" $(OTHER_CARDS_TESTS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

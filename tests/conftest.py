@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import os
 
@@ -17,7 +18,10 @@ gc.set_threshold(20_000)
 _pools = []
 
 HAS_GPU = torch.cuda.is_available()
-HAS_HOPPER = HAS_GPU and torch.cuda.get_device_capability() == (9, 0)
+# With TRITON_OVERRIDE_ARCH, the GPU runs another card's code.
+HAS_HOPPER = (
+    HAS_GPU and "TRITON_OVERRIDE_ARCH" not in os.environ and torch.cuda.get_device_capability() == (9, 0)
+)
 
 if HAS_GPU:
     from support import compile_once
@@ -39,7 +43,7 @@ settings.register_profile(
     derandomize=True,
     database=None,
     deadline=None,
-    max_examples=12 if HAS_GPU else 2,
+    max_examples=20,
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
@@ -48,7 +52,15 @@ settings.load_profile("seeded")
 # Before xdist reads the groups.
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    items[:] = [item for item in items if not _is_never_replayed(item)]
     (workers.arrange_for_a_gpu if HAS_GPU else workers.arrange_for_a_cpu)(items)
+
+
+def _is_never_replayed(item):
+    """These call torch between their kernels."""
+    given = item.callspec.params if hasattr(item, "callspec") else {}
+    calls_torch = "nvfp4" in (given.get("recipe"), given.get("format")) or given.get("exact")
+    return str(given.get("backend")).endswith("_replayed") and calls_torch
 
 
 def pytest_collection_finish():
@@ -59,7 +71,7 @@ def pytest_collection_finish():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("hopper") and not HAS_HOPPER:
         pytest.skip("needs a Hopper GPU (sm_90)")
-    if item.get_closest_marker("gpu") and not HAS_GPU:
+    if (item.get_closest_marker("gpu") or item.get_closest_marker("nccl")) and not HAS_GPU:
         pytest.skip("needs a CUDA GPU")
 
 
@@ -102,6 +114,15 @@ def processes():
         yield pool
 
 
+@pytest.fixture(scope="session")
+def nccl_processes():
+    from support import ranks
+
+    with ranks.Processes(4, "cpu:gloo,cuda:nccl") as pool:
+        _pools.append(pool)
+        yield pool
+
+
 # Last, once the test's mocks are gone.
 @pytest.hookimpl(trylast=True)
 def pytest_runtest_teardown(nextitem):
@@ -122,6 +143,8 @@ def world(request):
     kind, size = request.param
     if kind == "streams":
         return ranks.StreamWorld(size)
+    if kind == "nccl":
+        return request.getfixturevalue("nccl_processes").world(size, "distributed")
     return request.getfixturevalue("processes").world(size, kind)
 
 
@@ -134,16 +157,32 @@ def dirty_memory():
     torch.use_deterministic_algorithms(False)
 
 
-@pytest.fixture(params=["reference", "triton", pytest.param("hopper", marks=pytest.mark.hopper)])
-def backend(request, launches, dirty_memory):
+def pytest_generate_tests(metafunc):
+    if "backend" in metafunc.fixturenames and not _names(metafunc, "backend"):
+        ways = ["", "_replayed"] if metafunc.definition.get_closest_marker("replayed") else [""]
+        marks = {"triton": (), "hopper": pytest.mark.hopper}
+        kernels = [pytest.param(name + way, marks=marks[name]) for name in marks for way in ways]
+        metafunc.parametrize("backend", ["reference", *kernels], indirect=True)
+
+
+def _names(metafunc, argument):
+    return any(argument in mark.args[0] for mark in metafunc.definition.iter_markers("parametrize"))
+
+
+@pytest.fixture
+def backend(request, launches, dirty_memory, device):
     """Run the test on each back end, with dirty memory, and fail it if that back end did not do the work."""
     import narrowgauge as ng
+    from support.replaying import always_replaying
 
-    name = request.param
+    name, _, is_replayed = request.param.partition("_")
     if name == "triton" and not HAS_GPU and request.node.get_closest_marker("large"):
         pytest.skip("too large for Triton's interpreter")
-    with ng.backend(name):
+    with ng.backend(name), always_replaying(device) if is_replayed else contextlib.nullcontext() as played:
         yield name
+    # TMA needs copies of operands that are not aligned, and a call that copies is never replayed.
+    if is_replayed and not (name == "hopper" and request.node.get_closest_marker("replayed").kwargs):
+        assert any(tape.launches for tape in played)
     families = {kernel.split("_")[0] for kernel in launches} & {"portable", "hopper"}
     if name == "reference":
         assert not launches

@@ -15,6 +15,8 @@ from narrowgauge.comm.control import member_of
 from narrowgauge.comm.symmetric import memory, topology
 from support import ranks
 from support.collectives import call, draw
+from support.compare import assert_near
+from support.layers import Layer
 from support.links import counting_link_bytes
 from support.ranks import worlds
 
@@ -100,6 +102,24 @@ def test_hosts_that_gloo_cannot_connect_still_compare_their_calls():
             assert "set GLOO_SOCKET_IFNAME" in warning
             assert f"Rank {cut_off[0]} says" in warning
             assert not silence
+
+
+def layer_over(group, *layer):
+    return Layer(*layer).run(recipe="fp8", group=group)
+
+
+@pytest.mark.nccl
+def test_the_kernels_run_between_the_collectives_of_a_job_that_has_only_nccl():
+    layer = Layer.draw(70, 256, 128, 4, 2, "cpu")
+    shares = [
+        layer._replace(gate_up=layer.gate_up[own], down=layer.down[own]) for own in (slice(2), slice(2, 4))
+    ]
+    with ranks.Processes(2, "nccl") as pool:
+        results = (world := pool.world(2, "kernels")).run(layer_over, [*map(tuple, shares)])
+    assert any(name.endswith("gemm") for name in world.launches)
+    assert "portable_collect" not in world.launches
+    for out, *_ in results:
+        assert_near(out, layer.exact()[0], 0.1)
 
 
 def call_on_the_wrong_device(group):

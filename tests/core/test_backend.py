@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 
@@ -74,3 +75,17 @@ def test_hopper_takes_the_portable_kernels_if_gluon_lacks_a_name(monkeypatch):
     monkeypatch.setattr(gluon, "_getters", [lookup.required("triton:_gone", cost="Hopper is slower")])
     with pytest.warns(lookup.MissingNameWarning, match="has no triton._gone, so Hopper is slower"):
         assert choose(torch.device("cuda", 0)).backend == "triton"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["triton"])
+def test_the_products_are_in_the_instructions_of_the_card_that_was_asked_for(name, device, monkeypatch):
+    from narrowgauge.core import backend as backends
+    from narrowgauge.core import launch
+
+    monkeypatch.setattr(launch, "_compiled", {})
+    with ng.backend(name):
+        ng.linear(torch.ones(128, 128, device=device), torch.ones(128, 128, device=device))
+    (gemm,) = [kernel for kernel in launch._compiled.values() if kernel.name == "portable_gemm"]
+    product = {80: r"\smma\.sync\S*\.f16\.f16", 89: r"\smma\.sync\S*\.e4m3", 90: r"wgmma\S*\.e4m3"}
+    assert re.search(product.get(backends.capability(device), "mma"), gemm.asm["ptx"])

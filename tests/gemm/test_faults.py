@@ -18,6 +18,7 @@ def assert_near_float64(problem, recipe):
     return results
 
 
+@pytest.mark.replayed
 @pytest.mark.large
 def test_empty_experts_get_exactly_zero_gradients(recipe, backend, device):
     widths = (2048, 768) if device.type == "cuda" else (256, 128)
@@ -27,6 +28,7 @@ def test_empty_experts_get_exactly_zero_gradients(recipe, backend, device):
     assert not dbias[[1, 4]].any()
 
 
+@pytest.mark.replayed
 @pytest.mark.parametrize("sizes", [[100, 200], [300]])
 def test_the_tail_is_zero_and_enters_nothing(recipe, sizes, backend, device):
     problem = Problem.draw(sizes, 256, 128, device, tail=212, bias=True)
@@ -59,6 +61,7 @@ def test_any_other_size_may_be_zero(recipe, sizes, inputs, outputs, backend, dev
     assert_near_float64(Problem.draw(sizes, inputs, outputs, device, tail=5, bias=True), recipe)
 
 
+@pytest.mark.replayed
 @pytest.mark.large
 def test_a_token_count_that_nothing_divides(recipe, backend, device):
     assert_near_float64(
@@ -134,6 +137,7 @@ def test_autocast_casts_as_a_linear_layer_does(recipe, w_dtype, backend, device)
         assert_same_bits(got.bfloat16(), want)
 
 
+@pytest.mark.replayed
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("ends", "clamped"),

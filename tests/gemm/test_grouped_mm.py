@@ -31,6 +31,7 @@ def test_output_and_gradients_are_near_float64(recipe, gradient_scale, backend, 
         assert_near(got, want, TOLERANCE[recipe])
 
 
+@pytest.mark.replayed
 @each_recipe
 @given(
     sizes=st.lists(st.integers(0, 140), min_size=1, max_size=3).filter(any),
@@ -48,6 +49,7 @@ def test_ragged_groups_match_the_reference(recipe, sizes, tail, inputs, outputs,
     assert dw.stride() == problem.w.stride() or len(sizes) == 1
 
 
+@pytest.mark.replayed(unless_copied=True)
 @each_recipe
 @pytest.mark.parametrize("transposed", [True, False])
 @pytest.mark.parametrize(("inputs", "outputs"), [(1, 1), (131, 7), (200, 259)])
@@ -124,6 +126,7 @@ def test_repeats_give_the_same_bits_and_leave_the_inputs_alone(recipe, backend, 
         assert_same_bits(tensor, original)
 
 
+@pytest.mark.replayed
 @each_recipe
 def test_nan_stays_in_its_row_and_its_group(recipe, backend, device):
     problem = Problem.draw([40, 30], 272, 48, device)
@@ -137,6 +140,7 @@ def test_nan_stays_in_its_row_and_its_group(recipe, backend, device):
     assert dw[1, 128:, 8:].isfinite().all()
 
 
+@pytest.mark.replayed
 @each_recipe
 def test_a_nan_expert_harms_no_other_nor_the_tail(recipe, backend, device):
     problem = Problem.draw([40, 30, 20], 48, 48, device, tail=10, bias=True)

@@ -67,6 +67,7 @@ def test_mxfp8_is_near_float64(exact, gradient_scale, backend, device):
         assert_near(got, want, TOLERANCE["mxfp8"])
 
 
+@pytest.mark.replayed(unless_copied=True)
 @pytest.mark.any_kernel
 @each_path
 @pytest.mark.parametrize(
@@ -128,6 +129,7 @@ def test_folding_changes_only_values_far_below_their_blocks_largest(height, back
     assert ((folded - x).abs() <= amax / 229376)[~kept].all()
 
 
+@pytest.mark.replayed
 @each_path
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
 def test_mxfp8_spoils_only_the_sums_that_a_nan_or_inf_is_in(exact, poison, backend, device):

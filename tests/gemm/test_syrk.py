@@ -35,6 +35,7 @@ def column_major(tensor):
     return tensor.mT.contiguous().mT
 
 
+@pytest.mark.replayed(unless_copied=True)
 @pytest.mark.parametrize("layout", [torch.clone, column_major], ids=["rows", "columns"])
 @given(
     stack=st.sampled_from([(), (2,)]), size=st.integers(1, 150), depth=st.integers(1, 140), adds=st.booleans()
@@ -94,6 +95,7 @@ def test_any_strides(view, backend, device):
     assert_near(ng.syrk(a), (a.double() @ a.double().mT).bfloat16(), 0)
 
 
+@pytest.mark.replayed
 def test_a_nan_spoils_its_own_row_and_column_and_an_unused_c_nothing(backend, device):
     a = integers(70, 20, device=device)
     a[66, 3] = torch.nan

@@ -18,6 +18,7 @@ def layer(device):
     return Layer.draw(70, 144, 128, 2, 3, device)
 
 
+@pytest.mark.replayed
 @each_form
 @pytest.mark.parametrize("recipe", TOLERANCE)
 def test_every_recipe_is_near_float64(recipe, pair, backend, layer):
@@ -62,6 +63,7 @@ def test_many_tiles_and_experts(recipe, gradient_scale, backend, device):
     assert_all_near(layer.run(recipe=recipe), layer.exact(), TOLERANCE[recipe])
 
 
+@pytest.mark.replayed(unless_copied=True)
 @pytest.mark.any_kernel
 @fused_recipes
 def test_odd_sizes_and_any_strides(recipe, backend, device):
@@ -82,6 +84,7 @@ def test_any_size_may_be_zero(empty, recipe, backend, device):
     assert_all_near(layer.run(recipe=recipe), layer.exact(), 0)
 
 
+@pytest.mark.replayed
 @fused_recipes
 def test_all_tokens_on_one_expert_leave_the_others_exact_zeros(recipe, backend, layer):
     layer.ids.fill_(1)
@@ -91,6 +94,7 @@ def test_all_tokens_on_one_expert_leave_the_others_exact_zeros(recipe, backend, 
     assert not results[4][0].any()
 
 
+@pytest.mark.replayed
 @pytest.mark.parametrize("recipe", ["bf16", "fp8", "nvfp4"])
 def test_slots_without_an_expert_add_exact_zeros_whatever_they_hold(recipe, backend, layer):
     layer.ids[:5], layer.ids[5:10], layer.ids[::2, 1] = -1, 2, 2
@@ -101,6 +105,7 @@ def test_slots_without_an_expert_add_exact_zeros_whatever_they_hold(recipe, back
     assert not torch.cat([out[:10].flatten(), dx[:10].flatten(), dweights[unrouted]]).any()
 
 
+@pytest.mark.replayed
 @pytest.mark.gpu
 @fused_recipes
 def test_bad_ids_on_a_gpu_mean_no_expert(recipe, backend, layer):
@@ -111,6 +116,7 @@ def test_bad_ids_on_a_gpu_mean_no_expert(recipe, backend, layer):
     assert_all_same(layer.run(recipe=recipe), want)
 
 
+@pytest.mark.replayed
 @fused_recipes
 def test_a_nan_token_spoils_no_other_token_and_no_other_expert(recipe, backend, layer):
     layer.ids[3] = 0

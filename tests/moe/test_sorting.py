@@ -53,6 +53,7 @@ def test_very_many_experts_are_sorted_without_a_table(backend, device, launches)
     assert not launches
 
 
+@pytest.mark.replayed
 def test_unchecked_ids_that_name_no_expert_go_to_the_tail(backend, device, monkeypatch):
     monkeypatch.setattr(routing, "check_ids", lambda *_: None)
     assert_sorted(torch.tensor([[2**32 + 1, 1], [-(2**40), 4], [-2, 0]], device=device), 3)

@@ -105,3 +105,36 @@ def test_a_checkpoint_moves_between_torchs_muon_and_ours(first, second, form, de
     train(model, source, [2])
     train(resumed, target, [2])
     assert_all_near([resumed.down.weight - before], [model.down.weight - before], 0.05)
+
+
+def test_a_state_whose_parameters_were_sorted_otherwise_resumes_as_it_was_saved():
+    def fresh():
+        torch.manual_seed(0)
+        return torch.nn.ModuleDict({"body": torch.nn.Linear(8, 8), "head": torch.nn.Linear(8, 4, bias=False)})
+
+    def step(model, optimizer):
+        model.head(model.body(torch.eye(8))).square().sum().backward()
+        optimizer.step(), optimizer.zero_grad()
+
+    # As `param_groups` once did under a wrapper, this gives the head to Muon.
+    model = fresh()
+    weight, bias, head = model.named_parameters()
+    optimizer = Muon([{"params": [weight, head]}, {"params": [bias], "algorithm": "adamw"}])
+    step(model, optimizer)
+    (copied := fresh()).load_state_dict(model.state_dict())
+    resumed = Muon(ng.optim.param_groups(copied))
+    assert len(resumed.param_groups) == 3
+    with pytest.warns(UserWarning, match="in other groups"):
+        resumed.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+    step(model, optimizer), step(copied, resumed)
+    assert all(map(torch.equal, copied.parameters(), model.parameters()))
+
+
+def test_a_group_still_passes_for_the_dict_that_it_was_made_from():
+    given = {"params": [torch.nn.Parameter(torch.ones(2, 2))]}
+    (group,) = Muon([given]).param_groups
+    given["lr"] = 0.5
+    assert isinstance(group, dict)
+    assert {**group}["lr"] == dict(group)["lr"] == copy.deepcopy(group)["lr"] == 0.5
+    assert (group["split"], group.get("algorithm"), "transposed" in group) == (1, "muon", True)
+    assert torch.optim.SGD([group]).param_groups[0]["lr"] == 0.5

@@ -86,6 +86,7 @@ def test_empty_and_thin_tensors(shape, dim, format, swizzle, backend, device):
     assert torch.equal(q.dequantize(torch.bfloat16), x.bfloat16())
 
 
+@pytest.mark.replayed
 @two_formats
 @each_dim
 @each_layout
@@ -229,6 +230,7 @@ def test_all_256_e8m0_codes_decode(backend, device):
     assert_same_bits(product, want.expand(-1, 32))
 
 
+@pytest.mark.replayed
 @each_rule
 @each_dim
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf, -torch.inf])

@@ -65,7 +65,7 @@ def test_torchs_entry_points_take_our_arguments():
     """They get as far as missing the GPU. Other parameters would be a TypeError."""
     with pytest.raises(RuntimeError, match=r"(?i)cuda|driver"):
         distributed.empty_symmetric(16, torch.device("cuda", 0))
-    with pytest.raises(RuntimeError, match="(?i)cpu"):
+    with pytest.raises(RuntimeError, match=r"(?i)cpu"):
         distributed._rendezvous()(torch.empty(16, dtype=torch.uint8), "a group")
     with pytest.raises(RuntimeError, match=r"(?i)cuda|driver|nvml"):
         distributed.nvlinks(torch.device("cuda", 0))

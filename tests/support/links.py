@@ -6,6 +6,7 @@ from unittest import mock
 import numpy as np
 import torch.distributed as dist
 
+from narrowgauge.comm import distributed
 from narrowgauge.comm.control import member_of
 from narrowgauge.core.backend import choose_backend
 
@@ -41,11 +42,16 @@ def counting_link_bytes(group, device):
         return collective
 
     loads = {"create_masked_load": 0, "create_masked_store": 1}
-    trips = {"all_reduce": 2, "all_gather_into_tensor": 1, "reduce_scatter_tensor": 1, "all_to_all_single": 1}
+    trips = {"all_reduce": 2, "all_to_all_single": 1}
+    renamed = {
+        name: handing(getattr(distributed, name), 1)
+        for name in ("all_gather_single", "reduce_scatter_single")
+    }
     with (
         mock.patch.multiple(
             InterpreterBuilder, **{n: counting(getattr(InterpreterBuilder, n), i) for n, i in loads.items()}
         ),
         mock.patch.multiple(dist, **{name: handing(getattr(dist, name), n) for name, n in trips.items()}),
+        mock.patch.multiple(distributed, **renamed),
     ):
         yield counts

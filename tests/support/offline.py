@@ -52,15 +52,12 @@ class _AbsentGpu:
 
 
 @contextlib.contextmanager
-def compiling_for(arch, *, every_variant=True):
-    """Yield a list that gathers each distinct kernel that the block launches, or each function's first."""
-    kernels, functions = [], set()
+def compiling_for(arch):
+    """Yield a list that gathers each distinct kernel that the block launches."""
+    kernels = []
     run = JITFunction.run
 
     def compile_only(self, *args, grid, warmup, **options):
-        if id(self) in functions and not every_variant:
-            return
-        functions.add(id(self))
         kernel = run(self, *args, grid=grid, warmup=True, **options)
         if kernel not in kernels:
             kernels.append(kernel)
@@ -165,16 +162,13 @@ def _machine_code(cubin):
     return b"".join(cubin[start : start + size] for flags, start, size in sections if flags & executable)
 
 
-def in_compiler_process(function, *args, triton_folder=""):
-    """Call a top-level function of a test file in a process without the interpreter or a GPU.
-
-    It uses the Triton in `triton_folder`, if one is given.
-    """
+def in_compiler_process(function, *args):
+    """Call a top-level function of a test file in a process without the interpreter or a GPU."""
     environment = os.environ | {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""}
     environment["TRITON_DISABLE_LINE_INFO"] = "1"
     # LLVM spends about a tenth less time with these settings of malloc.
     environment["GLIBC_TUNABLES"] = "glibc.malloc.tcache_count=4096:glibc.malloc.hugetlb=1"
-    environment["PYTHONPATH"] = os.pathsep.join(filter(None, [triton_folder, *sys.path]))
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, sys.path))
     with tempfile.TemporaryDirectory() as folder:
         message = Path(folder, "message")
         message.write_bytes(pickle.dumps((function.__code__.co_filename, function.__name__, args)))

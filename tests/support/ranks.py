@@ -12,6 +12,7 @@ import os
 import runpy
 import tempfile
 import traceback
+import warnings
 from typing import NamedTuple
 
 import pytest
@@ -28,11 +29,15 @@ _PATIENCE = 120
 def worlds(*, kernels=(), distributed=(), streams=()):
     """A mark that runs a test on these numbers of ranks, on each transport.
 
-    The interpreter is slow, so of 2, 3 and 4 ranks it takes only 3.
+    The interpreter is slow, so of 2, 3 and 4 ranks it takes only 3. The torch.distributed transport
+    runs on gloo, and on a GPU also on NCCL.
     """
     kernels = (3,) if kernels == (2, 3, 4) and not torch.cuda.is_available() else kernels
     in_pool = [("kernels", size) for size in kernels] + [("distributed", size) for size in distributed]
     params = [pytest.param(each, marks=pytest.mark.xdist_group("processes")) for each in in_pool]
+    if torch.cuda.is_available():
+        on_nccl = [pytest.mark.xdist_group("processes"), pytest.mark.nccl]
+        params += [pytest.param(("nccl", size), marks=on_nccl) for size in distributed]
     params += [pytest.param(("streams", size), marks=pytest.mark.gpu) for size in streams]
     return pytest.mark.parametrize("world", params, indirect=True, ids=lambda each: f"{each[0]}{each[1]}")
 
@@ -115,8 +120,8 @@ class _Task(NamedTuple):
 class Processes:
     """A failure may leave ranks out of step, so it replaces them all."""
 
-    def __init__(self, size):
-        self.size, self._workers = size, []
+    def __init__(self, size, backend="gloo"):
+        self.size, self._backend, self._workers = size, backend, []
 
     def __enter__(self):
         return self
@@ -162,7 +167,7 @@ class Processes:
         for rank in range(self.size):
             ours, theirs = context.Pipe()
             process = context.Process(
-                target=_serve, args=(rank, self.size, self._folder.name, theirs), daemon=True
+                target=_serve, args=(rank, self.size, self._backend, self._folder.name, theirs), daemon=True
             )
             process.start()
             theirs.close()
@@ -180,10 +185,31 @@ def _unpack(data):
     return torch.load(io.BytesIO(data), weights_only=False)
 
 
-def _serve(rank, size, folder, pipe):
+def as_its_own_host(rank):
+    """The environment in which NCCL takes ranks that share a GPU. They talk over loopback."""
+    return {
+        "NCCL_HOSTID": f"rank{rank}",
+        "NCCL_SOCKET_IFNAME": "lo",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "NCCL_NET": "Socket",
+        "NCCL_IB_DISABLE": "1",
+        "NCCL_NVLS_ENABLE": "0",
+        "NCCL_RAS_ENABLE": "0",
+        "NCCL_MAX_NCHANNELS": "2",
+        "NCCL_BUFFSIZE": str(2**20),
+        "LOCAL_RANK": "0",
+        "TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES": "0",
+    }
+
+
+def _serve(rank, size, backend, folder, pipe):
     os.environ["TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"] = "1"
     # A GPU has only so many queues for all its processes.
     os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "2"
+    if "nccl" in backend:
+        os.environ.update(as_its_own_host(rank))
+    # As in pytest's own process. The suite's references keep to the names that every release has.
+    warnings.filterwarnings("error", category=FutureWarning, module=r"narrowgauge\.(?!suite\.problems)")
     torch.set_num_threads(1)
     # A full collection would walk, and so copy, all that was forked.
     gc.freeze()
@@ -192,7 +218,7 @@ def _serve(rank, size, folder, pipe):
 
         repair()
     inductor.compile_plainly()
-    dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=size)
+    dist.init_process_group(backend, init_method=f"file://{folder}/store", rank=rank, world_size=size)
     groups = {tuple(range(first, size)): dist.new_group(range(first, size)) for first in range(1, size)}
     groups[tuple(range(size))] = dist.group.WORLD
     load = functools.cache(runpy.run_path)

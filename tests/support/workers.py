@@ -30,6 +30,7 @@ def arrange_for_a_gpu(items):
     for item in items:
         if groups_of(item) == ["processes"]:
             pool = _POOLS.get(item.path.name) or _POOLS.get(item.path.parent.name, "others")
+            pool = f"{pool} on NCCL" if item.get_closest_marker("nccl") else pool
             item.add_marker(pytest.mark.xdist_group(pool), append=False)
     items.sort(key=lambda item: 0 if groups_of(item) else zlib.crc32(item.nodeid.encode()))
     items.sort(key=lambda item: item.get_closest_marker("last") is not None)

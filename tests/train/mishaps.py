@@ -17,6 +17,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from narrowgauge import comm
 from narrowgauge.train import checkpoint, loop, shards
 from narrowgauge.train.trainer import Trainer
+from support.ranks import as_its_own_host
 from support.synchronization import forbidding_synchronization
 
 
@@ -33,7 +34,20 @@ def _around_steps(context):
         yield
 
 
-def watch_gradients(folder, rank):
+@contextlib.contextmanager
+def on_nccl(around, rank):
+    """Each rank takes itself for another host, so NCCL lets them share the GPU."""
+    os.environ.update(as_its_own_host(rank))
+
+    def check_backend(trainer, step):
+        assert "cuda:nccl" in torch.distributed.get_backend_config()
+        yield
+
+    with _around_steps(check_backend), around(rank):
+        yield
+
+
+def watch_gradients(folder, rank, *, may_wait=False):
     """Write the squared norm of this rank's part of each first gradient. On a GPU, no later step may wait."""
 
     def record(trainer):
@@ -46,7 +60,7 @@ def watch_gradients(folder, rank):
         if step == 0:
             with register_optimizer_step_pre_hook(lambda *_: record(trainer)):
                 yield
-        elif torch.cuda.is_available() and trainer._settings.experts == "narrowgauge":
+        elif torch.cuda.is_available() and trainer._settings.experts == "narrowgauge" and not may_wait:
             with forbidding_synchronization():
                 yield
         else:

@@ -47,15 +47,16 @@ def train(launch, tmp_path_factory):
     """A whole run, made once. Returns its metrics, and the norm of each parameter's first gradient."""
     runs = {}
 
-    def run(ranks, options):
-        if (ranks, options) not in runs:
+    def run(ranks, options, *, on_nccl=False):
+        if (key := (ranks, options, on_nccl)) not in runs:
             out = tmp_path_factory.mktemp("run") / "run"
             watch = partial(mishaps.watch_gradients, out)
+            watch = partial(mishaps.on_nccl, partial(watch, may_wait=True)) if on_nccl else watch
             assert_exits(launch(ranks, TEXT, "--out", out, *options.split(), around=watch), 0)
             parts = [json.loads(Path(f"{out}.{rank}.json").read_text()) for rank in range(ranks)]
             norms = {name: math.sqrt(sum(part[name] for part in parts)) for name in parts[0]}
-            runs[ranks, options] = saved(out), norms
-        return runs[ranks, options]
+            runs[key] = saved(out), norms
+        return runs[key]
 
     return run
 
@@ -123,6 +124,22 @@ def test_options_give_the_gradients_of_one_rank(ranks, spread, options, toleranc
     if "--fsdp-wire" in spread and not ON_GPU:
         # Rounded weights show in the first loss.
         assert actual.loss[0] != pytest.approx(expected.loss[0], rel=2e-5)
+
+
+@pytest.mark.nccl
+@pytest.mark.parametrize(
+    ("ranks", "spread", "options", "tolerance"),
+    [
+        (2, "--expert-parallel 2", "--recipe bf16 --optimizer muon", 10 * ROUNDING),
+        (4, "--expert-parallel 2 --fsdp-wire fp8", "--recipe fp8", 0.15),
+    ],
+)
+def test_ranks_on_nccl_give_the_gradients_of_one_rank(ranks, spread, options, tolerance, train):
+    options = f"--preset micro2 --steps 3 {options}"
+    expected, expected_norms = train(1, options)
+    actual, norms = train(ranks, f"{options} {spread}", on_nccl=True)
+    assert norms == pytest.approx(expected_norms, rel=tolerance)
+    assert_follows(actual, expected, max(tolerance / 20, ROUNDING))
 
 
 SHORT = "--preset micro --steps 8 --recipe bf16"

@@ -10,6 +10,7 @@ import torch
 import typer
 
 from narrowgauge.cli.extras import require_transformers
+from narrowgauge.cli.terminal import outliving_terminal
 from narrowgauge.core.backend import fastest_backend
 from narrowgauge.core.errors import UserError
 
@@ -41,7 +42,8 @@ def gemm(
     from narrowgauge.bench.gemm.run import run
 
     shapes = [Shape.parse(text) for text in shape] if shape else SHAPES
-    run(shapes, _gpu(), rounds=rounds, with_peers=peers, json=json, plot=plot)
+    with _finishing(json, plot):
+        run(shapes, _gpu(), rounds=rounds, with_peers=peers, json=json, plot=plot)
 
 
 @app.command()
@@ -55,7 +57,8 @@ def quant(
     """The casts to every format, beside a copy."""
     from narrowgauge.bench.quant.run import parse_shape, run
 
-    run(parse_shape(shape), _gpu(), rounds=rounds, with_peers=peers, json=json, plot=plot)
+    with _finishing(json, plot):
+        run(parse_shape(shape), _gpu(), rounds=rounds, with_peers=peers, json=json, plot=plot)
 
 
 @app.command()
@@ -84,9 +87,10 @@ def moe(
 
     shapes = [Shape.parse(text) for text in shape or SHAPES]
     if ranks is None and not _is_under_torchrun():
-        run(shapes, _gpu(), rounds=rounds, with_compiled=compiled, json=json, plot=plot)
+        with _finishing(json, plot):
+            run(shapes, _gpu(), rounds=rounds, with_compiled=compiled, json=json, plot=plot)
         return
-    with _world(ranks or 1) as world:
+    with _finishing(json, plot), _world(ranks or 1) as world:
         from narrowgauge.bench.moe import parallel
 
         parallel.run(world, shapes, rounds=rounds, json=json, plot=plot)
@@ -109,7 +113,8 @@ def muon(
     from narrowgauge.bench.muon.run import SHAPES, parse_shape, run
 
     shapes = [parse_shape(text) for text in shape] if shape else SHAPES
-    run(shapes, _gpu(), rounds=rounds, with_peers=peers, json=json, plot=plot)
+    with _finishing(json, plot):
+        run(shapes, _gpu(), rounds=rounds, with_peers=peers, json=json, plot=plot)
 
 
 @app.command()
@@ -124,10 +129,15 @@ def comm(
     plot: Plot = None,
 ) -> None:
     """The collectives. Under torchrun, beside NCCL and torch's own; otherwise as streams of one GPU."""
-    with _world(ranks) as world:
+    with _finishing(json, plot), _world(ranks) as world:
         from narrowgauge.bench.comm.run import run
 
         run(world, mebibytes=mib, side=side, rounds=rounds, json=json, plot=plot)
+
+
+def _finishing(*files: Path | None) -> contextlib.AbstractContextManager[None]:
+    """With no file to write, there is no point in going on once nobody reads the table."""
+    return outliving_terminal() if any(files) else contextlib.nullcontext()
 
 
 def _is_under_torchrun() -> bool:

@@ -1,7 +1,6 @@
 """What can go wrong between ranks, in the same words on every transport."""
 
 import collections
-import weakref
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -117,13 +116,6 @@ class Pending:
         if value := int(word):
             self.clear()
             raise from_word(value, timeout=0)
-
-
-_pending: weakref.WeakKeyDictionary[object, Pending] = weakref.WeakKeyDictionary()
-
-
-def pending(member: object) -> Pending:
-    return _pending.setdefault(member, Pending())
 
 
 def _name(ranks: Sequence[int]) -> str:

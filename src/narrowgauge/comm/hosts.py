@@ -116,9 +116,9 @@ class Hosts:
             self._gloo, self._has_gloo = None, False
             if self.rank == 0:
                 warnings.warn(
-                    "the hosts compare each collective through the group's store, which is slow, because gloo "
-                    "could not connect them; set GLOO_SOCKET_IFNAME to the network interface that they share. "
-                    f"Rank {failed[0]} says: {problems[failed[0]]}",
+                    "the hosts compare each collective through the group's store, which is slow, because "
+                    "gloo could not connect them; set GLOO_SOCKET_IFNAME to the network interface that they "
+                    f"share. Rank {failed[0]} says: {problems[failed[0]]}",
                     stacklevel=1,
                 )
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from narrowgauge.comm import layout, ordering
 from narrowgauge.comm.calls import Call
 from narrowgauge.comm.distributed import Distributed
+from narrowgauge.comm.faults import Pending
 from narrowgauge.comm.hosts import Hosts
 from narrowgauge.comm.symmetric import memory, topology
 from narrowgauge.comm.symmetric.workspace import Workspace
@@ -42,6 +43,7 @@ class Member:
         self.timeout = DEFAULT_TIMEOUT
         self.max_sms: int | None = None
         self.max_tokens: int | None = None
+        self.pending = Pending()
         # By device, once the ranks have agreed. None where they cannot map each other.
         self.symmetric: dict[torch.device, Symmetric | None] = {}
 
@@ -107,12 +109,14 @@ class Process(Member):
 
     def check(self) -> None:
         self.hosts.raise_fault()
+        self.pending.check()
         super().check()
 
     def reset(self) -> None:
         for workspace in self.workspaces():
             workspace.synchronize()
         self.hosts.restart()
+        self.pending.clear()
         self.agree("reset")
         for workspace in self.workspaces():
             workspace.clear()

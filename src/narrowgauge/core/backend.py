@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib.util
+import os
 from collections.abc import Iterator
 from types import ModuleType
 from typing import NamedTuple
@@ -50,9 +51,14 @@ def implementation(package: str, backend: str) -> ModuleType:
 
 @functools.cache
 def capability(device: torch.device) -> int:
-    """The compute capability of an NVIDIA GPU, as in 90; 0 for any other device."""
+    """The compute capability of an NVIDIA GPU, as in 90; 0 for any other device.
+
+    If Triton is told to generate another card's code, it is that card's.
+    """
     if device.type != "cuda" or torch.version.hip is not None:
         return 0
+    if override := os.environ.get("TRITON_OVERRIDE_ARCH"):
+        return int(override.removeprefix("sm"))
     major, minor = torch.cuda.get_device_capability(device)
     return 10 * major + minor
 

@@ -15,6 +15,7 @@ from narrowgauge import comm
 from narrowgauge.comm.calls import OPS
 from narrowgauge.core.dtensors import is_dtensor
 from narrowgauge.optim.sharded.shards import check_alike, local, seat_in
+from narrowgauge.runtime.compat.eager import foreach_mul_, foreach_norm
 
 _ranks: weakref.WeakKeyDictionary[Any, frozenset[int]] = weakref.WeakKeyDictionary()
 
@@ -54,7 +55,7 @@ def clip_grad_norm_(
     scale = (limit / (norm + 1e-6)).clamp(max=1.0)
     for batch in _batches(gradients):
         # On a GPU, a scale of another dtype would take a launch for each tensor.
-        torch._foreach_mul_(batch, scale.to(batch[0]) if batch[0].is_cuda else scale.to(batch[0].device))
+        foreach_mul_(batch, scale.to(batch[0]) if batch[0].is_cuda else scale.to(batch[0].device))
     return norm
 
 
@@ -63,7 +64,7 @@ def _norm(tensors: list[Tensor], order: float, zero: Tensor) -> Tensor:
     norms = []
     for batch in _batches(tensors):
         dtype = torch.promote_types(batch[0].dtype, zero.dtype)
-        norms.append(torch.stack(torch._foreach_norm(batch, order, dtype=dtype)).to(zero))
+        norms.append(torch.stack(foreach_norm(batch, order, dtype=dtype)).to(zero))
     return torch.linalg.vector_norm(torch.cat(norms), order) if norms else zero
 
 

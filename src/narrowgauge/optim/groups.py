@@ -11,7 +11,8 @@ _ROUTERS = {"router", "gate", "shared_expert_gate"}
 _HEADS = {"output", "head", "score", "classifier"}
 _VECTOR_ENDINGS = ("bias", "bias_table", "A_log")
 _GATE_AND_UP = ("gate_up", "gate_up_proj", "shared_gate_up")
-_NOT_MATRICES = (nn.Embedding, nn.EmbeddingBag, nn.modules.conv._ConvNd)
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+_NOT_MATRICES = (nn.Embedding, nn.EmbeddingBag, *_CONVOLUTIONS)
 # Classes of transformers that store (inputs, outputs) without saying so.
 _TRANSPOSED = ("Conv1D", "Llama4TextExperts")
 

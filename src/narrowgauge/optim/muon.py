@@ -1,6 +1,8 @@
 """`ng.optim.Muon`."""
 
 import collections
+import itertools
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -25,11 +27,12 @@ _OUR_OPTIONS = {"algorithm": "muon", "split": 1, "transposed": False, "extra_sca
 _TO_ADAMW = 'put it in a group with "algorithm": "adamw", as ng.optim.param_groups(model) does'
 
 
-class _Group(collections.UserDict[str, Any]):
+class _Group(collections.UserDict[str, Any], dict[str, Any]):  # type: ignore[misc]
     """A view of a parameter group, which lists our options only where they differ from their defaults.
 
     torch.distributed.checkpoint asks a checkpoint for every key of `state_dict`, and a flattened state is
     asked for every key of the live group. So both must list the same keys, and by default only torch's.
+    It is a dict too, since optimizers and trainers check that.
     """
 
     def __init__(self, group: dict[str, Any]) -> None:
@@ -126,7 +129,8 @@ class Muon(torch.optim.Optimizer):
                 f"the state has format version {version!r}; this narrowgauge reads {STATE_VERSION}"
             )
         groups = list(state_dict["param_groups"])
-        for index, (live, saved) in enumerate(zip(self.param_groups, groups, strict=False)):
+        live_groups = self._regrouped_as(groups) if _VERSION_KEY in state_dict else self.param_groups
+        for index, (live, saved) in enumerate(zip(live_groups, groups, strict=False)):
             own = _OUR_OPTIONS | _as_dict(live)
             groups[index] = own | (_OUR_OPTIONS if _VERSION_KEY in state_dict else {}) | saved
             _check_group(groups[index] | {"params": own["params"]})
@@ -137,7 +141,33 @@ class Muon(torch.optim.Optimizer):
                 raise ValueError(
                     f"group {index} must be {own['algorithm']!r} in the state too; got {algorithm!r}"
                 )
-        super().load_state_dict(state_dict | {"param_groups": groups})
+        before, self.param_groups = self.param_groups, live_groups
+        try:
+            super().load_state_dict(state_dict | {"param_groups": groups})
+        except BaseException:
+            self.param_groups = before
+            raise
+
+    def _regrouped_as(self, saved: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """`param_groups(model)` may have sorted the model otherwise when the run began. It keeps those."""
+        ours, theirs = (
+            [[*group.get("param_names", ())] for group in each] for each in (self.param_groups, saved)
+        )
+        named = {
+            name: parameter
+            for group, names in zip(self.param_groups, ours, strict=True)
+            for name, parameter in zip(names, group["params"], strict=False)
+        }
+        is_complete = len(named) == sum(len(group["params"]) for group in self.param_groups)
+        if ours == theirs or not is_complete or sorted(named) != sorted(itertools.chain(*theirs)):
+            return self.param_groups
+        warnings.warn(
+            "the state has these parameters in other groups, which replace the optimizer's", stacklevel=3
+        )
+        return [
+            self.defaults | _OUR_OPTIONS | group | {"params": [named[name] for name in names]}
+            for group, names in zip(saved, theirs, strict=True)
+        ]
 
     def __getstate__(self) -> dict[str, Any]:
         groups = list(map(_as_dict, self.param_groups))
@@ -146,7 +176,7 @@ class Muon(torch.optim.Optimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state | {"param_groups": list(map(_as_view, state["param_groups"]))})
 
-    @torch._disable_dynamo
+    @torch.compiler.disable
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
@@ -268,7 +298,7 @@ def _check_parameter(name: str, parameter: Tensor, group: Mapping[str, Any]) -> 
     if (kind := type(shards.local(parameter))).__torch_dispatch__ is not Tensor.__torch_dispatch__:
         raise TypeError(f"Muon needs plain tensors or DTensors of them, and {name} is a {kind.__name__}")
     if parameter.dim() not in (2, 3):
-        advice = wrappers.USE_FSDP2 if wrappers.is_managed(parameter) else _TO_ADAMW
+        advice = wrappers.USE_FSDP2 if wrappers.is_fsdp1_managed(parameter) else _TO_ADAMW
         raise ValueError(f"Muon needs matrices or stacks of them, and got {name}; {advice}")
     matrices.check_split(name, parameter, group)
     if is_dtensor(parameter):

@@ -1,21 +1,15 @@
 """Seeing a model's parameters through the wrappers that rename or flatten them."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-# What DDP, torch.compile, activation checkpointing, FSDP1 and PEFT call the module that they wrap.
-_WRAPPED = {
-    "module",
-    "_orig_mod",
-    "_checkpoint_wrapped_module",
-    "_fsdp_wrapped_module",
-    "base_layer",
-    "original_module",
-    "token_adapter",
-}
+from narrowgauge.runtime.compat.distributed import WRAPPED_BY_TORCH, is_fsdp1_managed
+
+# What torch's wrappers and PEFT call the module that they wrap.
+_WRAPPED = {*WRAPPED_BY_TORCH, "base_layer", "original_module", "token_adapter"}
 # What pruning and the hook-based spectral_norm and weight_norm add to a weight's name.
 _SUFFIXES = ("_orig", "_v", "_g")
 
@@ -108,7 +102,7 @@ def check_not_flattened(model: nn.Module) -> None:
     """Flattened matrices would pass for vectors, and silently go to AdamW."""
     trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
     # FSDP1 marks true vectors too, and leaves the shapes alone if it does not shard.
-    keeps_shapes = any(is_managed(weight) and weight.dim() > 1 for weight in trained.values())
+    keeps_shapes = any(is_fsdp1_managed(weight) and weight.dim() > 1 for weight in trained.values())
     matrices = {
         weight
         for module in model.modules()
@@ -118,13 +112,8 @@ def check_not_flattened(model: nn.Module) -> None:
     }
     for name, weight in trained.items():
         was_matrix = weight in matrices or len(getattr(weight, "ds_shape", ())) > 1
-        if weight.dim() < 2 and (was_matrix or (is_managed(weight) and not keeps_shapes)):
+        if weight.dim() < 2 and (was_matrix or (is_fsdp1_managed(weight) and not keeps_shapes)):
             raise ValueError(
                 f"parameters must have their own shapes; got {name} flattened to {tuple(weight.shape)}. "
                 + USE_FSDP2
             )
-
-
-def is_managed(parameter: Any) -> bool:
-    """Whether it is one of FSDP1's flat parameters, or a view of one."""
-    return getattr(parameter, "_fsdp_flattened", False)

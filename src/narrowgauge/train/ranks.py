@@ -46,6 +46,8 @@ class Ranks:
     def connect(self, device: torch.device) -> bool:
         """Start torch.distributed. Returns whether some ranks share a GPU."""
         gpu = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None
+        # NCCL tells hosts apart by this, so with one for each rank it lets them share a GPU.
+        gpu = gpu and gpu + os.environ.get("NCCL_HOSTID", "")
         gpus, allowed = zip(*self.gather([gpu, os.environ.get(_SHARING) == "1"]), strict=True)
         is_shared = gpu is not None and len(set(gpus)) < self.size
         if is_shared and not all(allowed):
@@ -55,7 +57,13 @@ class Ranks:
             )
         # NCCL refuses ranks that share a GPU.
         backend = "gloo" if gpu is None or is_shared else "cpu:gloo,cuda:nccl"
-        dist.init_process_group(backend, store=self.store, rank=self.rank, world_size=self.size)
+        try:
+            dist.init_process_group(backend, store=self.store, rank=self.rank, world_size=self.size)
+        except RuntimeError as error:
+            raise UserError(
+                "the ranks cannot connect; if their host names do not lead to each other, set "
+                f"GLOO_SOCKET_IFNAME to the network interface that they share: {str(error).splitlines()[0]}"
+            ) from None
         return is_shared
 
 

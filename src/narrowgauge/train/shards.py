@@ -15,6 +15,7 @@ from torch import Tensor
 
 from narrowgauge.core.errors import UserError
 from narrowgauge.core.files import explaining_failure, flush_to_disk
+from narrowgauge.runtime.compat.distributed import layout_named
 from narrowgauge.train.ranks import Ranks
 
 _INDEX = ".metadata"
@@ -88,7 +89,7 @@ class _IndexUnpickler(pickle.Unpickler):
             is_record = module.startswith("torch.distributed.checkpoint.") and (
                 dataclasses.is_dataclass(found) or isinstance(found, enum.EnumType)
             )
-            plain = (torch.Size, torch.serialization._get_layout, type(Path()))
+            plain = (torch.Size, layout_named, type(Path()))
             if is_record or isinstance(found, torch.dtype) or found in plain:
                 return found
         raise pickle.UnpicklingError(f"its index names {module}.{name}")

@@ -8,7 +8,6 @@ import math
 import torch
 from torch import Tensor
 
-from narrowgauge.comm import faults
 from narrowgauge.comm.calls import Call
 from narrowgauge.comm.members import find_member
 from narrowgauge.comm.ops import Where, dense
@@ -54,7 +53,7 @@ def _gather(own: Tensor, where: Where) -> tuple[Tensor, Tensor | None]:
     symmetric = None if where.backend == "reference" else member.kernels(own.device, where.backend)
     fault = passes(where.backend).compare_targets(records, symmetric.workspace.state if symmetric else None)
     if symmetric is None:
-        faults.pending(member).add(fault)
+        member.pending.add(fault)
     return records, fault
 
 

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.optim._muon import _zeropower_via_newtonschulz
 
 from narrowgauge.gemm import syrk
 from narrowgauge.optim import newton_schulz
 from narrowgauge.optim.coefficients import SIMPLE
+from narrowgauge.runtime.compat.eager import torch_newton_schulz
 
 _STEPS = 5
 # Emerging-Optimizers tunes its SYRK for a minute or more on every shape, so it gets only this one.
@@ -34,7 +34,7 @@ def iteration(x: Tensor, with_peer: bool) -> Race:
     own_copy = x.clone()
     calls: dict[str, Callable[[], Tensor]] = {
         "torch": lambda: (
-            _zeropower_via_newtonschulz(own_copy, SIMPLE, _STEPS, 1e-7) if x.dim() == 2 else _iterate(x)
+            torch_newton_schulz()(own_copy, SIMPLE, _STEPS, 1e-7) if x.dim() == 2 else _iterate(x)
         ),
         "ours": lambda: newton_schulz(x),
     }

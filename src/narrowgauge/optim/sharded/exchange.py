@@ -18,6 +18,7 @@ from narrowgauge.optim.batching import Options, Stack, orthogonalize, passes
 from narrowgauge.optim.kernels import count_tiles
 from narrowgauge.optim.sharded import owners, shards
 from narrowgauge.optim.sharded.owners import Block, Bucket, Run
+from narrowgauge.runtime.compat.eager import foreach_copy_
 
 
 class _Team(NamedTuple):
@@ -138,10 +139,10 @@ def _orthogonalize_in(messages: Tensor, runs: list[Run], jobs: list[_Job]) -> No
                 apart.append(_within(messages[holder], offset, (count, *piece.shape)))
                 together.append(whole[:, piece.rows, piece.columns])
     if runs:
-        torch._foreach_copy_(together, apart)
+        foreach_copy_(together, apart)
         for options, alike in stacks.items():
             orthogonalize(alike, options)
-        torch._foreach_copy_(apart, together)
+        foreach_copy_(apart, together)
 
 
 def _within(message: Tensor, offset: int, shape: tuple[int, ...]) -> Tensor:

@@ -11,6 +11,7 @@ from torch import Tensor
 from narrowgauge.comm import all_reduce
 from narrowgauge.core.dtensors import is_dtensor
 from narrowgauge.core.formats import ceil_div
+from narrowgauge.runtime.compat.distributed import local_tensor
 
 # The mesh dimensions that cut one dimension of a tensor. Each cuts the parts that the one before left.
 Cuts = tuple[int, ...]
@@ -28,7 +29,7 @@ _seats: weakref.WeakKeyDictionary[Any, Seat] = weakref.WeakKeyDictionary()
 
 
 def local(tensor: Any) -> Tensor:
-    return tensor._local_tensor if is_dtensor(tensor) else tensor
+    return local_tensor(tensor) if is_dtensor(tensor) else tensor
 
 
 def seat_in(mesh: Any) -> Seat:

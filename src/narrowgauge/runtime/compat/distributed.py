@@ -37,6 +37,17 @@ def remember_group(group: Any) -> None:
         _groups_seen[group.group_name] = group
 
 
+# What DDP, torch.compile, activation checkpointing and FSDP1 call the module that they wrap.
+WRAPPED_BY_TORCH = ("module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+# Unpickling the index of a distributed checkpoint calls it.
+layout_named = find("torch.serialization:_get_layout")
+
+
+def is_fsdp1_managed(parameter: Tensor) -> bool:
+    """Whether it is one of FSDP1's flat parameters, or a view of one."""
+    return getattr(parameter, "_fsdp_flattened", False)
+
+
 def local_tensor(dtensor: Any) -> Tensor:
     """`to_local()` without its autograd function, which takes longer than a kernel's launch."""
     if (local := getattr(dtensor, "_local_tensor", None)) is not None:

@@ -124,6 +124,9 @@ sleep = optional(
     instead=lambda cycles: None,
     cost="the GPU cannot be held back: the suite finds fewer races, and `bench comm` times the host too",
 )
+torch_newton_schulz = required(
+    "torch.optim._muon:_zeropower_via_newtonschulz", cost="`bench muon` has no baseline"
+)
 
 
 def _one_by_one(method: Callable[..., Any]) -> Callable[..., list[Any]]:

@@ -1,8 +1,9 @@
 """Repairs to Triton's interpreter, so that kernels need no branches of their own to run in it.
 
 As shipped it misrounds casts to FP8, truncates casts to bfloat16, multiplies the raw bits of bfloat16
-matrices, rounds an fma twice, gives a NaN product a sign where a GPU does not, cannot use a run-time loop
-bound under numpy 2.4, and has no clock.
+matrices, rounds an fma twice, gives a NaN product a sign where a GPU does not, gives a comparison its
+operands' type and then refuses it as a mask, cannot use a run-time loop bound under numpy 2.4, and has no
+clock.
 """
 
 import functools
@@ -75,6 +76,10 @@ def _fuse(self: Any, a: TensorHandle, b: TensorHandle, c: TensorHandle) -> Tenso
     return TensorHandle((a.data.astype(np.float64) * b.data + c.data).astype(c.data.dtype), c.dtype.scalar)
 
 
+def _giving_bools(compare: Any) -> Any:
+    return lambda self, a, b: TensorHandle(compare(self, a, b).data, tl.int1)
+
+
 def _clock() -> tl.tensor:
     """A line that reads it twice running is waiting for a peer, which may need this core."""
     global _last_reader
@@ -101,6 +106,9 @@ def repair() -> None:
     InterpreterBuilder.cast_impl = InterpreterBuilder.create_fp_to_fp = _convert
     InterpreterBuilder.create_dot = _dot
     InterpreterBuilder.create_fma = _fuse
+    for name, compare in list(vars(InterpreterBuilder).items()):
+        if name.startswith(("create_icmp", "create_fcmp")):
+            setattr(InterpreterBuilder, name, _giving_bools(compare))
 
     patch_tensor = interpreter._patch_lang_tensor
 

@@ -275,16 +275,11 @@ def _indices(addresses: np.ndarray, width: int) -> np.ndarray:
     return indices
 
 
-def _as_bools(mask: TensorHandle) -> TensorHandle:
-    """A comparison keeps its operands' type, so a broadcast one is of integers, which Triton 3.9 refuses."""
-    return TensorHandle(mask.data.astype(bool, copy=False), tl.int1)
-
-
 def _load(
     self: Any, pointers: TensorHandle, mask: TensorHandle, other: Any, *hints: Any, **named_hints: Any
 ) -> TensorHandle:
     if pointers.data.size < _FEW:
-        return _load_each(self, pointers, _as_bools(mask), other, *hints, **named_hints)
+        return _load_each(self, pointers, mask, other, *hints, **named_hints)
     kind = pointers.get_element_ty()
     dtype = interpreter._get_np_dtype(kind)
     width, mask = dtype.itemsize, mask.data.astype(bool, copy=False)
@@ -297,7 +292,7 @@ def _load(
 
 def _store(self: Any, pointers: TensorHandle, values: Any, mask: TensorHandle, *hints: Any) -> None:
     if pointers.data.size < _FEW:
-        return _store_each(self, pointers, values, _as_bools(mask), *hints)
+        return _store_each(self, pointers, values, mask, *hints)
     addresses, values, mask = pointers.data, values.data, mask.data.astype(bool, copy=False)
     if not mask.all():
         addresses, values = addresses[mask], values[mask]
