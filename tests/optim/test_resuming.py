@@ -122,7 +122,7 @@ def test_a_state_whose_parameters_were_sorted_otherwise_resumes_as_it_was_saved(
     optimizer = Muon([{"params": [weight, head]}, {"params": [bias], "algorithm": "adamw"}])
     step(model, optimizer)
     (copied := fresh()).load_state_dict(model.state_dict())
-    resumed = Muon(ng.optim.param_groups(copied))
+    resumed = Muon(param_groups(copied))
     assert len(resumed.param_groups) == 3
     with pytest.warns(UserWarning, match="in other groups"):
         resumed.load_state_dict(copy.deepcopy(optimizer.state_dict()))
