@@ -31,6 +31,7 @@ def test_exact_mxfp8_is_near_float64_and_not_the_folded_path(layer):
     assert not torch.equal(results[0], layer.run(recipe="mxfp8")[0])
 
 
+@pytest.mark.replayed(unless_copied=True)
 @pytest.mark.any_kernel
 @fused_recipes
 @given(
@@ -51,7 +52,9 @@ def test_ragged_layers_match_the_reference(
     with ng.backend("reference"):
         # A sum in another order moves a few values to the next narrow one.
         assert_all_near(results, layer.run(recipe=recipe, pair=pair), TOLERANCE[recipe] / 4)
-    assert_all_near(results, layer.exact(), 1.5 * TOLERANCE[recipe])
+    for got, want in zip(results, layer.exact(), strict=True):
+        # The norm of a handful of routing weights' gradients is itself noisy.
+        assert_near(got, want, TOLERANCE[recipe] * max(1.5, 1 + 3 / got.numel() ** 0.5))
 
 
 @pytest.mark.large

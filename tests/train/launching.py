@@ -65,6 +65,8 @@ def _import_everything():
     os.environ["TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"] = "1"
     # A GPU has only so many queues for all its processes.
     os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "2"
+    # transformers imports it if it is there, and it starts CUDA.
+    sys.modules["torchao"] = None
     torch.set_num_threads(1)
     from narrowgauge.cli import app
     from narrowgauge.train import loop, run  # noqa: F401
