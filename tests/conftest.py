@@ -91,7 +91,8 @@ def device():
 @pytest.fixture
 def launches(monkeypatch):
     """The name of every kernel launched during the test, from any thread."""
-    from narrowgauge.core import launch, replay
+    from narrowgauge.core import replay
+    from narrowgauge.runtime import launch
 
     names = []
     run = launch._run

@@ -100,7 +100,8 @@ def test_hosts_that_gloo_cannot_connect_still_compare_their_calls():
             )
             assert total.tolist() == same_total.tolist() == [4] * 4
             assert "set GLOO_SOCKET_IFNAME" in warning
-            assert f"Rank {cut_off[0]} says" in warning
+            assert any(f"Rank {rank} says" in warning for rank in cut_off)
+            assert "no-such-interface" in warning
             assert not silence
 
 

@@ -81,7 +81,7 @@ def test_hopper_takes_the_portable_kernels_if_gluon_lacks_a_name(monkeypatch):
 @pytest.mark.parametrize("name", ["triton"])
 def test_the_products_are_in_the_instructions_of_the_card_that_was_asked_for(name, device, monkeypatch):
     from narrowgauge.core import backend as backends
-    from narrowgauge.core import launch
+    from narrowgauge.runtime import launch
 
     monkeypatch.setattr(launch, "_compiled", {})
     with ng.backend(name):

@@ -5,8 +5,8 @@ import torch
 from triton._C.libtriton import native_specialize_impl
 from triton.backends.nvidia.compiler import CUDABackend
 
-from narrowgauge.core import launch
 from narrowgauge.gemm.hopper.descriptors import ragged, tiled
+from narrowgauge.runtime import launch
 from support.problems import Problem
 
 

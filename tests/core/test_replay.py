@@ -13,7 +13,8 @@ from torch.overrides import BaseTorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
 import narrowgauge as ng
-from narrowgauge.core import graphs, launch, replay, scratch, tape
+from narrowgauge.core import graphs, replay, scratch, tape
+from narrowgauge.runtime import launch
 from support.compare import assert_all_same, assert_same_cast
 from support.layers import Layer
 from support.problems import Problem, gaussian

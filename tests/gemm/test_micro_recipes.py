@@ -9,7 +9,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import narrowgauge as ng
-from narrowgauge.core.panels import empty_panels
+from narrowgauge.core.operand import empty_blockwise
 from narrowgauge.quant.blockwise.cast import cast_fp8
 from support.compare import assert_near, assert_same_bits
 from support.problems import TOLERANCE, Problem, ends_of, gaussian
@@ -110,7 +110,7 @@ def test_only_folded_mxfp8_runs_on_fp8_tensor_cores(exact, device, launches):
 @pytest.mark.parametrize("height", [1, 128])
 def test_folding_changes_only_values_far_below_their_blocks_largest(height, backend, device):
     x = (gaussian(256, 256, device=device) * gaussian(256, 256, device=device, seed=1).mul(4).exp2()).float()
-    panels = empty_panels(x, 1, 256, 256, height)
+    panels = empty_blockwise(x, 1, 256, 256, height)
     cast_fp8(x, panels, None, backend=backend, rule="mxfp8")
     scale = panels.scale[:, 0].T.repeat_interleave(height, 0).repeat_interleave(128, 1).cpu()
     folded = panels.data[:, 0].transpose(0, 1).flatten(1).float().cpu() * scale

@@ -6,7 +6,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import narrowgauge as ng
-from support.compare import assert_all_near, assert_all_same, assert_same_bits
+from support.compare import assert_all_near, assert_all_same, assert_near, assert_same_bits
 from support.layers import TOLERANCE, Layer
 
 fused_recipes = pytest.mark.parametrize("recipe", ["bf16", "fp8"])

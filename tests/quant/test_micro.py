@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 import narrowgauge as ng
 from narrowgauge.core.backend import choose_backend
 from narrowgauge.core.formats import FORMATS
-from narrowgauge.core.micro import empty_cast
-from narrowgauge.core.quantized import as_micro_cast
+from narrowgauge.core.operand import empty_micro
+from narrowgauge.core.quantized import as_operand
 from narrowgauge.quant.micro.cast import Job, cast_micro
 from support.compare import assert_all_same, assert_near, assert_same_bits, assert_same_cast
 from support.problems import ends_of, gaussian
@@ -162,12 +162,12 @@ def test_no_temporary_is_allocated(format, dim, device):
 @each_format
 def test_one_launch_writes_both_orientations(format, backend, device, launches):
     x, offs, rule = gaussian(300, 160, device=device), ends_of([70, 0, 200], device), FORMATS[format].rules[0]
-    casts = [empty_cast(x, x.shape, format, dim, 3, True) for dim in (-1, -2)]
+    casts = [empty_micro(x, x.shape, format, dim, 3, True) for dim in (-1, -2)]
     cast_micro(Job(x, *casts, rule, x.dtype, offs), backend)
     assert sum("cast" in name for name in launches) == (backend != "reference")
     with ng.backend("reference"):
         for got, dim in zip(casts, (-1, -2), strict=True):
-            want = as_micro_cast(ng.quantize(x, format, dim=dim, offs=offs, swizzle=True))
+            want = as_operand(ng.quantize(x, format, dim=dim, offs=offs, swizzle=True))
             assert_same_bits(got.data, want.data)
             assert_same_bits(got.scale, want.scale)
 

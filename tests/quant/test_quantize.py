@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import narrowgauge as ng
 from narrowgauge.core.formats import FP8_RULES
 from narrowgauge.core.groups import plan_blocks
-from narrowgauge.core.panels import empty_panels
+from narrowgauge.core.operand import empty_blockwise
 from narrowgauge.quant.blockwise.cast import cast_fp8
 from support.compare import assert_near, assert_same_bits
 from support.problems import ends_of, gaussian
@@ -124,7 +124,10 @@ def test_rows_past_the_last_offset_are_cast_as_zeros(backend, device):
 def test_one_launch_writes_both_orientations(height, backend, device, launches):
     x, offs = gaussian(300, 256, device=device), ends_of([70, 0, 200], device)
     blocks = plan_blocks(offs, 300, backend)
-    rows, columns = empty_panels(x, 1, 300, 256, 1), empty_panels(x, 1, 256, blocks.capacity * 128, height)
+    rows, columns = (
+        empty_blockwise(x, 1, 300, 256, 1),
+        empty_blockwise(x, 1, 256, blocks.capacity * 128, height),
+    )
     before = len(launches)
     cast_fp8(x, rows, columns, backend=backend, blocks=blocks)
     assert len(launches) - before == (backend != "reference")

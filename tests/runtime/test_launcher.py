@@ -19,7 +19,8 @@ import triton
 from triton.backends.nvidia import driver as nvidia
 
 import narrowgauge as ng
-from narrowgauge.core import graphs, launch, tape
+from narrowgauge.core import graphs, tape
+from narrowgauge.runtime import launch
 from support import offline
 from support.problems import Problem
 

@@ -53,7 +53,7 @@ def _moved(tree, device):
 @contextlib.contextmanager
 def _watching(kind):
     """Force a transport, dirty all new memory, and gather the names of the kernels launched."""
-    from narrowgauge.core import launch
+    from narrowgauge.runtime import launch
 
     names, run = [], launch._run
     launch._run = lambda call, gpu: names.append(call.kernel.fn.__name__) or run(call, gpu)

@@ -5,7 +5,8 @@ from unittest import mock
 
 import torch
 
-from narrowgauge.core import launch, replay, tape
+from narrowgauge.core import replay, tape
+from narrowgauge.runtime import launch
 
 
 @contextlib.contextmanager

@@ -104,21 +104,24 @@ class Hosts:
         self.meet("a collective on torch.distributed", timeout)
         store, problem = dist.PrefixStore("gloo", self._store), None
         patience = min(timeout, _CONNECT_SECONDS) + _GRACE_SECONDS
+        started = time.monotonic()
         try:
             self._gloo = dist.ProcessGroupGloo(store, self.rank, self.size, _seconds(patience))
         except (RuntimeError, AttributeError) as error:
-            problem = str(error).partition("\n")[0]
+            problem = [time.monotonic() - started, self.rank, str(error).partition("\n")[0]]
         # A rank that failed at once waits here for those that are still trying to reach it.
         problems = self.meet(
             "a collective on torch.distributed", timeout + _CONNECT_TRIES * patience, problem
         )
-        if failed := [rank for rank, theirs in enumerate(problems) if theirs is not None]:
+        if any(problems):
+            # The later failures follow from the first.
+            _, rank, cause = min(filter(None, problems))
             self._gloo, self._has_gloo = None, False
             if self.rank == 0:
                 warnings.warn(
                     "the hosts compare each collective through the group's store, which is slow, because "
                     "gloo could not connect them; set GLOO_SOCKET_IFNAME to the network interface that they "
-                    f"share. Rank {failed[0]} says: {problems[failed[0]]}",
+                    f"share. Rank {rank} says: {cause}",
                     stacklevel=1,
                 )
 

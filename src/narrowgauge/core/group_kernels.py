@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from narrowgauge.core import formats, groups
-from narrowgauge.core.launch import Launch, launch
+from narrowgauge.runtime.launch import Launch, launch
 
 BLOCK = tl.constexpr(formats.BLOCK)
 _START_ROW = tl.constexpr(groups.START_ROW)

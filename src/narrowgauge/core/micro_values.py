@@ -7,7 +7,7 @@ import torch
 
 from narrowgauge.core.formats import BLOCK, E4M3, FORMATS, round_up
 from narrowgauge.core.groups import group_bounds, group_of_each, pad_bounds
-from narrowgauge.core.micro import MicroCast
+from narrowgauge.core.operand import Operand
 
 
 def swizzled_index(
@@ -34,7 +34,7 @@ def swizzled_index(
     return index.masked_fill(in_tail, -1)
 
 
-def element_values(cast: MicroCast) -> torch.Tensor:
+def element_values(cast: Operand) -> torch.Tensor:
     """float32, shaped (..., lines, blocks, elements)."""
     spec, codes = FORMATS[cast.format], cast.data
     if spec.element.per_byte == 1:
@@ -46,7 +46,7 @@ def element_values(cast: MicroCast) -> torch.Tensor:
     return values.unflatten(-1, (cast.line_blocks, spec.length))
 
 
-def block_scales(cast: MicroCast, dim: int, offs: torch.Tensor | None) -> torch.Tensor:
+def block_scales(cast: Operand, dim: int, offs: torch.Tensor | None) -> torch.Tensor:
     """float32, shaped (..., lines, blocks), without the tensor-wide scale. `offs` are the data's own ends."""
     spec, codes = FORMATS[cast.format], cast.scale
     if cast.swizzled:
@@ -71,7 +71,7 @@ def spread(per_group: torch.Tensor, shape: torch.Size, dim: int, ends: torch.Ten
     return values[:, None] if dim == -1 else values[None]
 
 
-def dequantize(cast: MicroCast, dim: int, offs: torch.Tensor | None) -> torch.Tensor:
+def dequantize(cast: Operand, dim: int, offs: torch.Tensor | None) -> torch.Tensor:
     """float32, with the cast dimension last."""
     scale = block_scales(cast, dim, offs)
     if cast.decode_scale is not None:
@@ -79,7 +79,7 @@ def dequantize(cast: MicroCast, dim: int, offs: torch.Tensor | None) -> torch.Te
     return (element_values(cast) * scale[..., None]).flatten(-2)
 
 
-def dequantize_as_one_op(cast: MicroCast, dim: int, offs: torch.Tensor | None) -> torch.Tensor:
+def dequantize_as_one_op(cast: Operand, dim: int, offs: torch.Tensor | None) -> torch.Tensor:
     """Kept from Inductor, whose kernels cannot read FP4 or e8m0, even through a view."""
     return _op(*cast, dim, offs) if torch.compiler.is_compiling() else dequantize(cast, dim, offs)
 
@@ -94,15 +94,15 @@ def _op(
     dim: int,
     offs: torch.Tensor | None,
 ) -> torch.Tensor:
-    return dequantize(MicroCast(data, scale, decode_scale, format, swizzled), dim, offs).contiguous()
+    return dequantize(Operand(data, scale, decode_scale, format, swizzled), dim, offs).contiguous()
 
 
 @_op.register_fake
 def _(*arguments: Any) -> torch.Tensor:
-    cast = MicroCast(*arguments[:5])
+    cast = Operand(*arguments[:5])
     return cast.data.new_empty((*cast.data.shape[:-1], cast.length), dtype=torch.float32)
 
 
-def _counted(offs: torch.Tensor | None, cast: MicroCast, dim: int) -> torch.Tensor | None:
+def _counted(offs: torch.Tensor | None, cast: Operand, dim: int) -> torch.Tensor | None:
     """Group ends, in scales rather than elements."""
     return offs if offs is None or dim == -1 else offs // FORMATS[cast.format].length

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
-from narrowgauge.core import micro, micro_values
+from narrowgauge.core import micro_values, operand
 from narrowgauge.core.errors import (
     FLOAT_DTYPES,
     check_choice,
@@ -110,7 +110,7 @@ class Quantized:
         check_dtype("dtype", dtype, (*FLOAT_DTYPES, torch.float64))
         spec = FORMATS[self.format]
         if spec.is_micro:
-            values = micro_values.dequantize_as_one_op(as_micro_cast(self), self.dim, self.offs)
+            values = micro_values.dequantize_as_one_op(as_operand(self), self.dim, self.offs)
         else:
             data, scale = oriented_data(self), plain_scale(self)
             if spec.height > 1:
@@ -168,10 +168,10 @@ def oriented_data(q: Quantized) -> torch.Tensor:
     return q.data if q.dim == -1 else q.data.mT
 
 
-def as_micro_cast(q: Quantized) -> micro.MicroCast:
+def as_operand(q: Quantized) -> operand.Operand:
     data, scale = oriented_data(q).view(torch.uint8), q.scale.view(torch.uint8)
     decode_scale = None if q.decode_scale is None else q.decode_scale.detach().contiguous()
-    return micro.MicroCast(data.contiguous(), scale.contiguous(), decode_scale, q.format, q.swizzled)
+    return operand.Operand(data.contiguous(), scale.contiguous(), decode_scale, q.format, q.swizzled)
 
 
 def plain_scale(q: Quantized) -> torch.Tensor:
@@ -198,7 +198,7 @@ def _check_decode_scale(q: Quantized) -> None:
         raise ValueError(f"{q.format} has no tensor-wide scale, so decode_scale must be None")
     check_tensor("decode_scale", q.decode_scale, [torch.float32])
     check_device("decode_scale", q.decode_scale, q.data.device)
-    if q.decode_scale.shape != (needed := micro.decode_scale_shape(q.shape, _group_count(q))):
+    if q.decode_scale.shape != (needed := operand.decode_scale_shape(q.shape, _group_count(q))):
         raise ValueError(f"decode_scale must have shape {needed}; got {tuple(q.decode_scale.shape)}")
 
 
@@ -210,7 +210,7 @@ def _scale_shape(q: Quantized) -> tuple[int, ...]:
     spec, lines = FORMATS[q.format], oriented_data(q).shape[:-1]
     along = ceil_div(q.shape[q.dim], spec.length)
     if spec.is_micro:
-        return micro.scale_shape((*lines, along), q.dim, _group_count(q), q.swizzled)
+        return operand.scale_shape((*lines, along), q.dim, _group_count(q), q.swizzled)
     if spec.height == 1:
         return (*lines, along)
     across = ceil_div(lines[-1], spec.height)

@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from narrowgauge.core import graphs, launch, scratch
+from narrowgauge.core import graphs, scratch
 from narrowgauge.core.replay import this_thread
+from narrowgauge.runtime import launch
 from narrowgauge.runtime.compat.eager import empty_on_gpu as allocate
 from narrowgauge.runtime.compat.eager import watching_operations
 from narrowgauge.runtime.compat.lookup import MissingName, warn_once

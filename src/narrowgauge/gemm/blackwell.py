@@ -8,7 +8,7 @@ from torch.nn.functional import ScalingType, SwizzleType
 from narrowgauge.core.backend import capability
 from narrowgauge.core.formats import FORMATS
 from narrowgauge.core.groups import group_bounds, pad_bounds
-from narrowgauge.core.micro import MicroCast
+from narrowgauge.core.operand import Operand
 
 _FORMATS = ("mxfp8", "mxfp4", "nvfp4")
 # torch's grouped kernels set up one group in each thread of a single block.
@@ -20,7 +20,7 @@ def is_available(device: torch.device, backend: str) -> bool:
     return backend != "reference" and capability(device) // 10 == 10
 
 
-def takes(a: MicroCast, b: MicroCast, groups: int, out: Tensor, backend: str) -> bool:
+def takes(a: Operand, b: Operand, groups: int, out: Tensor, backend: str) -> bool:
     """Whether torch accepts these operands and this output."""
     return (
         is_available(out.device, backend)
@@ -33,20 +33,20 @@ def takes(a: MicroCast, b: MicroCast, groups: int, out: Tensor, backend: str) ->
     )
 
 
-def mm(a: MicroCast, b: MicroCast, ends: Tensor, out: Tensor) -> None:
+def mm(a: Operand, b: Operand, ends: Tensor, out: Tensor) -> None:
     # torch leaves the tail unwritten.
     in_groups = torch.arange(len(out), device=out.device)[:, None] < ends[-1]
     torch.where(in_groups, _multiply(a, b, ends), out.new_zeros(()), out=out)
 
 
-def weight_grad(a: MicroCast, b: MicroCast, ends: Tensor, rows: int, out: Tensor) -> None:
+def weight_grad(a: Operand, b: Operand, ends: Tensor, rows: int, out: Tensor) -> None:
     padded = pad_bounds(group_bounds(ends, rows), FORMATS[a.format].length)[:-1]
     # Nor does it promise zeros for an empty group.
     has_rows = padded.diff()[:, None, None] > 0
     torch.where(has_rows, _multiply(a, b, padded[1:].int()), out.new_zeros(()), out=out)
 
 
-def _is_operand(cast: MicroCast) -> bool:
+def _is_operand(cast: Operand) -> bool:
     return (
         cast.swizzled
         and cast.data.numel() > 0
@@ -55,7 +55,7 @@ def _is_operand(cast: MicroCast) -> bool:
     )
 
 
-def _multiply(a: MicroCast, b: MicroCast, ends: Tensor) -> Tensor:
+def _multiply(a: Operand, b: Operand, ends: Tensor) -> Tensor:
     spec = FORMATS[a.format]
     kinds = [ScalingType.BlockWise1x32]
     swizzles = [SwizzleType.SWIZZLE_32_4_4]

@@ -7,7 +7,7 @@ import triton.language as tl
 from narrowgauge.core.formats import ceil_div
 from narrowgauge.core.group_kernels import first_block, group_of, start_row
 from narrowgauge.core.groups import RowBlocks
-from narrowgauge.core.launch import Launch, launch
+from narrowgauge.runtime.launch import Launch, launch
 
 _ROWS, _COLUMNS = tl.constexpr(32), tl.constexpr(128)
 

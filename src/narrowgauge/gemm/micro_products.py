@@ -4,16 +4,16 @@ import torch
 from torch import Tensor
 
 from narrowgauge.core.groups import RowBlocks
-from narrowgauge.core.micro import MicroCast
+from narrowgauge.core.operand import Operand
 from narrowgauge.gemm import blackwell
 from narrowgauge.gemm.products import Factors, products
 from narrowgauge.quant.micro.cast import decode_micro
 
 
 def mm(
-    a: MicroCast,
+    a: Operand,
     a_offs: Tensor | None,
-    b: MicroCast,
+    b: Operand,
     blocks: RowBlocks,
     bias: Tensor | None,
     out: Tensor,
@@ -31,9 +31,7 @@ def mm(
     products(backend).bf16_mm(x, w.mT, blocks, bias, out, Factors(row_scales, b.decode_scale))
 
 
-def weight_grad(
-    a: MicroCast, b: MicroCast, ends: Tensor, blocks: RowBlocks, out: Tensor, backend: str
-) -> None:
+def weight_grad(a: Operand, b: Operand, ends: Tensor, blocks: RowBlocks, out: Tensor, backend: str) -> None:
     """`out[g] = a[g] @ b[g].T`, for MX operands that were cast along the rows of these groups."""
     if blocks.rows and blackwell.takes(a, b, blocks.groups, out, backend):
         blackwell.weight_grad(a, b, ends, blocks.rows, out)

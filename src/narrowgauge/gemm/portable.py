@@ -9,12 +9,12 @@ from narrowgauge.core.backend import capability
 from narrowgauge.core.formats import ceil_div
 from narrowgauge.core.group_kernels import BLOCK
 from narrowgauge.core.groups import RowBlocks
-from narrowgauge.core.launch import Launch, launch
-from narrowgauge.core.panels import Panels
+from narrowgauge.core.operand import Operand
 from narrowgauge.gemm import tiles
 from narrowgauge.gemm.group_sums import sum_groups
 from narrowgauge.gemm.products import NO_FACTORS, Factors
 from narrowgauge.gemm.schedule import Problem, count_tiles, locate, summed_range
+from narrowgauge.runtime.launch import Launch, launch
 
 __all__ = ["bf16_mm", "bf16_weight_grad", "fp8_mm", "fp8_weight_grad", "sum_groups"]
 
@@ -107,11 +107,11 @@ def portable_gemm(
     tl.store(out, total.to(out.dtype.element_ty), in_rows[:, None] & in_columns[None, :])
 
 
-def fp8_mm(a: Panels, b: Panels, blocks: RowBlocks, bias: torch.Tensor | None, out: torch.Tensor) -> None:
+def fp8_mm(a: Operand, b: Operand, blocks: RowBlocks, bias: torch.Tensor | None, out: torch.Tensor) -> None:
     _launch(_fp8_operands(a, b, stacked=True), a.data.shape[0], blocks, bias, out, b.height)
 
 
-def fp8_weight_grad(a: Panels, b: Panels, blocks: RowBlocks, out: torch.Tensor) -> None:
+def fp8_weight_grad(a: Operand, b: Operand, blocks: RowBlocks, out: torch.Tensor) -> None:
     _launch(_fp8_operands(a, b, stacked=False), 0, blocks, None, out, b.height)
 
 
@@ -132,7 +132,7 @@ def bf16_weight_grad(
     _launch(_bf16_operands(a.T, b.T, 0, factors), 0, blocks, None, out)
 
 
-def _fp8_operands(a: Panels, b: Panels, stacked: bool) -> tuple[object, ...]:
+def _fp8_operands(a: Operand, b: Operand, stacked: bool) -> tuple[object, ...]:
     return (
         *(elements.for_reading(a.data), a.data.stride(0), *a.data.stride()[2:]),
         *(elements.for_reading(b.data), b.data.stride(1) * stacked, b.data.stride(0), *b.data.stride()[2:]),

@@ -6,7 +6,7 @@ import torch
 
 from narrowgauge.core.backend import implementation
 from narrowgauge.core.groups import RowBlocks
-from narrowgauge.core.panels import Panels
+from narrowgauge.core.operand import Operand
 
 
 class Factors(NamedTuple):
@@ -23,11 +23,11 @@ class Products(Protocol):
     """Each function writes every element of `out`, which is dense, and sums in float32."""
 
     def fp8_mm(
-        self, a: Panels, b: Panels, blocks: RowBlocks, bias: torch.Tensor | None, out: torch.Tensor
+        self, a: Operand, b: Operand, blocks: RowBlocks, bias: torch.Tensor | None, out: torch.Tensor
     ) -> None:
         """`out[rows of g] = a[rows of g] @ b[g].T + bias[g]`, and zeros in the tail."""
 
-    def fp8_weight_grad(self, a: Panels, b: Panels, blocks: RowBlocks, out: torch.Tensor) -> None:
+    def fp8_weight_grad(self, a: Operand, b: Operand, blocks: RowBlocks, out: torch.Tensor) -> None:
         """`out[g] = a[panels of g] @ b[panels of g].T`. The matrices of `out` may be column-major."""
 
     def bf16_mm(

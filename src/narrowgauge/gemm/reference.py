@@ -3,15 +3,15 @@
 import torch
 
 from narrowgauge.core.groups import RowBlocks
-from narrowgauge.core.panels import Panels
+from narrowgauge.core.operand import Operand
 from narrowgauge.gemm.products import NO_FACTORS, Factors
 
 
-def fp8_mm(a: Panels, b: Panels, blocks: RowBlocks, bias: torch.Tensor | None, out: torch.Tensor) -> None:
+def fp8_mm(a: Operand, b: Operand, blocks: RowBlocks, bias: torch.Tensor | None, out: torch.Tensor) -> None:
     bf16_mm(_decode(a)[0].flatten(1), _decode(b).flatten(2).mT, blocks, bias, out)
 
 
-def fp8_weight_grad(a: Panels, b: Panels, blocks: RowBlocks, out: torch.Tensor) -> None:
+def fp8_weight_grad(a: Operand, b: Operand, blocks: RowBlocks, out: torch.Tensor) -> None:
     left, right = _decode(a)[0], _decode(b)[0]
     for group, panels in enumerate(blocks.block_slices()):
         out[group] = _matmul(left[:, panels].flatten(1), right[:, panels].flatten(1).T)
@@ -48,7 +48,7 @@ def sum_groups(x: torch.Tensor, blocks: RowBlocks, out: torch.Tensor) -> None:
         out[group] = x[rows].float().sum(0)
 
 
-def _decode(operand: Panels) -> torch.Tensor:
+def _decode(operand: Operand) -> torch.Tensor:
     """float32 values, shaped (matrices, rows, panels, 128)."""
     scale = operand.scale.repeat_interleave(operand.height, 2)[:, :, : operand.data.shape[2], None]
     return (operand.data.float() * scale).permute(1, 2, 0, 3)

@@ -7,9 +7,8 @@ from torch import Tensor
 
 from narrowgauge.core.formats import E4M3, FORMATS
 from narrowgauge.core.groups import plan_blocks
-from narrowgauge.core.micro import MicroCast
-from narrowgauge.core.panels import as_panels
-from narrowgauge.core.quantized import Quantized, as_micro_cast, plain_scale
+from narrowgauge.core.operand import Operand, as_blockwise
+from narrowgauge.core.quantized import Quantized, as_operand, plain_scale
 from narrowgauge.core.tracing import is_observed
 from narrowgauge.gemm import micro_products
 from narrowgauge.gemm.products import products
@@ -17,7 +16,7 @@ from narrowgauge.gemm.products import products
 
 def grouped_mm(qx: Quantized, qw: Quantized, offs: Tensor, out_dtype: torch.dtype, backend: str) -> Tensor:
     if FORMATS[qx.format].is_micro:
-        x, w = as_micro_cast(qx), as_micro_cast(qw)
+        x, w = as_operand(qx), as_operand(qw)
         multiply = _micro_op if is_observed(*x[:3], *w[:3], qx.offs, offs) else _micro_mm
         return multiply(*x, *w, qx.offs, qx.offs is offs, offs, out_dtype, backend)
     return _blockwise_op(
@@ -51,7 +50,7 @@ def _blockwise_op(
         # Groups start anywhere, so a tile of rows could meet two square blocks.
         x_scale = x_scale.repeat_interleave(x_height, 0)[:rows]
     out = x.new_empty((rows, w.shape[1]), dtype=out_dtype)
-    a, b = as_panels(x.view(E4M3)[None], x_scale[None], 1), as_panels(w.view(E4M3), w_scale, w_height)
+    a, b = as_blockwise(x.view(E4M3)[None], x_scale[None], 1), as_blockwise(w.view(E4M3), w_scale, w_height)
     products(backend).fp8_mm(a, b, plan_blocks(offs, rows, backend), None, out)
     return out
 
@@ -78,8 +77,8 @@ def _micro_mm(
     out_dtype: torch.dtype,
     backend: str,
 ) -> Tensor:
-    a = MicroCast(x, x_scale, x_decode_scale, x_format, x_swizzled)
-    b = MicroCast(w, w_scale, w_decode_scale, w_format, w_swizzled)
+    a = Operand(x, x_scale, x_decode_scale, x_format, x_swizzled)
+    b = Operand(w, w_scale, w_decode_scale, w_format, w_swizzled)
     out = x.new_empty((x.shape[0], w.shape[1]), dtype=out_dtype)
     blocks = plan_blocks(offs, x.shape[0], backend)
     micro_products.mm(a, x_offs, b, blocks, None, out, backend, same_groups=same_groups)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from narrowgauge.core.groups import RowBlocks
-from narrowgauge.core.panels import Panels, by_rows, empty_panels
+from narrowgauge.core.operand import Operand, by_rows, empty_blockwise
 from narrowgauge.moe.kernels import kernels
 from narrowgauge.moe.parallel.exchange import Exchange, open_exchange
 from narrowgauge.quant.blockwise.cast import cast_fp8, recast_fp8
@@ -25,11 +25,11 @@ class Traffic(Protocol):
     def dispatch(self, tokens: Tensor, out: Tensor) -> None: ...
 
     def dispatch_fp8(
-        self, tokens: Tensor, rows: Panels | None, columns: Panels | None, blocks: RowBlocks, rule: str
+        self, tokens: Tensor, rows: Operand | None, columns: Operand | None, blocks: RowBlocks, rule: str
     ) -> None:
         """The rows, cast as by `cast_fp8`."""
 
-    def recall_fp8(self, kept: Sequence[Tensor], columns: Panels, blocks: RowBlocks, rule: str) -> None:
+    def recall_fp8(self, kept: Sequence[Tensor], columns: Operand, blocks: RowBlocks, rule: str) -> None:
         """The same, from what forward kept."""
 
     def combine(self, parts: Sequence[Tensor], out: Tensor) -> None: ...
@@ -58,18 +58,18 @@ class OneRank(NamedTuple):
         kernels(self.backend).gather_rows(tokens, self.token_of_row, out)
 
     def dispatch_fp8(
-        self, tokens: Tensor, rows: Panels | None, columns: Panels | None, blocks: RowBlocks, rule: str
+        self, tokens: Tensor, rows: Operand | None, columns: Operand | None, blocks: RowBlocks, rule: str
     ) -> None:
         backend, index = self.backend, self.token_of_row
         if rows is not None and columns is None:
             # Each token is cast once, and gathered as bytes.
-            cast = empty_panels(tokens, 1, len(tokens), tokens.shape[1], 1)
+            cast = empty_blockwise(tokens, 1, len(tokens), tokens.shape[1], 1)
             cast_fp8(tokens, cast, None, backend=backend, rule=rule)
             kernels(backend).gather_panels(cast, index, rows)
         else:
             cast_fp8(tokens, rows, columns, backend=backend, blocks=blocks, rule=rule, gather=index)
 
-    def recall_fp8(self, kept: Sequence[Tensor], columns: Panels, blocks: RowBlocks, rule: str) -> None:
+    def recall_fp8(self, kept: Sequence[Tensor], columns: Operand, blocks: RowBlocks, rule: str) -> None:
         self.dispatch_fp8(kept[0], None, columns, blocks, rule)
 
     def combine(self, parts: Sequence[Tensor], out: Tensor) -> None:
@@ -98,14 +98,14 @@ class AcrossRanks(NamedTuple):
         self.exchange.spread(tokens.contiguous(), out, None)
 
     def dispatch_fp8(
-        self, tokens: Tensor, rows: Panels | None, columns: Panels | None, blocks: RowBlocks, rule: str
+        self, tokens: Tensor, rows: Operand | None, columns: Operand | None, blocks: RowBlocks, rule: str
     ) -> None:
-        rows = rows or empty_panels(tokens, 1, blocks.rows, tokens.shape[1], 1)
+        rows = rows or empty_blockwise(tokens, 1, blocks.rows, tokens.shape[1], 1)
         self.exchange.spread_fp8(tokens.contiguous(), rows, rule)
         if columns is not None:
             recast_fp8(rows, columns, blocks, rule, self.backend)
 
-    def recall_fp8(self, kept: Sequence[Tensor], columns: Panels, blocks: RowBlocks, rule: str) -> None:
+    def recall_fp8(self, kept: Sequence[Tensor], columns: Operand, blocks: RowBlocks, rule: str) -> None:
         recast_fp8(by_rows(*kept), columns, blocks, rule, self.backend)
 
     def combine(self, parts: Sequence[Tensor], out: Tensor) -> None:

@@ -8,7 +8,7 @@ from narrowgauge.core.backend import choose_backend
 from narrowgauge.core.errors import check_choice, check_device, check_shape, check_tensor
 from narrowgauge.core.formats import FORMATS
 from narrowgauge.core.groups import check_offs
-from narrowgauge.core.micro import decode_scale_shape
+from narrowgauge.core.operand import decode_scale_shape
 from narrowgauge.core.quantized import Quantized, check_cast_dim, check_whole_blocks, swizzle_scale
 from narrowgauge.quant.blockwise import op as blockwise
 from narrowgauge.quant.micro import op as micro

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from narrowgauge.core.formats import ceil_div, next_power_of_two
-from narrowgauge.core.launch import Launch, launch
+from narrowgauge.runtime.launch import Launch, launch
 from narrowgauge.vocab.kernels.gradient import portable_vocab_differentiate
 from narrowgauge.vocab.kernels.recording import (
     portable_vocab_shortlist,

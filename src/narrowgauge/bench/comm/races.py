@@ -12,10 +12,10 @@ from narrowgauge.bench.comm import peers
 from narrowgauge.bench.comm.worlds import OneGpu, Work, World
 from narrowgauge.comm.control import member_of
 from narrowgauge.core.backend import choose_backend
-from narrowgauge.core.launch import Launch, launch
 from narrowgauge.fused import plans
 from narrowgauge.gemm import linear
 from narrowgauge.gemm.tiles import hopper_tiles
+from narrowgauge.runtime.launch import Launch, launch
 
 WIDTH = 4096
 _SMALL_ELEMENTS = 2**13

@@ -9,7 +9,7 @@ from narrowgauge.bench.gemm.cases import BF16_TOLERANCE, FP8_TOLERANCE, Case
 from narrowgauge.core.backend import choose_backend
 from narrowgauge.core.formats import BLOCK
 from narrowgauge.core.groups import plan_blocks
-from narrowgauge.core.panels import Panels, empty_panels
+from narrowgauge.core.operand import Operand, empty_blockwise
 from narrowgauge.gemm import grouped_mm, scaled_grouped_mm
 from narrowgauge.gemm.products import products
 from narrowgauge.quant import quantize
@@ -62,8 +62,8 @@ def kernels(case: Case, peers: list[str]) -> Iterator[Contender]:
     backend = choose_backend(x.device)
     blocks = plan_blocks(case.offs(), rows, backend)
     x_rows, x_columns = _cast_targets(x, blocks.capacity)
-    w_rows = empty_panels(w, groups, outputs, inputs, BLOCK)
-    grad_columns = empty_panels(grad, 1, outputs, blocks.capacity * BLOCK, 1)
+    w_rows = empty_blockwise(w, groups, outputs, inputs, BLOCK)
+    grad_columns = empty_blockwise(grad, 1, outputs, blocks.capacity * BLOCK, 1)
     cast_fp8(x, x_rows, x_columns, backend=backend, blocks=blocks)
     cast_fp8(w.mT, w_rows, None, backend=backend)
     cast_fp8(grad, None, grad_columns, backend=backend, blocks=blocks)
@@ -113,9 +113,11 @@ def casts(case: Case) -> dict[str, Callable[[], object]]:
     }
 
 
-def _cast_targets(x: torch.Tensor, blocks: int, column_height: int = BLOCK) -> tuple[Panels, Panels]:
+def _cast_targets(x: torch.Tensor, blocks: int, column_height: int = BLOCK) -> tuple[Operand, Operand]:
     rows, columns = x.shape
-    return empty_panels(x, 1, rows, columns, 1), empty_panels(x, 1, columns, blocks * BLOCK, column_height)
+    return empty_blockwise(x, 1, rows, columns, 1), empty_blockwise(
+        x, 1, columns, blocks * BLOCK, column_height
+    )
 
 
 def _deepgemm_forward(case: Case) -> Contender:

@@ -8,7 +8,7 @@ import torch
 from narrowgauge.bench.groups import ragged_ends
 from narrowgauge.core.backend import choose_backend
 from narrowgauge.core.formats import FORMATS, NVFP4_RANGE
-from narrowgauge.core.micro import empty_cast
+from narrowgauge.core.operand import empty_micro
 from narrowgauge.core.quantized import Quantized
 from narrowgauge.quant import quantize
 from narrowgauge.quant.micro.cast import Job, cast_micro
@@ -75,7 +75,7 @@ def torchao(x: torch.Tensor) -> Iterator[Contender]:
 
 def _cast_both(x: torch.Tensor) -> list[torch.Tensor]:
     """The cast that training on MXFP8 operands makes."""
-    rows, columns = (empty_cast(x, x.shape, "mxfp8", dim, None, True) for dim in (-1, -2))
+    rows, columns = (empty_micro(x, x.shape, "mxfp8", dim, None, True) for dim in (-1, -2))
     cast_micro(Job(x, rows, columns, "rceil", x.dtype), choose_backend(x.device))
     return [*rows[:2], *columns[:2]]
 

@@ -9,7 +9,7 @@ import triton.language as tl
 from narrowgauge.comm import layout
 from narrowgauge.comm.wire import WIRES
 from narrowgauge.core.formats import ceil_div, round_up
-from narrowgauge.core.launch import constants
+from narrowgauge.runtime.launch import constants
 
 WARPS = 16
 # What a block loads at once, from all ranks together. It is enough to keep the memory busy.

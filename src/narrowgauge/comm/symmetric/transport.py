@@ -16,7 +16,7 @@ from narrowgauge.comm.symmetric.workspace import Workspace
 from narrowgauge.comm.views import as_flat
 from narrowgauge.core.elements import writes_fp8
 from narrowgauge.core.formats import ceil_div
-from narrowgauge.core.launch import Launch, launch
+from narrowgauge.runtime.launch import Launch, launch
 
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 

@@ -7,7 +7,7 @@ from narrowgauge.comm.calls import Call
 from narrowgauge.comm.members import Member
 from narrowgauge.core.formats import BLOCK
 from narrowgauge.core.groups import plan_blocks
-from narrowgauge.core.panels import Panels, as_panels, empty_panels
+from narrowgauge.core.operand import Operand, as_blockwise, empty_blockwise
 from narrowgauge.gemm.products import products
 from narrowgauge.quant import quantize
 from narrowgauge.quant.blockwise.cast import cast_fp8
@@ -21,10 +21,10 @@ def multiply(member: Member, a: Tensor, b: Tensor, is_fp8: bool, out: Tensor, ba
         multiply(member, a, b.new_zeros(len(b), 8), is_fp8, out.new_empty(*out.shape[:-1], 8), backend)
         return
     about, a, out = (a.shape, a.dtype), a.flatten(0, -2), out.flatten(0, -2)
-    right: Tensor | Panels = b
+    right: Tensor | Operand = b
     scales = None
     if is_fp8:
-        right = empty_panels(b, 1, b.shape[1], len(b), BLOCK)
+        right = empty_blockwise(b, 1, b.shape[1], len(b), BLOCK)
         cast_fp8(b[None], None, right, backend=backend)
         padded = torch.nn.functional.pad(a, (0, -len(b) % BLOCK)) if len(b) % BLOCK else a
         cast = quantize(padded, "fp8_1x128")
@@ -34,8 +34,8 @@ def multiply(member: Member, a: Tensor, b: Tensor, is_fp8: bool, out: Tensor, ba
         from narrowgauge.fused.gather_matmul import hopper
 
         hopper.multiply(transport, a, right, scales, out, about)
-    elif isinstance(right, Panels) and scales is not None:
-        left = as_panels(gather(a, Call(gather_dim=0, about=about))[None], scales[None], 1)
+    elif isinstance(right, Operand) and scales is not None:
+        left = as_blockwise(gather(a, Call(gather_dim=0, about=about))[None], scales[None], 1)
         offs = scales.new_full((1,), len(out), dtype=torch.int32)
         products(backend).fp8_mm(left, right, plan_blocks(offs, len(out), backend), None, out)
     else:

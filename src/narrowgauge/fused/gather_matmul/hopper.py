@@ -11,8 +11,7 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 from narrowgauge.comm.symmetric.transport import Symmetric
 from narrowgauge.comm.views import as_flat
 from narrowgauge.core.formats import BLOCK, ceil_div
-from narrowgauge.core.launch import Launch
-from narrowgauge.core.panels import Panels, as_panels
+from narrowgauge.core.operand import Operand, as_blockwise
 from narrowgauge.fused import plans
 from narrowgauge.fused.gather_matmul.courier import Gather, await_rows, fetch, spoil_if_faulty
 from narrowgauge.fused.pacing import Pace
@@ -24,6 +23,7 @@ from narrowgauge.gemm.hopper.epilogue import make_staging
 from narrowgauge.gemm.hopper.ring import LAUNCH_REGISTERS, LOADER_REGISTERS, MULTIPLIER_REGISTERS, TILE_WIDTH
 from narrowgauge.gemm.schedule import Problem, Share
 from narrowgauge.gemm.tiles import hopper_tiles
+from narrowgauge.runtime.launch import Launch
 
 _NO, _TOP, _BOTTOM, _ONE_STRIP = map(gl.constexpr, (False, 0, 1, 1))
 
@@ -92,7 +92,7 @@ def hopper_gather_gemm(
 
 
 def multiply(
-    transport: Symmetric, a: Tensor, b: Tensor | Panels, scales: Tensor | None, out: Tensor, about: Hashable
+    transport: Symmetric, a: Tensor, b: Tensor | Operand, scales: Tensor | None, out: Tensor, about: Hashable
 ) -> None:
     """For FP8, `scales` are those of all ranks' rows."""
     space, source, (rows, depth), columns = transport.workspace, transport.prepare(a), a.shape, out.shape[1]
@@ -101,7 +101,7 @@ def multiply(
     if isinstance(b, Tensor):
         operands, b_scale = launchers.bf16_operands(whole, b), None
     elif scales is not None:
-        operands, b_scale = launchers.fp8_operands(as_panels(whole[None], scales[None], 1), b), b.scale
+        operands, b_scale = launchers.fp8_operands(as_blockwise(whole[None], scales[None], 1), b), b.scale
     fetchers = plans.count_fetchers(space.blocks)
     share = plans.courier_share(row_length, space.ranks, space.blocks)
     # One for the pace, then one for each round.

@@ -10,7 +10,6 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from narrowgauge.comm.kernels import channels
 from narrowgauge.comm.symmetric.transport import Symmetric
-from narrowgauge.core.launch import Launch
 from narrowgauge.fused import plans
 from narrowgauge.fused.matmul_reduce import settling
 from narrowgauge.fused.matmul_reduce.settling import Method, Target
@@ -19,6 +18,7 @@ from narrowgauge.gemm.hopper.bf16 import MMA, add_products, load_tiles, make_rin
 from narrowgauge.gemm.hopper.launchers import bf16_operands
 from narrowgauge.gemm.hopper.ring import LAUNCH_REGISTERS, TILE_WIDTH, make_barriers
 from narrowgauge.gemm.schedule import Place, Problem, Share, locate
+from narrowgauge.runtime.launch import Launch
 
 # The courier, which shares the loader's warpgroup, needs as many registers as the multipliers.
 _REGISTERS = gl.constexpr(LAUNCH_REGISTERS)

@@ -6,10 +6,10 @@ from torch import Tensor
 
 from narrowgauge.comm.kernels import channels
 from narrowgauge.comm.symmetric.transport import Symmetric
-from narrowgauge.core.launch import Launch
 from narrowgauge.fused.matmul_reduce import settling
 from narrowgauge.fused.matmul_reduce.settling import Method, Target
 from narrowgauge.gemm.schedule import Place, Problem, locate
+from narrowgauge.runtime.launch import Launch
 
 _SIDE, _STEP = tl.constexpr(128), tl.constexpr(64)
 

@@ -10,9 +10,9 @@ from narrowgauge.comm.kernels import channels, tiles
 from narrowgauge.comm.kernels.channels import Channel
 from narrowgauge.comm.symmetric.workspace import Workspace
 from narrowgauge.core.formats import BLOCK, ceil_div, next_power_of_two
-from narrowgauge.core.launch import constants
 from narrowgauge.fused import plans
 from narrowgauge.gemm.schedule import Place
+from narrowgauge.runtime.launch import constants
 
 _TILE_HEIGHT = tl.constexpr(BLOCK)
 

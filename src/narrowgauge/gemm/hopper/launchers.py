@@ -6,19 +6,19 @@ import triton
 from narrowgauge.core.backend import multiprocessors
 from narrowgauge.core.formats import BLOCK, ceil_div
 from narrowgauge.core.groups import RowBlocks
-from narrowgauge.core.launch import Launch, launch
-from narrowgauge.core.panels import Panels
+from narrowgauge.core.operand import Operand
 from narrowgauge.gemm import portable, tiles
 from narrowgauge.gemm.hopper.bf16 import STEP, hopper_bf16_gemm
 from narrowgauge.gemm.hopper.descriptors import ALIGNMENT, addressable, empty_addressable, ragged, tiled
 from narrowgauge.gemm.hopper.fp8 import hopper_fp8_gemm
 from narrowgauge.gemm.hopper.ring import LAUNCH_REGISTERS, TILE_WIDTH
 from narrowgauge.gemm.products import NO_FACTORS, Factors
+from narrowgauge.runtime.launch import Launch, launch
 
 _WIDTH, _STEP = TILE_WIDTH.value, STEP.value
 
 
-def fp8_mm(a: Panels, b: Panels, blocks: RowBlocks, bias: torch.Tensor | None, out: torch.Tensor) -> None:
+def fp8_mm(a: Operand, b: Operand, blocks: RowBlocks, bias: torch.Tensor | None, out: torch.Tensor) -> None:
     # A scale for each column of the tile would not fit in the registers.
     if b.height == 1 or _any_empty(a.data, b.data):
         portable.fp8_mm(a, b, blocks, bias, out)
@@ -26,7 +26,7 @@ def fp8_mm(a: Panels, b: Panels, blocks: RowBlocks, bias: torch.Tensor | None, o
         _launch_fp8(a, b, blocks, bias, out)
 
 
-def fp8_weight_grad(a: Panels, b: Panels, blocks: RowBlocks, out: torch.Tensor) -> None:
+def fp8_weight_grad(a: Operand, b: Operand, blocks: RowBlocks, out: torch.Tensor) -> None:
     if _any_empty(a.data, b.data, out):
         out.zero_()
     else:
@@ -53,7 +53,7 @@ def bf16_operands(x: torch.Tensor, w: torch.Tensor, strips: int = 1) -> tuple[ob
     return tiled(addressable(x), 64 // matrices, _STEP, matrices), b
 
 
-def fp8_operands(a: Panels, b: Panels) -> tuple[object, object]:
+def fp8_operands(a: Operand, b: Operand) -> tuple[object, object]:
     return tiled(a.data, BLOCK, BLOCK), tiled(b.data, _WIDTH, BLOCK)
 
 
@@ -77,7 +77,7 @@ def _any_empty(*tensors: torch.Tensor) -> bool:
 
 
 def _launch_fp8(
-    a: Panels, b: Panels, blocks: RowBlocks, bias: torch.Tensor | None, out: torch.Tensor
+    a: Operand, b: Operand, blocks: RowBlocks, bias: torch.Tensor | None, out: torch.Tensor
 ) -> None:
     scales = (a.scale.contiguous(), b.scale.contiguous())
     steps = len(a.data) // (blocks.groups if out.dim() == 3 else 1)

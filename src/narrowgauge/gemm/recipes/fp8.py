@@ -18,7 +18,7 @@ from torch import Tensor
 
 from narrowgauge.core.formats import BLOCK
 from narrowgauge.core.groups import RowBlocks
-from narrowgauge.core.panels import Panels, as_tensors, empty_panels, squares
+from narrowgauge.core.operand import Operand, as_tensors, empty_blockwise, squares
 from narrowgauge.gemm.products import products
 from narrowgauge.quant.blockwise.cast import cast_fp8
 
@@ -30,8 +30,8 @@ class Fp8Recipe:
 
     def empty_kept(self, x: Tensor, w: Tensor, blocks: RowBlocks, keep_x: bool, keep_w: bool) -> list[Tensor]:
         groups, inputs, outputs = w.shape
-        x_kept = empty_panels(x, 1, inputs, blocks.capacity * BLOCK if keep_x else 0, BLOCK)
-        w_kept = empty_panels(w, groups, inputs, outputs if keep_w else 0, BLOCK)
+        x_kept = empty_blockwise(x, 1, inputs, blocks.capacity * BLOCK if keep_x else 0, BLOCK)
+        w_kept = empty_blockwise(w, groups, inputs, outputs if keep_w else 0, BLOCK)
         return [*as_tensors(x_kept), *as_tensors(w_kept)]
 
     def forward(
@@ -46,9 +46,9 @@ class Fp8Recipe:
         backend: str,
     ) -> None:
         groups, inputs, outputs = w.shape
-        w_cast = empty_panels(w, groups, outputs, inputs, BLOCK)
+        w_cast = empty_blockwise(w, groups, outputs, inputs, BLOCK)
         cast_fp8(w, _target(*kept[2:]), w_cast, backend=backend, rule=self.rule, via=dtype)
-        x_cast = empty_panels(x, 1, blocks.rows, inputs, 1)
+        x_cast = empty_blockwise(x, 1, blocks.rows, inputs, 1)
         cast_fp8(x, x_cast, _target(*kept[:2]), backend=backend, rule=self.rule, blocks=blocks, via=dtype)
         products(backend).fp8_mm(x_cast, w_cast, blocks, bias, out)
 
@@ -62,8 +62,8 @@ class Fp8Recipe:
         backend: str,
     ) -> None:
         rows, outputs = grad.shape
-        by_token = None if dx is None else empty_panels(grad, 1, rows, outputs, 1)
-        by_channel = None if dw is None else empty_panels(grad, 1, outputs, blocks.capacity * BLOCK, 1)
+        by_token = None if dx is None else empty_blockwise(grad, 1, rows, outputs, 1)
+        by_channel = None if dw is None else empty_blockwise(grad, 1, outputs, blocks.capacity * BLOCK, 1)
         cast_fp8(grad, by_token, by_channel, backend=backend, rule=self.rule, blocks=blocks)
         if by_token is not None and dx is not None:
             products(backend).fp8_mm(by_token, squares(*kept[2:]), blocks, None, dx)
@@ -71,6 +71,6 @@ class Fp8Recipe:
             products(backend).fp8_weight_grad(by_channel, squares(*kept[:2]), blocks, dw.mT)
 
 
-def _target(data: Tensor, scale: Tensor) -> Panels | None:
+def _target(data: Tensor, scale: Tensor) -> Operand | None:
     """What is not to be kept has no panels."""
     return squares(data, scale) if data.shape[0] else None

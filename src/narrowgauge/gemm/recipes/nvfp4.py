@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from narrowgauge.core.groups import RowBlocks
-from narrowgauge.core.micro import MicroCast, empty_cast
+from narrowgauge.core.operand import Operand, empty_micro
 from narrowgauge.gemm import micro_products
 from narrowgauge.gemm.products import Factors, products
 from narrowgauge.quant.micro.cast import Job, cast_micro, decode_micro
@@ -66,13 +66,13 @@ def backward(
         products(backend).bf16_weight_grad(left, right, blocks, out, Factors(groups=x_cast.decode_scale))
 
 
-def _empty_x(x: Tensor, blocks: RowBlocks) -> MicroCast:
-    return empty_cast(x, x.shape, _FORMAT, -1, blocks.groups, True)
+def _empty_x(x: Tensor, blocks: RowBlocks) -> Operand:
+    return empty_micro(x, x.shape, _FORMAT, -1, blocks.groups, True)
 
 
-def _empty_w(w: Tensor) -> MicroCast:
-    return empty_cast(w, w.shape, _FORMAT, -2, None, True)
+def _empty_w(w: Tensor) -> Operand:
+    return empty_micro(w, w.shape, _FORMAT, -2, None, True)
 
 
-def _as_casts(kept: Sequence[Tensor]) -> list[MicroCast]:
-    return [MicroCast(kept[i], kept[i + 1], kept[i + 2], _FORMAT, True) for i in (0, 3)]
+def _as_casts(kept: Sequence[Tensor]) -> list[Operand]:
+    return [Operand(kept[i], kept[i + 1], kept[i + 2], _FORMAT, True) for i in (0, 3)]

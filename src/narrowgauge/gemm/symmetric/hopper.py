@@ -22,7 +22,6 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from narrowgauge.core.backend import multiprocessors
 from narrowgauge.core.formats import ceil_div
-from narrowgauge.core.launch import Launch, launch
 from narrowgauge.gemm.hopper.descriptors import addressable, empty_addressable, is_addressable, tiled
 from narrowgauge.gemm.hopper.ring import (
     LAUNCH_REGISTERS,
@@ -40,6 +39,7 @@ from narrowgauge.gemm.schedule import walk_bands
 from narrowgauge.gemm.symmetric import Sum, portable, tiles
 from narrowgauge.gemm.symmetric.schedule import locate_pair, needs_mirror
 from narrowgauge.runtime.compat import gluon as copies
+from narrowgauge.runtime.launch import Launch, launch
 
 _STAGES = gl.constexpr(4)
 _MMA = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 256, 16]))

@@ -6,9 +6,9 @@ from torch import Tensor
 
 from narrowgauge.core.backend import multiprocessors
 from narrowgauge.core.formats import ceil_div
-from narrowgauge.core.launch import Launch, launch
 from narrowgauge.gemm.symmetric import Sum, tiles
 from narrowgauge.gemm.symmetric.schedule import locate_triangle
+from narrowgauge.runtime.launch import Launch, launch
 
 _STEP = tl.constexpr(64)
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from narrowgauge.core.backend import implementation
 from narrowgauge.core.groups import RowBlocks
-from narrowgauge.core.panels import Panels
+from narrowgauge.core.operand import Operand
 
 # What goes into SwiGLU, dense: one (R, 2I) matrix with the gate first, or a (gate, up) pair of (R, I).
 Hidden = Sequence[Tensor]
@@ -26,9 +26,9 @@ class Order(NamedTuple):
 class BackwardCasts(NamedTuple):
     """The operands that SwiGLU's backward pass hands to three GEMMs. Those that are not needed are absent."""
 
-    by_token: Panels | None  # the gradient of `Hidden`, with its parts' panels one after another
-    by_channel: Sequence[Panels]  # its transpose, for each part
-    activations: Panels | None  # the transpose of the forward result, in squares
+    by_token: Operand | None  # the gradient of `Hidden`, with its parts' panels one after another
+    by_channel: Sequence[Operand]  # its transpose, for each part
+    activations: Operand | None  # the transpose of the forward result, in squares
 
 
 class Kernels(Protocol):
@@ -49,7 +49,7 @@ class Kernels(Protocol):
     def gather_rows(self, x: Tensor, index: Tensor, out: Tensor) -> None:
         """`out = x[index]`."""
 
-    def gather_panels(self, x: Panels, index: Tensor, out: Panels) -> None:
+    def gather_panels(self, x: Operand, index: Tensor, out: Operand) -> None:
         """The same, for one matrix with a scale for each row."""
 
     def sum_rows(
@@ -64,7 +64,7 @@ class Kernels(Protocol):
         """`out = silu(gate) * up * row_weights[:, None]`."""
 
     def swiglu_fp8(
-        self, hidden: Hidden, row_weights: Tensor, out: Panels, rule: str, used: Tensor | None
+        self, hidden: Hidden, row_weights: Tensor, out: Operand, rule: str, used: Tensor | None
     ) -> None:
         """The same, cast."""
 

@@ -13,12 +13,12 @@ from torch import Tensor
 from narrowgauge.core import elements
 from narrowgauge.core.formats import ceil_div
 from narrowgauge.core.group_kernels import BLOCK
-from narrowgauge.core.launch import Launch, launch
-from narrowgauge.core.panels import Panels
+from narrowgauge.core.operand import Operand
 from narrowgauge.moe.kernels import Hidden, gate_and_up
 from narrowgauge.moe.kernels.gathers import count_tiles
 from narrowgauge.quant.blockwise.portable import cast_rows
 from narrowgauge.quant.blockwise.tiling import Span, Target
+from narrowgauge.runtime.launch import Launch, launch
 
 _FORWARD_HEIGHT, _BACKWARD_HEIGHT = 32, 16
 _LOG2_E = tl.constexpr(math.log2(math.e))
@@ -132,7 +132,7 @@ def swiglu(hidden: Hidden, row_weights: Tensor, out: Tensor, used: Tensor | None
     _launch_forward(hidden, row_weights, out, None, None, used)
 
 
-def swiglu_fp8(hidden: Hidden, row_weights: Tensor, out: Panels, rule: str, used: Tensor | None) -> None:
+def swiglu_fp8(hidden: Hidden, row_weights: Tensor, out: Operand, rule: str, used: Tensor | None) -> None:
     _launch_forward(hidden, row_weights, elements.for_writing(out.data), out.scale, rule, used)
 
 

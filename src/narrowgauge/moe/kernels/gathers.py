@@ -12,8 +12,8 @@ from torch import Tensor
 
 from narrowgauge.core.formats import ceil_div
 from narrowgauge.core.group_kernels import BLOCK
-from narrowgauge.core.launch import Launch, launch
-from narrowgauge.core.panels import Panels
+from narrowgauge.core.operand import Operand
+from narrowgauge.runtime.launch import Launch, launch
 
 _GATHERED_TILE = (32, 256)
 _SUMMED_TILE = (4, 512)
@@ -111,7 +111,7 @@ def gather_rows(x: Tensor, index: Tensor, out: Tensor) -> None:
     launch(x.device, Launch(gather_token_rows, count_tiles(out, _GATHERED_TILE), arguments, _GATHERED_TILE))
 
 
-def gather_panels(x: Panels, index: Tensor, out: Panels) -> None:
+def gather_panels(x: Operand, index: Tensor, out: Operand) -> None:
     panels, _, tokens = x.scale.shape
     source, target = x.data.view(torch.uint8), out.data.view(torch.uint8)
     arguments = (source, x.scale, index, target, out.scale, tokens, len(index))

@@ -9,8 +9,6 @@ from triton.experimental.gluon import language as gl
 
 from narrowgauge.core.group_kernels import BLOCK
 from narrowgauge.core.groups import RowBlocks
-from narrowgauge.core.launch import Launch, launch
-from narrowgauge.core.panels import Panels
 from narrowgauge.moe.kernels import BackwardCasts, Hidden, gate_and_up, two_passes
 from narrowgauge.moe.kernels.activation import (
     add_up,
@@ -25,6 +23,7 @@ from narrowgauge.moe.kernels.sorting import sort_slots, sort_weights, unsort_wei
 from narrowgauge.quant import staging
 from narrowgauge.quant.blockwise.hopper import cast_staged
 from narrowgauge.quant.blockwise.tiling import Span, Target, locate
+from narrowgauge.runtime.launch import Launch, launch
 
 __all__ = [
     "clear_rows",
@@ -150,7 +149,7 @@ def swiglu_backward_fp8(
     by_channel = list(out.by_channel)
     if len(by_channel) == 1:
         data, scale, *_ = by_channel[0]
-        by_channel.append(Panels(data[:, :, width:], scale[:, :, width:], 1))
+        by_channel.append(by_channel[0]._replace(data=data[:, :, width:], scale=scale[:, :, width:]))
     absent = [None, None]
     targets = [*(out.by_token.split(2) if out.by_token else absent), *(by_channel or absent), out.activations]
     partial_sums = empty_partial_sums(grad)

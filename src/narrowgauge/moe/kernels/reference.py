@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from narrowgauge.core.panels import Panels
+from narrowgauge.core.operand import Operand
 from narrowgauge.moe.kernels import Hidden, Order, empty_activations, gate_and_up, two_passes
 from narrowgauge.quant.blockwise.cast import cast_fp8
 
@@ -40,7 +40,7 @@ def gather_rows(x: Tensor, index: Tensor, out: Tensor) -> None:
     out.copy_(x[index])
 
 
-def gather_panels(x: Panels, index: Tensor, out: Panels) -> None:
+def gather_panels(x: Operand, index: Tensor, out: Operand) -> None:
     out.data.view(torch.uint8).copy_(x.data.view(torch.uint8)[:, :, index])
     out.scale.copy_(x.scale[:, :, index])
 
@@ -63,7 +63,7 @@ def swiglu(hidden: Hidden, row_weights: Tensor, out: Tensor, used: Tensor | None
     out.copy_(gate * gate.sigmoid() * up * row_weights[:, None])
 
 
-def swiglu_fp8(hidden: Hidden, row_weights: Tensor, out: Panels, rule: str, used: Tensor | None) -> None:
+def swiglu_fp8(hidden: Hidden, row_weights: Tensor, out: Operand, rule: str, used: Tensor | None) -> None:
     activations = empty_activations(hidden).float()
     swiglu(hidden, row_weights, activations)
     cast_fp8(activations, out, None, backend="reference", rule=rule)

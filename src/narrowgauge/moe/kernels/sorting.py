@@ -6,8 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from narrowgauge.core.formats import ceil_div
-from narrowgauge.core.launch import Launch, launch
 from narrowgauge.moe.kernels import Order, reference
+from narrowgauge.runtime.launch import Launch, launch
 
 CHUNK = tl.constexpr(128)  # a count within one must fit a byte
 # Each chunk of slots has a count for every expert. At this many, that is 64 bytes for each slot.

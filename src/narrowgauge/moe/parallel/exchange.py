@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 from narrowgauge.comm.members import find_member
-from narrowgauge.core.panels import Panels
+from narrowgauge.core.operand import Operand
 
 
 class Sizes(NamedTuple):
@@ -24,7 +24,7 @@ class Exchange(Protocol):
     def spread(self, tokens: Tensor, out: Tensor, wire: str | None) -> None:
         """Copy each token into its slots' rows. Without a wire it crosses the link in `out`'s dtype."""
 
-    def spread_fp8(self, tokens: Tensor, out: Panels, rule: str) -> None:
+    def spread_fp8(self, tokens: Tensor, out: Operand, rule: str) -> None:
         """The same, cast at home by one of `cast_fp8`'s rules, and never decoded."""
 
     def collect(self, parts: Sequence[Tensor], row_weights: Tensor | None, out: Tensor) -> None:

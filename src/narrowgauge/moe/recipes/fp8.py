@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from narrowgauge.core.formats import BLOCK, round_up
-from narrowgauge.core.panels import Panels, as_tensors, empty_panels, squares
+from narrowgauge.core.operand import Operand, as_tensors, empty_blockwise, squares
 from narrowgauge.core.replay import replayable
 from narrowgauge.gemm.products import products
 from narrowgauge.moe.kernels import BackwardCasts, Hidden, empty_activations, kernels
@@ -28,11 +28,11 @@ class Fp8Recipe:
         """Backward sums over all the parts at once, so their panels follow one another."""
         experts, outputs, inputs = parts[0].shape
         return as_tensors(
-            empty_panels(parts[0], experts, inputs, len(parts) * round_up(outputs, BLOCK), BLOCK)
+            empty_blockwise(parts[0], experts, inputs, len(parts) * round_up(outputs, BLOCK), BLOCK)
         )
 
     def empty_inputs(self, x: Tensor, rows: int) -> list[Tensor]:
-        return as_tensors(empty_panels(x, 1, rows, x.shape[1], 1))
+        return as_tensors(empty_blockwise(x, 1, rows, x.shape[1], 1))
 
     def cast_weights(
         self, parts: Sequence[Tensor], dtype: torch.dtype, backend: str, *, forward: bool, backward: bool
@@ -80,7 +80,7 @@ class Fp8Recipe:
         return grad_weights
 
     def _through_down(
-        self, step: Step, down: Panels, hidden: Hidden, gradients: Gradients
+        self, step: Step, down: Operand, hidden: Hidden, gradients: Gradients
     ) -> tuple[Tensor, BackwardCasts]:
         """Fills down's gradient. Returns that of the rows' weights, and that of `hidden`, cast."""
         gemms, blocks, grad = products(step.backend), step.blocks, step.tokens
@@ -114,15 +114,15 @@ def _cast_weights(
     transposes = squares(*for_backward).split(len(parts)) if backward else [None] * len(parts)
     for part, columns in zip(parts, transposes, strict=True):
         experts, outputs, inputs = part.shape
-        rows = empty_panels(part, experts, outputs, inputs, BLOCK) if forward else None
+        rows = empty_blockwise(part, experts, outputs, inputs, BLOCK) if forward else None
         cast_fp8(part, rows, columns, backend=backend, rule=recipe.rule, via=dtype)
         for_forward += as_tensors(rows) if rows else []
     return for_forward + for_backward
 
 
-def _by_token(step: Step, width: int) -> Panels:
-    return empty_panels(step.tokens, 1, step.blocks.rows, width, 1)
+def _by_token(step: Step, width: int) -> Operand:
+    return empty_blockwise(step.tokens, 1, step.blocks.rows, width, 1)
 
 
-def _by_channel(step: Step, width: int, height: int) -> Panels:
-    return empty_panels(step.tokens, 1, width, step.blocks.capacity * BLOCK, height)
+def _by_channel(step: Step, width: int, height: int) -> Operand:
+    return empty_blockwise(step.tokens, 1, width, step.blocks.capacity * BLOCK, height)

@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from narrowgauge.core.launch import Launch, launch
 from narrowgauge.optim.kernels import TILE, Descent, Momentum, count_tiles
+from narrowgauge.runtime.launch import Launch, launch
 
 _HEIGHT, _WIDTH = map(tl.constexpr, TILE)
 _CHUNK = tl.constexpr(TILE[0] * TILE[1])

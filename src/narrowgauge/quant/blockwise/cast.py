@@ -4,14 +4,14 @@ import torch
 
 from narrowgauge.core.backend import implementation
 from narrowgauge.core.groups import RowBlocks
-from narrowgauge.core.panels import Panels
+from narrowgauge.core.operand import Operand
 from narrowgauge.quant.stacks import is_column_major
 
 
 def cast_fp8(
     x: torch.Tensor,
-    rows: Panels | None,
-    columns: Panels | None,
+    rows: Operand | None,
+    columns: Operand | None,
     *,
     backend: str,
     blocks: RowBlocks | None = None,
@@ -36,7 +36,7 @@ def cast_fp8(
     )
 
 
-def recast_fp8(rows: Panels, columns: Panels, blocks: RowBlocks, rule: str, backend: str) -> None:
+def recast_fp8(rows: Operand, columns: Operand, blocks: RowBlocks, rule: str, backend: str) -> None:
     """`cast_fp8`'s `columns` of a matrix that is already cast by rows, and read as bfloat16.
 
     The panels of blocks without rows may be left unwritten.

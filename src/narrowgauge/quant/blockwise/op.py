@@ -6,7 +6,7 @@ import torch
 
 from narrowgauge.core.formats import BLOCK, E4M3, ceil_div
 from narrowgauge.core.groups import RowBlocks, empty_blocks, plan_blocks
-from narrowgauge.core.panels import as_panels
+from narrowgauge.core.operand import as_blockwise
 from narrowgauge.core.tracing import is_observed
 from narrowgauge.quant.blockwise.cast import cast_fp8
 from narrowgauge.quant.stacks import as_stack
@@ -27,7 +27,7 @@ def _quantize(
 
     data = x.new_empty((matrices, rows, panels * BLOCK), dtype=E4M3)
     scale = x.new_empty((matrices, ceil_div(rows, height), panels), dtype=torch.float32)
-    out = as_panels(data, scale, height)
+    out = as_blockwise(data, scale, height)
     targets = (out, None) if dim == -1 else (None, out)
     cast_fp8(stack, *targets, backend=backend, blocks=blocks, rule=rule)
 

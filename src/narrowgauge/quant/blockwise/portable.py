@@ -7,7 +7,7 @@ import triton.language as tl
 from narrowgauge.core import elements
 from narrowgauge.core.group_kernels import BLOCK
 from narrowgauge.core.groups import RowBlocks
-from narrowgauge.core.panels import Panels
+from narrowgauge.core.operand import Operand
 from narrowgauge.quant.blockwise.rules import apply_factor, choose_scale
 from narrowgauge.quant.blockwise.tiling import (
     UNSPECIALIZED,
@@ -114,14 +114,14 @@ def portable_fp8_recast(
         )
 
 
-def recast_fp8(rows: Panels, columns: Panels, blocks: RowBlocks, rule: str) -> None:
+def recast_fp8(rows: Operand, columns: Operand, blocks: RowBlocks, rule: str) -> None:
     launch_recast(portable_fp8_recast, rows, columns, blocks, rule, warps=8)
 
 
 def cast_fp8(
     x: torch.Tensor,
-    rows: Panels | None,
-    columns: Panels | None,
+    rows: Operand | None,
+    columns: Operand | None,
     blocks: RowBlocks | None,
     rule: str,
     via: torch.dtype,

@@ -5,14 +5,14 @@ from torch.nn.functional import pad
 
 from narrowgauge.core.formats import BLOCK, E4M3, E4M3_MAX, ELEMENTS
 from narrowgauge.core.groups import GROUP, START_ROW, RowBlocks
-from narrowgauge.core.panels import Panels
+from narrowgauge.core.operand import Operand
 from narrowgauge.quant import rounding
 
 
 def cast_fp8(
     x: torch.Tensor,
-    rows: Panels | None,
-    columns: Panels | None,
+    rows: Operand | None,
+    columns: Operand | None,
     blocks: RowBlocks | None,
     rule: str,
     via: torch.dtype,
@@ -28,7 +28,7 @@ def cast_fp8(
         _cast_rows(padded.mT, columns, rule)
 
 
-def recast_fp8(rows: Panels, columns: Panels, blocks: RowBlocks, rule: str) -> None:
+def recast_fp8(rows: Operand, columns: Operand, blocks: RowBlocks, rule: str) -> None:
     x = (rows.data.float() * rows.scale[..., None]).permute(1, 2, 0, 3).flatten(2)
     cast_fp8(x[..., : columns.data.shape[2]], None, columns, blocks, rule, torch.bfloat16, None)
 
@@ -44,7 +44,7 @@ def _split_groups(x: torch.Tensor, blocks: RowBlocks) -> tuple[torch.Tensor, tor
     return x, padded
 
 
-def _cast_rows(x: torch.Tensor, out: Panels, rule: str) -> None:
+def _cast_rows(x: torch.Tensor, out: Operand, rule: str) -> None:
     panels, matrices, rows, _ = out.data.shape
     x = pad(x, (0, -x.shape[2] % BLOCK, 0, -rows % out.height))
     tiles = x.reshape(matrices, out.scale.shape[2], out.height, panels, BLOCK)

@@ -9,16 +9,16 @@ import triton.language as tl
 from narrowgauge.core import elements, formats
 from narrowgauge.core.group_kernels import BLOCK, group_of, start_row
 from narrowgauge.core.groups import RowBlocks
-from narrowgauge.core.launch import TRITON_DTYPES, Launch, launch
-from narrowgauge.core.panels import Panels
+from narrowgauge.core.operand import Operand
 from narrowgauge.quant.stacks import stacking
+from narrowgauge.runtime.launch import TRITON_DTYPES, Launch, launch
 
 # Sizes that follow the token count, which must not pick the kernel.
 UNSPECIALIZED = ["gather", "groups", "matrices", "height", "row_tiles"]
 
 
 class Target(NamedTuple):
-    """`Panels`, as a kernel sees them."""
+    """`Operand`, as a kernel sees them."""
 
     data: tl.tensor
     scale: tl.tensor
@@ -103,8 +103,8 @@ def decode_lines(
 
 def launch_recast(
     kernel: triton.KernelInterface,
-    rows: Panels,
-    columns: Panels,
+    rows: Operand,
+    columns: Operand,
     blocks: RowBlocks,
     rule: str,
     warps: int,
@@ -121,8 +121,8 @@ def launch_recast(
 def launch_cast(
     kernel: triton.KernelInterface,
     x: torch.Tensor,
-    rows: Panels | None,
-    columns: Panels | None,
+    rows: Operand | None,
+    columns: Operand | None,
     blocks: RowBlocks | None,
     rule: str,
     via: torch.dtype,
@@ -140,7 +140,7 @@ def launch_cast(
         *((None, 0) if blocks is None else (blocks.table, blocks.groups)),
         *(matrices, height, width, row_tiles),
     )
-    panel_major = (rows is None or rows.panel_major) and (columns is None or columns.panel_major)
+    panel_major = (rows is None or rows.swizzled) and (columns is None or columns.swizzled)
     constants = (rows and rows.height, columns and columns.height, panel_major, rule, TRITON_DTYPES[via])
     programs = matrices * row_tiles * formats.ceil_div(width, formats.BLOCK)
     launch(x.device, Launch(kernel, programs, arguments, constants, warps, registers=registers))

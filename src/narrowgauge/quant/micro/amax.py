@@ -6,10 +6,10 @@ import triton.language as tl
 
 from narrowgauge.core import elements
 from narrowgauge.core.group_kernels import BLOCK
-from narrowgauge.core.launch import TRITON_DTYPES, Launch, launch
 from narrowgauge.quant.micro.row_groups import following, seek, starts_before
 from narrowgauge.quant.micro.strips import UNSPECIALIZED, Grid, locate, plan
 from narrowgauge.quant.stacks import stacking
+from narrowgauge.runtime.launch import TRITON_DTYPES, Launch, launch
 
 _WARPS = 4
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from narrowgauge.core.backend import implementation
-from narrowgauge.core.micro import MicroCast
+from narrowgauge.core.operand import Operand
 from narrowgauge.quant.stacks import is_column_major
 
 
@@ -14,8 +14,8 @@ class Job(NamedTuple):
     """Read a matrix, or a stack of them, once, and cast it into `rows` and its transpose into `columns`."""
 
     x: Tensor
-    rows: MicroCast | None
-    columns: MicroCast | None
+    rows: Operand | None
+    columns: Operand | None
     rule: str
     via: torch.dtype  # rounded to first, which stands in for autocast's copy
     offs: Tensor | None = None  # groups of rows in one matrix; the tail counts as zeros
@@ -24,7 +24,7 @@ class Job(NamedTuple):
     given_as: str = "encode_scale"  # or "decode_scale", or "amax" once computed
 
     @property
-    def target(self) -> MicroCast:
+    def target(self) -> Operand:
         """The two targets share a format and a layout. Only this one receives the decode scales."""
         return self.rows or self.columns  # type: ignore[return-value]
 
@@ -45,7 +45,7 @@ def cast_micro(job: Job, backend: str) -> None:
 
 
 def decode_micro(
-    cast: MicroCast,
+    cast: Operand,
     shape: tuple[int, ...],
     dim: int,
     offs: Tensor | None,

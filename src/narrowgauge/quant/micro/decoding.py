@@ -7,10 +7,10 @@ import triton.language as tl
 from narrowgauge.core import elements
 from narrowgauge.core.formats import FORMATS
 from narrowgauge.core.group_kernels import BLOCK
-from narrowgauge.core.launch import Launch, launch
-from narrowgauge.core.micro import MicroCast
+from narrowgauge.core.operand import Operand
 from narrowgauge.quant.micro.spans import along_columns, along_rows, data_at, is_live, scales_at
 from narrowgauge.quant.micro.strips import UNSPECIALIZED, WARP, Grid, locate, plan
+from narrowgauge.runtime.launch import Launch, launch
 
 _LINES, _WARPS = 128, 8
 
@@ -68,7 +68,7 @@ def decode_micro_tiles(
 
 
 def decode(
-    cast: MicroCast, dim: int, offs: torch.Tensor | None, out: torch.Tensor, row_scales: torch.Tensor | None
+    cast: Operand, dim: int, offs: torch.Tensor | None, out: torch.Tensor, row_scales: torch.Tensor | None
 ) -> None:
     spec = FORMATS[cast.format]
     programs, grid = plan(out, offs, out.shape[-2])

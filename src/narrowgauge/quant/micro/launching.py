@@ -8,7 +8,6 @@ import triton.language as tl
 from narrowgauge.core import elements
 from narrowgauge.core.formats import FORMATS
 from narrowgauge.core.group_kernels import BLOCK
-from narrowgauge.core.launch import TRITON_DTYPES, Launch, launch
 from narrowgauge.quant.micro import strips
 from narrowgauge.quant.micro.cast import Job
 from narrowgauge.quant.micro.row_groups import Cursor, place_rows, seek, zero_padding
@@ -23,6 +22,7 @@ from narrowgauge.quant.micro.strips import (
     write_padded_ends,
 )
 from narrowgauge.quant.stacks import stacking
+from narrowgauge.runtime.launch import TRITON_DTYPES, Launch, launch
 
 UNSPECIALIZED = [*strips.UNSPECIALIZED, "given", "given_stride"]
 

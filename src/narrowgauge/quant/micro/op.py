@@ -7,7 +7,7 @@ from torch import Tensor
 
 from narrowgauge.core.formats import FORMATS
 from narrowgauge.core.groups import check_ends
-from narrowgauge.core.micro import MicroCast, empty_cast
+from narrowgauge.core.operand import Operand, empty_micro
 from narrowgauge.core.replay import replayable
 from narrowgauge.core.tracing import is_observed
 from narrowgauge.quant.micro.cast import Job, cast_micro
@@ -48,12 +48,12 @@ def _shapes(x: Tensor, offs: Tensor | None, given: Tensor | None, *options: Any)
 
 def _empty(
     x: Tensor, offs: Tensor | None, format: str, dim: int, swizzle: bool
-) -> tuple[MicroCast, Tensor | None]:
-    out = empty_cast(x, x.shape, format, dim, None if offs is None else offs.shape[0], swizzle)
+) -> tuple[Operand, Tensor | None]:
+    out = empty_micro(x, x.shape, format, dim, None if offs is None else offs.shape[0], swizzle)
     return out, offs.new_empty(offs.shape) if offs is not None else None
 
 
-def _results(out: MicroCast, padded_ends: Tensor | None) -> list[Tensor]:
+def _results(out: Operand, padded_ends: Tensor | None) -> list[Tensor]:
     """An op cannot return None, so what is absent is empty."""
     optional = (out.decode_scale, padded_ends)
     return [out.data, out.scale, *(out.data.new_empty(0) if t is None else t for t in optional)]

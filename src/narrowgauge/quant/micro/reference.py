@@ -7,7 +7,7 @@ from torch.nn.functional import pad
 from narrowgauge.core import formats, micro_values
 from narrowgauge.core.formats import E4M3, ELEMENTS, FORMATS
 from narrowgauge.core.groups import group_bounds, group_of_each, pad_bounds
-from narrowgauge.core.micro import MicroCast
+from narrowgauge.core.operand import Operand
 from narrowgauge.quant import rounding
 from narrowgauge.quant.micro.cast import NO_AMAX, Job
 
@@ -54,7 +54,7 @@ def cast(job: Job) -> None:
         _cast_lines(columns, job.columns, job, scales, -2, ends)
 
 
-def decode(cast: MicroCast, dim: int, offs: Tensor | None, out: Tensor, row_scales: Tensor | None) -> None:
+def decode(cast: Operand, dim: int, offs: Tensor | None, out: Tensor, row_scales: Tensor | None) -> None:
     height, width = out.shape[-2:]
     own_ends, row = offs, torch.arange(height, device=out.device)
     if offs is not None and dim == -2:
@@ -85,7 +85,7 @@ def _tensor_scales(given: Tensor, given_as: str, rule: str) -> tuple[Tensor, Ten
 
 
 def _cast_lines(
-    x: Tensor, out: MicroCast, job: Job, scales: tuple[Tensor, Tensor] | None, dim: int, ends: Tensor | None
+    x: Tensor, out: Operand, job: Job, scales: tuple[Tensor, Tensor] | None, dim: int, ends: Tensor | None
 ) -> None:
     """Cast (matrices, lines, length) along its last dimension. `ends` counts lines or, for dim -2, blocks."""
     spec, length = FORMATS[out.format], out.length

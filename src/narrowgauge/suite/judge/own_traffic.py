@@ -53,7 +53,7 @@ def _watch_transport(transport: type, usage: Usage, stack: contextlib.ExitStack)
 
 def _watch_kernels(usage: Usage, stack: contextlib.ExitStack) -> None:
     from narrowgauge.comm.symmetric.transport import Symmetric
-    from narrowgauge.core import launch
+    from narrowgauge.runtime import launch
 
     run, enter = launch._run, Workspace.enter
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from narrowgauge.core.elements import decode, reads_fp8
 from narrowgauge.core.formats import E4M3, ceil_div
-from narrowgauge.core.launch import Launch, launch
+from narrowgauge.runtime.launch import Launch, launch
 
 _TILE = 2048
 

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from narrowgauge.core.formats import ceil_div, next_power_of_two
-from narrowgauge.core.launch import Launch, launch
+from narrowgauge.runtime.launch import Launch, launch
 from narrowgauge.vocab.kernels.settling import ordered_bits
 
 _TILE_ELEMENTS, _ROWS_OF_PROGRAM = 2048, 256

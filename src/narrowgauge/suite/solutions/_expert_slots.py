@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from narrowgauge.core.formats import next_power_of_two
-from narrowgauge.core.launch import Launch, launch
+from narrowgauge.runtime.launch import Launch, launch
 
 _TILE_ELEMENTS = 4096
 

@@ -16,8 +16,8 @@ from narrowgauge.comm.symmetric import plans
 from narrowgauge.comm.symmetric.transport import Symmetric
 from narrowgauge.core import elements
 from narrowgauge.core.formats import ceil_div
-from narrowgauge.core.launch import Launch, launch
 from narrowgauge.fused import staging
+from narrowgauge.runtime.launch import Launch, launch
 
 # A program's step through the tensor, and the most programs, each of which leaves one peak.
 _STRETCH, _PEAKS = tl.constexpr(8192), tl.constexpr(1024)

@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from narrowgauge.core.formats import ceil_div
-from narrowgauge.core.launch import Launch, launch
+from narrowgauge.runtime.launch import Launch, launch
 
 _GAIN_TILE, _UPDATE_TILE = (4, 1024), (16, 256)
 

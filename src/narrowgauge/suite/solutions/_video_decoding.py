@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from narrowgauge.core.formats import ceil_div
-from narrowgauge.core.launch import Launch, launch
+from narrowgauge.runtime.launch import Launch, launch
 from narrowgauge.suite.problems.p78_magi1_tile_parallel_vae_decode import Axis, by_falling_size
 
 _TILE = (16, 64)

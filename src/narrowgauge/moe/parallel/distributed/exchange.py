@@ -10,7 +10,7 @@ from narrowgauge.comm import wire as wires
 from narrowgauge.comm.calls import make_tag
 from narrowgauge.comm.members import Member
 from narrowgauge.core.formats import BLOCK, E4M3
-from narrowgauge.core.panels import Panels, empty_panels
+from narrowgauge.core.operand import Operand, blockwise, empty_blockwise
 from narrowgauge.moe.kernels import kernels
 from narrowgauge.moe.parallel.distributed.planning import Messages, connect, scatter_to_rows
 from narrowgauge.quant.blockwise.cast import cast_fp8
@@ -29,14 +29,14 @@ class DistributedExchange:
             arrived = wires.decode(self._send(wires.encode(tokens, wire), wire), wire, out.shape[1])
         kernels(self._backend).gather_rows(arrived, self._messages.arrival_of_row, out)
 
-    def spread_fp8(self, tokens: Tensor, out: Panels, rule: str) -> None:
-        cast = empty_panels(tokens, 1, len(tokens), tokens.shape[1], 1)
+    def spread_fp8(self, tokens: Tensor, out: Operand, rule: str) -> None:
+        cast = empty_blockwise(tokens, 1, len(tokens), tokens.shape[1], 1)
         cast_fp8(tokens, cast, None, backend=self._backend, rule=rule)
         # A message is each panel's codes and then its scale, in words.
         words = [cast.data.view(torch.int32), cast.scale.view(torch.int32)[..., None]]
         arrived = self._send(torch.cat([part[:, 0].transpose(0, 1) for part in words], dim=2), rule)
         codes, scales = (part.contiguous() for part in arrived.transpose(0, 1)[:, None].split(BLOCK // 4, 3))
-        panels = Panels(codes.view(E4M3), scales[..., 0].view(torch.float32), 1)
+        panels = blockwise(codes.view(E4M3), scales[..., 0].view(torch.float32), 1)
         kernels(self._backend).gather_panels(panels, self._messages.arrival_of_row, out)
 
     def collect(self, parts: Sequence[Tensor], row_weights: Tensor | None, out: Tensor) -> None:

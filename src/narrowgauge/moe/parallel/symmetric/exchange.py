@@ -10,7 +10,7 @@ from torch import Tensor
 from narrowgauge.comm.symmetric.transport import Symmetric
 from narrowgauge.core.backend import capability
 from narrowgauge.core.elements import writes_fp8
-from narrowgauge.core.panels import Panels
+from narrowgauge.core.operand import Operand
 from narrowgauge.moe.parallel.symmetric import tiles
 from narrowgauge.moe.parallel.symmetric.collecting import portable_collect
 from narrowgauge.moe.parallel.symmetric.spreading import portable_spread
@@ -24,7 +24,7 @@ class SymmetricExchange(NamedTuple):
     def spread(self, tokens: Tensor, out: Tensor, wire: str | None) -> None:
         self._spread(tokens, out, None, wire, None)
 
-    def spread_fp8(self, tokens: Tensor, out: Panels, rule: str) -> None:
+    def spread_fp8(self, tokens: Tensor, out: Operand, rule: str) -> None:
         self._spread(tokens, out.data.view(torch.uint8), out.scale, None, rule)
 
     def collect(self, parts: Sequence[Tensor], row_weights: Tensor | None, out: Tensor) -> None:

@@ -14,7 +14,7 @@ from narrowgauge.comm import layout
 from narrowgauge.comm.symmetric.plans import WARPS
 from narrowgauge.comm.wire import WIRES
 from narrowgauge.core.formats import BLOCK, ceil_div, next_power_of_two, round_up
-from narrowgauge.core.launch import constants
+from narrowgauge.runtime.launch import constants
 
 ROW_BITS = 28
 _MOST_SLOTS_IN_A_ROUND = 512
