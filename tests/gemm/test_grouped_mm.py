@@ -186,14 +186,14 @@ def test_linear_follows_torchs(recipe, leading, backend, device):
 def test_a_product_in_several_launches_has_the_same_bits(device, monkeypatch, launches, dirty_memory):
     problem = Problem.draw([1500, 0, 2077, 300], 1024, 2304, device, tail=200, bias=True)
     want = problem.run()
-    monkeypatch.setattr(tiles, "_STEPS_PER_LAUNCH", 2)
+    monkeypatch.setattr(tiles, "_K_BLOCKS_PER_LAUNCH", 2)
     assert_all_same(problem.run(), want)
     assert launches.count("hopper_fp8_gemm") >= 3 + 3 * 2
 
 
 @pytest.mark.hopper
 def test_programs_in_lockstep_may_share_the_chip_with_other_streams(device, dirty_memory):
-    problem = Problem.draw([5000, 0, 6077, 300], 128 * tiles.LOCKSTEP_STEPS, 2304, device, tail=200)
+    problem = Problem.draw([5000, 0, 6077, 300], 128 * tiles.LOCKSTEP_K_BLOCKS, 2304, device, tail=200)
     want = problem.run()
     assert_near(want[0], problem.exact()[0], TOLERANCE["fp8"])
     # Without gradients the casts are other kernels, which must be loaded beforehand too.

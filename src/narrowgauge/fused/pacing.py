@@ -9,7 +9,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.language.extra import cuda
 
-from narrowgauge.gemm.schedule import Place
+from narrowgauge.gemm.schedule import TileCoord
 
 _PATIENCE_NANOSECONDS = gl.constexpr(16_000)
 
@@ -20,7 +20,7 @@ class Pace(NamedTuple):
 
 
 @gluon.jit
-def keep_pace(pace: Pace, place: Place) -> None:
+def keep_pace(pace: Pace, coord: TileCoord) -> None:
     """A loader's gate. It waits only briefly for the rest of its wave, so it cannot deadlock."""
     if pace.tiles > 0:
         begun = gl.atomic_add(pace.counter, 1, sem="relaxed") + 1

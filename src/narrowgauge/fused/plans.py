@@ -4,7 +4,7 @@ from narrowgauge.comm.layout import SLOT_BYTES
 from narrowgauge.core.formats import BLOCK, ceil_div, round_up
 
 
-def band(blocks: int) -> int:
+def group_m(blocks: int) -> int:
     """Rows of tiles walked together, so that the tiles in work at one time read the least."""
     return 8 if blocks > 24 else 4
 
@@ -16,7 +16,7 @@ def count_fetchers(blocks: int) -> int:
 
 def courier_share(row_length: int, ranks: int, blocks: int) -> int:
     """The words of each shard that a block fetches in a round. A round brings a band's rows."""
-    rows = BLOCK * ceil_div(band(blocks), ranks)
+    rows = BLOCK * ceil_div(group_m(blocks), ranks)
     return min(round_up(ceil_div(rows * row_length, count_fetchers(blocks)), 32), SLOT_BYTES // 4)
 
 

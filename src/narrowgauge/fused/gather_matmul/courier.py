@@ -11,7 +11,7 @@ from triton.experimental.gluon import language as gl
 
 from narrowgauge.comm.kernels import channels, tiles
 from narrowgauge.fused.pacing import keep_pace
-from narrowgauge.gemm.schedule import Place
+from narrowgauge.gemm.schedule import TileCoord
 
 
 class Gather(NamedTuple):
@@ -78,14 +78,14 @@ def _fetch(gather: Gather, IS_FIRST: gl.constexpr, CHUNK: gl.constexpr) -> None:
 
 
 @gluon.jit
-def await_rows(gate: gl.tuple, place: Place) -> None:
-    gather, pace = gate
-    needed = (place.row_end - place.row // gather.rows * gather.rows).to(gl.int64) * gather.row_length
+def await_rows(wait_args: gl.tuple, coord: TileCoord) -> None:
+    gather, pace = wait_args
+    needed = (coord.row_end - coord.row // gather.rows * gather.rows).to(gl.int64) * gather.row_length
     counter = gather.counters + (needed - 1) // (gather.blocks * gather.share)
     channels.await_count(gather.state, counter, gather.blocks)
     # The rows were written by ordinary stores, and TMA will read them.
     gl.inline_asm_elementwise("fence.proxy.async.global; // $0", "=r", [], gl.int32, False, 1)
-    keep_pace(pace, place)
+    keep_pace(pace, coord)
 
 
 @gluon.jit

@@ -20,8 +20,8 @@ from narrowgauge.gemm.hopper import fp8 as fp8_gemm
 from narrowgauge.gemm.hopper import launchers
 from narrowgauge.gemm.hopper.descriptors import empty_addressable, is_addressable, ragged
 from narrowgauge.gemm.hopper.epilogue import make_staging
-from narrowgauge.gemm.hopper.ring import LAUNCH_REGISTERS, LOADER_REGISTERS, MULTIPLIER_REGISTERS, TILE_WIDTH
-from narrowgauge.gemm.schedule import Problem, Share
+from narrowgauge.gemm.hopper.pipeline import BLOCK_N, CONSUMER_REGISTERS, LAUNCH_REGISTERS, PRODUCER_REGISTERS
+from narrowgauge.gemm.schedule import Problem, TileRange
 from narrowgauge.gemm.tiles import hopper_tiles
 from narrowgauge.runtime.launch import Launch
 
@@ -54,39 +54,39 @@ def hopper_gather_gemm(
     offsets: gl.tensor,
     tag: gl.int64,
     STAGES: gl.constexpr,
-    BAND: gl.constexpr,
+    GROUP_M: gl.constexpr,
 ) -> None:
     """In FP8 if there are scales. No tile can start before the first round, so all registers go to that."""
-    GATE: gl.constexpr = await_rows
+    WAIT: gl.constexpr = await_rows
     gather = Gather(shard, whole, counters + 1, rows, row_length, fetchers, share, state, offsets, tag)
-    gate = (gather, Pace(counters, paced_tiles))
+    wait_args = (gather, Pace(counters, paced_tiles))
     fetch(gather, True, 8192)
-    problem, tiles = Problem(None, shards, rows, columns), Share(0, 2**31 - 1)
+    problem, tiles = Problem(None, shards, rows, columns), TileRange(0, 2**31 - 1)
     if a_scale is None:
-        ring, staging = bf16_gemm.make_ring(a, b, STAGES), make_staging(out)
-        work, top, bottom = (ring, problem, tiles, depth), staging.index(0), staging.index(1)
+        pipeline, staging = bf16_gemm.make_pipeline(a, b, STAGES), make_staging(out)
+        work, top, bottom = (pipeline, problem, tiles, depth), staging.index(0), staging.index(1)
         gl.warp_specialize(
             [
-                (bf16_gemm.multiply_tiles, (out, top, None, None, None, work, BAND, _NO, _TOP)),
-                (bf16_gemm.multiply_tiles, (out, bottom, None, None, None, work, BAND, _NO, _BOTTOM)),
+                (bf16_gemm.consumer, (out, top, None, None, None, work, GROUP_M, _NO, _TOP)),
+                (bf16_gemm.consumer, (out, bottom, None, None, None, work, GROUP_M, _NO, _BOTTOM)),
                 (fetch, (gather, _NO, gl.constexpr(4096))),
-                (bf16_gemm.load_tiles, (a, b, work, gate, GATE, BAND, _NO, _ONE_STRIP)),
+                (bf16_gemm.producer, (a, b, work, wait_args, WAIT, GROUP_M, _NO, _ONE_STRIP)),
             ],
             [4, 2, 1],
             [184, 136, 136],
         )
     else:
-        ring, staging = fp8_gemm.make_ring(a, b, STAGES), make_staging(out)
-        job, top, bottom = (ring, problem, tiles), staging.index(0), staging.index(1)
+        pipeline, staging = fp8_gemm.make_pipeline(a, b, STAGES), make_staging(out)
+        job, top, bottom = (pipeline, problem, tiles), staging.index(0), staging.index(1)
         gl.warp_specialize(
             [
-                (fp8_gemm.multiply_tiles, (out, top, None, job, _NO, _TOP)),
-                (fp8_gemm.multiply_tiles, (out, bottom, None, job, _NO, _BOTTOM)),
+                (fp8_gemm.consumer, (out, top, None, job, _NO, _TOP)),
+                (fp8_gemm.consumer, (out, bottom, None, job, _NO, _BOTTOM)),
                 (fetch, (gather, _NO, gl.constexpr(1024))),
-                (fp8_gemm.load_tiles, (a, b, a_scale, b_scale, job, gate, GATE, BAND, _NO)),
+                (fp8_gemm.producer, (a, b, a_scale, b_scale, job, wait_args, WAIT, GROUP_M, _NO)),
             ],
             [4, 2, 1],
-            [MULTIPLIER_REGISTERS, LOADER_REGISTERS, LOADER_REGISTERS],
+            [CONSUMER_REGISTERS, PRODUCER_REGISTERS, PRODUCER_REGISTERS],
         )
     spoil_if_faulty(gather, out_start, out_count)
 
@@ -106,7 +106,7 @@ def multiply(
     share = plans.courier_share(row_length, space.ranks, space.blocks)
     # One for the pace, then one for each round.
     counters = a.new_zeros(1 + ceil_div(rows * row_length, share * fetchers), dtype=torch.int32)
-    tiles = space.ranks * ceil_div(rows, BLOCK) * ceil_div(columns, TILE_WIDTH.value)
+    tiles = space.ranks * ceil_div(rows, BLOCK) * ceil_div(columns, BLOCK_N.value)
     words = as_flat(source.tensor, torch.int32), as_flat(whole, torch.int32)
     tag = transport.make_tag("all_gather_matmul", a.dtype, about, source.identity)
     arguments = (
@@ -116,7 +116,7 @@ def multiply(
         *(*words, counters, row_length, fetchers, share),
         *(space.state, source.offsets, tag),
     )
-    constants = (hopper_tiles(out.itemsize).stages, plans.band(space.blocks))
+    constants = (hopper_tiles(out.itemsize).stages, plans.group_m(space.blocks))
     transport.launch(
         Launch(hopper_gather_gemm, space.blocks, arguments, constants, registers=LAUNCH_REGISTERS)
     )

@@ -14,10 +14,10 @@ from narrowgauge.fused import plans
 from narrowgauge.fused.matmul_reduce import settling
 from narrowgauge.fused.matmul_reduce.settling import Method, Target
 from narrowgauge.fused.pacing import Pace, keep_pace
-from narrowgauge.gemm.hopper.bf16 import MMA, add_products, load_tiles, make_ring
+from narrowgauge.gemm.hopper.bf16 import MMA, mainloop, make_pipeline, producer
 from narrowgauge.gemm.hopper.launchers import bf16_operands
-from narrowgauge.gemm.hopper.ring import LAUNCH_REGISTERS, TILE_WIDTH, make_barriers
-from narrowgauge.gemm.schedule import Place, Problem, Share, locate
+from narrowgauge.gemm.hopper.pipeline import BLOCK_N, LAUNCH_REGISTERS, make_barriers
+from narrowgauge.gemm.schedule import Problem, TileCoord, TileRange, tile_coord
 from narrowgauge.runtime.launch import Launch
 
 # The courier, which shares the loader's warpgroup, needs as many registers as the multipliers.
@@ -42,21 +42,21 @@ def _indices(HEIGHT: gl.constexpr, WIDTH: gl.constexpr, LAYOUT: gl.constexpr) ->
 
 
 @gluon.jit
-def _multiply(ring: gl.tuple, work: Work, depth: gl.tensor, own: gl.tuple, HALF: gl.constexpr) -> None:
+def _multiply(
+    pipeline: gl.tuple, work: Work, depth: gl.tensor, own: gl.tuple, WARPGROUP: gl.constexpr
+) -> None:
     state, rank, step = own
-    stage, lap, turn = 0, 0, 1
+    stage, phase, turn = 0, 0, 1
     for _tile in range(gl.program_id(0), work.tiles, gl.num_programs(0)):
         step += 1
-        slot = settling.slot(state, step, rank, work.target) + HALF * 64 * TILE_WIDTH
-        sums = gl.zeros([64, TILE_WIDTH], gl.float32, MMA)
-        sums, stage, lap = add_products(sums, ring, stage, lap, depth, False, HALF)
-        sides = gl.split(sums.to(slot.dtype.element_ty).reshape([64, 2, 128]).permute((0, 2, 1)))
+        slot = settling.slot(state, step, rank, work.target) + WARPGROUP * 64 * BLOCK_N
+        acc = gl.zeros([64, BLOCK_N], gl.float32, MMA)
+        acc, stage, phase = mainloop(acc, pipeline, stage, phase, depth, False, WARPGROUP)
+        sides = gl.split(acc.to(slot.dtype.element_ty).reshape([64, 2, 128]).permute((0, 2, 1)))
         line, column = _indices(64, 128, _HALF_ROWS)
         mbarrier.wait(work.may_send, turn)
         for side in gl.static_range(2):
-            gl.store(
-                slot + line * TILE_WIDTH + side * 128 + column, gl.convert_layout(sides[side], _HALF_ROWS)
-            )
+            gl.store(slot + line * BLOCK_N + side * 128 + column, gl.convert_layout(sides[side], _HALF_ROWS))
         channels.gather_threads()
         mbarrier.arrive(work.sent)
         turn ^= 1
@@ -65,16 +65,16 @@ def _multiply(ring: gl.tuple, work: Work, depth: gl.tensor, own: gl.tuple, HALF:
 @gluon.jit
 def _courier(state: gl.tensor, tag: gl.tensor, work: Work, METHOD: gl.constexpr) -> None:
     channel = channels.begin_with(state, tag, gl.arange(0, channels.LANES, _FLAT))
-    line, column = _indices(METHOD.height // 4, TILE_WIDTH, _ROWS)
-    more_lines = _indices(16, TILE_WIDTH, _ROWS)[0]
-    turn, before = 0, Place(0, 0, 0, 0)
+    line, column = _indices(METHOD.height // 4, BLOCK_N, _ROWS)
+    more_lines = _indices(16, BLOCK_N, _ROWS)[0]
+    turn, before = 0, TileCoord(0, 0, 0, 0)
     for tile in range(gl.program_id(0), work.tiles, gl.num_programs(0)):
-        place = locate(tile, work.problem, TILE_WIDTH, METHOD.band, False)
+        coord = tile_coord(tile, work.problem, BLOCK_N, METHOD.group_m, False)
         mbarrier.wait(work.sent, turn)
         channel = channels.barrier(channel)
         mbarrier.arrive(work.may_send)
-        settling.settle(channel, work.target, place, before, line, more_lines, column, METHOD)
-        turn, before = turn ^ 1, place
+        settling.settle(channel, work.target, coord, before, line, more_lines, column, METHOD)
+        turn, before = turn ^ 1, coord
     settling.finish(channel, work.target, before, more_lines, column, METHOD)
 
 
@@ -93,20 +93,20 @@ def hopper_gemm_reduce(
     tag: gl.int64,
     METHOD: gl.constexpr,
 ) -> None:
-    BAND: gl.constexpr = METHOD.band
-    GATE: gl.constexpr = keep_pace
+    GROUP_M: gl.constexpr = METHOD.group_m
+    WAIT: gl.constexpr = keep_pace
     STRIPS: gl.constexpr = METHOD.strips
-    ring, own = make_ring(a, b, 4), channels.peek(state)
+    pipeline, own = make_pipeline(a, b, 4), channels.peek(state)
     may_send, sent = make_barriers(1, 1)
     problem, pace = Problem(None, 1, shard * STRIPS, columns), Pace(begun, paced_tiles)
-    loads = (ring, problem, Share(0, tiles), depth)
+    loads = (pipeline, problem, TileRange(0, tiles), depth)
     work = Work(problem, tiles, Target(out, shard, columns), may_send.index(0), sent.index(0))
     gl.warp_specialize(
         [
-            (_multiply, (ring, work, depth, own, gl.constexpr(0))),
-            (_multiply, (ring, work, depth, own, gl.constexpr(1))),
+            (_multiply, (pipeline, work, depth, own, gl.constexpr(0))),
+            (_multiply, (pipeline, work, depth, own, gl.constexpr(1))),
             (_courier, (state, tag, work, METHOD)),
-            (load_tiles, (a, b, loads, pace, GATE, BAND, gl.constexpr(False), STRIPS)),
+            (producer, (a, b, loads, pace, WAIT, GROUP_M, gl.constexpr(False), STRIPS)),
         ],
         [4, 2, 1],
         [_REGISTERS, _REGISTERS, _REGISTERS],
@@ -119,7 +119,7 @@ def multiply(transport: Symmetric, a: Tensor, b: Tensor, out: Tensor, tag: int) 
         a, b = a.new_zeros(len(a), 16), b.new_zeros(16, b.shape[1])
     space, (rows, depth), columns = transport.workspace, a.shape, b.shape[1]
     method, shard = Method.choose(space, len(out) < rows), rows // space.ranks
-    tiles = method.count_tiles(shard, columns, TILE_WIDTH.value)
+    tiles = method.count_tiles(shard, columns, BLOCK_N.value)
     operands = bf16_operands(a.unflatten(0, (space.ranks, shard)), b, method.strips)
     pace = (a.new_zeros(1, dtype=torch.int32), plans.paced_tiles(tiles, depth * a.itemsize))
     arguments = (*operands, out, depth, shard, columns, tiles, *pace, space.state, tag)

@@ -8,7 +8,7 @@ from narrowgauge.comm.kernels import channels
 from narrowgauge.comm.symmetric.transport import Symmetric
 from narrowgauge.fused.matmul_reduce import settling
 from narrowgauge.fused.matmul_reduce.settling import Method, Target
-from narrowgauge.gemm.schedule import Place, Problem, locate
+from narrowgauge.gemm.schedule import Problem, TileCoord, tile_coord
 from narrowgauge.runtime.launch import Launch
 
 _SIDE, _STEP = tl.constexpr(128), tl.constexpr(64)
@@ -32,26 +32,26 @@ def portable_gemm_reduce(
     METHOD: tl.constexpr,
 ) -> None:
     channel, target = channels.begin(state, tag), Target(out, shard, columns)
-    problem, before = Problem(None, 1, shard * METHOD.strips, columns), Place(0, 0, 0, 0)
+    problem, before = Problem(None, 1, shard * METHOD.strips, columns), TileCoord(0, 0, 0, 0)
     down, across, line = tl.arange(0, _SIDE)[:, None], tl.arange(0, _SIDE)[None, :], tl.arange(0, 16)[:, None]
     for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
-        place = locate(tile, problem, _SIDE, METHOD.band, False)
-        owner, row = down // METHOD.height, place.row // METHOD.strips + down % METHOD.height
+        coord = tile_coord(tile, problem, _SIDE, METHOD.group_m, False)
+        owner, row = down // METHOD.height, coord.row // METHOD.strips + down % METHOD.height
         rows, is_row = a + (owner * shard + row).to(tl.int64) * a_row, (owner < METHOD.ranks) & (row < shard)
-        column = place.column.to(tl.int64) + across
-        sums = tl.zeros([_SIDE, _SIDE], tl.float32)
+        column = coord.column.to(tl.int64) + across
+        acc = tl.zeros([_SIDE, _SIDE], tl.float32)
         for done in range(0, depth, _STEP):
             step = done + tl.arange(0, _STEP).to(tl.int64)
             left = tl.load(rows + step[None, :] * a_step, is_row & (step[None, :] < depth), other=0.0)
             inside = (column < columns) & (step[:, None] < depth)
-            sums = tl.dot(
-                left, tl.load(b + step[:, None] * b_step + column * b_column, inside, other=0.0), sums
+            acc = tl.dot(
+                left, tl.load(b + step[:, None] * b_step + column * b_column, inside, other=0.0), acc
             )
         own = settling.slot(state, channel.step + 1, channel.rank, target)
-        tl.store(own + down * _SIDE + across, sums.to(out.dtype.element_ty))
+        tl.store(own + down * _SIDE + across, acc.to(out.dtype.element_ty))
         channel = channels.barrier(channel)
-        settling.settle(channel, target, place, before, line, line, across, METHOD)
-        before = place
+        settling.settle(channel, target, coord, before, line, line, across, METHOD)
+        before = coord
     settling.finish(channel, target, before, line, across, METHOD)
 
 

@@ -11,7 +11,7 @@ from narrowgauge.comm.kernels.channels import Channel
 from narrowgauge.comm.symmetric.workspace import Workspace
 from narrowgauge.core.formats import BLOCK, ceil_div, next_power_of_two
 from narrowgauge.fused import plans
-from narrowgauge.gemm.schedule import Place
+from narrowgauge.gemm.schedule import TileCoord
 from narrowgauge.runtime.launch import constants
 
 _TILE_HEIGHT = tl.constexpr(BLOCK)
@@ -24,13 +24,13 @@ class Method:
     ranks: int
     strips: int  # a power of two, so with 3, 5, 6 or 7 ranks some are empty
     height: int  # of a strip
-    band: int
+    group_m: int
     scatters: bool
 
     @classmethod
     def choose(cls, space: Workspace, scatters: bool) -> "Method":
         strips = next_power_of_two(space.ranks)
-        return cls(space.ranks, strips, BLOCK // strips, plans.band(space.blocks), scatters)
+        return cls(space.ranks, strips, BLOCK // strips, plans.group_m(space.blocks), scatters)
 
     @property
     def each_rank(self) -> tl.tuple:
@@ -56,7 +56,7 @@ def slot(state: tl.tensor, step: tl.tensor, rank: tl.tensor, target: Target) -> 
 def _write(
     target: Target,
     owner: tl.tensor,
-    place: Place,
+    coord: TileCoord,
     top: tl.tensor,
     line: tl.tensor,
     column: tl.tensor,
@@ -64,16 +64,21 @@ def _write(
     METHOD: tl.constexpr,
 ) -> None:
     """All that can be is worked out in scalars, since a courier has few registers."""
-    row = place.row // METHOD.strips + top
+    row = coord.row // METHOD.strips + top
     out_row = row if METHOD.scatters else owner * target.shard + row
-    first = out_row.to(tl.int64) * target.columns + place.column
-    inside = (line < target.shard - row) & (column < target.columns - place.column)
+    first = out_row.to(tl.int64) * target.columns + coord.column
+    inside = (line < target.shard - row) & (column < target.columns - coord.column)
     tl.store(target.out + first + (line * target.columns + column), values, inside)
 
 
 @triton.jit
 def _add_up(
-    channel: Channel, target: Target, place: Place, line: tl.tensor, column: tl.tensor, METHOD: tl.constexpr
+    channel: Channel,
+    target: Target,
+    coord: TileCoord,
+    line: tl.tensor,
+    column: tl.tensor,
+    METHOD: tl.constexpr,
 ) -> None:
     """`line` and `column` index the part of a strip that is in registers at one time."""
     slots = [slot(channel.state, channel.step, rank, target) for rank in METHOD.each_rank]
@@ -85,37 +90,42 @@ def _add_up(
         for rank in tl.static_range(1, len(parts)):
             total += parts[rank]
         values = total.to(target.out.dtype.element_ty)
-        _write(target, channel.rank, place, top, line, column, values, METHOD)
+        _write(target, channel.rank, coord, top, line, column, values, METHOD)
         if not METHOD.scatters:
             tl.store(own + (_TILE_HEIGHT + top) * column.shape[1] + within, values)
 
 
 @triton.jit
 def _collect(
-    channel: Channel, target: Target, place: Place, line: tl.tensor, column: tl.tensor, METHOD: tl.constexpr
+    channel: Channel,
+    target: Target,
+    coord: TileCoord,
+    line: tl.tensor,
+    column: tl.tensor,
+    METHOD: tl.constexpr,
 ) -> None:
-    """The other ranks' sums of the tile at `place`, from the step before."""
+    """The other ranks' sums of the tile at `coord`, from the step before."""
     for turn in range(1, METHOD.ranks):
         owner = (channel.rank + turn) % METHOD.ranks
         theirs = slot(channel.state, channel.step, owner, target) + _TILE_HEIGHT * column.shape[1]
         for top in range(0, METHOD.height, line.shape[0]):
             values = tl.load(theirs + top * column.shape[1] + (line * column.shape[1] + column))
-            _write(target, owner, place, top, line, column, values, METHOD)
+            _write(target, owner, coord, top, line, column, values, METHOD)
 
 
 @triton.jit
 def settle(
     channel: Channel,
     target: Target,
-    place: Place,
-    before: Place,
+    coord: TileCoord,
+    before: TileCoord,
     line: tl.tensor,
     more_lines: tl.tensor,
     column: tl.tensor,
     METHOD: tl.constexpr,
 ) -> None:
     """`before` has no rows at a block's first tile. Collecting has the registers for `more_lines`."""
-    _add_up(channel, target, place, line, column, METHOD)
+    _add_up(channel, target, coord, line, column, METHOD)
     if not METHOD.scatters and before.row_end > 0:
         _collect(channel, target, before, more_lines, column, METHOD)
 
@@ -124,7 +134,7 @@ def settle(
 def finish(
     channel: Channel,
     target: Target,
-    last: Place,
+    last: TileCoord,
     line: tl.tensor,
     column: tl.tensor,
     METHOD: tl.constexpr,

@@ -1,6 +1,6 @@
-"""The bfloat16 GEMM: the FP8 kernel's tiles and roles, summing straight into the accumulators.
+"""The bfloat16 GEMM: the FP8 kernel's tiles and warp roles, with WGMMA accumulating in place.
 
-Tensor cores take bfloat16 in either orientation, so nothing is transposed or padded beforehand.
+WGMMA takes bfloat16 operands K-major or MN-major, so nothing is transposed or padded beforehand.
 """
 
 from triton.experimental import gluon
@@ -8,26 +8,26 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma_wait
 from triton.tools.ragged_tma import to_ragged_indices
 
-from narrowgauge.gemm.hopper.epilogue import initial_sums, load_factors, make_staging, write
-from narrowgauge.gemm.hopper.ring import (
-    LOADER_REGISTERS,
-    MULTIPLIER_REGISTERS,
-    TILE_WIDTH,
-    add_step,
+from narrowgauge.gemm.hopper.epilogue import init_acc, load_factors, make_staging, store_acc
+from narrowgauge.gemm.hopper.pipeline import (
+    BLOCK_N,
+    CONSUMER_REGISTERS,
+    PRODUCER_REGISTERS,
     advance,
     make_barriers,
+    mma_step,
     previous,
 )
-from narrowgauge.gemm.schedule import Problem, Share, locate, own_tiles, summed_range
-from narrowgauge.runtime.compat import gluon as copies
+from narrowgauge.gemm.schedule import Problem, TileRange, k_range, program_tiles, tile_coord
+from narrowgauge.runtime.compat import gluon as compat
 
-STEP = gl.constexpr(64)
+BLOCK_K = gl.constexpr(64)
 MMA = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 256, 16]))
 
 
 @gluon.jit
-def make_ring(a: tma.tensor_descriptor, b: tma.tensor_descriptor, STAGES: gl.constexpr) -> gl.tuple:
-    """The shape of `b`'s box says which way round it is stored."""
+def make_pipeline(a: tma.tensor_descriptor, b: tma.tensor_descriptor, STAGES: gl.constexpr) -> gl.tuple:
+    """The shape of `b`'s TMA box says whether it is K-major or N-major."""
     full, empty = make_barriers(STAGES, 1)
     a_tiles = gl.allocate_shared_memory(
         a.dtype, [2 * STAGES, 1, a.block_shape[1], a.block_shape[2], 64], a.layout
@@ -37,114 +37,114 @@ def make_ring(a: tma.tensor_descriptor, b: tma.tensor_descriptor, STAGES: gl.con
 
 
 @gluon.jit
-def load_tiles(
+def producer(
     a: tma.tensor_descriptor,
     b: tma.tensor_descriptor,
     work: gl.tuple,
-    gate: gl.tuple,
-    GATE: gl.constexpr,
-    BAND: gl.constexpr,
-    BY_DEPTH: gl.constexpr,
+    wait_args: gl.tuple,
+    WAIT: gl.constexpr,
+    GROUP_M: gl.constexpr,
+    K_GROUPED: gl.constexpr,
     STRIPS: gl.constexpr,
 ) -> None:
-    """`GATE(gate, place)`, if given, waits for a tile's rows.
+    """`WAIT(wait_args, coord)`, if given, blocks until a tile's rows of `a` may be loaded.
 
-    With several strips, a is a stack of that many matrices, and a tile takes some rows of each.
+    With STRIPS > 1, `a` is a stack of that many matrices, and a tile takes BLOCK_M / STRIPS rows of each.
     """
-    ring, problem, share, depth = work
-    a_tiles, b_tiles, full, empty = ring
-    stage, lap = 0, 1
-    first, end = own_tiles(problem, share, TILE_WIDTH, BY_DEPTH)
+    pipeline, problem, tile_range, k = work
+    a_tiles, b_tiles, full, empty = pipeline
+    stage, phase = 0, 1
+    first, end = program_tiles(problem, tile_range, BLOCK_N, K_GROUPED)
     for tile in range(first, end, gl.num_programs(0)):
-        place = locate(tile, problem, TILE_WIDTH, BAND, BY_DEPTH)
-        if GATE is not None:
-            GATE(gate, place)
-        group, row, _, column = place
-        start, length = summed_range(problem, group, depth, BY_DEPTH, False)
-        for done in range(0, length, STEP):
-            mbarrier.wait(empty.index(stage), lap)
+        coord = tile_coord(tile, problem, BLOCK_N, GROUP_M, K_GROUPED)
+        if WAIT is not None:
+            WAIT(wait_args, coord)
+        group, row, _, column = coord
+        start, length = k_range(problem, group, k, K_GROUPED, False)
+        for k0 in range(0, length, BLOCK_K):
+            mbarrier.wait(empty.index(stage), phase)
             ready = full.index(stage)
             mbarrier.expect(ready, 2 * a.block_type.nbytes + b.block_type.nbytes)
-            if BY_DEPTH:
+            if K_GROUPED:
                 # Ragged descriptors read the rows past the group's end as zeros.
-                i, j, k = to_ragged_indices(start, length, done)
-                top, bottom, across = (i, j, k, row), (i, j, k, row + 64), (i, j, k, column)
+                r0, r1, r2 = to_ragged_indices(start, length, k0)
+                a_top, a_bottom, b_box = (r0, r1, r2, row), (r0, r1, r2, row + 64), (r0, r1, r2, column)
             else:
-                top = (0, 0, row // STRIPS, done)
-                bottom = (0, 0, row + 64, done) if STRIPS == 1 else (0, STRIPS // 2, row // STRIPS, done)
-                across = (0, group, done, column) if b.block_shape[2] == STEP else (0, group, column, done)
-            copies.tma_load(a, top, ready, a_tiles.index(2 * stage))
-            copies.tma_load(a, bottom, ready, a_tiles.index(2 * stage + 1))
-            copies.tma_load(b, across, ready, b_tiles.index(stage))
-            stage, lap = advance(stage, lap, full.shape[0])
+                a_top = (0, 0, row // STRIPS, k0)
+                a_bottom = (0, 0, row + 64, k0) if STRIPS == 1 else (0, STRIPS // 2, row // STRIPS, k0)
+                b_box = (0, group, k0, column) if b.block_shape[2] == BLOCK_K else (0, group, column, k0)
+            compat.tma_load(a, a_top, ready, a_tiles.index(2 * stage))
+            compat.tma_load(a, a_bottom, ready, a_tiles.index(2 * stage + 1))
+            compat.tma_load(b, b_box, ready, b_tiles.index(stage))
+            stage, phase = advance(stage, phase, full.shape[0])
 
 
 @gluon.jit
-def add_products(
-    sums: gl.tensor,
-    ring: gl.tuple,
+def mainloop(
+    acc: gl.tensor,
+    pipeline: gl.tuple,
     stage: gl.tensor,
-    lap: gl.tensor,
+    phase: gl.tensor,
     length: gl.tensor,
-    BY_DEPTH: gl.constexpr,
-    HALF: gl.constexpr,
+    K_GROUPED: gl.constexpr,
+    WARPGROUP: gl.constexpr,
 ) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
-    """One warpgroup's main loop over a tile."""
-    a_tiles, b_tiles, full, empty = ring
-    for done in range(0, length, STEP):
-        mbarrier.wait(full.index(stage), lap)
-        rows = a_tiles.index(2 * stage + HALF).reshape([64, 64])
-        if b_tiles.shape[3] == STEP:
-            columns = b_tiles.index(stage).reshape([STEP, TILE_WIDTH])
+    """One consumer's loop over a tile's K-blocks."""
+    a_tiles, b_tiles, full, empty = pipeline
+    for k0 in range(0, length, BLOCK_K):
+        mbarrier.wait(full.index(stage), phase)
+        a_tile = a_tiles.index(2 * stage + WARPGROUP).reshape([64, 64])
+        if b_tiles.shape[3] == BLOCK_K:
+            b_tile = b_tiles.index(stage).reshape([BLOCK_K, BLOCK_N])
         else:
-            columns = b_tiles.index(stage).reshape([TILE_WIDTH, STEP]).permute((1, 0))
-        left = rows.permute((1, 0)) if BY_DEPTH else rows
-        sums, stage, lap = add_step(sums, left, columns, empty, stage, lap, done)
-    sums = warpgroup_mma_wait(0, (sums,))
+            b_tile = b_tiles.index(stage).reshape([BLOCK_N, BLOCK_K]).permute((1, 0))
+        a_operand = a_tile.permute((1, 0)) if K_GROUPED else a_tile
+        acc, stage, phase = mma_step(acc, a_operand, b_tile, empty, stage, phase, k0)
+    acc = warpgroup_mma_wait(0, (acc,))
     mbarrier.arrive(empty.index(previous(stage, full.shape[0])), pred=length > 0)
-    return sums, stage, lap
+    return acc, stage, phase
 
 
 @gluon.jit
-def multiply_tiles(
+def consumer(
     out: tma.tensor_descriptor,
     staging: gl.shared_memory_descriptor,
     row_factors: gl.tensor,
     group_factors: gl.tensor,
     bias: gl.tensor,
     work: gl.tuple,
-    BAND: gl.constexpr,
-    BY_DEPTH: gl.constexpr,
-    HALF: gl.constexpr,
+    GROUP_M: gl.constexpr,
+    K_GROUPED: gl.constexpr,
+    WARPGROUP: gl.constexpr,
 ) -> None:
     SCALED: gl.constexpr = row_factors is not None or group_factors is not None
-    ring, problem, share, depth = work
-    stage, lap = 0, 0
-    first, end = own_tiles(problem, share, TILE_WIDTH, BY_DEPTH)
+    pipeline, problem, tile_range, k = work
+    stage, phase = 0, 0
+    first, end = program_tiles(problem, tile_range, BLOCK_N, K_GROUPED)
     for tile in range(first, end, gl.num_programs(0)):
-        place = locate(tile, problem, TILE_WIDTH, BAND, BY_DEPTH)
-        length = summed_range(problem, place.group, depth, BY_DEPTH, False)[1]
+        coord = tile_coord(tile, problem, BLOCK_N, GROUP_M, K_GROUPED)
+        length = k_range(problem, coord.group, k, K_GROUPED, False)[1]
         if SCALED:
-            # Loaded now, so that the main loop hides the wait.
-            by_row, by_group = load_factors(row_factors, group_factors, problem, place, HALF, MMA)
-        sums = initial_sums(None if SCALED else bias, problem, place.group, place.column, TILE_WIDTH, MMA)
-        sums, stage, lap = add_products(sums, ring, stage, lap, length, BY_DEPTH, HALF)
+            # Loaded now, so that the main loop hides the latency.
+            row_scale, group_scale = load_factors(row_factors, group_factors, problem, coord, WARPGROUP, MMA)
+        acc = init_acc(None if SCALED else bias, problem, coord.group, coord.column, BLOCK_N, MMA)
+        acc, stage, phase = mainloop(acc, pipeline, stage, phase, length, K_GROUPED, WARPGROUP)
         if SCALED:
-            sums = sums * by_row[:, None] * by_group
+            acc = acc * row_scale[:, None] * group_scale
             if bias is not None:
-                sums += initial_sums(bias, problem, place.group, place.column, TILE_WIDTH, MMA)
-        left, right = gl.split(sums.reshape([64, 2, 128]).permute((0, 2, 1)))
-        write(left, out, staging, problem, place, HALF, 0, BY_DEPTH)
-        write(right, out, staging, problem, place, HALF, 1, BY_DEPTH)
+                acc += init_acc(bias, problem, coord.group, coord.column, BLOCK_N, MMA)
+        left, right = gl.split(acc.reshape([64, 2, 128]).permute((0, 2, 1)))
+        store_acc(left, out, staging, problem, coord, WARPGROUP, 0, K_GROUPED)
+        store_acc(right, out, staging, problem, coord, WARPGROUP, 1, K_GROUPED)
     tma.store_wait(0)
 
 
-@gluon.jit(do_not_specialize=["depth", "groups", "rows", "columns", "first_tile", "end_tile"])
+@gluon.jit(do_not_specialize=["k", "groups", "rows", "columns", "first_tile", "end_tile"])
 def hopper_bf16_gemm(
     a: tma.tensor_descriptor,
     b: tma.tensor_descriptor,
     out: tma.tensor_descriptor,
-    depth: gl.tensor,
+    k: gl.tensor,
     row_factors: gl.tensor,
     group_factors: gl.tensor,
     bias: gl.tensor,
@@ -155,24 +155,24 @@ def hopper_bf16_gemm(
     first_tile: gl.tensor,
     end_tile: gl.tensor,
     STAGES: gl.constexpr,
-    BAND: gl.constexpr,
-    BY_DEPTH: gl.constexpr,
+    GROUP_M: gl.constexpr,
+    K_GROUPED: gl.constexpr,
 ) -> None:
-    ring, staging = make_ring(a, b, STAGES), make_staging(out)
-    problem, share = Problem(table, groups, rows, columns), Share(first_tile, end_tile)
-    work, top, bottom = (ring, problem, share, depth), staging.index(0), staging.index(1)
+    pipeline, staging = make_pipeline(a, b, STAGES), make_staging(out)
+    problem, tile_range = Problem(table, groups, rows, columns), TileRange(first_tile, end_tile)
+    work, top, bottom = (pipeline, problem, tile_range, k), staging.index(0), staging.index(1)
     gl.warp_specialize(
         [
             (
-                multiply_tiles,
-                (out, top, row_factors, group_factors, bias, work, BAND, BY_DEPTH, gl.constexpr(0)),
+                consumer,
+                (out, top, row_factors, group_factors, bias, work, GROUP_M, K_GROUPED, gl.constexpr(0)),
             ),
             (
-                multiply_tiles,
-                (out, bottom, row_factors, group_factors, bias, work, BAND, BY_DEPTH, gl.constexpr(1)),
+                consumer,
+                (out, bottom, row_factors, group_factors, bias, work, GROUP_M, K_GROUPED, gl.constexpr(1)),
             ),
-            (load_tiles, (a, b, work, None, None, BAND, BY_DEPTH, gl.constexpr(1))),
+            (producer, (a, b, work, None, None, GROUP_M, K_GROUPED, gl.constexpr(1))),
         ],
         [4, 1],
-        [MULTIPLIER_REGISTERS, LOADER_REGISTERS],
+        [CONSUMER_REGISTERS, PRODUCER_REGISTERS],
     )

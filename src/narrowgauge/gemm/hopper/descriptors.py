@@ -36,13 +36,13 @@ def addressable(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def tiled(tensor: torch.Tensor, rows: int, columns: int, matrices: int = 1) -> TensorDescriptor:
-    """Boxes of the last dimensions. Like a ragged descriptor, it takes four coordinates."""
+    """A descriptor with boxes over the last dimensions. Like a ragged one, it takes four coordinates."""
     shape, strides = [1, 1, *tensor.shape][-4:], [ALIGNMENT, ALIGNMENT, *tensor.stride()][-4:]
     return _Descriptor(tensor, shape, strides, [1, matrices, rows, columns], _LAYOUTS[tensor.element_size()])
 
 
 def ragged(base: torch.Tensor, width: int, row_stride: int, rows: int, columns: int) -> TensorDescriptor:
-    """Boxes that the hardware clips to any run of rows the kernel names, and to `width` columns."""
+    """A descriptor whose boxes TMA clips to any row range that the kernel names, and to `width` columns."""
     shape, strides = _ragged_geometry(width, row_stride)
     return _Descriptor(base, shape, strides, [1, 1, rows, columns], _LAYOUTS[base.element_size()])
 

@@ -1,31 +1,31 @@
-"""How sums start (from the bias) and how they leave (through shared memory and a ragged TMA store)."""
+"""The accumulator's initial value (the bias), and its store through shared memory and a ragged TMA."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 from triton.tools.ragged_tma import to_ragged_indices
 
-from narrowgauge.gemm.schedule import Place, Problem
-from narrowgauge.runtime.compat import gluon as copies
+from narrowgauge.gemm.schedule import Problem, TileCoord
+from narrowgauge.runtime.compat import gluon as compat
 
 
 @gluon.jit
-def initial_sums(
+def init_acc(
     bias: gl.tensor,
     problem: Problem,
     group: gl.tensor,
     column: gl.tensor,
-    WIDTH: gl.constexpr,
+    BLOCK_N: gl.constexpr,
     MMA: gl.constexpr,
 ) -> gl.tensor:
-    sums = gl.zeros([64, WIDTH], gl.float32, MMA)
+    acc = gl.zeros([64, BLOCK_N], gl.float32, MMA)
     if bias is not None:
         groups, columns = problem.groups, problem.columns
-        index = gl.arange(0, WIDTH, gl.SliceLayout(0, MMA))
+        index = gl.arange(0, BLOCK_N, gl.SliceLayout(0, MMA))
         start = bias + group.to(gl.int64) * columns + column
         values = gl.load(start + index, index < gl.where(group < groups, columns - column, 0), other=0.0)
-        sums = gl.broadcast(values.to(gl.float32)[None, :], sums)[0]
-    return sums
+        acc = gl.broadcast(values.to(gl.float32)[None, :], acc)[0]
+    return acc
 
 
 @gluon.jit
@@ -33,51 +33,51 @@ def load_factors(
     row_factors: gl.tensor,
     group_factors: gl.tensor,
     problem: Problem,
-    place: Place,
-    HALF: gl.constexpr,
+    coord: TileCoord,
+    WARPGROUP: gl.constexpr,
     MMA: gl.constexpr,
 ) -> tuple[gl.tensor, gl.tensor]:
-    """What a warpgroup's sums are multiplied by: for each row, and for the group."""
-    row = place.row + HALF * 64 + gl.arange(0, 64, gl.SliceLayout(1, MMA))
-    in_group = place.group < problem.groups
-    by_row, by_group = gl.full([64], 1, gl.float32, gl.SliceLayout(1, MMA)), 1.0
+    """The scales of a consumer's accumulator: one for each row, and one for the group."""
+    row = coord.row + WARPGROUP * 64 + gl.arange(0, 64, gl.SliceLayout(1, MMA))
+    in_group = coord.group < problem.groups
+    row_scale, group_scale = gl.full([64], 1, gl.float32, gl.SliceLayout(1, MMA)), 1.0
     if row_factors is not None:
-        by_row = gl.load(row_factors + row, (row < place.row_end) & in_group, other=0.0)
+        row_scale = gl.load(row_factors + row, (row < coord.row_end) & in_group, other=0.0)
     if group_factors is not None:
-        by_group = gl.load(group_factors + place.group, in_group, other=0.0)
-    return by_row, by_group
+        group_scale = gl.load(group_factors + coord.group, in_group, other=0.0)
+    return row_scale, group_scale
 
 
 @gluon.jit
 def make_staging(out: tma.tensor_descriptor) -> gl.shared_memory_descriptor:
-    """One buffer for each warpgroup."""
+    """One output buffer for each consumer."""
     return gl.allocate_shared_memory(out.dtype, [2, 1, 1, out.block_shape[2], out.block_shape[3]], out.layout)
 
 
 @gluon.jit
-def write(
-    sums: gl.tensor,
+def store_acc(
+    acc: gl.tensor,
     out: tma.tensor_descriptor,
     staging: gl.shared_memory_descriptor,
     problem: Problem,
-    place: Place,
-    HALF: gl.constexpr,
-    SIDE: gl.constexpr,
-    BY_DEPTH: gl.constexpr,
+    coord: TileCoord,
+    WARPGROUP: gl.constexpr,
+    N_HALF: gl.constexpr,
+    K_GROUPED: gl.constexpr,
 ) -> None:
-    """Store one 64x128 quarter of the tile at `place`. TMA drops what lies outside the group or matrix."""
+    """Store one 64x128 quarter of the tile at `coord`. TMA drops what lies outside the group or matrix."""
     rows, columns = problem.rows, problem.columns
-    group, row, row_end, column = place
+    group, row, row_end, column = coord
     tma.store_wait(0)
     if out.block_shape[2] == 128:
-        staging.reshape([128, 64]).permute((1, 0)).store(sums.to(out.dtype))
+        staging.reshape([128, 64]).permute((1, 0)).store(acc.to(out.dtype))
         # An empty range of rows must write nothing here either.
         height = gl.where(row < row_end, gl.minimum(columns - column, 256), 0)
-        i, j, k = to_ragged_indices(group * columns + column, height, SIDE * 128)
-        inner = row + HALF * 64
+        i, j, k = to_ragged_indices(group * columns + column, height, N_HALF * 128)
+        inner = row + WARPGROUP * 64
     else:
-        staging.reshape([64, 128]).store(sums.to(out.dtype))
-        i, j, k = to_ragged_indices(group * rows + row if BY_DEPTH else row, row_end - row, HALF * 64)
-        inner = column + SIDE * 128
+        staging.reshape([64, 128]).store(acc.to(out.dtype))
+        i, j, k = to_ragged_indices(group * rows + row if K_GROUPED else row, row_end - row, WARPGROUP * 64)
+        inner = column + N_HALF * 128
     fence_async_shared()
-    copies.tma_store(out, [i, j, k, inner], staging)
+    compat.tma_store(out, [i, j, k, inner], staging)

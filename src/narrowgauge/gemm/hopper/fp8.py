@@ -1,9 +1,10 @@
-"""The block-scaled FP8 GEMM: one warp loads, and two warpgroups each sum 64x256 of a 128x256 tile.
+"""The block-scaled FP8 GEMM: a producer warp, and two consumer warpgroups with 64x256 of a 128x256 tile each.
 
-Each step multiplies one panel into a fresh 64x128 partial sum, first for the tile's left side and then
-for its right, and adds it, scaled, to float32 sums. While one warpgroup adds, the other has the tensor cores.
-Any further delay between two products leaves them idle, so barriers, scales and the writing of finished
-sums are all handled while a product of the warpgroup's own is running.
+For each K-block, a consumer issues one WGMMA into a fresh 64x128 partial accumulator for the tile's left
+half, then one for its right half, and promotes each: it scales the partial and adds it to a float32
+accumulator. While one consumer promotes, the other has the tensor cores. Any further delay between two WGMMAs
+leaves them idle, so barriers, scale loads and the epilogue all run while one of the consumer's own WGMMAs is
+in flight.
 """
 
 from typing import NamedTuple
@@ -21,192 +22,203 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from narrowgauge.gemm import tiles
 from narrowgauge.gemm.hopper import lockstep
-from narrowgauge.gemm.hopper.epilogue import initial_sums, make_staging, write
-from narrowgauge.gemm.hopper.ring import (
+from narrowgauge.gemm.hopper.epilogue import init_acc, make_staging, store_acc
+from narrowgauge.gemm.hopper.pipeline import (
+    BLOCK_N,
+    CONSUMER_REGISTERS,
     FLAT,
     LANES,
-    LOADER_REGISTERS,
-    MULTIPLIER_REGISTERS,
-    TILE_WIDTH,
+    PRODUCER_REGISTERS,
     advance,
     make_barriers,
-    make_labels,
-    pack_label,
+    make_tile_info,
+    pack_tile_info,
     previous,
-    read_label,
+    read_tile_info,
 )
-from narrowgauge.gemm.schedule import Place, Problem, Share, locate, own_tiles, summed_range
-from narrowgauge.runtime.compat import gluon as copies
+from narrowgauge.gemm.schedule import Problem, TileCoord, TileRange, k_range, program_tiles, tile_coord
+from narrowgauge.runtime.compat import gluon as compat
 
 _MMA = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 32]))
-_BY_ROW = gl.constexpr(gl.SliceLayout(1, _MMA.value))
-_LOCKSTEP_STEPS = gl.constexpr(tiles.LOCKSTEP_STEPS)
+_PER_ROW = gl.constexpr(gl.SliceLayout(1, _MMA.value))
+_LOCKSTEP_K_BLOCKS = gl.constexpr(tiles.LOCKSTEP_K_BLOCKS)
 
 
-class Ring(NamedTuple):
+class Pipeline(NamedTuple):
     a_tiles: gl.shared_memory_descriptor
     b_tiles: gl.shared_memory_descriptor
     a_scales: gl.shared_memory_descriptor
     b_scales: gl.shared_memory_descriptor
-    labels: gl.shared_memory_descriptor  # the tile's place and steps
+    tile_info: gl.shared_memory_descriptor  # the tile's coordinates and number of K-blocks
     full: gl.shared_memory_descriptor
     empty: gl.shared_memory_descriptor
 
 
 @gluon.jit
-def make_ring(a: tma.tensor_descriptor, b: tma.tensor_descriptor, STAGES: gl.constexpr) -> Ring:
-    # The loader arrives once for its TMA copies, and once from each lane for the scales.
+def make_pipeline(a: tma.tensor_descriptor, b: tma.tensor_descriptor, STAGES: gl.constexpr) -> Pipeline:
+    # The producer arrives once for its TMA loads, and once from each lane for the scales.
     full, empty = make_barriers(STAGES, 1 + 32)
-    return Ring(
+    return Pipeline(
         gl.allocate_shared_memory(a.dtype, [STAGES, 1, 1, 128, 128], a.layout),
         gl.allocate_shared_memory(b.dtype, [STAGES, 1, 1, 256, 128], b.layout),
         gl.allocate_shared_memory(gl.float32, [STAGES, 128], FLAT),
         gl.allocate_shared_memory(gl.float32, [STAGES, 2], FLAT),
-        make_labels(STAGES),
+        make_tile_info(STAGES),
         full,
         empty,
     )
 
 
 @gluon.jit
-def _read_place(label: gl.shared_memory_descriptor) -> Place:
-    return Place(*[read_label(label, field, _MMA) for field in (0, 1, 2, 3)])
+def _read_coord(info: gl.shared_memory_descriptor) -> TileCoord:
+    return TileCoord(*[read_tile_info(info, field, _MMA) for field in (0, 1, 2, 3)])
 
 
 @gluon.jit
-def load_tiles(
+def producer(
     a: tma.tensor_descriptor,
     b: tma.tensor_descriptor,
     a_scale: gl.tensor,
     b_scale: gl.tensor,
     work: gl.tuple,
-    gate: gl.tuple,
-    GATE: gl.constexpr,
-    BAND: gl.constexpr,
-    BY_DEPTH: gl.constexpr,
+    wait_args: gl.tuple,
+    WAIT: gl.constexpr,
+    GROUP_M: gl.constexpr,
+    K_GROUPED: gl.constexpr,
 ) -> None:
-    """`GATE(gate, place)`, if given, waits for a tile's rows."""
-    ring, problem, share = work
-    panels, matrices, a_rows = a.shape[0], b.shape[1], a.shape[2]
-    b_squares = gl.cdiv(problem.columns, 128)
-    lane, side = gl.arange(0, 128, LANES), gl.arange(0, 2, LANES)
-    stage, lap, patience = 0, 1, gl.to_tensor(lockstep.PATIENCE)
-    first, end = own_tiles(problem, share, TILE_WIDTH, BY_DEPTH)
+    """`WAIT(wait_args, coord)`, if given, blocks until a tile's rows of `a` may be loaded."""
+    pipeline, problem, tile_range = work
+    total_k_blocks, matrices, a_rows = a.shape[0], b.shape[1], a.shape[2]
+    b_scale_blocks = gl.cdiv(problem.columns, 128)
+    lane, n_half = gl.arange(0, 128, LANES), gl.arange(0, 2, LANES)
+    stage, phase, timeouts_left = 0, 1, gl.to_tensor(lockstep.MAX_TIMEOUTS)
+    first, end = program_tiles(problem, tile_range, BLOCK_N, K_GROUPED)
     for tile in range(first, end, gl.num_programs(0)):
-        place = locate(tile, problem, TILE_WIDTH, BAND, BY_DEPTH)
-        if GATE is not None:
-            GATE(gate, place)
-        elif not BY_DEPTH and panels >= _LOCKSTEP_STEPS:
-            patience = lockstep.meet_before(tile, end, patience)
-        group, row, row_end, column = place
-        start, steps = summed_range(problem, group, panels, BY_DEPTH, True)
-        label = pack_label((group, row, row_end, column, steps))
-        matrix = 0 if BY_DEPTH else group
-        a_from = a_scale + start.to(gl.int64) * a_rows + row
-        b_from = b_scale + (start * matrices + matrix) * b_squares + column // 128
-        # The multipliers always take a first and a last step. Missing ones read out of bounds, as zeros.
-        for step in range(gl.maximum(steps, 2)):
-            real = step < steps
-            panel = gl.where(real, start + step, panels)
-            height, width = gl.where(real, row_end - row, 0), gl.where(real, problem.columns - column, 0)
-            mbarrier.wait(ring.empty.index(stage), lap)
-            ring.labels.index(stage).store(label)
-            ready = ring.full.index(stage)
+        coord = tile_coord(tile, problem, BLOCK_N, GROUP_M, K_GROUPED)
+        if WAIT is not None:
+            WAIT(wait_args, coord)
+        elif not K_GROUPED and total_k_blocks >= _LOCKSTEP_K_BLOCKS:
+            timeouts_left = lockstep.sync_wave(tile, end, timeouts_left)
+        group, row, row_end, column = coord
+        start, k_blocks = k_range(problem, group, total_k_blocks, K_GROUPED, True)
+        info = pack_tile_info((group, row, row_end, column, k_blocks))
+        matrix = 0 if K_GROUPED else group
+        a_scale_ptr = a_scale + start.to(gl.int64) * a_rows + row
+        b_scale_ptr = b_scale + (start * matrices + matrix) * b_scale_blocks + column // 128
+        # The consumers peel the first and last K-block. Missing ones load out of bounds, as zeros.
+        for step in range(gl.maximum(k_blocks, 2)):
+            in_range = step < k_blocks
+            k_block = gl.where(in_range, start + step, total_k_blocks)
+            valid_m, valid_n = (
+                gl.where(in_range, row_end - row, 0),
+                gl.where(in_range, problem.columns - column, 0),
+            )
+            mbarrier.wait(pipeline.empty.index(stage), phase)
+            pipeline.tile_info.index(stage).store(info)
+            ready = pipeline.full.index(stage)
             mbarrier.expect(ready, a.block_type.nbytes + b.block_type.nbytes)
-            copies.tma_load(a, [panel, 0, row, 0], ready, ring.a_tiles.index(stage))
-            copies.tma_load(b, [panel, matrix, column, 0], ready, ring.b_tiles.index(stage))
+            compat.tma_load(a, [k_block, 0, row, 0], ready, pipeline.a_tiles.index(stage))
+            compat.tma_load(b, [k_block, matrix, column, 0], ready, pipeline.b_tiles.index(stage))
             # Scales come by cp.async, since TMA cannot start at a group's unaligned first row.
-            copies.async_load(ring.a_scales.index(stage), a_from + lane, lane < height)
-            copies.async_load(ring.b_scales.index(stage), b_from + side, side * 128 < width)
+            compat.async_load(pipeline.a_scales.index(stage), a_scale_ptr + lane, lane < valid_m)
+            compat.async_load(pipeline.b_scales.index(stage), b_scale_ptr + n_half, n_half * 128 < valid_n)
             async_copy.mbarrier_arrive(ready, increment_count=False)
-            a_from += a_rows
-            b_from += matrices * b_squares
-            stage, lap = advance(stage, lap, ring.full.shape[0])
+            a_scale_ptr += a_rows
+            b_scale_ptr += matrices * b_scale_blocks
+            stage, phase = advance(stage, phase, pipeline.full.shape[0])
 
 
 @gluon.jit
-def _start_product(
-    ring: Ring, stage: gl.tensor, partial: gl.tensor, HALF: gl.constexpr, SIDE: gl.constexpr
+def _issue_mma(
+    pipeline: Pipeline, stage: gl.tensor, partial: gl.tensor, WARPGROUP: gl.constexpr, N_HALF: gl.constexpr
 ) -> warpgroup_mma_accumulator:
-    rows = ring.a_tiles.index(stage).reshape([128, 128]).slice(HALF * 64, 64)
-    columns = ring.b_tiles.index(stage).reshape([256, 128]).slice(SIDE * 128, 128)
-    return warpgroup_mma(rows, columns.permute((1, 0)), partial, use_acc=False, is_async=True)
+    a_tile = pipeline.a_tiles.index(stage).reshape([128, 128]).slice(WARPGROUP * 64, 64)
+    b_tile = pipeline.b_tiles.index(stage).reshape([256, 128]).slice(N_HALF * 128, 128)
+    return warpgroup_mma(a_tile, b_tile.permute((1, 0)), partial, use_acc=False, is_async=True)
 
 
 @gluon.jit
-def _add_product(
-    sums: gl.tensor, running: warpgroup_mma_accumulator, scale: gl.tensor
+def _promote(
+    acc: gl.tensor, in_flight: warpgroup_mma_accumulator, scale: gl.tensor
 ) -> tuple[gl.tensor, gl.tensor]:
-    """The new sums, and the partial sum, whose registers the next product takes."""
-    partial = warpgroup_mma_wait(0, (running,))
-    return sums + partial * scale, partial
+    """Returns `acc + partial * scale`, and the partial, whose registers the next WGMMA reuses."""
+    partial = warpgroup_mma_wait(0, (in_flight,))
+    return acc + partial * scale, partial
 
 
 @gluon.jit
-def _await_next(ring: Ring, stage: gl.tensor, lap: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
-    stage, lap = advance(stage, lap, ring.full.shape[0])
-    mbarrier.wait(ring.full.index(stage), lap)
-    return stage, lap
+def _wait_next_stage(pipeline: Pipeline, stage: gl.tensor, phase: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    stage, phase = advance(stage, phase, pipeline.full.shape[0])
+    mbarrier.wait(pipeline.full.index(stage), phase)
+    return stage, phase
 
 
 @gluon.jit
-def _read_scales(ring: Ring, stage: gl.tensor, HALF: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
-    by_row, sides = ring.a_scales.index(stage).slice(HALF * 64, 64).load(_BY_ROW), ring.b_scales.index(stage)
-    left = (by_row * sides.slice(0, 1).load(_BY_ROW))[:, None]
-    return left, (by_row * sides.slice(1, 1).load(_BY_ROW))[:, None]
+def _read_scales(
+    pipeline: Pipeline, stage: gl.tensor, WARPGROUP: gl.constexpr
+) -> tuple[gl.tensor, gl.tensor]:
+    a_scales, b_scales = (
+        pipeline.a_scales.index(stage).slice(WARPGROUP * 64, 64).load(_PER_ROW),
+        pipeline.b_scales.index(stage),
+    )
+    left = (a_scales * b_scales.slice(0, 1).load(_PER_ROW))[:, None]
+    return left, (a_scales * b_scales.slice(1, 1).load(_PER_ROW))[:, None]
 
 
 @gluon.jit
-def multiply_tiles(
+def consumer(
     out: tma.tensor_descriptor,
     staging: gl.shared_memory_descriptor,
     bias: gl.tensor,
     work: gl.tuple,
-    BY_DEPTH: gl.constexpr,
-    HALF: gl.constexpr,
+    K_GROUPED: gl.constexpr,
+    WARPGROUP: gl.constexpr,
 ) -> None:
-    ring, problem, share = work
-    STAGES: gl.constexpr = ring.full.shape[0]
-    stage, lap, zero = 0, 0, 0
+    pipeline, problem, tile_range = work
+    STAGES: gl.constexpr = pipeline.full.shape[0]
+    stage, phase, zero = 0, 0, 0
     partial = gl.zeros([64, 128], gl.float32, _MMA)
     right = gl.zeros([64, 128], gl.float32, _MMA)
-    place = Place(zero, zero, zero, zero)  # no rows, so the first write stores nothing
-    first, end = own_tiles(problem, share, TILE_WIDTH, BY_DEPTH)
+    coord = TileCoord(zero, zero, zero, zero)  # no rows, so the first store writes nothing
+    first, end = program_tiles(problem, tile_range, BLOCK_N, K_GROUPED)
     for _tile in range(first, end, gl.num_programs(0)):
-        # The first step also writes the right side of the tile before.
-        mbarrier.wait(ring.full.index(stage), lap)
-        running = _start_product(ring, stage, partial, HALF, 0)
-        write(right, out, staging, problem, place, HALF, 1, BY_DEPTH)
-        left_scale, right_scale = _read_scales(ring, stage, HALF)
-        place, steps = _read_place(ring.labels.index(stage)), read_label(ring.labels.index(stage), 4, _MMA)
-        left = initial_sums(bias, problem, place.group, place.column, 128, _MMA)
-        left, partial = _add_product(left, running, left_scale)
-        running = _start_product(ring, stage, partial, HALF, 1)
-        right = initial_sums(bias, problem, place.group, place.column + 128, 128, _MMA)
-        stage, lap = _await_next(ring, stage, lap)
-        right, partial = _add_product(right, running, right_scale)
+        # The first K-block also stores the previous tile's right half.
+        mbarrier.wait(pipeline.full.index(stage), phase)
+        in_flight = _issue_mma(pipeline, stage, partial, WARPGROUP, 0)
+        store_acc(right, out, staging, problem, coord, WARPGROUP, 1, K_GROUPED)
+        left_scale, right_scale = _read_scales(pipeline, stage, WARPGROUP)
+        coord, k_blocks = (
+            _read_coord(pipeline.tile_info.index(stage)),
+            read_tile_info(pipeline.tile_info.index(stage), 4, _MMA),
+        )
+        left = init_acc(bias, problem, coord.group, coord.column, 128, _MMA)
+        left, partial = _promote(left, in_flight, left_scale)
+        in_flight = _issue_mma(pipeline, stage, partial, WARPGROUP, 1)
+        right = init_acc(bias, problem, coord.group, coord.column + 128, 128, _MMA)
+        stage, phase = _wait_next_stage(pipeline, stage, phase)
+        right, partial = _promote(right, in_flight, right_scale)
 
-        for _step in range(steps - 2):
-            running = _start_product(ring, stage, partial, HALF, 0)
-            mbarrier.arrive(ring.empty.index(previous(stage, STAGES)))
-            left_scale, right_scale = _read_scales(ring, stage, HALF)
-            left, partial = _add_product(left, running, left_scale)
-            running = _start_product(ring, stage, partial, HALF, 1)
-            stage, lap = _await_next(ring, stage, lap)
-            right, partial = _add_product(right, running, right_scale)
+        for _step in range(k_blocks - 2):
+            in_flight = _issue_mma(pipeline, stage, partial, WARPGROUP, 0)
+            mbarrier.arrive(pipeline.empty.index(previous(stage, STAGES)))
+            left_scale, right_scale = _read_scales(pipeline, stage, WARPGROUP)
+            left, partial = _promote(left, in_flight, left_scale)
+            in_flight = _issue_mma(pipeline, stage, partial, WARPGROUP, 1)
+            stage, phase = _wait_next_stage(pipeline, stage, phase)
+            right, partial = _promote(right, in_flight, right_scale)
 
-        # The last step writes the left side. It reads the place again, to spare the loop four registers.
-        running = _start_product(ring, stage, partial, HALF, 0)
-        mbarrier.arrive(ring.empty.index(previous(stage, STAGES)))
-        left_scale, right_scale = _read_scales(ring, stage, HALF)
-        place = _read_place(ring.labels.index(stage))
-        left, partial = _add_product(left, running, left_scale)
-        running = _start_product(ring, stage, partial, HALF, 1)
-        write(left, out, staging, problem, place, HALF, 0, BY_DEPTH)
-        right, partial = _add_product(right, running, right_scale)
-        mbarrier.arrive(ring.empty.index(stage))
-        stage, lap = advance(stage, lap, STAGES)
-    write(right, out, staging, problem, place, HALF, 1, BY_DEPTH)
+        # The last K-block stores the left half. Rereading the coordinates saves the loop four registers.
+        in_flight = _issue_mma(pipeline, stage, partial, WARPGROUP, 0)
+        mbarrier.arrive(pipeline.empty.index(previous(stage, STAGES)))
+        left_scale, right_scale = _read_scales(pipeline, stage, WARPGROUP)
+        coord = _read_coord(pipeline.tile_info.index(stage))
+        left, partial = _promote(left, in_flight, left_scale)
+        in_flight = _issue_mma(pipeline, stage, partial, WARPGROUP, 1)
+        store_acc(left, out, staging, problem, coord, WARPGROUP, 0, K_GROUPED)
+        right, partial = _promote(right, in_flight, right_scale)
+        mbarrier.arrive(pipeline.empty.index(stage))
+        stage, phase = advance(stage, phase, STAGES)
+    store_acc(right, out, staging, problem, coord, WARPGROUP, 1, K_GROUPED)
     tma.store_wait(0)
 
 
@@ -225,21 +237,21 @@ def hopper_fp8_gemm(
     first_tile: gl.tensor,
     end_tile: gl.tensor,
     STAGES: gl.constexpr,
-    BAND: gl.constexpr,
-    BY_DEPTH: gl.constexpr,
+    GROUP_M: gl.constexpr,
+    K_GROUPED: gl.constexpr,
 ) -> None:
-    """`a @ b.T`, with a scale for each row of `a` and each 128 rows of `b` in every panel.
+    """`a @ b.T`, with a scale for each row of `a` and each 128 rows of `b` in every K-block.
 
-    Scales are dense, and run panel by panel.
+    Scales are contiguous, with the K-block as their outermost dimension.
     """
-    ring, staging = make_ring(a, b, STAGES), make_staging(out)
-    work = (ring, Problem(table, groups, rows, columns), Share(first_tile, end_tile))
+    pipeline, staging = make_pipeline(a, b, STAGES), make_staging(out)
+    work = (pipeline, Problem(table, groups, rows, columns), TileRange(first_tile, end_tile))
     gl.warp_specialize(
         [
-            (multiply_tiles, (out, staging.index(0), bias, work, BY_DEPTH, gl.constexpr(0))),
-            (multiply_tiles, (out, staging.index(1), bias, work, BY_DEPTH, gl.constexpr(1))),
-            (load_tiles, (a, b, a_scale, b_scale, work, None, None, BAND, BY_DEPTH)),
+            (consumer, (out, staging.index(0), bias, work, K_GROUPED, gl.constexpr(0))),
+            (consumer, (out, staging.index(1), bias, work, K_GROUPED, gl.constexpr(1))),
+            (producer, (a, b, a_scale, b_scale, work, None, None, GROUP_M, K_GROUPED)),
         ],
         [4, 1],
-        [MULTIPLIER_REGISTERS, LOADER_REGISTERS],
+        [CONSUMER_REGISTERS, PRODUCER_REGISTERS],
     )

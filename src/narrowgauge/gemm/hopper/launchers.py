@@ -8,14 +8,14 @@ from narrowgauge.core.formats import BLOCK, ceil_div
 from narrowgauge.core.groups import RowBlocks
 from narrowgauge.core.operand import Operand
 from narrowgauge.gemm import portable, tiles
-from narrowgauge.gemm.hopper.bf16 import STEP, hopper_bf16_gemm
+from narrowgauge.gemm.hopper.bf16 import BLOCK_K, hopper_bf16_gemm
 from narrowgauge.gemm.hopper.descriptors import ALIGNMENT, addressable, empty_addressable, ragged, tiled
 from narrowgauge.gemm.hopper.fp8 import hopper_fp8_gemm
-from narrowgauge.gemm.hopper.ring import LAUNCH_REGISTERS, TILE_WIDTH
+from narrowgauge.gemm.hopper.pipeline import BLOCK_N, LAUNCH_REGISTERS
 from narrowgauge.gemm.products import NO_FACTORS, Factors
 from narrowgauge.runtime.launch import Launch, launch
 
-_WIDTH, _STEP = TILE_WIDTH.value, STEP.value
+_BLOCK_N, _BLOCK_K = BLOCK_N.value, BLOCK_K.value
 
 
 def fp8_mm(a: Operand, b: Operand, blocks: RowBlocks, bias: torch.Tensor | None, out: torch.Tensor) -> None:
@@ -48,13 +48,17 @@ def bf16_mm(
 
 
 def bf16_operands(x: torch.Tensor, w: torch.Tensor, strips: int = 1) -> tuple[object, object]:
-    b = tiled(addressable(w.mT), _WIDTH, _STEP) if w.stride(-2) == 1 else tiled(addressable(w), _STEP, _WIDTH)
+    b = (
+        tiled(addressable(w.mT), _BLOCK_N, _BLOCK_K)
+        if w.stride(-2) == 1
+        else tiled(addressable(w), _BLOCK_K, _BLOCK_N)
+    )
     matrices = max(strips // 2, 1)
-    return tiled(addressable(x), 64 // matrices, _STEP, matrices), b
+    return tiled(addressable(x), 64 // matrices, _BLOCK_K, matrices), b
 
 
 def fp8_operands(a: Operand, b: Operand) -> tuple[object, object]:
-    return tiled(a.data, BLOCK, BLOCK), tiled(b.data, _WIDTH, BLOCK)
+    return tiled(a.data, BLOCK, BLOCK), tiled(b.data, _BLOCK_N, BLOCK)
 
 
 def bf16_weight_grad(
@@ -65,8 +69,8 @@ def bf16_weight_grad(
     else:
         a, b = addressable(a), addressable(b)
         left, right = (
-            ragged(a, a.shape[1], a.stride(0), _STEP, 64),
-            ragged(b, b.shape[1], b.stride(0), _STEP, _WIDTH),
+            ragged(a, a.shape[1], a.stride(0), _BLOCK_K, 64),
+            ragged(b, b.shape[1], b.stride(0), _BLOCK_K, _BLOCK_N),
         )
         _launch(hopper_bf16_gemm, left, right, (0, *factors), blocks, None, out)
 
@@ -80,9 +84,11 @@ def _launch_fp8(
     a: Operand, b: Operand, blocks: RowBlocks, bias: torch.Tensor | None, out: torch.Tensor
 ) -> None:
     scales = (a.scale.contiguous(), b.scale.contiguous())
-    steps = len(a.data) // (blocks.groups if out.dim() == 3 else 1)
-    in_lockstep = out.dim() == 2 and steps >= tiles.LOCKSTEP_STEPS
-    _launch(hopper_fp8_gemm, *fp8_operands(a, b), scales, blocks, bias, out, None if in_lockstep else steps)
+    k_blocks = len(a.data) // (blocks.groups if out.dim() == 3 else 1)
+    in_lockstep = out.dim() == 2 and k_blocks >= tiles.LOCKSTEP_K_BLOCKS
+    _launch(
+        hopper_fp8_gemm, *fp8_operands(a, b), scales, blocks, bias, out, None if in_lockstep else k_blocks
+    )
 
 
 def _launch(
@@ -93,10 +99,10 @@ def _launch(
     blocks: RowBlocks,
     bias: torch.Tensor | None,
     out: torch.Tensor,
-    steps: int | None = None,
+    k_blocks: int | None = None,
 ) -> None:
-    """`steps` is a tile's usual number, if long products are to be split into several launches."""
-    by_depth = out.dim() == 3
+    """`k_blocks` is a tile's typical number, if a long GEMM is to be split into several launches."""
+    k_grouped = out.dim() == 3
     rows, columns = out.shape[-2:]
     transposed = not out.is_contiguous()
     width = rows if transposed else columns
@@ -106,15 +112,17 @@ def _launch(
     else:
         target, row_stride = out, width
     boxes = ragged(target, width, row_stride, *((128, 64) if transposed else (64, 128)))
-    row_tiles = blocks.groups * ceil_div(rows, BLOCK) if by_depth else blocks.capacity
-    count = row_tiles * ceil_div(columns, _WIDTH)
+    row_tiles = blocks.groups * ceil_div(rows, BLOCK) if k_grouped else blocks.capacity
+    count = row_tiles * ceil_div(columns, _BLOCK_N)
     programs = min(count, multiprocessors(out.device))
     bias = None if bias is None else bias.contiguous()
     arguments = (a, b, boxes, *arguments, bias, blocks.table, blocks.groups, rows, columns)
-    constants = (*tiles.hopper_tiles(out.element_size()), by_depth)
-    for share in [(0, count)] if steps is None else tiles.hopper_shares(count, programs, steps):
+    constants = (*tiles.hopper_tiles(out.element_size()), k_grouped)
+    ranges = [(0, count)] if k_blocks is None else tiles.hopper_tile_ranges(count, programs, k_blocks)
+    for tile_range in ranges:
         launch(
-            out.device, Launch(kernel, programs, (*arguments, *share), constants, registers=LAUNCH_REGISTERS)
+            out.device,
+            Launch(kernel, programs, (*arguments, *tile_range), constants, registers=LAUNCH_REGISTERS),
         )
     if target is not out:
         out.copy_(target.mT if transposed else target)

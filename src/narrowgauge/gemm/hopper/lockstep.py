@@ -1,19 +1,19 @@
-"""Keeping a GEMM's programs in step, from one wave of tiles to the next.
+"""A best-effort grid barrier between the waves of a persistent GEMM.
 
-Neighbouring SMs that ask L2 for the same operand at the same moment share one answer. Left alone, programs
+Neighbouring SMs that ask L2 for the same operand at the same moment share one response. Left alone, programs
 drift apart, and that traffic costs a card at its power limit about 3%. No result depends on this wait.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-# Programs miss each other if they are not all on the chip, as when a collective holds some SMs. A wait ends
-# after 20,000 cycles, and after this many such waits a program goes on alone.
-PATIENCE = gl.constexpr(3)
+# The barrier cannot complete unless all programs are resident, which fails when a collective holds some SMs.
+# A wait times out after 20,000 cycles, and after this many timeouts a program stops waiting.
+MAX_TIMEOUTS = gl.constexpr(3)
 
-# The count belongs to the compiled kernel, so no call has to make or clear it. Each wave adds one for every
-# SM, so between launches it is a multiple of their number. It starts again after 1,024 waves.
-_MEET = gl.constexpr("""{
+# The counter is a global of the compiled module, so no call has to allocate or clear it. Each wave adds one
+# for every SM, so between launches it is a multiple of their number. It wraps after 1,024 waves.
+_GRID_BARRIER = gl.constexpr("""{
     .global .align 4 .u32 arrivals;
     .reg .pred go;
     .reg .u32 lane, last, seen, first, start, waited;
@@ -44,12 +44,12 @@ DONE:
 
 
 @gluon.jit
-def meet_before(tile: gl.tensor, tiles: gl.tensor, patience: gl.tensor) -> gl.tensor:
-    """For one warp of each program, before each of its tiles. Returns the patience that is left."""
+def sync_wave(tile: gl.tensor, tiles: gl.tensor, timeouts_left: gl.tensor) -> gl.tensor:
+    """One warp of each program calls this before each tile. Returns the timeouts that are left."""
     programs = gl.num_programs(0)
     # The first wave starts together, and the last may have no tile for some programs.
     if (tile >= programs) & (tile - gl.program_id(0) + programs <= tiles):
-        patience = gl.inline_asm_elementwise(
-            _MEET, "=r,r,r", [programs, patience], gl.int32, is_pure=False, pack=1
+        timeouts_left = gl.inline_asm_elementwise(
+            _GRID_BARRIER, "=r,r,r", [programs, timeouts_left], gl.int32, is_pure=False, pack=1
         )
-    return patience
+    return timeouts_left

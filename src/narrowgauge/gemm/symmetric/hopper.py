@@ -23,22 +23,22 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from narrowgauge.core.backend import multiprocessors
 from narrowgauge.core.formats import ceil_div
 from narrowgauge.gemm.hopper.descriptors import addressable, empty_addressable, is_addressable, tiled
-from narrowgauge.gemm.hopper.ring import (
+from narrowgauge.gemm.hopper.pipeline import (
+    CONSUMER_REGISTERS,
     LAUNCH_REGISTERS,
-    LOADER_REGISTERS,
-    MULTIPLIER_REGISTERS,
-    add_step,
+    PRODUCER_REGISTERS,
     advance,
     make_barriers,
-    make_labels,
-    pack_label,
+    make_tile_info,
+    mma_step,
+    pack_tile_info,
     previous,
-    read_label,
+    read_tile_info,
 )
-from narrowgauge.gemm.schedule import walk_bands
+from narrowgauge.gemm.schedule import swizzle_tile
 from narrowgauge.gemm.symmetric import Sum, portable, tiles
 from narrowgauge.gemm.symmetric.schedule import locate_pair, needs_mirror
-from narrowgauge.runtime.compat import gluon as copies
+from narrowgauge.runtime.compat import gluon as compat
 from narrowgauge.runtime.launch import Launch, launch
 
 _STAGES = gl.constexpr(4)
@@ -49,10 +49,10 @@ _STRIP = gl.constexpr(gl.NVMMASharedLayout(128, element_bitwidth=16, rank=2))
 _ROW_MAJOR, _COLUMN_MAJOR, _LOWER_BLOCKS = map(gl.constexpr, range(3))
 
 
-class Ring(NamedTuple):
+class Pipeline(NamedTuple):
     a_squares: gl.shared_memory_descriptor  # for each stage, one for each warpgroup
     b_squares: gl.shared_memory_descriptor  # for each stage, two for each block
-    labels: gl.shared_memory_descriptor  # the tile, in its first stage
+    tile_info: gl.shared_memory_descriptor  # the tile, in its first stage
     full: gl.shared_memory_descriptor
     empty: gl.shared_memory_descriptor
 
@@ -91,7 +91,7 @@ def _locate(index: gl.tensor, work: Work, SYMMETRIC: gl.constexpr) -> Tile:
         # Some tiles store more than others. Without the shift, a program may meet the same one in every wave.
         row, first, second = locate_pair((index + matrix) % work.tiles_per_matrix, work.blocks)
     else:
-        row, pair = walk_bands(index, work.blocks, work.tiles_per_matrix // work.blocks, 16)
+        row, pair = swizzle_tile(index, work.blocks, work.tiles_per_matrix // work.blocks, 16)
         first, second = 2 * pair, 2 * pair + 1
     dense_turn, is_lower = (
         gl.where(work.storage == _COLUMN_MAJOR, 0, work.depth),
@@ -125,7 +125,7 @@ def _fetch(
     target: gl.shared_memory_descriptor,
 ) -> None:
     corner = _corner(source, matrix, gl.where(turned, column, row), gl.where(turned, row, column))
-    copies.tma_load(source, corner, ready, target)
+    compat.tma_load(source, corner, ready, target)
 
 
 @gluon.jit
@@ -133,77 +133,77 @@ def _load(
     a: tma.tensor_descriptor,
     b: tma.tensor_descriptor,
     c: tma.tensor_descriptor,
-    ring: Ring,
+    pipeline: Pipeline,
     work: Work,
     SYMMETRIC: gl.constexpr,
 ) -> None:
-    stage, lap = 0, 1
+    stage, phase = 0, 1
     for index in range(gl.program_id(0), work.tiles, gl.num_programs(0)):
         tile = _locate(index, work, SYMMETRIC)
         for done in range(0, work.depth, 64):
-            mbarrier.wait(ring.empty.index(stage), lap)
+            mbarrier.wait(pipeline.empty.index(stage), phase)
             if done == 0:
-                ring.labels.index(stage).store(pack_label(tile))
-            ready = ring.full.index(stage)
+                pipeline.tile_info.index(stage).store(pack_tile_info(tile))
+            ready = pipeline.full.index(stage)
             mbarrier.expect(ready, 6 * a.block_type.nbytes)
             for half in gl.static_range(2):
-                target = ring.a_squares.index(2 * stage + half)
+                target = pipeline.a_squares.index(2 * stage + half)
                 _fetch(a, tile.matrix, tile.row + 64 * half, done, done >= tile.a_turn, ready, target)
             for side in gl.static_range(4):
-                target = ring.b_squares.index(4 * stage + side)
+                target = pipeline.b_squares.index(4 * stage + side)
                 _fetch(b, tile.matrix, _column_of(tile, side), done, done >= tile.b_turn, ready, target)
-            stage, lap = advance(stage, lap, _STAGES)
+            stage, phase = advance(stage, phase, _STAGES)
         for block in range(work.addends):
-            mbarrier.wait(ring.empty.index(stage), lap)
-            ready = ring.full.index(stage)
+            mbarrier.wait(pipeline.empty.index(stage), phase)
+            ready = pipeline.full.index(stage)
             mbarrier.expect(ready, 4 * c.block_type.nbytes)
             for part in gl.static_range(4):
                 row, column = tile.row + part // 2 * 64, _column_of(tile, 2 * block + part % 2)
-                target = ring.b_squares.index(4 * stage + part)
-                copies.tma_load(c, _corner(c, tile.matrix, row, column), ready, target)
-            stage, lap = advance(stage, lap, _STAGES)
+                target = pipeline.b_squares.index(4 * stage + part)
+                compat.tma_load(c, _corner(c, tile.matrix, row, column), ready, target)
+            stage, phase = advance(stage, phase, _STAGES)
 
 
 @gluon.jit
 def _add_steps(
     state: gl.tuple,
-    ring: Ring,
+    pipeline: Pipeline,
     start: gl.tensor,
     end: gl.tensor,
-    HALF: gl.constexpr,
+    WARPGROUP: gl.constexpr,
     A_TURNED: gl.constexpr,
     B_TURNED: gl.constexpr,
 ) -> gl.tuple:
     """The way round of each operand is part of the instruction, so each combination has a loop of its own."""
-    sums, stage, lap = state
-    dtype: gl.constexpr = ring.b_squares.dtype
-    strips = copies.reinterpret(
-        ring.b_squares, dtype, [_STAGES, 64, 256] if B_TURNED else [_STAGES, 256, 64], _STRIP
+    acc, stage, phase = state
+    dtype: gl.constexpr = pipeline.b_squares.dtype
+    strips = compat.reinterpret(
+        pipeline.b_squares, dtype, [_STAGES, 64, 256] if B_TURNED else [_STAGES, 256, 64], _STRIP
     )
     # A turn is on a whole step, unless it is at the very end.
     for done in range(start, end, 64):
-        mbarrier.wait(ring.full.index(stage), lap)
-        rows, columns = ring.a_squares.index(2 * stage + HALF).reshape([64, 64]), strips.index(stage)
+        mbarrier.wait(pipeline.full.index(stage), phase)
+        rows, columns = pipeline.a_squares.index(2 * stage + WARPGROUP).reshape([64, 64]), strips.index(stage)
         left = rows.permute((1, 0)) if A_TURNED else rows
         right = columns if B_TURNED else columns.permute((1, 0))
-        sums, stage, lap = add_step(sums, left, right, ring.empty, stage, lap, done, done > 0)
-    return sums, stage, lap
+        acc, stage, phase = mma_step(acc, left, right, pipeline.empty, stage, phase, done, done > 0)
+    return acc, stage, phase
 
 
 @gluon.jit
-def _square_of(sums: gl.tensor, SQUARE: gl.constexpr) -> gl.tensor:
-    block = gl.split(sums.reshape([64, 2, 128]).permute((0, 2, 1)))[SQUARE // 2]
+def _square_of(acc: gl.tensor, SQUARE: gl.constexpr) -> gl.tensor:
+    block = gl.split(acc.reshape([64, 2, 128]).permute((0, 2, 1)))[SQUARE // 2]
     square = gl.split(block.reshape([64, 2, 64]).permute((0, 2, 1)))[SQUARE % 2]
     return gl.convert_layout(square, _SQUARE, assert_trivial=True)
 
 
 @gluon.jit
 def _free_buffer(
-    staging: gl.shared_memory_descriptor, stores: gl.tensor, HALF: gl.constexpr
+    staging: gl.shared_memory_descriptor, stores: gl.tensor, WARPGROUP: gl.constexpr
 ) -> gl.shared_memory_descriptor:
     """A warpgroup's stores alternate between two buffers, so the one before may go on."""
     tma.store_wait(1)
-    return staging.index(2 * HALF + (stores & 1))
+    return staging.index(2 * WARPGROUP + (stores & 1))
 
 
 @gluon.jit
@@ -216,12 +216,12 @@ def _send(
 ) -> None:
     """TMA drops what lies outside the matrix."""
     fence_async_shared()
-    copies.tma_store(out, _corner(out, matrix, row, column), buffer)
+    compat.tma_store(out, _corner(out, matrix, row, column), buffer)
 
 
 @gluon.jit
 def _write(
-    sums: gl.tensor,
+    acc: gl.tensor,
     out: tma.tensor_descriptor,
     staging: gl.shared_memory_descriptor,
     stores: gl.tensor,
@@ -229,29 +229,29 @@ def _write(
     diagonal: gl.tensor,
     whole: gl.tensor,
     SYMMETRIC: gl.constexpr,
-    HALF: gl.constexpr,
+    WARPGROUP: gl.constexpr,
 ) -> gl.tensor:
     """Store a square, and its mirror image if that is needed. Returns the new count of stores."""
     matrix, row, column = corner
     if SYMMETRIC and row == column:
         down = gl.arange(0, 64, gl.SliceLayout(1, _SQUARE))[:, None]
         across = gl.arange(0, 64, gl.SliceLayout(0, _SQUARE))[None, :]
-        lower = gl.where(down == across, sums + diagonal, sums).to(out.dtype)
-        buffer = _free_buffer(staging, stores, HALF)
+        lower = gl.where(down == across, acc + diagonal, acc).to(out.dtype)
+        buffer = _free_buffer(staging, stores, WARPGROUP)
         square = buffer.reshape([64, 64])
         square.permute((1, 0)).store(lower)
         square.store(gl.where(down >= across, lower, square.load(_SQUARE)))
         _send(buffer, out, matrix, row, column)
         stores += 1
     # The upper square of a block on the diagonal is the other warpgroup's mirror image.
-    elif not SYMMETRIC or HALF == 1 or column != row + 64:
-        values = sums.to(out.dtype)
-        buffer = _free_buffer(staging, stores, HALF)
+    elif not SYMMETRIC or WARPGROUP == 1 or column != row + 64:
+        values = acc.to(out.dtype)
+        buffer = _free_buffer(staging, stores, WARPGROUP)
         buffer.reshape([64, 64]).store(values)
         _send(buffer, out, matrix, row, column)
         stores += 1
         if SYMMETRIC and (whole != 0) | needs_mirror(row // 128, column // 128):
-            buffer = _free_buffer(staging, stores, HALF)
+            buffer = _free_buffer(staging, stores, WARPGROUP)
             buffer.reshape([64, 64]).permute((1, 0)).store(values)
             _send(buffer, out, matrix, column, row)
             stores += 1
@@ -262,38 +262,42 @@ def _write(
 def _multiply(
     out: tma.tensor_descriptor,
     staging: gl.shared_memory_descriptor,
-    ring: Ring,
+    pipeline: Pipeline,
     work: Work,
     factors: Factors,
     SYMMETRIC: gl.constexpr,
-    HALF: gl.constexpr,
+    WARPGROUP: gl.constexpr,
 ) -> None:
-    stage, lap, stores = 0, 0, 0
+    stage, phase, stores = 0, 0, 0
     total = gl.zeros([64, 256], gl.float32, _MMA)
     for _index in range(gl.program_id(0), work.tiles, gl.num_programs(0)):
-        mbarrier.wait(ring.full.index(stage), lap)
-        tile = Tile(*[read_label(ring.labels.index(stage), field, _MMA) for field in (0, 1, 2, 3, 4, 5)])
+        mbarrier.wait(pipeline.full.index(stage), phase)
+        tile = Tile(
+            *[read_tile_info(pipeline.tile_info.index(stage), field, _MMA) for field in (0, 1, 2, 3, 4, 5)]
+        )
         # The first step overwrites the last tile's sums, which is quicker than clearing them.
-        state = _add_steps((total, stage, lap), ring, 0, tile.b_turn, HALF, False, False)
-        state = _add_steps(state, ring, tile.b_turn, tile.a_turn, HALF, False, True)
-        total, stage, lap = _add_steps(state, ring, tile.a_turn, work.depth, HALF, True, True)
+        state = _add_steps((total, stage, phase), pipeline, 0, tile.b_turn, WARPGROUP, False, False)
+        state = _add_steps(state, pipeline, tile.b_turn, tile.a_turn, WARPGROUP, False, True)
+        total, stage, phase = _add_steps(state, pipeline, tile.a_turn, work.depth, WARPGROUP, True, True)
         total = warpgroup_mma_wait(0, (total,))
-        mbarrier.arrive(ring.empty.index(previous(stage, _STAGES)))
+        mbarrier.arrive(pipeline.empty.index(previous(stage, _STAGES)))
 
         for square in gl.static_range(4):
-            sums = _square_of(total, square) * factors.alpha
+            acc = _square_of(total, square) * factors.alpha
             if work.addends > 0:
                 if square % 2 == 0:
-                    mbarrier.wait(ring.full.index(stage), lap)
-                addend = ring.b_squares.index(4 * stage + 2 * HALF + square % 2).reshape([64, 64])
-                sums += addend.load(_SQUARE).to(gl.float32) * factors.beta
+                    mbarrier.wait(pipeline.full.index(stage), phase)
+                addend = pipeline.b_squares.index(4 * stage + 2 * WARPGROUP + square % 2).reshape([64, 64])
+                acc += addend.load(_SQUARE).to(gl.float32) * factors.beta
                 if square % 2 == 1:
                     # The loader's next copy must not overtake these reads.
                     fence_async_shared()
-                    mbarrier.arrive(ring.empty.index(stage))
-                    stage, lap = advance(stage, lap, _STAGES)
-            corner = (tile.matrix, tile.row + HALF * 64, _column_of(tile, square))
-            stores = _write(sums, out, staging, stores, corner, factors.diagonal, work.whole, SYMMETRIC, HALF)
+                    mbarrier.arrive(pipeline.empty.index(stage))
+                    stage, phase = advance(stage, phase, _STAGES)
+            corner = (tile.matrix, tile.row + WARPGROUP * 64, _column_of(tile, square))
+            stores = _write(
+                acc, out, staging, stores, corner, factors.diagonal, work.whole, SYMMETRIC, WARPGROUP
+            )
     tma.store_wait(0)
 
 
@@ -317,10 +321,10 @@ def hopper_symmetric_gemm(
     SYMMETRIC: gl.constexpr,
 ) -> None:
     full, empty = make_barriers(_STAGES, 1)
-    ring = Ring(
+    pipeline = Pipeline(
         gl.allocate_shared_memory(a.dtype, [2 * _STAGES, 1, 1, 64, 64], a.layout),
         gl.allocate_shared_memory(b.dtype, [4 * _STAGES, 1, 1, 64, 64], b.layout),
-        make_labels(_STAGES),
+        make_tile_info(_STAGES),
         full,
         empty,
     )
@@ -329,12 +333,12 @@ def hopper_symmetric_gemm(
     factors = Factors(alpha, beta, diagonal)
     gl.warp_specialize(
         [
-            (_multiply, (out, staging, ring, work, factors, SYMMETRIC, gl.constexpr(0))),
-            (_multiply, (out, staging, ring, work, factors, SYMMETRIC, gl.constexpr(1))),
-            (_load, (a, b, c, ring, work, SYMMETRIC)),
+            (_multiply, (out, staging, pipeline, work, factors, SYMMETRIC, gl.constexpr(0))),
+            (_multiply, (out, staging, pipeline, work, factors, SYMMETRIC, gl.constexpr(1))),
+            (_load, (a, b, c, pipeline, work, SYMMETRIC)),
         ],
         [4, 1],
-        [MULTIPLIER_REGISTERS, LOADER_REGISTERS],
+        [CONSUMER_REGISTERS, PRODUCER_REGISTERS],
     )
 
 
