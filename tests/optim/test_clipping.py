@@ -67,6 +67,27 @@ def test_a_bad_gradient_does_what_it_does_in_torch(bad, norm_type, device):
     assert_all_same(grads(ours), grads(theirs))
 
 
+@pytest.mark.parametrize("kind", [float, torch.tensor])
+@pytest.mark.parametrize("bad", [math.nan, math.inf])
+def test_infinity_only_measures(bad, kind, device):
+    gradients = [draw(3), draw(3, dtype=torch.bfloat16), torch.tensor([1, bad], device=device)]
+    weights = with_gradients(*gradients)
+    norm = clip_grad_norm_(weights, kind(math.inf))
+    torch.testing.assert_close(norm, torch.tensor(bad, device=device), equal_nan=True)
+    assert_all_same(grads(weights), gradients)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("scale", [0.502, 1e-8])
+def test_the_scale_is_not_rounded_to_the_gradients_dtype(scale, dtype, device):
+    gradients = [(4096 * draw(*shape)).to(dtype) for shape in [(30, 7), (1,)]]
+    gradients.append(torch.tensor(2.0**15, dtype=dtype, device=device))
+    weights = with_gradients(*gradients)
+    # A power of two as the norm makes the scale exact.
+    assert clip_grad_norm_(weights, scale * 2**15, "inf") == 2**15
+    assert_all_same(grads(weights), [(each.float() * scale).to(dtype) for each in gradients])
+
+
 def test_no_gradients_have_norm_zero(device):
     assert_same_bits(clip_grad_norm_([], 1), torch.tensor(0.0))
     assert_same_bits(clip_grad_norm_([nn.Parameter(draw(2))], 1), torch.tensor(0.0))
@@ -92,7 +113,8 @@ def test_it_compiles_whole(device):
 def test_it_never_waits_for_the_gpu_and_can_be_captured():
     ours, theirs = (with_gradients(draw(300, 40), draw(5, dtype=torch.bfloat16)) for _ in range(2))
     with forbidding_synchronization():
-        clip_grad_norm_(ours, math.inf)
+        clip_grad_norm_(ours, 1e9)
+        clip_grad_norm_(ours, torch.tensor(math.inf))
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         norm = clip_grad_norm_(ours, 1)
     torch._foreach_mul_(grads(ours + theirs), 4)

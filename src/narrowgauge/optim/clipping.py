@@ -27,7 +27,8 @@ def clip_grad_norm_(
     """`torch.nn.utils.clip_grad_norm_`, for plain tensors and DTensors on any mix of meshes.
 
     All ranks of those meshes must call it, with the same parameters. Plain tensors are taken to be the same
-    on all ranks, so call `distribute` on an `ng.moe.MoE` that has a group. It never waits for the GPU.
+    on all ranks, so call `distribute` on an `ng.moe.MoE` that has a group. It waits for the GPU only in
+    a process group's first collective, and for gradients that are offloaded to the CPU.
 
     Args:
         max_norm: At least 0. Infinity only measures.
@@ -52,11 +53,24 @@ def clip_grad_norm_(
         norm = torch.linalg.vector_norm(torch.cat([norm[None], *parts]), order)
 
     limit = max_norm.reshape(()) if isinstance(max_norm, Tensor) else float(max_norm)
+    if not isinstance(limit, Tensor) and limit == math.inf:
+        return norm
     scale = (limit / (norm + 1e-6)).clamp(max=1.0)
+    if isinstance(limit, Tensor):
+        scale = scale.masked_fill((zero + limit).isposinf(), 1.0)
     for batch in _batches(gradients):
-        # On a GPU, a scale of another dtype would take a launch for each tensor.
-        foreach_mul_(batch, scale.to(batch[0]) if batch[0].is_cuda else scale.to(batch[0].device))
+        _scale(batch, scale)
     return norm
+
+
+def _scale(batch: list[Tensor], scale: Tensor) -> None:
+    scale = scale.to(batch[0].device, torch.promote_types(batch[0].dtype, torch.float32))
+    if scale.dtype == batch[0].dtype:
+        foreach_mul_(batch, scale)
+        return
+    # foreach has no fast path for mixed dtypes, and a GPU would round a 0-d scale to the gradient's.
+    for gradient in batch:
+        gradient.mul_(scale.expand(gradient.shape))
 
 
 def _norm(tensors: list[Tensor], order: float, zero: Tensor) -> Tensor:
@@ -64,7 +78,7 @@ def _norm(tensors: list[Tensor], order: float, zero: Tensor) -> Tensor:
     norms = []
     for batch in _batches(tensors):
         dtype = torch.promote_types(batch[0].dtype, zero.dtype)
-        norms.append(torch.stack(foreach_norm(batch, order, dtype=dtype)).to(zero))
+        norms.append(torch.stack(foreach_norm(batch, ord=order, dtype=dtype)).to(zero))
     return torch.linalg.vector_norm(torch.cat(norms), order) if norms else zero
 
 

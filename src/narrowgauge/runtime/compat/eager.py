@@ -137,16 +137,20 @@ def _one_by_one(method: Callable[..., Any]) -> Callable[..., list[Any]]:
     return each
 
 
-def _foreach(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
+def _norms(tensors: Sequence[Tensor], **options: Any) -> list[Tensor]:
+    return [torch.linalg.vector_norm(tensor, **options) for tensor in tensors]
+
+
+def _foreach(name: str, instead: Callable[..., Any]) -> Callable[..., Any]:
     """Newer releases have the public torch.foreach."""
     return optional(
         f"torch.foreach:{name}",
         f"torch:_foreach_{name}",
-        instead=_one_by_one(method),
+        instead=instead,
         cost="the optimizer launches a kernel for each tensor",
     )
 
 
-foreach_copy_ = _foreach("copy_", Tensor.copy_)
-foreach_mul_ = _foreach("mul_", Tensor.mul_)
-foreach_norm = _foreach("norm", torch.linalg.vector_norm)
+foreach_copy_ = _foreach("copy_", _one_by_one(Tensor.copy_))
+foreach_mul_ = _foreach("mul_", _one_by_one(Tensor.mul_))
+foreach_norm = _foreach("norm", _norms)  # torch.foreach takes `ord` only as a keyword
