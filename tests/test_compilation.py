@@ -227,7 +227,7 @@ def test_every_kernel_compiles_for_hopper_and_no_gemm_spills():
         name, _, stack_bytes, shared_bytes, *_ = report
         assert shared_bytes <= SHARED_MEMORY_KIB[90] * 1024, name
         if IS_TUNED_TRITON and ("gemm" in name or "swiglu" in name):
-            # A courier may spill a few scalars.
+            # The communication warps may spill a few scalars.
             assert stack_bytes <= (96 if name in ("hopper_gather_gemm", "hopper_gemm_reduce") else 0), name
     gemms = [report for report in reports if report.name.startswith("hopper") and "gemm" in report.name]
     for report, sass in zip(gemms, offline.hopper_sass(gemms), strict=True):

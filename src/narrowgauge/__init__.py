@@ -6,7 +6,8 @@ The names below are public. Of the submodules, only those that the manual shows 
 from narrowgauge import comm, fused, moe, optim, suite, vocab
 from narrowgauge.core.backend import backend
 from narrowgauge.core.quantized import Quantized
-from narrowgauge.gemm import grouped_mm, linear, scaled_grouped_mm, syrk, warm_up
+from narrowgauge.gemm import grouped_mm, linear, scaled_grouped_mm, warm_up
+from narrowgauge.gemm.syrk.api import syrk
 from narrowgauge.quant import quantize
 
 __version__ = "0.1.0"

@@ -161,7 +161,7 @@ def test_muons_parts_are_reported_beside_torchs(command, timed):
 
 
 def test_a_wrong_symmetric_product_is_not_timed(command, timed, monkeypatch):
-    monkeypatch.setattr("narrowgauge.gemm.symmetric.reference.symmetric", lambda terms, out: out.zero_())
+    monkeypatch.setattr("narrowgauge.gemm.syrk.reference.triangular", lambda terms, out: out.zero_())
     status, _, error = command(*MUON)
     assert (status, timed) == (1, [])
     assert error.startswith("error: ours: syrk is 100.00% from float64")

@@ -53,7 +53,7 @@ def test_it_says_why_a_group_would_not_get_symmetric_memory(linked, problem, ver
         return {"machine": "a", "type": "cuda", "uuid": gpu.index, "index": gpu.index, "linked": linked}
 
     monkeypatch.setattr(doctor, "fastest_backend", lambda _: backend.Choice("hopper", ""))
-    monkeypatch.setattr(topology, "whereabouts", place)
+    monkeypatch.setattr(topology, "locate_rank", place)
     monkeypatch.setattr(memory, "allocate", mock.Mock(side_effect=problem))
     assert doctor._describe_group(2) == f"2 ranks, one on each GPU, {verdict}"
 

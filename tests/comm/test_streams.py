@@ -88,9 +88,7 @@ def test_ten_thousand_mixed_collectives_with_random_delays(streams):
     def work(calls):
         return lambda group: [mixer.call(group, *call) for call in calls]
 
-    streams.rehearse(
-        work([mixer.draw(kind, rows) for kind in KINDS for rows in (RANKS, 256, 512, MOST_ROWS)])
-    )
+    streams.warm_up(work([mixer.draw(kind, rows) for kind in KINDS for rows in (RANKS, 256, 512, MOST_ROWS)]))
     streams.run(lambda group: len([mixer.pool.new_empty(size) for size in (2**28, *[2**18] * 128)]))
     memory = []
     for _ in range(100):
@@ -132,7 +130,7 @@ def test_calls_from_different_streams_keep_their_order(streams):
         own.wait_stream(other)
         return first + second
 
-    streams.rehearse(work)
+    streams.warm_up(work)
     results = streams.run(work)
     streams.check()
     assert all((result == RANKS + 1).all() for result in results)
@@ -147,7 +145,7 @@ def test_a_product_without_its_last_rank_ends_in_nan(streams, name):
     def work(group):
         return x if group.rank() == RANKS - 1 else getattr(ng.fused, name)(x, x, group=group)
 
-    streams.rehearse(work)
+    streams.warm_up(work)
     results = streams.run(work)
     with pytest.raises(ng.comm.CommError, match=r"rank 7 of the group did not arrive within 0\.2 s"):
         streams.check()
@@ -165,8 +163,8 @@ def test_more_than_2_to_the_31_elements_need_no_more_workspace(device):
     x = torch.zeros(2**31 + 4096, dtype=torch.bfloat16, device=device)
     x[-4096:] = 3
     for wire in (None, "int8"):
-        streams.rehearse(lambda group, wire=wire: ng.comm.all_reduce(x[:4096], group=group, wire=wire))
-        streams.rehearse(lambda group, wire=wire: ng.comm.all_reduce(x, group=group, wire=wire)[:1])
+        streams.warm_up(lambda group, wire=wire: ng.comm.all_reduce(x[:4096], group=group, wire=wire))
+        streams.warm_up(lambda group, wire=wire: ng.comm.all_reduce(x, group=group, wire=wire)[:1])
         ends = streams.run(lambda group, wire=wire: ng.comm.all_reduce(x, group=group, wire=wire)[-8192:])
         streams.check()
         assert torch.equal(ends[0], 2 * x[-8192:])

@@ -47,9 +47,9 @@ def test_what_keeps_ranks_from_mapping_each_other(places, obstacle):
 
 def first_calls_of_new_groups(group, x):
     """In one group rank 1 seems to be elsewhere, and in the other it gets no memory."""
-    place, sums = topology.whereabouts(x.device), []
+    place, sums = topology.locate_rank(x.device), []
     troubles = (
-        mock.patch.object(topology, "whereabouts", return_value=place | {"machine": "elsewhere"}),
+        mock.patch.object(topology, "locate_rank", return_value=place | {"machine": "elsewhere"}),
         mock.patch.object(
             memory, "rendezvous" if x.is_cuda else "Mapping", side_effect=RuntimeError("none left")
         ),
@@ -118,7 +118,7 @@ def test_the_kernels_run_between_the_collectives_of_a_job_that_has_only_nccl():
     with ranks.Processes(2, "nccl") as pool:
         results = (world := pool.world(2, "kernels")).run(layer_over, [*map(tuple, shares)])
     assert any(name.endswith("gemm") for name in world.launches)
-    assert "portable_collect" not in world.launches
+    assert "portable_combine" not in world.launches
     for out, *_ in results:
         assert_near(out, layer.exact()[0], 0.1)
 
@@ -171,13 +171,13 @@ def allocate_and_drop(group, x):
     kept = ng.comm.empty(8, group=group)
     (workspace,) = member_of(group).workspaces()
     gc.collect()
-    before = len(workspace._shared)
+    before = len(workspace._allocations)
     views = [ng.comm.empty((2, 3), dtype=torch.int16, group=group)[1] for _ in range(3)]
-    during = len(workspace._shared)
+    during = len(workspace._allocations)
     del views
     return (
         during - before,
-        len(workspace._shared) - before,
+        len(workspace._allocations) - before,
         kept.shape,
         workspace.state.nbytes,
         workspace.channels,

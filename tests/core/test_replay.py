@@ -42,7 +42,7 @@ def graph_launches(monkeypatch):
 def sent(monkeypatch):
     """Stands in for a Hopper GPU, and gathers what its launcher is sent."""
     import narrowgauge.gemm.hopper
-    import narrowgauge.gemm.symmetric.hopper
+    import narrowgauge.gemm.syrk.hopper
     import narrowgauge.moe.kernels.hopper
     import narrowgauge.quant.micro.hopper  # noqa: F401
 

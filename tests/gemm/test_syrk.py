@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import narrowgauge as ng
 from narrowgauge.core.backend import choose_backend
-from narrowgauge.gemm.symmetric import Sum, schedule, symmetric_product, tiles
+from narrowgauge.gemm.syrk import SyrkArgs, schedule, tiles, triangular_gemm
 from support.compare import assert_all_near, assert_all_same, assert_near, assert_same_bits
 from support.problems import gaussian
 
@@ -75,7 +75,7 @@ def test_floats_are_exactly_symmetric_and_as_near_float64_as_torchs(backend, dev
 def test_a_product_that_is_nearly_symmetric_becomes_exactly_so(backend, device):
     a = gaussian(2, 272, 48, device=device, dtype=torch.float16)
     b = a * (1 + gaussian(2, 272, 48, device=device, dtype=torch.float16, seed=1) / 1000)
-    got = symmetric_product(Sum(a, b, diagonal=100), backend)
+    got = triangular_gemm(SyrkArgs(a, b, diagonal=100), backend)
     assert_same_bits(got, got.mT)
     assert_near(got, a.double() @ a.double().mT + 100 * torch.eye(272, device=device), 0.001)
 
@@ -129,17 +129,15 @@ def test_pairs_cover_each_block_or_its_mirror_image_once(blocks, device):
 def test_a_product_reads_only_blocks_that_the_one_before_wrote(size, device, dirty_memory, monkeypatch):
     monkeypatch.setattr(tiles, "suits_pairs", lambda *_: True)
     x = integers(3, size, 16, device=device).clamp(-1, 1).half()
-    gram = symmetric_product(Sum(x, x, writes_lower=True), "hopper")
+    gram = triangular_gemm(SyrkArgs(x, x, writes_lower=True), "hopper")
     assert gram.isnan().any()
-    got = symmetric_product(Sum(gram, gram, gram, 1 / 16, 2, reads_lower=True), "hopper")
+    got = triangular_gemm(SyrkArgs(gram, gram, gram, 1 / 16, 2, reads_lower=True), "hopper")
     exact = x.double() @ x.double().mT
     assert_same_bits(got + 0, (exact @ exact / 16 + 2 * exact).half() + 0)
 
 
 @pytest.mark.hopper
-@pytest.mark.parametrize(
-    ("size", "kernel"), [(1024, "portable_square_gemm"), (2048, "hopper_symmetric_gemm")]
-)
+@pytest.mark.parametrize(("size", "kernel"), [(1024, "portable_syrk_gemm"), (2048, "hopper_syrk_gemm")])
 def test_large_products_take_the_gluon_kernel(size, kernel, device, launches):
     ng.syrk(integers(size, 64, device=device))
     assert launches == [kernel]

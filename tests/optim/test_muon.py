@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch import nn
 
-from narrowgauge.optim import Muon, batching, newton_schulz, plans
+from narrowgauge.optim import Muon, batching, heuristics, newton_schulz
 from narrowgauge.optim.matrices import SCALES
 from support.compare import assert_all_near, assert_all_same, assert_near, assert_same_bits
 from support.problems import gaussian
@@ -224,7 +224,7 @@ def test_equal_shapes_share_batches_that_fit_the_workspace(device, monkeypatch):
     monkeypatch.setattr(
         batching, "_run", lambda *args: batches.append([len(s.source) for s in args[0]]) or run(*args)
     )
-    monkeypatch.setattr(plans, "WORKSPACE_BYTES", 4 * 2 * (3 * 16 * 32 + 5 * 16 * 16))
+    monkeypatch.setattr(heuristics, "WORKSPACE_BYTES", 4 * 2 * (3 * 16 * 32 + 5 * 16 * 16))
     assert_all_near(take_steps(Muon(parameters(*shapes, device=device)), [0]), want, 0.02)
     assert batches == [[3], [2, 1], [3], [1]]
 

@@ -4,7 +4,7 @@ from torch.optim._muon import _zeropower_via_newtonschulz
 
 import narrowgauge as ng
 from narrowgauge.core.backend import choose_backend
-from narrowgauge.optim import batching, coefficients, newton_schulz, plans
+from narrowgauge.optim import batching, coefficients, heuristics, newton_schulz
 from narrowgauge.train.settings import Flags
 from narrowgauge.train.trainer import Trainer
 from support.compare import assert_near, assert_same_bits
@@ -17,12 +17,14 @@ FIVE_SIMPLE_STEPS = [coefficients.SIMPLE] * 5
 def path(request, monkeypatch):
     """Takes one path whatever the shape."""
 
-    def choose_plan(matrices, rows, columns, steps, backend, use_syrk):
+    def choose_config(matrices, rows, columns, steps, backend, use_syrk):
         small = request.param == "small" and backend != "reference"
-        runs = plans.gram_runs(steps) if request.param == "gram" else ()
-        return plans.Plan(steps, backend, request.param != "plain", small, small or bool(runs), runs)
+        runs = heuristics.gram_runs(steps) if request.param == "gram" else ()
+        return heuristics.IterationConfig(
+            steps, backend, request.param != "plain", small, small or bool(runs), runs
+        )
 
-    monkeypatch.setattr(plans, "choose_plan", choose_plan)
+    monkeypatch.setattr(heuristics, "choose_config", choose_config)
     return request.param
 
 
@@ -195,7 +197,7 @@ def test_a_gradient_of_norm_1e_minus_10_gets_a_full_sized_result(device):
 
 
 @pytest.mark.parametrize(
-    ("shape", "symmetric", "own_update", "replayed", "runs"),
+    ("shape", "use_syrk", "custom_update", "replayed", "runs"),
     [
         ((1, 1024, 1024), True, True, True, ()),
         ((1, 8192, 8192), True, True, False, ()),
@@ -204,15 +206,15 @@ def test_a_gradient_of_norm_1e_minus_10_gets_a_full_sized_result(device):
         ((1, 16, 100_000), False, False, False, ()),
     ],
 )
-def test_the_path_follows_the_shape(shape, symmetric, own_update, replayed, runs):
-    plan = plans.choose_plan(*shape, tuple(FIVE_SIMPLE_STEPS), "hopper", None)
-    assert plan[2:] == (symmetric, own_update, replayed, runs)
-    assert not plans.choose_plan(*shape, tuple(FIVE_SIMPLE_STEPS), "hopper", False).symmetric
+def test_the_path_follows_the_shape(shape, use_syrk, custom_update, replayed, runs):
+    config = heuristics.choose_config(*shape, tuple(FIVE_SIMPLE_STEPS), "hopper", None)
+    assert config[2:] == (use_syrk, custom_update, replayed, runs)
+    assert not heuristics.choose_config(*shape, tuple(FIVE_SIMPLE_STEPS), "hopper", False).use_syrk
 
 
 @pytest.mark.parametrize(("a", "runs"), [(3, (2, 3, 2)), (6, (2, 2, 2, 1)), (10, ()), (100, ())])
 def test_steeper_steps_restart_sooner(a, runs):
-    assert plans.gram_runs([(a, -1, 0)] * 7) == runs
+    assert heuristics.gram_runs([(a, -1, 0)] * 7) == runs
 
 
 @pytest.mark.gpu

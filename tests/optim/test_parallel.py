@@ -56,7 +56,7 @@ def test_it_runs_on_the_symmetric_kernels(world):
     assert_near(
         sharded(world, x, [20, 0] if world.kind == "streams" else [17, 3], 1, steps=1), exact(x, 1), 0.01
     )
-    assert world.launches.count("portable_square_gemm") == 3
+    assert world.launches.count("portable_syrk_gemm") == 3
     assert world.launches.count("portable_reduce") == 2
 
 

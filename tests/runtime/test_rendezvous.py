@@ -16,7 +16,7 @@ from torch.utils import cpp_extension
 
 import narrowgauge as ng
 from narrowgauge.comm.hosts import Hosts
-from narrowgauge.comm.symmetric.memory import MeetingStore
+from narrowgauge.comm.symmetric.memory import RendezvousStore
 from narrowgauge.runtime.compat import distributed
 
 pytestmark = pytest.mark.xdist_group("rendezvous")
@@ -41,7 +41,7 @@ def on_ranks(exchange, present, ranks, timeout=20):
 
     def run(rank):
         hosts, values = Hosts(store, rank, ranks), torch.zeros(ranks, dtype=torch.int64)
-        own = MeetingStore(lambda purpose, value: hosts.meet(purpose, timeout, value))
+        own = RendezvousStore(lambda purpose, value: hosts.gather_objects(purpose, timeout, value))
         with distributed.group_over(own, rank, ranks, f"rank-{rank}") as name:
             problem = exchange(name.encode(), -(2**40) - rank, values.data_ptr())
         return problem.decode() if problem else values.tolist()

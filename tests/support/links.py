@@ -18,7 +18,7 @@ def counting_link_bytes(group, device):
 
     counts = []
     transport = member_of(group).kernels(device, choose_backend(device))
-    views = [] if transport is None else transport.workspace.slots()
+    views = [] if transport is None else transport.workspace.buffers()
     peers = [view for rank, view in enumerate(views) if rank != group.rank()]
 
     def counting(original, mask_position):

@@ -65,7 +65,7 @@ def compiling_for(arch):
     # These load every module that asks about the device.
     import narrowgauge.fused.gather_matmul.hopper
     import narrowgauge.gemm.hopper
-    import narrowgauge.gemm.symmetric.hopper
+    import narrowgauge.gemm.syrk.hopper
     import narrowgauge.moe.kernels.hopper
     import narrowgauge.quant.micro.hopper  # noqa: F401
     from narrowgauge.core import backend, group_kernels, groups
@@ -124,7 +124,7 @@ def lone_rank(ranks):
 
     member, group = streams._Stream(0, ranks), streams.StreamGroup(f"lone-{len(_lone)}", 0, ranks)
     member.symmetric[torch.device("cpu")] = transport.Symmetric(workspace.Workspace(0, ranks, 132, allocate))
-    members.stand_ins[group.group_name] = member
+    members.virtual_members[group.group_name] = member
     _lone.append(member)
     return group
 

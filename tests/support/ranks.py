@@ -83,7 +83,7 @@ class StreamWorld:
             return function(group, *inputs[group.rank()], **options)
 
         with _watching(self.kind) as self.launches:
-            self.streams.rehearse(work)
+            self.streams.warm_up(work)
             self.launches.clear()
             results = self.streams.run(work)
         self.launches = self.launches[: len(self.launches) // self.size]

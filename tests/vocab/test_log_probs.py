@@ -58,10 +58,10 @@ def check(logits, target, grad, top_k, top_p):
     assert torch.equal(logits, before)
 
 
-@pytest.fixture(params=["shortlist", "search"])
+@pytest.fixture(params=["local_top_k", "radix_select"])
 def method(request, monkeypatch):
-    if request.param == "search":
-        monkeypatch.setattr(filtering, "_MAX_SHORTLIST", 0)
+    if request.param == "radix_select":
+        monkeypatch.setattr(filtering, "_MAX_LOCAL_TOP_K", 0)
 
 
 @pytest.fixture(params=["reference", "triton"])
@@ -215,10 +215,10 @@ def test_a_fault_in_any_target_spoils_every_token(each_backend, device):
     logits, target, _ = draw(1, 300, 4, device=device)
     targets = target.repeat(2, 1)
     targets[1, 299] += 1
-    records = torch.stack([run.summarize(logits, own, 4 * rank, None) for rank, own in enumerate(targets)])
-    fault = run.compare_targets(records, None)
+    stats = torch.stack([run.local_max_sum(logits, own, 4 * rank, None) for rank, own in enumerate(targets)])
+    fault = run.compare_targets(stats, None)
     assert "ranks 0 and 1 differ at token 299" in str(faults.from_word(int(fault), 0))
-    assert run.settle(records, fault, targets[0], 4, None, 0, 1.0)[0].isnan().all()
+    assert run.merge(stats, fault, targets[0], 4, None, 0, 1.0)[0].isnan().all()
 
 
 @pytest.mark.gpu

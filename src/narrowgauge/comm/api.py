@@ -21,7 +21,7 @@ from narrowgauge.core.errors import (
 
 
 def all_reduce(x: Tensor, *, op: str = "sum", group: Any = None, wire: str | None = None) -> Tensor:
-    """Combine the ranks' tensors, element by element. Every rank gets the same bits.
+    """Reduce the ranks' tensors elementwise. Every rank gets the same bits.
 
     Args:
         x: bfloat16, float16, float32, float64, int32 or int64.
@@ -34,7 +34,7 @@ def all_reduce(x: Tensor, *, op: str = "sum", group: Any = None, wire: str | Non
 
 
 def all_gather(x: Tensor, *, dim: int = 0, group: Any = None, wire: str | None = None) -> Tensor:
-    """Join the ranks' tensors, of any dtype, along `dim`. A wire rounds this rank's own part too."""
+    """Concatenate the ranks' tensors, of any dtype, along `dim`. A wire rounds this rank's part too."""
     check_input(x, wire)
     x = x[None] if x.dim() == 0 else x
     return _run(x, Call(gather_dim=_wrap_dim("dim", dim, x), wire=wire), group)
@@ -43,7 +43,7 @@ def all_gather(x: Tensor, *, dim: int = 0, group: Any = None, wire: str | None =
 def reduce_scatter(
     x: Tensor, *, dim: int = 0, op: str = "sum", group: Any = None, wire: str | None = None
 ) -> Tensor:
-    """Rank r gets the r-th equal part of `all_reduce(x)` along `dim`. A wire rounds only the inputs."""
+    """Rank r gets chunk r of `all_reduce(x)` along `dim`. A wire rounds only the inputs."""
     _check_reduction(x, op, wire)
     return _run(x, Call(scatter_dim=_wrap_dim("dim", dim, x), op=op, wire=wire), group)
 
@@ -51,7 +51,7 @@ def reduce_scatter(
 def all_to_all(
     x: Tensor, *, scatter_dim: int = 0, gather_dim: int = 0, group: Any = None, wire: str | None = None
 ) -> Tensor:
-    """Rank r gets the r-th equal part along `scatter_dim` from every rank, joined along `gather_dim`."""
+    """Rank r gets chunk r along `scatter_dim` from every rank, concatenated along `gather_dim`."""
     check_input(x, wire)
     dims = _wrap_dim("scatter_dim", scatter_dim, x), _wrap_dim("gather_dim", gather_dim, x)
     return _run(x, Call(*dims, wire=wire), group)

@@ -1,4 +1,4 @@
-"""What a collective does, and the tag by which ranks notice that they disagree about it."""
+"""The description of a collective, and the tag by which ranks detect mismatched calls."""
 
 import functools
 import hashlib
@@ -9,7 +9,7 @@ import torch
 
 
 class Operation(NamedTuple):
-    """How errors speak of a kind of call."""
+    """How error messages name a kind of call."""
 
     name: str
     agreed: str = "shapes, options, symmetric tensors"  # what its tag's hash covers
@@ -48,9 +48,9 @@ OPS = ("sum", "avg", "max", "min")
 
 
 class Call(NamedTuple):
-    """A dense collective. Each rank's input may be cut along one dimension, with a piece for each rank.
+    """A dense collective. Each rank's input may be split along one dimension, into a chunk for each rank.
 
-    What a rank receives is then joined along a dimension, or reduced, or taken from one rank alone.
+    What a rank receives is then concatenated along a dimension, or reduced, or taken from one rank alone.
     """
 
     scatter_dim: int | None = None
@@ -71,12 +71,12 @@ class Call(NamedTuple):
             return "broadcast"
         return "all_reduce" if self.scatter_dim is None else "reduce_scatter"
 
-    def piece_shape(self, shape: Sequence[int], ranks: int) -> list[int]:
+    def chunk_shape(self, shape: Sequence[int], ranks: int) -> list[int]:
         return [size // ranks if dim == self.scatter_dim else size for dim, size in enumerate(shape)]
 
     def result_shape(self, shape: Sequence[int], ranks: int) -> list[int]:
-        piece = self.piece_shape(shape, ranks)
-        return [size * ranks if dim == self.gather_dim else size for dim, size in enumerate(piece)]
+        chunk = self.chunk_shape(shape, ranks)
+        return [size * ranks if dim == self.gather_dim else size for dim, size in enumerate(chunk)]
 
 
 @functools.lru_cache(maxsize=4096)

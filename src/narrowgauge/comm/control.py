@@ -65,18 +65,18 @@ def empty(
     device: torch.device | str | None = None,
     group: Any = None,
 ) -> Tensor:
-    """A tensor that the group's collectives read where it lies. All ranks must call it, with the same shape.
+    """A tensor in symmetric memory, which peers read in place. All ranks must call it, with the same shape.
 
     It takes milliseconds, so allocate once. Where ranks cannot map each other, the tensor is an ordinary one.
     `device` defaults to the current GPU, if there is one.
     """
     like = torch.empty(shape, dtype=dtype, device="meta")
-    place = torch.empty(0, device=device or ("cuda" if torch.cuda.is_available() else "cpu")).device
+    target_device = torch.empty(0, device=device or ("cuda" if torch.cuda.is_available() else "cpu")).device
     member = member_of(group)
-    transport = member.kernels(place, choose_backend(place))
+    transport = member.kernels(target_device, choose_backend(target_device))
     member.agree(f"ng.comm.empty of {like.dtype} {tuple(like.shape)}")
     if transport is None:
-        return torch.empty_like(like, device=place)
+        return torch.empty_like(like, device=target_device)
     memory = transport.workspace.empty(round_up(max(math.prod(like.shape) * like.itemsize, 1), 512))
     # Not a view, so that it can become a parameter or a leaf.
     return memory.new_empty(0, dtype=like.dtype).set_(memory.untyped_storage(), 0, like.shape, like.stride())
@@ -90,11 +90,11 @@ def peers(x: Tensor, *, group: Any = None) -> Peers:
         raise RuntimeError(
             "a kernel needs ranks that map each other's memory; this group uses torch.distributed"
         )
-    shared, _ = transport.workspace.find(x)
-    if shared is None:
+    allocation, _ = transport.workspace.find(x)
+    if allocation is None:
         raise ValueError("x must come from ng.comm.empty, with this group; got an ordinary tensor")
     transport.workspace.enter()
-    return Peers(transport.workspace.state, shared.offsets, transport.workspace.blocks)
+    return Peers(transport.workspace.state, allocation.offsets, transport.workspace.blocks)
 
 
 def member_of(group: Any) -> Member:

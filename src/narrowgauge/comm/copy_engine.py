@@ -1,4 +1,4 @@
-"""An all-gather by copy engine, beside the current stream, with a flag for each finished chunk."""
+"""An all-gather by copy engine, on a side stream, with a flag for each finished chunk."""
 
 import contextlib
 import functools
@@ -46,7 +46,7 @@ class _Gathered(torch.autograd.Function):
 
 @torch.compiler.disable
 def start_all_gather(x: Tensor, *, chunks: int = 1, group: Any = None) -> Gathering:
-    """Start joining the ranks' rows, this rank's own first. Leave x unchanged until the result's `wait()`.
+    """Start gathering the ranks' rows, this rank's own first. Leave x unchanged until the result's `wait()`.
 
     Args:
         chunks: Equal parts of each rank's rows, each with its own flag.
@@ -63,7 +63,7 @@ def start_all_gather(x: Tensor, *, chunks: int = 1, group: Any = None) -> Gather
     source = transport.prepare(x.detach().resolve_conj().resolve_neg())
     out = source.tensor.new_empty((member.size * len(x), *x.shape[1:]))
     tag = transport.make_tag("start_all_gather", x.dtype, x.shape, chunks, source.identity)
-    with _beside(source.tensor, out, progress, member.rank) as done:
+    with _on_side_stream(source.tensor, out, progress, member.rank) as done:
         _copy(transport, source.tensor, out, progress, tag)
     return Gathering(x, out, progress, group, done)
 
@@ -72,13 +72,13 @@ def _copy(transport: "Symmetric", x: Tensor, out: Tensor, progress: Tensor, tag:
     """An ordinary tensor goes through the workspace, as much at a time as fits."""
     space, size, chunks = transport.workspace, x.nbytes, progress.shape[1]
     own, whole = as_flat(x, torch.uint8), as_flat(out, torch.uint8)
-    shared, _ = space.find(x)
+    allocation, _ = space.find(x)
     offset = int(x.storage_offset()) * x.itemsize
-    sources = space.slots() if shared is None else [view[offset:] for view in shared.views]
+    sources = space.buffers() if allocation is None else [view[offset:] for view in allocation.views]
     chunk = size // chunks
     for start in range(0, max(size, 1), len(sources[0]) or 1):
         end = min(start + len(sources[0]), size)
-        if shared is None:
+        if allocation is None:
             transport.barrier(tag, whole)
             sources[space.rank][: end - start].copy_(own[start:end])
         transport.barrier(tag, whole)
@@ -89,11 +89,11 @@ def _copy(transport: "Symmetric", x: Tensor, out: Tensor, progress: Tensor, tag:
                 if first < last:
                     whole[peer * size :][first:last].copy_(sources[peer][first - start : last - start])
                 if start < (index + 1) * chunk <= end or not size:
-                    _raise_flag(progress, peer * chunks + index)
+                    _set_flag(progress, peer * chunks + index)
     transport.barrier(tag, whole)
 
 
-def _raise_flag(progress: Tensor, index: int) -> None:
+def _set_flag(progress: Tensor, index: int) -> None:
     if progress.is_cuda:
         write_word(progress.view(-1).view(torch.uint32), index, 1)
     else:
@@ -101,8 +101,8 @@ def _raise_flag(progress: Tensor, index: int) -> None:
 
 
 @contextlib.contextmanager
-def _beside(x: Tensor, out: Tensor, progress: Tensor, rank: int) -> Iterator[Any]:
-    """Run the block on a side stream, and yield the event that follows it."""
+def _on_side_stream(x: Tensor, out: Tensor, progress: Tensor, rank: int) -> Iterator[Any]:
+    """Run the block on a side stream, and yield the event recorded after it."""
     if not x.is_cuda:
         yield None
         return

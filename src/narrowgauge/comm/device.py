@@ -1,7 +1,7 @@
 """Barriers and signals between ranks, for use inside Triton kernels. No wait outlasts the group's timeout.
 
-A block opens its channel, passes it through `barrier` and `wait`, and closes it. Block b meets only block b
-of the other ranks, and all of a block's threads must make the same calls.
+A block opens its channel, passes it through `barrier` and `wait`, and closes it. Block b pairs only with
+block b of the other ranks, and all of a block's threads must make the same calls.
 """
 
 import triton
@@ -48,5 +48,5 @@ def close_channel(channel: Channel) -> tl.tensor:
 
 @triton.jit
 def on_rank(pointer: tl.tensor, offsets: tl.tensor, rank: tl.tensor) -> tl.tensor:
-    """Where a pointer into a symmetric tensor lies on `rank`. `offsets` is from `ng.comm.peers`."""
+    """Translate a pointer into a symmetric tensor to `rank`'s copy. `offsets` is from `ng.comm.peers`."""
     return channels.on_rank(pointer, offsets, rank)

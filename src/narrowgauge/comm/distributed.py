@@ -4,7 +4,7 @@ import contextlib
 import math
 import time
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import torch
 import torch.distributed as dist
@@ -12,18 +12,29 @@ from torch import Tensor
 
 from narrowgauge.comm import faults, wire
 from narrowgauge.comm.calls import Call, make_tag
+from narrowgauge.comm.hosts import Hosts
 from narrowgauge.comm.views import as_flat
 from narrowgauge.core.formats import ceil_div, round_up
 from narrowgauge.runtime.compat.distributed import all_gather_single, reduce_scatter_single
 
-if TYPE_CHECKING:
-    from narrowgauge.comm.members import Process
+
+class GroupState(Protocol):
+    """What this transport reads of a rank's state in a process group."""
+
+    rank: int
+    size: int
+    timeout: float
+    hosts: Hosts
+    device_types: list[str] | None
+
+    @property
+    def group(self) -> dist.ProcessGroup | None: ...
 
 
 class Distributed:
-    """The hosts compare each call first: back ends hang, crash or return nonsense when ranks disagree."""
+    """The hosts compare each call's tag first: NCCL and gloo hang or return garbage on a mismatch."""
 
-    def __init__(self, member: "Process") -> None:
+    def __init__(self, member: GroupState) -> None:
         self._member = member
 
     def dense(self, x: Tensor, call: Call) -> Tensor:
@@ -39,16 +50,16 @@ class Distributed:
                 return out
             if call.name == "all_reduce":
                 return self._all_reduce(x, call)
-            shape = call.piece_shape(x.shape, ranks)
+            shape = call.chunk_shape(x.shape, ranks)
             if call.scatter_dim is None:
-                pieces = x.reshape(1, x.numel())
+                chunks = x.reshape(1, x.numel())
             else:
-                pieces = x.unflatten(call.scatter_dim, (ranks, shape[call.scatter_dim]))
-                pieces = pieces.movedim(call.scatter_dim, 0).reshape(ranks, math.prod(shape))
+                chunks = x.unflatten(call.scatter_dim, (ranks, shape[call.scatter_dim]))
+                chunks = chunks.movedim(call.scatter_dim, 0).reshape(ranks, math.prod(shape))
             if call.gather_dim is None:
-                return self._reduce_scatter(pieces, call).to(x.dtype).reshape(shape).clone()
-            pieces = self._swap(pieces, call.wire).to(x.dtype).reshape(ranks, *shape)
-            return pieces.movedim(0, call.gather_dim).reshape(call.result_shape(x.shape, ranks)).contiguous()
+                return self._reduce_scatter(chunks, call).to(x.dtype).reshape(shape).clone()
+            chunks = self._exchange(chunks, call.wire).to(x.dtype).reshape(ranks, *shape)
+            return chunks.movedim(0, call.gather_dim).reshape(call.result_shape(x.shape, ranks)).contiguous()
 
     def ragged(
         self, x: Tensor, splits: Tensor, capacity: int, wire_name: str | None
@@ -57,7 +68,7 @@ class Distributed:
         with self._agreeing_on(x, make_tag("all_to_all_v", x.dtype, x.shape[1:], wire_name)):
             table = member.hosts.exchange([*splits.tolist(), len(x), capacity], member.timeout)
             _check_splits(table)
-            sent, received = table[member.rank][:-2], [line[member.rank] for line in table]
+            sent, received = table[member.rank][:-2], [entry[member.rank] for entry in table]
             out = x.new_zeros((capacity, *x.shape[1:]))
             source, target = x[: sum(sent)].flatten(), out[: sum(received)].flatten()
             sent_sizes, sizes = ([rows * width for rows in counts] for counts in (sent, received))
@@ -67,7 +78,7 @@ class Distributed:
                 )
                 dist.all_to_all_single(_as_bytes(target), _as_bytes(source), incoming, outgoing, member.group)
             else:
-                self._swap_narrow(source.split(sent_sizes), target.split(sizes), wire_name)
+                self._exchange_narrow(source.split(sent_sizes), target.split(sizes), wire_name)
             return out, splits.new_tensor(received)
 
     def swap_rows(self, x: Tensor, sent: list[int], received: list[int], tag: int) -> Tensor:
@@ -97,34 +108,36 @@ class Distributed:
             out = x.clone(memory_format=torch.contiguous_format)
             dist.all_reduce(out, group=self._member.group)
             return out.div_(ranks) if call.op == "avg" else out
-        share = round_up(ceil_div(x.numel(), ranks), 128)
-        padded = torch.nn.functional.pad(x.flatten(), (0, ranks * share - x.numel()))
-        reduced = self._reduce_scatter(padded.view(ranks, share), call)
-        gathered = self._swap(reduced[None].to(reduced.dtype if call.wire else x.dtype), call.wire)
+        chunk_size = round_up(ceil_div(x.numel(), ranks), 128)
+        padded = torch.nn.functional.pad(x.flatten(), (0, ranks * chunk_size - x.numel()))
+        reduced = self._reduce_scatter(padded.view(ranks, chunk_size), call)
+        gathered = self._exchange(reduced[None].to(reduced.dtype if call.wire else x.dtype), call.wire)
         return gathered.flatten()[: x.numel()].to(x.dtype, copy=True).view(x.shape)
 
-    def _reduce_scatter(self, pieces: Tensor, call: Call) -> Tensor:
-        if _is_native(pieces, call):
-            total = pieces.new_empty(pieces.shape[1])
-            reduce_scatter_single(total, pieces.contiguous().flatten(), group=self._member.group)
+    def _reduce_scatter(self, chunks: Tensor, call: Call) -> Tensor:
+        if _is_native(chunks, call):
+            total = chunks.new_empty(chunks.shape[1])
+            reduce_scatter_single(total, chunks.contiguous().flatten(), group=self._member.group)
         elif call.op in ("max", "min"):
             # Back ends differ on NaN.
-            return (torch.amax if call.op == "max" else torch.amin)(self._swap(pieces, call.wire), 0)
+            return (torch.amax if call.op == "max" else torch.amin)(self._exchange(chunks, call.wire), 0)
         else:
-            total, *others = self._swap(pieces, call.wire).float()
+            total, *others = self._exchange(chunks, call.wire).float()
             for other in others:
                 total = total + other
         return total / self._member.size if call.op == "avg" else total
 
-    def _swap(self, pieces: Tensor, wire_name: str | None) -> Tensor:
-        """From one piece for all ranks, or one for each, to one from each. A wire's are float32."""
-        sent = pieces if wire_name is None else wire.encode(pieces, wire_name)
+    def _exchange(self, chunks: Tensor, wire_name: str | None) -> Tensor:
+        """All-gather one chunk, or all-to-all a chunk for each rank. With a wire, the result is float32."""
+        sent = chunks if wire_name is None else wire.encode(chunks, wire_name)
         received = sent.new_empty((self._member.size, *sent.shape[1:]))
-        swap = all_gather_single if len(sent) == 1 else dist.all_to_all_single
-        swap(_as_bytes(received), _as_bytes(sent), group=self._member.group)
-        return received if wire_name is None else wire.decode(received, wire_name, pieces.shape[1])
+        collective = all_gather_single if len(sent) == 1 else dist.all_to_all_single
+        collective(_as_bytes(received), _as_bytes(sent), group=self._member.group)
+        return received if wire_name is None else wire.decode(received, wire_name, chunks.shape[1])
 
-    def _swap_narrow(self, sources: tuple[Tensor, ...], targets: tuple[Tensor, ...], wire_name: str) -> None:
+    def _exchange_narrow(
+        self, sources: tuple[Tensor, ...], targets: tuple[Tensor, ...], wire_name: str
+    ) -> None:
         sent = [wire.encode(source[None], wire_name)[0] for source in sources]
         counts = [ceil_div(len(target), wire.WIRES[wire_name].length) for target in targets]
         received = sent[0].new_empty((sum(counts), sent[0].shape[1]))
@@ -144,10 +157,10 @@ def _as_bytes(x: Tensor) -> Tensor:
 
 
 def _check_splits(table: list[list[int]]) -> None:
-    """Each line holds a rank's splits, rows and capacity."""
+    """Each entry holds a rank's splits, rows and capacity."""
     for rank, (*splits, rows, _) in enumerate(table):
         if min(splits) < 0 or sum(splits) > rows:
             raise faults.bad_splits(rank)
-    for rank, line in enumerate(table):
-        if (needed := sum(other[rank] for other in table)) > line[-1]:
+    for rank, entry in enumerate(table):
+        if (needed := sum(other[rank] for other in table)) > entry[-1]:
             raise faults.overflow(rank, needed)

@@ -1,4 +1,4 @@
-"""How a group's processes agree, with a deadline, and without touching their devices."""
+"""The control plane: host-side all-gathers with a deadline, which never touch the devices."""
 
 import datetime
 import itertools
@@ -18,12 +18,12 @@ from narrowgauge.comm.calls import HASH_BITS, Operation, describe
 _GRACE_SECONDS = 2.0
 # gloo rounds a timeout down to this.
 _TICK_SECONDS = 1e-3
-# The ranks have just met, so gloo need not wait long for a connection. It tries a few times.
+# The ranks have just passed a barrier, so gloo need not wait long for a connection. It tries a few times.
 _CONNECT_SECONDS, _CONNECT_TRIES = 20.0, 5
 
 
 class Hosts:
-    """After a rank has been missed, every exchange raises the same error until `restart`."""
+    """After a rank has timed out, every exchange raises the same error until `restart`."""
 
     def __init__(self, store: dist.Store, rank: int, size: int) -> None:
         self.rank, self.size = rank, size
@@ -33,21 +33,21 @@ class Hosts:
     def restart(self) -> None:
         self.fault: faults.CommError | None = None
         self._store = dist.PrefixStore(str(next(self._epochs)), self._whole_store)
-        self._meetings = 0
+        self._gathers = 0
         self._gloo: Any = None
         self._has_gloo = True
 
-    def meet(self, purpose: str, timeout: float, value: Any = None) -> list[Any]:
-        """Every rank's JSON value. It goes through the store, which is slow."""
+    def gather_objects(self, purpose: str, timeout: float, value: Any = None) -> list[Any]:
+        """All-gather a JSON value through the store, which is slow. Ranks must pass the same `purpose`."""
         self.raise_fault()
-        self._meetings += 1
+        self._gathers += 1
         keys = [f"{self._meetings}/{rank}" for rank in range(self.size)]
         self._store.set(keys[self.rank], json.dumps([purpose, value]))
         if absent := self._absent(keys, time.monotonic() + timeout):
             self.fault = faults.missing(absent, timeout)
             raise self.fault
         purposes, values = zip(*map(json.loads, self._store.multi_get(keys)), strict=True)
-        if self._meetings > 1:
+        if self._gathers > 1:
             self._store.delete_key(f"{self._meetings - 1}/{self.rank}")
         for rank, other in enumerate(purposes):
             if other != purposes[0]:
@@ -55,19 +55,19 @@ class Hosts:
         return list(values)
 
     def compare(self, tag: int, timeout: float) -> None:
-        """Raise unless every rank brings this tag."""
+        """Raise unless every rank passes this tag."""
         tags = [words[0] for words in self.exchange([tag], timeout)]
         for rank, other in enumerate(tags):
             if other != tags[0]:
                 raise faults.mismatch(rank, describe(other >> HASH_BITS), 0, describe(tags[0] >> HASH_BITS))
 
     def exchange(self, words: Sequence[int], timeout: float) -> list[list[int]]:
-        """Every rank's integers. They go through a gloo group of our own, which a timeout may spoil."""
+        """All-gather integers through a gloo group of our own, which a timeout may leave unusable."""
         self.raise_fault()
         if self._gloo is None and self._has_gloo:
             self._connect(timeout)
         if self._gloo is None:
-            return self.meet("a collective on torch.distributed", timeout, [*map(int, words)])
+            return self.gather_objects("a collective on torch.distributed", timeout, [*map(int, words)])
         own, started = torch.tensor(words, dtype=torch.int64, device="cpu"), time.monotonic()
         table = own.new_empty(self.size, len(words))
         try:
@@ -90,9 +90,9 @@ class Hosts:
         absent = self._absent(keys, time.monotonic() + _GRACE_SECONDS)
         is_late = absent and self._store.check(["expired"])
         own = faults.missing(absent, timeout) if is_late else faults.broken(absent, error)
-        # The first verdict stands, so a rank that comes too late learns that it was the one.
-        verdict: Any = self._store.compare_set("verdict", "", str(own))
-        self.fault = faults.CommError(verdict.decode())
+        # The first error is kept, so a rank that arrives too late learns that it was the missing one.
+        first_error: Any = self._store.compare_set("error", "", str(own))
+        self.fault = faults.CommError(first_error.decode())
         return self.fault
 
     def raise_fault(self) -> None:
@@ -101,17 +101,17 @@ class Hosts:
 
     def _connect(self, timeout: float) -> None:
         """A job on NCCL alone may never have needed host names that lead to the hosts."""
-        self.meet("a collective on torch.distributed", timeout)
+        self.gather_objects("a collective on torch.distributed", timeout)
         store, problem = dist.PrefixStore("gloo", self._store), None
-        patience = min(timeout, _CONNECT_SECONDS) + _GRACE_SECONDS
+        connect_timeout = min(timeout, _CONNECT_SECONDS) + _GRACE_SECONDS
         started = time.monotonic()
         try:
-            self._gloo = dist.ProcessGroupGloo(store, self.rank, self.size, _seconds(patience))
+            self._gloo = dist.ProcessGroupGloo(store, self.rank, self.size, _seconds(connect_timeout))
         except (RuntimeError, AttributeError) as error:
             problem = [time.monotonic() - started, self.rank, str(error).partition("\n")[0]]
         # A rank that failed at once waits here for those that are still trying to reach it.
-        problems = self.meet(
-            "a collective on torch.distributed", timeout + _CONNECT_TRIES * patience, problem
+        problems = self.gather_objects(
+            "a collective on torch.distributed", timeout + _CONNECT_TRIES * connect_timeout, problem
         )
         if any(problems):
             # The later failures follow from the first.

@@ -1,4 +1,4 @@
-"""This rank's part in each group: its settings, and the transport that all the ranks agreed on."""
+"""This rank's state in each group: its settings, and the transport that all the ranks agreed on."""
 
 import collections
 import functools
@@ -68,7 +68,7 @@ class Member:
             workspace.check()
 
     def agree(self, purpose: str, value: Any = None) -> list[Any]:
-        """Raise unless all ranks bring this purpose. Returns the JSON values of the ranks that can meet."""
+        """A host barrier that raises unless all ranks pass this purpose. Returns their JSON values."""
         return [value]
 
     def reset(self) -> None:
@@ -123,7 +123,7 @@ class Process(Member):
         self.agree("reset")
 
     def agree(self, purpose: str, value: Any = None) -> list[Any]:
-        return self.hosts.meet(purpose, self.timeout, value)
+        return self.hosts.gather_objects(purpose, self.timeout, value)
 
     def _connect(self, device: torch.device) -> "tuple[Symmetric | None, str | None]":
         """The symmetric transport, or else why there is none."""
@@ -134,13 +134,13 @@ class Process(Member):
                 "a group's first collective sets it up, so call one before capturing a CUDA graph"
             )
         channels = multiprocessors(device) if device.type == "cuda" else _CPU_CHANNELS
-        places = self.agree("its first collective", topology.whereabouts(device) | {"channels": channels})
-        channels = min(layout.MAX_CHANNELS, *(place["channels"] for place in places))
-        if (obstacle := topology.find_obstacle(places)) is not None:
+        locations = self.agree("its first collective", topology.locate_rank(device) | {"channels": channels})
+        channels = min(layout.MAX_CHANNELS, *(location["channels"] for location in locations))
+        if (obstacle := topology.find_obstacle(locations)) is not None:
             return None, obstacle
-        meet = functools.partial(Process.agree, weakref.proxy(self))
+        gather = functools.partial(Process.agree, weakref.proxy(self))
         allocate = functools.partial(
-            memory.allocate, device=device, rank=self.rank, ranks=self.size, meet=meet
+            memory.allocate, device=device, rank=self.rank, ranks=self.size, gather=gather
         )
         try:
             workspace = Workspace(self.rank, self.size, channels, allocate)
@@ -163,8 +163,8 @@ def _device_types(group: dist.ProcessGroup) -> list[str] | None:
 
 _incarnations: collections.Counter[str] = collections.Counter()
 _processes: weakref.WeakKeyDictionary[dist.ProcessGroup, Process] = weakref.WeakKeyDictionary()
-# Members that are no process, by the name that stands in for a group's.
-stand_ins: weakref.WeakValueDictionary[str, Member] = weakref.WeakValueDictionary()
+# Ranks that are streams and not processes, by the name of their virtual group.
+virtual_members: weakref.WeakValueDictionary[str, Member] = weakref.WeakValueDictionary()
 
 
 def resolve_group(group: Any) -> Any:
@@ -181,7 +181,7 @@ def resolve_group(group: Any) -> Any:
         raise ValueError(
             "group must be a ProcessGroup that this rank belongs to; got an int, as non-members do"
         )
-    if not isinstance(group, dist.ProcessGroup) and not hasattr(group, "stands_in"):
+    if not isinstance(group, dist.ProcessGroup) and not hasattr(group, "is_virtual"):
         raise TypeError(
             f"group must be a ProcessGroup, such as a DeviceMesh's get_group(); got {type(group).__name__}"
         )
@@ -191,7 +191,7 @@ def resolve_group(group: Any) -> Any:
 
 
 def find_member(name: Any) -> Member:
-    if (member := stand_ins.get(name)) is not None:
+    if (member := virtual_members.get(name)) is not None:
         return member
     group = group_named(name)
     if (process := _processes.get(group)) is None:

@@ -29,7 +29,7 @@ class StreamGroup(NamedTuple):
     group_name: str
     position: int
     ranks: int
-    stands_in: bool = True
+    is_virtual: bool = True
 
     def rank(self) -> int:
         return self.position
@@ -57,7 +57,7 @@ class Streams:
             workspace = Workspace(member.rank, size, multiprocessors(device) // size, allocate)
             member.symmetric[device] = Symmetric(workspace)
             member.configure(timeout, None)
-            members.stand_ins[group.group_name] = member
+            members.virtual_members[group.group_name] = member
         self.reset()
 
     def run(self, work: Callable[[StreamGroup], Result]) -> list[Result]:
@@ -72,8 +72,8 @@ class Streams:
             current.wait_stream(stream)
         return results
 
-    def rehearse(self, work: Callable[[StreamGroup], object]) -> None:
-        """Run `work` with no rank waiting for another, and discard it.
+    def warm_up(self, work: Callable[[StreamGroup], object]) -> None:
+        """Run `work` with every wait disabled, to load its kernels, and discard the results.
 
         Loading a kernel may wait for those that are running, while they wait for a rank yet to be queued.
         """
@@ -85,7 +85,7 @@ class Streams:
 
     def capture(self, work: Callable[[StreamGroup], Result]) -> tuple[Callable[[], object], list[Result]]:
         """A CUDA graph for each rank. Returns what replays them all, and the results that it overwrites."""
-        self.rehearse(work)
+        self.warm_up(work)
         graphs, results = [torch.cuda.CUDAGraph() for _ in self.groups], []
         for group, stream, graph in zip(self.groups, self.streams, graphs, strict=True):
             with torch.cuda.stream(stream):
@@ -95,7 +95,7 @@ class Streams:
                 finally:
                     graph.capture_end()
         # A graph's first replay loads it.
-        self.rehearse(lambda group: graphs[group.position].replay())
+        self.warm_up(lambda group: graphs[group.position].replay())
         return functools.partial(self.run, lambda group: graphs[group.position].replay()), results
 
     def check(self) -> None:

@@ -1,4 +1,13 @@
-"""The narrow formats that cross the link, and their casts for the torch.distributed transport."""
+"""The narrow formats that cross the link, and their casts for the torch.distributed transport.
+
+A message is cut into blocks of elements that share a scale, and the last is padded with zeros. Here each
+scale follows its block's codes. A message of 200 elements becomes:
+
+    "int8", "fp8"   [128 codes][float32] [72 codes, 56 zeros][float32]            264 bytes
+    "mxfp8"         [32 codes][e8m0], six times, then [8 codes, 24 zeros][e8m0]   231 bytes
+
+The kernels send the same blocks, but put a tile's scales after all its codes (`kernels/tiles.py`).
+"""
 
 from typing import NamedTuple
 
@@ -32,15 +41,15 @@ def encode(x: Tensor, wire: str) -> Tensor:
     """(messages, elements) to (messages, blocks, bytes): each block's codes, then its scale."""
     length = WIRES[wire].length
     blocks = ceil_div(x.shape[1], length)
-    lines = torch.nn.functional.pad(x, (0, blocks * length - x.shape[1])).reshape(len(x) * blocks, length)
+    rows = torch.nn.functional.pad(x, (0, blocks * length - x.shape[1])).reshape(len(x) * blocks, length)
     if wire == "int8":
-        amax = lines.float().abs().amax(1, keepdim=True).clamp(min=LEAST_AMAX)
+        amax = rows.float().abs().amax(1, keepdim=True).clamp(min=LEAST_AMAX)
         factor = torch.full_like(amax, 127) / amax
-        codes, scales = (lines * factor).nan_to_num(0).round().to(torch.int8), factor.reciprocal()
+        codes, scales = (rows * factor).nan_to_num(0).round().to(torch.int8), factor.reciprocal()
     else:
-        cast = quantize(lines, "fp8_1x128") if wire == "fp8" else quantize(lines, "mxfp8", rule="floor")
+        cast = quantize(rows, "fp8_1x128") if wire == "fp8" else quantize(rows, "mxfp8", rule="floor")
         codes, scales = cast.data, cast.scale
-    scale_bytes = scales.flatten().view(torch.uint8).view(len(lines), WIRES[wire].scale.itemsize)
+    scale_bytes = scales.flatten().view(torch.uint8).view(len(rows), WIRES[wire].scale.itemsize)
     return torch.cat([codes.view(torch.uint8), scale_bytes], 1).unflatten(0, (len(x), blocks))
 
 

@@ -1,4 +1,4 @@
-"""Collectives fused with the products and norms around them."""
+"""Collectives fused with the GEMMs and norms around them."""
 
 from narrowgauge.fused.api import (
     all_gather_matmul,

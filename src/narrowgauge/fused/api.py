@@ -17,7 +17,7 @@ from narrowgauge.core.errors import (
 )
 from narrowgauge.core.groups import MAX_ROWS
 from narrowgauge.core.tracing import autocast_dtype
-from narrowgauge.fused import norm, products
+from narrowgauge.fused import matmul_ops, norm
 
 
 def all_gather_matmul(a: Tensor, b: Tensor, *, group: Any = None, recipe: str = "bf16") -> Tensor:
@@ -33,24 +33,24 @@ def all_gather_matmul(a: Tensor, b: Tensor, *, group: Any = None, recipe: str = 
     a, b = _prepare(a, b)
     where = locate(group, a)
     _check_rows(where.ranks * math.prod(a.shape[:-1]))
-    return products.gather_matmul(a, b, "fp8" if recipe == "fp8" else None, where)
+    return matmul_ops.gather_matmul(a, b, "fp8" if recipe == "fp8" else None, where)
 
 
 def matmul_reduce_scatter(a: Tensor, b: Tensor, *, group: Any = None) -> Tensor:
-    """`reduce_scatter(a @ b)`. Tiles leave when finished, rounded to a's dtype. K may differ by rank."""
+    """`reduce_scatter(a @ b)`. Tiles are sent as they finish, rounded to a's dtype. K may differ by rank."""
     a, b = _prepare(a, b)
     where = locate(group, a)
     if a.shape[0] % where.ranks:
         raise ValueError(
             f"the group's {where.ranks} ranks must divide dimension 0 of a; got {tuple(a.shape)}"
         )
-    return products.matmul_reduce(a, b, True, where)
+    return matmul_ops.matmul_reduce(a, b, True, where)
 
 
 def matmul_all_reduce(a: Tensor, b: Tensor, *, group: Any = None) -> Tensor:
     """`all_reduce(a @ b)`, in the manner of `matmul_reduce_scatter`, for any number of rows."""
     a, b = _prepare(a, b)
-    return products.matmul_reduce(a, b, False, locate(group, a))
+    return matmul_ops.matmul_reduce(a, b, False, locate(group, a))
 
 
 def all_reduce_bias(x: Tensor, bias: Tensor, *, group: Any = None) -> Tensor:

@@ -1,4 +1,4 @@
-"""For kernels that compute what they offer their peers, and so always stage it in the slots."""
+"""For collectives with a prologue: they compute what they publish, and so always stage it."""
 
 import dataclasses
 import functools
@@ -10,8 +10,8 @@ import triton.language as tl
 from narrowgauge.comm.kernels import rounds, tiles
 from narrowgauge.comm.kernels.channels import Channel
 from narrowgauge.comm.kernels.rounds import Rounds
-from narrowgauge.comm.kernels.tiles import Pieces
-from narrowgauge.comm.symmetric import plans
+from narrowgauge.comm.kernels.tiles import Chunks
+from narrowgauge.comm.symmetric import heuristics
 from narrowgauge.comm.symmetric.transport import Symmetric
 from narrowgauge.core.formats import round_up
 
@@ -20,30 +20,36 @@ _MOST_ELEMENTS = 4096
 
 
 @triton.jit
-def make_and_gather(
+def compute_and_gather(
     channel: Channel,
     operands: tl.tuple,
-    MAKE: tl.constexpr,
-    plan: Rounds,
-    target: Pieces,
-    METHOD: tl.constexpr,
+    PROLOGUE: tl.constexpr,
+    schedule: Rounds,
+    target: Chunks,
+    CONFIG: tl.constexpr,
 ) -> Channel:
-    """Fill piece r of `target` with the tiles that `MAKE(operands, tile, METHOD)` returns on rank r."""
-    for first in range(tl.program_id(0) * plan.length, plan.tiles, tl.num_programs(0) * plan.length):
-        end = tl.minimum(first + plan.length, plan.tiles)
+    """Fill chunk r of `target` with the tiles that `PROLOGUE(operands, tile, CONFIG)` returns on rank r."""
+    for first in range(
+        tl.program_id(0) * schedule.length, schedule.tiles, tl.num_programs(0) * schedule.length
+    ):
+        end = tl.minimum(first + schedule.length, schedule.tiles)
         for tile in range(first, end):
-            own = rounds.cell(channel, 1, channel.rank, tile - first, METHOD)
-            tiles.put(own, target, 0, tile, MAKE(operands, tile, METHOD), METHOD)
-        channel = rounds.gather_results(channel, target, first, end, target, tiles.store, METHOD)
+            own = rounds.staged_tile(channel, 1, channel.rank, tile - first, CONFIG)
+            tiles.store_staged(own, target, 0, tile, PROLOGUE(operands, tile, CONFIG), CONFIG)
+        channel = rounds.gather_results(channel, target, first, end, target, tiles.store, CONFIG)
     return channel
 
 
 @functools.cache
-def choose_method(ranks: int, item_bytes: int, is_aligned: bool, width: int = 128) -> plans.Method:
+def choose_config(
+    ranks: int, item_bytes: int, is_aligned: bool, width: int = 128
+) -> heuristics.CollectiveConfig:
     """An all-gather's tiles, but small enough to compute on."""
-    method = plans.choose_method(ranks, item_bytes, is_aligned=is_aligned, width=width)
-    height = max(min(method.height, _MOST_ELEMENTS // (1 if is_aligned else 2) // width), 1)
-    return dataclasses.replace(method, height=height, cell_bytes=round_up(height * width * item_bytes, 128))
+    config = heuristics.choose_config(ranks, item_bytes, is_aligned=is_aligned, width=width)
+    block_rows = max(min(config.block_rows, _MOST_ELEMENTS // (1 if is_aligned else 2) // width), 1)
+    return dataclasses.replace(
+        config, block_rows=block_rows, tile_bytes=round_up(block_rows * width * item_bytes, 128)
+    )
 
 
 def launch(
@@ -51,12 +57,12 @@ def launch(
     kernel: triton.KernelInterface,
     arguments: tuple[Any, ...],
     tag: int,
-    lines: int,
-    method: plans.Method,
+    tile_rows: int,
+    config: heuristics.CollectiveConfig,
     *constants: Any,
 ) -> None:
     """After `arguments`, the kernel takes the state, the tag, the fields of `Rounds`, and the method."""
     space = transport.workspace
-    plan = plans.plan_rounds(method, lines, space.blocks, True)
-    arguments += (space.state, tag, plan.tiles, plan.round_length)
-    transport.launch_tiles(kernel, plan.programs, arguments, method, *constants)
+    schedule = heuristics.schedule_rounds(config, tile_rows, space.blocks, True)
+    arguments += (space.state, tag, schedule.tiles, schedule.round_length)
+    transport.launch_tiles(kernel, schedule.programs, arguments, config, *constants)

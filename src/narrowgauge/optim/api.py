@@ -39,7 +39,7 @@ def newton_schulz(
         steps: From 0 to 99.
         coefficients: "simple", "quintic", "polar_express", "cans", "aol", "deepseekv4" or "cubic5"; or your
             own (a, b, c); or a sequence of those triples, which cycles.
-        use_syrk: True for our symmetric kernels, False for torch's matmuls, and None to choose by shape.
+        use_syrk: True for our SYRK kernels, False for torch's matmuls, and None to choose by shape.
         group: A ProcessGroup whose ranks each pass a shard of the matrices, and get that shard of the result.
         dim: With a group, the dimension that is sharded: one of the last two. Shards may be uneven or empty.
     """

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from narrowgauge.core.backend import multiprocessors
-from narrowgauge.optim import plans
+from narrowgauge.optim import heuristics
 from narrowgauge.optim.coefficients import Triple
 from narrowgauge.optim.iteration import iterate, result_scale
 from narrowgauge.optim.kernels import Descent, Kernels, Momentum, count_tiles, kernels
@@ -51,10 +51,10 @@ def orthogonalize(stacks: Iterable[Stack], options: Options) -> None:
     for stack in map(Stack.wide, stacks):
         if stack.source.numel():
             by_shape[stack.source.shape[1:]].append(stack)
-    for (rows, columns), alike in by_shape.items():
-        programs = multiprocessors(alike[0].source.device) if options.backend == "hopper" else 1
-        size = plans.batch_size(sum(len(stack.source) for stack in alike), rows, columns, programs)
-        for batch in _batches(alike, size):
+    for (rows, columns), same_shape in by_shape.items():
+        programs = multiprocessors(same_shape[0].source.device) if options.backend == "hopper" else 1
+        size = heuristics.batch_size(sum(len(stack.source) for stack in same_shape), rows, columns, programs)
+        for batch in _batches(same_shape, size):
             _run(batch, options)
 
 
@@ -75,26 +75,26 @@ def _batches(stacks: list[Stack], size: int) -> Iterator[list[Stack]]:
 
 def _run(batch: list[Stack], options: Options) -> None:
     like, bounds = batch[0].source, [0, *itertools.accumulate(stack.source.shape[0] for stack in batch)]
-    places = list(zip(batch, map(slice, bounds, bounds[1:]), strict=True))
-    shape = (bounds[-1], *plans.padded(*like.shape[1:]))
-    plan = plans.choose_plan(*shape, options.steps, options.backend, options.use_syrk)
+    ranges = list(zip(batch, map(slice, bounds, bounds[1:]), strict=True))
+    shape = (bounds[-1], *heuristics.padded(*like.shape[1:]))
+    config = heuristics.choose_config(*shape, options.steps, options.backend, options.use_syrk)
     is_ready = like.shape == shape and like.dtype == torch.bfloat16 and like.is_contiguous()
     copied = not is_ready or batch[0].buffer is not None
     staged = like.new_empty(shape, dtype=torch.bfloat16) if copied else like
-    squares = like.new_empty((shape[0], count_tiles(*shape[1:])), dtype=torch.float64)
-    for stack, own in places:
+    sum_squares = like.new_empty((shape[0], count_tiles(*shape[1:])), dtype=torch.float64)
+    for stack, own in ranges:
         target = staged[own] if copied else None
-        passes(stack, options).stage(stack.source, stack.buffer, options.momentum, target, squares[own])
+        passes(stack, options).stage(stack.source, stack.buffer, options.momentum, target, sum_squares[own])
     # A tall matrix's target is transposed here, even where its source has become dense.
     out = (
         batch[0].target if is_ready and options.descent is None and batch[0].target.is_contiguous() else None
     )
-    result = iterate(staged, squares, plan, in_place=copied, out=out)
+    result = iterate(staged, sum_squares, config, in_place=copied, out=out)
     if result is out:
         return
-    for stack, own in places:
+    for stack, own in ranges:
         passes(stack, options).apply(
-            result[own], stack.scale * result_scale(plan), options.descent, stack.target
+            result[own], stack.scale * result_scale(config), options.descent, stack.target
         )
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from narrowgauge import comm
 from narrowgauge.comm.calls import OPS
 from narrowgauge.core.dtensors import is_dtensor
-from narrowgauge.optim.sharded.shards import check_alike, local, seat_in
+from narrowgauge.optim.sharded.shards import check_same_sharding, local, mesh_position
 from narrowgauge.runtime.compat.eager import foreach_mul_, foreach_norm
 
 _ranks: weakref.WeakKeyDictionary[Any, frozenset[int]] = weakref.WeakKeyDictionary()
@@ -131,14 +131,14 @@ def _own_shards(gradients: list[Any], dtype: torch.dtype) -> Iterator[Tensor]:
             for dim in partial:
                 flat = comm.all_reduce(flat, op=placements[dim].reduce_op, group=mesh.get_group(dim))
             shards = [flat]
-        copied = [dim for dim in _dims(mesh) if dim in partial or placements[dim].is_replicate()]
-        if all(seat_in(mesh).place[dim] == 0 for dim in copied):
+        replicated = [dim for dim in _dims(mesh) if dim in partial or placements[dim].is_replicate()]
+        if all(mesh_position(mesh).coordinate[dim] == 0 for dim in replicated):
             yield from shards
 
 
 def _dims(mesh: Any) -> list[int]:
     """Those with more than one rank."""
-    return [dim for dim, size in enumerate(seat_in(mesh).sizes) if size > 1]
+    return [dim for dim, size in enumerate(mesh_position(mesh).sizes) if size > 1]
 
 
 def _on_device_of(mesh: Any, x: Tensor) -> Tensor:
@@ -167,7 +167,7 @@ def _check_gradient(gradient: Any, weight: Tensor) -> None:
         raise RuntimeError(
             f"gradients must be dense; got a sparse one for a parameter of shape {tuple(weight.shape)}"
         )
-    check_alike("a gradient", gradient, weight, may_move=True)
+    check_same_sharding("a gradient", gradient, weight, may_redistribute=True)
     for placement in gradient.placements if is_dtensor(gradient) else ():
         if placement.is_partial() and (placement.reduce_op not in OPS or gradient.is_complex()):
             raise ValueError(

@@ -10,15 +10,15 @@ from narrowgauge.core.environment import versions
 from narrowgauge.core.errors import printable
 from narrowgauge.core.files import replacing
 from narrowgauge.suite.catalog import Entry
-from narrowgauge.suite.judge.messages import Findings, Outcome, Placement, Status, Task
+from narrowgauge.suite.judge.messages import Findings, Outcome, Status, Task, Topology
 
 Report = dict[str, Any]
 
 _VERSION = 1
 _PLACES = {
-    Placement.CPU: "on the CPU",
-    Placement.OWN_GPUS: "with a GPU each",
-    Placement.SHARED_GPU: "sharing one GPU",
+    Topology.CPU: "on the CPU",
+    Topology.OWN_GPUS: "with a GPU each",
+    Topology.SHARED_GPU: "sharing one GPU",
 }
 
 
@@ -115,9 +115,9 @@ def _speed(findings: list[Findings]) -> Report:
     }
 
 
-def _describe_ranks(ranks: int, placement: Placement) -> str:
+def _describe_ranks(ranks: int, placement: Topology) -> str:
     if ranks == 1:
-        return "1 rank on the CPU" if placement == Placement.CPU else "1 rank on a GPU"
+        return "1 rank on the CPU" if placement == Topology.CPU else "1 rank on a GPU"
     return f"{ranks} ranks {_PLACES[placement]}"
 
 

@@ -35,7 +35,7 @@ class Ranks:
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's JSON value. It is slow, so not for each step."""
-        return self.hosts.meet("train", _PATIENCE_SECONDS, value) if self.hosts else [value]
+        return self.hosts.gather_objects("train", _PATIENCE_SECONDS, value) if self.hosts else [value]
 
     def largest(self, number: int) -> int:
         return max(self.hosts.exchange([number], _PATIENCE_SECONDS))[0] if self.hosts else number

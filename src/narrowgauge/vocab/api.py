@@ -36,7 +36,7 @@ def log_probs(
 
     Args:
         top_k: Keep the logits that are at least the k-th largest. None and 0 keep all.
-        top_p: Of those, keep the largest, and each one whose betters have less than this probability in all.
+        top_p: Of those, keep the largest, and each one whose larger logits total less than this probability.
     """
     _check_tensors(logits, target)
     if top_k is not None:

@@ -22,7 +22,7 @@ def log_probs(logits: Tensor, target: Tensor, top_k: int, top_p: float, group: A
 def cross_entropy(logits: Tensor, target: Tensor, ignore_index: int, group: Any) -> Tensor:
     log_prob, softmax = _run(logits, target, 0, 1.0, group)
     # Where ranks disagree, even an ignored token is NaN.
-    is_agreed = softmax[Softmax._fields.index("floor")].view(target.shape) == -math.inf
+    is_agreed = softmax[Softmax._fields.index("threshold")].view(target.shape) == -math.inf
     return log_prob.view(target.shape).neg().masked_fill((target.long() == ignore_index) & is_agreed, 0)
 
 
@@ -80,7 +80,7 @@ def _backward(
     out = logits.new_empty(logits.shape, dtype=dtype)
     first = filtering.first_column(logits, Where(group, ranks, backend))
     softmax = softmax.contiguous()
-    passes(backend).differentiate(logits, target.contiguous(), first, softmax, grad.contiguous(), out)
+    passes(backend).backward(logits, target.contiguous(), first, softmax, grad.contiguous(), out)
     return out
 
 

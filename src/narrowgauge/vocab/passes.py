@@ -1,7 +1,13 @@
 """The passes over one rank's logits, and the back end that supplies them.
 
-In place of a row, a rank sends a float32 **record** of it: a header, then some values. The last value counts
-`weight` times, and the others once. Together, the ranks' values have the same softmax denominator as the row.
+In place of a row of logits, a rank sends its float32 local stats: a header, then some values. The last value
+counts `weight` times, and the others once, so that all ranks' values have the row's softmax denominator. For
+the slice [1, 3, 3, 0], which starts the vocabulary, and target 0:
+
+                       target's logit   width   weight                target's bits   values
+    local_max_sum      1                4       2 + e^-2 + e^-3       0               3
+    local_top_k, k=1   1                4       2                     0               3
+    local_top_k, k=3   1                4       1                     0               3 3 1
 """
 
 from typing import NamedTuple, Protocol, cast
@@ -14,17 +20,17 @@ from narrowgauge.core.backend import implementation
 # of the target, clamped to int32.
 HEADER = 4
 TARGET = 3
-# What one tally tells about a cut-off, and the pivots that this takes.
+# The bits of a threshold that one pass of the radix select finds, and the pivots that this takes.
 DIGIT_BITS = 4
 PIVOTS = 2**DIGIT_BITS - 1
 
 
 class Softmax(NamedTuple):
-    """The rows of a (3, tokens) tensor. A kept logit's log-probability is `logit - peak - log_total`."""
+    """The rows of a (3, tokens) tensor. A kept logit's log-probability is `logit - row_max - log_sum`."""
 
-    peak: Tensor
-    log_total: Tensor  # NaN if the token has no result
-    floor: Tensor  # smaller logits are dropped; NaN if the ranks disagree
+    row_max: Tensor
+    log_sum: Tensor  # NaN if the token has no result
+    threshold: Tensor  # smaller logits are dropped; NaN if the ranks disagree
 
 
 class Passes(Protocol):
@@ -33,40 +39,41 @@ class Passes(Protocol):
     All else is contiguous, and has B * S tokens.
     """
 
-    def summarize(self, logits: Tensor, target: Tensor, first: int, floor: Tensor | None) -> Tensor:
-        """Records of one value: the largest logit, weighted to stand for all that reach `floor`."""
+    def local_max_sum(self, logits: Tensor, target: Tensor, first: int, threshold: Tensor | None) -> Tensor:
+        """The online softmax's stats: the largest logit, and the sum of exp over those >= `threshold`."""
 
-    def shortlist(self, logits: Tensor, target: Tensor, first: int, k: int) -> Tensor:
-        """Records of the k largest logits, padded with -inf. The last stands for its further ties too.
+    def local_top_k(self, logits: Tensor, target: Tensor, first: int, k: int) -> Tensor:
+        """The k largest logits, padded with -inf. The last stands for its further ties too.
 
         NaN is taken as +inf, which spoils a softmax just the same.
         """
 
-    def compare_targets(self, records: Tensor, state: Tensor | None) -> Tensor:
-        """A fault word if all ranks' records, (ranks, tokens, ...), differ in any target, or else zero.
+    def compare_targets(self, stats: Tensor, state: Tensor | None) -> Tensor:
+        """A fault word if all ranks' stats, (ranks, tokens, ...), differ in any target, or else zero.
 
         A kernel also reports it in the `state` of a symmetric workspace.
         """
 
-    def settle(
+    def merge(
         self,
-        records: Tensor,
+        stats: Tensor,
         fault: Tensor | None,
         target: Tensor,
         width: int,
-        floor: Tensor | None,
+        threshold: Tensor | None,
         top_k: int,
         top_p: float,
     ) -> tuple[Tensor, Tensor]:
-        """Filter all ranks' records. Returns the log-probabilities and a `Softmax`: NaN after a fault."""
+        """Merge and filter all ranks' stats. Returns log-probabilities and a `Softmax`: NaN after a fault."""
 
-    def tally(self, logits: Tensor, pivots: Tensor, peak: Tensor | None) -> Tensor:
-        """For each of (tokens, PIVOTS), the count of logits that reach it, or their sum of exp(logit - peak).
+    def histogram(self, logits: Tensor, pivots: Tensor, row_max: Tensor | None) -> Tensor:
+        """A cumulative histogram, (tokens, PIVOTS): the count of logits >= each pivot.
 
-        It is float64, so that counts are exact. A count at -inf may be too high.
+        With `row_max`, it sums exp(logit - row_max) instead. It is float64, so that counts are exact. A count
+        at -inf may be too high.
         """
 
-    def differentiate(
+    def backward(
         self, logits: Tensor, target: Tensor, first: int, softmax: Tensor, grad: Tensor, out: Tensor
     ) -> None:
         """`out = grad * (onehot(target) - probability)` for the logits that are kept, and zero for others.
@@ -76,5 +83,5 @@ class Passes(Protocol):
 
 
 def passes(backend: str) -> Passes:
-    """These have no products, so Hopper has none of its own."""
+    """These have no GEMMs, so Hopper has none of its own."""
     return cast(Passes, implementation("narrowgauge.vocab", "triton" if backend == "hopper" else backend))

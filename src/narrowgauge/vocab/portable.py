@@ -7,33 +7,33 @@ from torch import Tensor
 
 from narrowgauge.core.formats import ceil_div, next_power_of_two
 from narrowgauge.runtime.launch import Launch, launch
-from narrowgauge.vocab.kernels.gradient import portable_vocab_differentiate
-from narrowgauge.vocab.kernels.recording import (
-    portable_vocab_shortlist,
+from narrowgauge.vocab.kernels.gradient import portable_vocab_backward
+from narrowgauge.vocab.kernels.histogram import portable_vocab_histogram
+from narrowgauge.vocab.kernels.local_stats import (
+    portable_vocab_max_sum,
     portable_vocab_span_maxima,
-    portable_vocab_summarize,
+    portable_vocab_top_k,
 )
-from narrowgauge.vocab.kernels.settling import portable_vocab_compare_targets, portable_vocab_settle
-from narrowgauge.vocab.kernels.tallying import portable_vocab_tally
+from narrowgauge.vocab.kernels.merge import portable_vocab_compare_targets, portable_vocab_merge
 from narrowgauge.vocab.passes import HEADER, Softmax
 
 # Elements in a tile that only streams, and in one that has a sum for each pivot.
 _STREAMED = 4096
-_TALLIED = 512
+_HISTOGRAM_TILE = 512
 # Tokens whose targets one program compares.
 _COMPARED = 256
 
 
-def summarize(logits: Tensor, target: Tensor, first: int, floor: Tensor | None) -> Tensor:
-    records = logits.new_empty((len(target), HEADER + 1), dtype=torch.float32)
+def local_max_sum(logits: Tensor, target: Tensor, first: int, threshold: Tensor | None) -> Tensor:
+    stats = logits.new_empty((len(target), HEADER + 1), dtype=torch.float32)
     rows, block = _tile(logits.shape[-1], _STREAMED)
-    arguments = (*_describe(logits), target, first, floor, records)
+    arguments = (*_describe(logits), target, first, threshold, stats)
     programs = ceil_div(len(target), rows)
-    launch(logits.device, Launch(portable_vocab_summarize, programs, arguments, (rows, block), warps=8))
-    return records
+    launch(logits.device, Launch(portable_vocab_max_sum, programs, arguments, (rows, block), warps=8))
+    return stats
 
 
-def shortlist(logits: Tensor, target: Tensor, first: int, k: int) -> Tensor:
+def local_top_k(logits: Tensor, target: Tensor, first: int, k: int) -> Tensor:
     tokens, width = len(target), logits.shape[-1]
     # A step goes over one span and over all the spans' maxima, so the square root is the best size.
     span = 1 << (width - 1).bit_length() // 2
@@ -43,62 +43,60 @@ def shortlist(logits: Tensor, target: Tensor, first: int, k: int) -> Tensor:
     programs, arguments = tokens * ceil_div(width, together * span), (*_describe(logits), maxima)
     launch(logits.device, Launch(portable_vocab_span_maxima, programs, arguments, (together, span)))
 
-    records = logits.new_empty((tokens, HEADER + k), dtype=torch.float32)
-    slots = next_power_of_two(k)
-    rows = max(256 // max(spans, slots), 1)
-    arguments = (*_describe(logits), target, first, maxima, k, records)
-    tile = rows, spans, span, slots
-    call = Launch(portable_vocab_shortlist, ceil_div(tokens, rows), arguments, tile, _warps(spans))
+    stats = logits.new_empty((tokens, HEADER + k), dtype=torch.float32)
+    block_k = next_power_of_two(k)
+    rows = max(256 // max(spans, block_k), 1)
+    arguments = (*_describe(logits), target, first, maxima, k, stats)
+    tile = rows, spans, span, block_k
+    call = Launch(portable_vocab_top_k, ceil_div(tokens, rows), arguments, tile, _warps(spans))
     launch(logits.device, call)
-    return records
+    return stats
 
 
-def compare_targets(records: Tensor, state: Tensor | None) -> Tensor:
-    ranks, tokens, k = *records.shape[:2], records.shape[2] - HEADER
-    fault = records.new_zeros(1, dtype=torch.int64)
+def compare_targets(stats: Tensor, state: Tensor | None) -> Tensor:
+    ranks, tokens, k = *stats.shape[:2], stats.shape[2] - HEADER
+    fault = stats.new_zeros(1, dtype=torch.int64)
     programs, arguments = (
         ceil_div(tokens, _COMPARED),
-        (records.view(torch.int32), tokens, ranks, k, state, fault),
+        (stats.view(torch.int32), tokens, ranks, k, state, fault),
     )
-    launch(records.device, Launch(portable_vocab_compare_targets, programs, arguments, (_COMPARED,)))
+    launch(stats.device, Launch(portable_vocab_compare_targets, programs, arguments, (_COMPARED,)))
     return fault
 
 
-def settle(
-    records: Tensor,
+def merge(
+    stats: Tensor,
     fault: Tensor | None,
     target: Tensor,
     width: int,
-    floor: Tensor | None,
+    threshold: Tensor | None,
     top_k: int,
     top_p: float,
 ) -> tuple[Tensor, Tensor]:
-    ranks, tokens, k = *records.shape[:2], records.shape[2] - HEADER
-    log_probs, softmax = records.new_empty(tokens), records.new_empty((len(Softmax._fields), tokens))
+    ranks, tokens, k = *stats.shape[:2], stats.shape[2] - HEADER
+    log_probs, softmax = stats.new_empty(tokens), stats.new_empty((len(Softmax._fields), tokens))
     block = next_power_of_two(ranks * k)
     rows = min(max(512 // block, 1), 32)
-    filters = floor, top_k or None, top_p if top_p < 1 else None
-    arguments = (records, fault, tokens, ranks, k, target, width, *filters, log_probs, softmax)
+    filters = threshold, top_k or None, top_p if top_p < 1 else None
+    arguments = (stats, fault, tokens, ranks, k, target, width, *filters, log_probs, softmax)
     programs, warps = ceil_div(tokens, rows), max(_warps(4 * block), 4)
-    launch(records.device, Launch(portable_vocab_settle, programs, arguments, (rows, block), warps))
+    launch(stats.device, Launch(portable_vocab_merge, programs, arguments, (rows, block), warps))
     return log_probs, softmax
 
 
-def tally(logits: Tensor, pivots: Tensor, peak: Tensor | None) -> Tensor:
-    tallies = torch.empty_like(pivots, dtype=torch.float64)
-    rows, block = _tile(logits.shape[-1], _TALLIED)
-    programs, arguments = ceil_div(len(pivots), rows), (*_describe(logits), pivots, peak, tallies)
-    launch(logits.device, Launch(portable_vocab_tally, programs, arguments, (rows, block)))
-    return tallies
+def histogram(logits: Tensor, pivots: Tensor, row_max: Tensor | None) -> Tensor:
+    histograms = torch.empty_like(pivots, dtype=torch.float64)
+    rows, block = _tile(logits.shape[-1], _HISTOGRAM_TILE)
+    programs, arguments = ceil_div(len(pivots), rows), (*_describe(logits), pivots, row_max, histograms)
+    launch(logits.device, Launch(portable_vocab_histogram, programs, arguments, (rows, block)))
+    return histograms
 
 
-def differentiate(
-    logits: Tensor, target: Tensor, first: int, softmax: Tensor, grad: Tensor, out: Tensor
-) -> None:
+def backward(logits: Tensor, target: Tensor, first: int, softmax: Tensor, grad: Tensor, out: Tensor) -> None:
     _, block = _tile(logits.shape[-1], _STREAMED)
     programs = len(target) * ceil_div(logits.shape[-1], block)
     arguments = (*_describe(logits), target, first, softmax, grad, out)
-    launch(logits.device, Launch(portable_vocab_differentiate, programs, arguments, (block,)))
+    launch(logits.device, Launch(portable_vocab_backward, programs, arguments, (block,)))
 
 
 def _describe(logits: Tensor) -> tuple[Any, ...]:

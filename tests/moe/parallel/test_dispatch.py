@@ -74,7 +74,7 @@ def expected_scaling(x, ids, weights, experts):
 
 
 def assert_took_its_transport(world):
-    ours = {"count_slots", "place_slots", "portable_spread"}
+    ours = {"count_slots", "place_slots", "portable_dispatch"}
     assert not world.launches if world.kind == "distributed" else ours <= set(world.launches)
 
 
@@ -145,7 +145,7 @@ def test_rows_wider_than_the_workspace_go_in_several_launches_and_rounds(world):
     for got, own in zip(results, inputs, strict=True):
         for result, want in zip(got, expected_scaling(*own, 4), strict=True):
             assert_near(result, want, 1e-5)
-    assert world.launches.count("portable_spread") == 5
+    assert world.launches.count("portable_dispatch") == 5
 
 
 def many_tokens_and_then_few(group, x, ids, weights):
@@ -253,11 +253,11 @@ def test_a_nan_stays_in_its_token(world):
 )
 @example(1, 28, 2, 8, None)
 @settings(max_examples=300)
-def test_a_round_fits_in_a_slot_of_the_workspace(slots, width, item_bytes, ranks, wire):
-    (collecting, *_), span = tiles.for_collecting(slots, width, item_bytes, 1, ranks)
-    staged = ranks * collecting.tokens * min(span, width) * item_bytes
-    assert collecting.header_bytes + staged <= layout.SLOT_BYTES
-    spreading, span = tiles.for_spreading(slots, width, item_bytes, wire, None, True)
+def test_a_round_fits_in_a_buffer_of_the_workspace(top_k, width, item_bytes, ranks, wire):
+    (combine, *_), span = tiles.for_combine(top_k, width, item_bytes, 1, ranks)
+    staged = ranks * combine.tokens * min(span, width) * item_bytes
+    assert combine.header_bytes + staged <= layout.BUFFER_BYTES
+    dispatch, span = tiles.for_dispatch(top_k, width, item_bytes, wire, None, True)
     columns = min(span, width)
     staged = -(-columns // WIRES[wire].length) * WIRES[wire].block_bytes if wire else columns * item_bytes
-    assert spreading.header_bytes + spreading.tokens * staged <= layout.SLOT_BYTES
+    assert dispatch.header_bytes + dispatch.tokens * staged <= layout.BUFFER_BYTES

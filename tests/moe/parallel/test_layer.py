@@ -28,7 +28,7 @@ def run_experts(group, *layer, **options):
 def run_across(world, layer, tokens, **options):
     """The ranks' results, joined into what one rank would give."""
     results = world.run(run_experts, [tuple(own) for own in layer.split(tokens)], **options)
-    kernels = {"portable_spread", "portable_collect"}
+    kernels = {"portable_dispatch", "portable_combine"}
     assert not world.launches if world.kind == "distributed" else kernels <= set(world.launches)
     return [torch.cat(pieces) for pieces in zip(*results, strict=True)]
 

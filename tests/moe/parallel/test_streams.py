@@ -35,7 +35,7 @@ def test_a_hundred_repeats_give_the_same_bits_without_waiting_for_the_gpu(stream
     def work(group):
         return layers[group.rank()].run(group=group, **options)
 
-    streams.rehearse(work)
+    streams.warm_up(work)
     first = [t for own in streams.run(work) for t in own]
     assert torch.stack([(t == t).all() for t in first]).all()
     with forbidding_synchronization():
@@ -71,7 +71,7 @@ def test_memory_is_proportional_to_capacity(streams, layers, device):
         def work(group):
             layers[group.rank()].run(group=group, capacity=capacity)
 
-        streams.rehearse(work)
+        streams.warm_up(work)
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)
         streams.run(work)
@@ -98,8 +98,8 @@ def test_five_hundred_exchanges_among_other_collectives_with_late_ranks(streams,
         summed = ng.comm.all_reduce(pool[group.rank(), :64], group=group)
         return x, ids[own], ng.moe.combine(sent.rows, sent), summed
 
-    streams.rehearse(lambda group: exchange(group, [slice(0, 2000)] * 4, [1] * 4))
-    streams.rehearse(lambda group: exchange(group, [slice(0, 1)] * 4, [1] * 4))
+    streams.warm_up(lambda group: exchange(group, [slice(0, 2000)] * 4, [1] * 4))
+    streams.warm_up(lambda group: exchange(group, [slice(0, 1)] * 4, [1] * 4))
     wrong = torch.zeros((), dtype=torch.int64, device=device)
     for _ in range(500):
         starts = [16 * chance.randrange(60) for _ in range(4)]

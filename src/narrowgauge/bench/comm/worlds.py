@@ -42,7 +42,7 @@ class OneGpu:
         )
 
     def run(self, work: Work) -> list[Tensor]:
-        self._streams.rehearse(work)
+        self._streams.warm_up(work)
         results = self._streams.run(work)
         self._streams.check()
         return results

@@ -1,1 +1,1 @@
-"""The collectives' kernels, in portable Triton. A rank writes into its own memory, and its peers read it."""
+"""The collectives' kernels, in portable Triton. They pull: a rank writes locally, and its peers read it."""

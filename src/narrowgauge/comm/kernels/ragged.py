@@ -9,29 +9,32 @@ from narrowgauge.comm.kernels.channels import Channel
 
 _OVERFLOW, _BAD_SPLITS = tl.constexpr(faults.OVERFLOW), tl.constexpr(faults.BAD_SPLITS)
 _RANKS = tl.constexpr(layout.MAX_RANKS)
-# In a slot, a rank's rows and capacity follow its splits.
+# In the buffer, a rank's rows and capacity follow its splits.
 _ROWS, _CAPACITY = tl.constexpr(layout.MAX_RANKS), tl.constexpr(layout.MAX_RANKS + 1)
 
 
 @triton.jit
-def _share_splits(
+def _gather_splits(
     channel: Channel, splits: tl.tensor, rows: tl.tensor, capacity: tl.tensor, RANKS: tl.constexpr
 ) -> tuple[Channel, tl.tensor]:
-    """The rows from each rank (down) to each rank (across). After any fault, these are zeros."""
+    """`table[source, destination]` counts rows. After any fault, these are zeros."""
     lane = tl.arange(0, _RANKS)
-    own = channels.slot(channel.state, channel.step + 1, channel.rank).to(channel.state.dtype)
+    own = channels.buffer(channel.state, channel.step + 1, channel.rank).to(channel.state.dtype)
     tl.store(own + lane, tl.load(splits + lane, lane < RANKS, other=0))
     tl.store(own + _ROWS, rows)
     tl.store(own + _CAPACITY, capacity)
     channel = channels.barrier(channel)
-    is_rank = (lane < RANKS) & channels.is_sound(channel.state)
-    theirs = channels.slot(channel.state, channel.step, lane).to(channel.state.dtype)
+    is_rank = (lane < RANKS) & channels.is_healthy(channel.state)
+    theirs = channels.buffer(channel.state, channel.step, lane).to(channel.state.dtype)
     table = tl.load(theirs[:, None] + lane[None, :], is_rank[:, None], other=0)
-    held, room = tl.load(theirs + _ROWS, is_rank, other=0), tl.load(theirs + _CAPACITY, is_rank, other=0)
+    row_counts, capacities = (
+        tl.load(theirs + _ROWS, is_rank, other=0),
+        tl.load(theirs + _CAPACITY, is_rank, other=0),
+    )
 
-    is_bad = (tl.min(table, 1) < 0) | (tl.max(table, 1) > held) | (tl.sum(table, 1) > held)
+    is_bad = (tl.min(table, 1) < 0) | (tl.max(table, 1) > row_counts) | (tl.sum(table, 1) > row_counts)
     bad, needed = tl.max(tl.where(is_bad, lane, -1), 0), tl.sum(table, 0)
-    full = tl.max(tl.where(needed > room, lane, -1), 0)
+    full = tl.max(tl.where(needed > capacities, lane, -1), 0)
     channels.report(channel, bad >= 0, _BAD_SPLITS, bad, 0)
     channels.report(channel, (bad < 0) & (full >= 0), _OVERFLOW, full, _pick(needed, full))
     return channel, tl.where((bad < 0) & (full < 0), table, 0)
@@ -48,24 +51,26 @@ def _sum_below(values: tl.tensor, index: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _messages(x: tl.tensor, counts: tl.tensor, width: tl.tensor, METHOD: tl.constexpr) -> tl.tuple:
-    """Runs of rows that follow each other."""
+def _messages(x: tl.tensor, counts: tl.tensor, width: tl.tensor, CONFIG: tl.constexpr) -> tl.tuple:
+    """One message for each rank: consecutive runs of `counts` rows."""
     return [
-        tiles.whole(x + _sum_below(counts, rank) * width, _pick(counts, rank) * width, METHOD.width)
-        for rank in METHOD.each_rank
+        tiles.single_chunk(
+            x + _sum_below(counts, rank) * width, _pick(counts, rank) * width, CONFIG.block_cols
+        )
+        for rank in CONFIG.each_rank
     ]
 
 
 @triton.jit
-def _offer(
-    channel: Channel, sources: tl.tuple, first: tl.tensor, end: tl.tensor, METHOD: tl.constexpr
+def _publish(
+    channel: Channel, sources: tl.tuple, first: tl.tensor, end: tl.tensor, CONFIG: tl.constexpr
 ) -> Channel:
-    """As `rounds.offer`, but each rank's message has a start and a length of its own."""
+    """As `rounds.publish`, but each rank's message has a start and a length of its own."""
     for tile in range(first, end):
-        values = [tiles.load_once(source, 0, tile, METHOD) for source in sources]
+        values = [tiles.load_once(source, 0, tile, CONFIG) for source in sources]
         for rank in tl.static_range(len(values)):
-            own = rounds.cell(channel, 1, channel.rank, (tile - first) * METHOD.ranks + rank, METHOD)
-            tiles.put(own, sources[rank], 0, tile, values[rank], METHOD)
+            own = rounds.staged_tile(channel, 1, channel.rank, (tile - first) * CONFIG.ranks + rank, CONFIG)
+            tiles.store_staged(own, sources[rank], 0, tile, values[rank], CONFIG)
     return channels.barrier(channel)
 
 
@@ -82,21 +87,21 @@ def portable_ragged_all_to_all(
     offsets: tl.tensor,
     tag: tl.int64,
     longest_round: tl.tensor,
-    METHOD: tl.constexpr,
+    CONFIG: tl.constexpr,
 ) -> None:
-    TILE: tl.constexpr = METHOD.height * METHOD.width
-    channel, table = _share_splits(channels.begin(state, tag), splits, rows, capacity, METHOD.ranks)
+    TILE: tl.constexpr = CONFIG.block_rows * CONFIG.block_cols
+    channel, table = _gather_splits(channels.begin(state, tag), splits, rows, capacity, CONFIG.ranks)
     lane, program, programs = tl.arange(0, _RANKS), tl.program_id(0), tl.num_programs(0)
     received = tl.sum(tl.where(lane[None, :] == channel.rank, table, 0), 1)
-    tl.store(out_splits + lane, received, (lane < METHOD.ranks) & (program == 0))
-    targets = _messages(out, received, width, METHOD)
+    tl.store(out_splits + lane, received, (lane < CONFIG.ranks) & (program == 0))
+    targets = _messages(out, received, width, CONFIG)
     if offsets is None:
-        sources = _messages(x, tl.sum(tl.where(lane[:, None] == channel.rank, table, 0), 0), width, METHOD)
+        sources = _messages(x, tl.sum(tl.where(lane[:, None] == channel.rank, table, 0), 0), width, CONFIG)
     else:
         starts = tl.sum(tl.where(lane[None, :] < channel.rank, table, 0), 1)
         sources = [
-            tiles.alike(targets[rank], channels.on_rank(x, offsets, rank) + _pick(starts, rank) * width)
-            for rank in METHOD.each_rank
+            tiles.rebase(targets[rank], channels.on_rank(x, offsets, rank) + _pick(starts, rank) * width)
+            for rank in CONFIG.each_rank
         ]
 
     tile_count = tl.cdiv(tl.max(table) * width, TILE).to(tl.int32)
@@ -104,25 +109,27 @@ def portable_ragged_all_to_all(
     for first in range(program * length, tile_count, programs * length):
         end = tl.minimum(first + length, tile_count)
         if offsets is None:
-            channel = _offer(channel, sources, first, end, METHOD)
+            channel = _publish(channel, sources, first, end, CONFIG)
         for tile in range(first, end):
             if offsets is None:
-                index = (tile - first) * METHOD.ranks + channel.rank
+                index = (tile - first) * CONFIG.ranks + channel.rank
                 values = [
-                    tiles.get(rounds.cell(channel, 0, rank, index, METHOD), targets[rank], 0, tile, METHOD)
-                    for rank in METHOD.each_rank
+                    tiles.load_staged(
+                        rounds.staged_tile(channel, 0, rank, index, CONFIG), targets[rank], 0, tile, CONFIG
+                    )
+                    for rank in CONFIG.each_rank
                 ]
             else:
-                values = [tiles.load(source, 0, tile, METHOD) for source in sources]
+                values = [tiles.load(source, 0, tile, CONFIG) for source in sources]
             for rank in tl.static_range(len(values)):
-                tiles.store(targets[rank], 0, tile, values[rank], METHOD)
+                tiles.store(targets[rank], 0, tile, values[rank], CONFIG)
     if offsets is not None:
         channel = channels.barrier(channel)
 
     filled = tl.sum(received, 0)
-    tail = tiles.whole(out + filled * width, (capacity - filled) * width, METHOD.width)
+    tail = tiles.single_chunk(out + filled * width, (capacity - filled) * width, CONFIG.block_cols)
     if channels.end(channel):
         for tile in range(program, tl.cdiv(tail.count, TILE), programs):
-            tiles.store(tail, 0, tile, tl.cast(0, tl.int32), METHOD)
+            tiles.store(tail, 0, tile, tl.cast(0, tl.int32), CONFIG)
     else:
         tiles.poison(out, capacity * width, tl.arange(0, 8192))

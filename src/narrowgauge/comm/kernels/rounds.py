@@ -1,7 +1,7 @@
-"""The rounds that dense collectives are made of: offer some tiles, meet, and fetch the peers' offers.
+"""The rounds that dense collectives are made of: publish some tiles, barrier, and fetch the peers' tiles.
 
-A symmetric input needs no staging. Peers then read it where it lies, and a last barrier tells its owner
-that they have finished.
+Publishing stages the tiles in this rank's buffer. A symmetric input needs no staging: peers read it in place,
+and a final barrier tells its rank that they have finished.
 """
 
 from typing import NamedTuple
@@ -11,128 +11,128 @@ import triton.language as tl
 
 from narrowgauge.comm.kernels import channels, tiles
 from narrowgauge.comm.kernels.channels import Channel
-from narrowgauge.comm.kernels.tiles import Pieces
+from narrowgauge.comm.kernels.tiles import Chunks
 
 
 class Source(NamedTuple):
-    pieces: Pieces
+    chunks: Chunks
     offsets: tl.tensor  # to each rank's tensor if it is symmetric, or else None
-    root: tl.tensor  # the only rank that has anything to offer, or None
+    root: tl.tensor  # the only rank that publishes anything, or None
 
 
 class Rounds(NamedTuple):
-    tiles: tl.tensor  # in a piece; at least one, so that ranks meet even over nothing
+    tiles: tl.tensor  # in a chunk; at least one, so that even an empty call has a barrier
     length: tl.tensor  # tiles in a block's round
 
 
 @triton.jit
-def cell(
-    channel: Channel, AHEAD: tl.constexpr, rank: tl.tensor, index: tl.tensor, METHOD: tl.constexpr
+def staged_tile(
+    channel: Channel, AHEAD: tl.constexpr, rank: tl.tensor, index: tl.tensor, CONFIG: tl.constexpr
 ) -> tl.tensor:
-    """In the slot of the last barrier, or with AHEAD of the next."""
-    return channels.slot(channel.state, channel.step + AHEAD, rank) + index * METHOD.cell_bytes
+    """Tile `index` of `rank`'s buffer: that of the last barrier, or with AHEAD of the next."""
+    return channels.buffer(channel.state, channel.step + AHEAD, rank) + index * CONFIG.tile_bytes
 
 
 @triton.jit
-def _place(
-    INDEX: tl.constexpr, start: tl.tensor, end: tl.tensor, METHOD: tl.constexpr
+def _chunk_and_tile(
+    INDEX: tl.constexpr, start: tl.tensor, end: tl.tensor, CONFIG: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """A piece and a tile. Past the end the last tile repeats, which does no harm."""
-    return (INDEX, start) if METHOD.pieces > 1 else (0, tl.minimum(start + INDEX, end - 1))
+    """Past the end the last tile repeats, which does no harm."""
+    return (INDEX, start) if CONFIG.chunks > 1 else (0, tl.minimum(start + INDEX, end - 1))
 
 
 @triton.jit
-def offer(
-    channel: Channel, source: Source, first: tl.tensor, end: tl.tensor, METHOD: tl.constexpr
+def publish(
+    channel: Channel, source: Source, first: tl.tensor, end: tl.tensor, CONFIG: tl.constexpr
 ) -> Channel:
     if source.offsets is None:
         if source.root is not None:
             end = tl.where(channel.rank == source.root, end, first)
-        # A rank with one piece takes as many tiles at a time as it otherwise would pieces.
-        BATCH: tl.constexpr = METHOD.ranks // METHOD.pieces
+        # With a single chunk, batch as many tiles as there would otherwise be chunks.
+        BATCH: tl.constexpr = CONFIG.ranks // CONFIG.chunks
         for start in range(first, end, BATCH):
-            places = [_place(index, start, end, METHOD) for index in METHOD.each_rank]
+            coords = [_chunk_and_tile(index, start, end, CONFIG) for index in CONFIG.each_rank]
             # All loads come first, since none may move past a store.
-            values = [tiles.load_once(source.pieces, place[0], place[1], METHOD) for place in places]
+            values = [tiles.load_once(source.chunks, coord[0], coord[1], CONFIG) for coord in coords]
             for index in tl.static_range(len(values)):
-                piece, tile = places[index]
-                own = cell(channel, 1, channel.rank, (tile - first) * METHOD.pieces + piece, METHOD)
-                tiles.put(own, source.pieces, piece, tile, values[index], METHOD)
+                chunk, tile = coords[index]
+                own = staged_tile(channel, 1, channel.rank, (tile - first) * CONFIG.chunks + chunk, CONFIG)
+                tiles.store_staged(own, source.chunks, chunk, tile, values[index], CONFIG)
     return channels.barrier(channel)
 
 
 @triton.jit
 def fetch(
-    channel: Channel, source: Source, rank: tl.tensor, first: tl.tensor, tile: tl.tensor, METHOD: tl.constexpr
+    channel: Channel, source: Source, rank: tl.tensor, first: tl.tensor, tile: tl.tensor, CONFIG: tl.constexpr
 ) -> tl.tensor:
-    """What `rank` offers this one."""
-    piece = channel.rank if METHOD.pieces > 1 else 0
+    """The tile that `rank` published for this one."""
+    chunk = channel.rank if CONFIG.chunks > 1 else 0
     if source.offsets is None:
-        theirs = cell(channel, 0, rank, (tile - first) * METHOD.pieces + piece, METHOD)
-        values = tiles.get(theirs, source.pieces, piece, tile, METHOD)
+        theirs = staged_tile(channel, 0, rank, (tile - first) * CONFIG.chunks + chunk, CONFIG)
+        values = tiles.load_staged(theirs, source.chunks, chunk, tile, CONFIG)
     else:
-        pointer = channels.on_rank(source.pieces.pointer, source.offsets, rank)
-        if METHOD.pieces > 1:
-            values = tiles.load_once(tiles.alike(source.pieces, pointer), piece, tile, METHOD)
+        pointer = channels.on_rank(source.chunks.pointer, source.offsets, rank)
+        if CONFIG.chunks > 1:
+            values = tiles.load_once(tiles.rebase(source.chunks, pointer), chunk, tile, CONFIG)
         else:
-            values = tiles.load(tiles.alike(source.pieces, pointer), piece, tile, METHOD)
+            values = tiles.load(tiles.rebase(source.chunks, pointer), chunk, tile, CONFIG)
     return values
 
 
 @triton.jit
-def _combine(
-    channel: Channel, source: Source, first: tl.tensor, tile: tl.tensor, METHOD: tl.constexpr
+def _reduce_tile(
+    channel: Channel, source: Source, first: tl.tensor, tile: tl.tensor, CONFIG: tl.constexpr
 ) -> tl.tensor:
     """In rank order, and in at least float32."""
-    values = [fetch(channel, source, rank, first, tile, METHOD) for rank in METHOD.each_rank]
-    total = values[0].to(tl.float32) if values[0].dtype.primitive_bitwidth == 16 else values[0]
+    values = [fetch(channel, source, rank, first, tile, CONFIG) for rank in CONFIG.each_rank]
+    acc = values[0].to(tl.float32) if values[0].dtype.primitive_bitwidth == 16 else values[0]
     for rank in tl.static_range(1, len(values)):
-        if METHOD.op == "max":
-            total = tl.where((total > values[rank]) | (total != total), total, values[rank])
-        elif METHOD.op == "min":
-            total = tl.where((total < values[rank]) | (total != total), total, values[rank])
+        if CONFIG.op == "max":
+            acc = tl.where((acc > values[rank]) | (acc != acc), acc, values[rank])
+        elif CONFIG.op == "min":
+            acc = tl.where((acc < values[rank]) | (acc != acc), acc, values[rank])
         else:
-            total += values[rank]
-    if METHOD.op == "avg":
-        total = total / METHOD.ranks if total.dtype.is_fp64() else tl.div_rn(total, METHOD.ranks * 1.0)
-    return total
+            acc += values[rank]
+    if CONFIG.op == "avg":
+        acc = acc / CONFIG.ranks if acc.dtype.is_fp64() else tl.div_rn(acc, CONFIG.ranks * 1.0)
+    return acc
 
 
 @triton.jit
-def _pass_on(
+def _emit(
     channel: Channel,
     source: Source,
     first: tl.tensor,
     tile: tl.tensor,
-    total: tl.tensor,
+    acc: tl.tensor,
     target: tl.tuple,
-    FINISH: tl.constexpr,
-    METHOD: tl.constexpr,
+    EPILOGUE: tl.constexpr,
+    CONFIG: tl.constexpr,
 ) -> None:
-    if METHOD.two_shots:
-        own = cell(channel, 1, channel.rank, tile - first, METHOD)
-        tiles.put(own, source.pieces, channel.rank, tile, total, METHOD)
+    if CONFIG.two_shot:
+        own = staged_tile(channel, 1, channel.rank, tile - first, CONFIG)
+        tiles.store_staged(own, source.chunks, channel.rank, tile, acc, CONFIG)
     else:
-        FINISH(target, 0, tile, total, METHOD)
+        EPILOGUE(target, 0, tile, acc, CONFIG)
 
 
 @triton.jit
 def gather_results(
     channel: Channel,
-    pieces: Pieces,
+    chunks: Chunks,
     first: tl.tensor,
     end: tl.tensor,
     target: tl.tuple,
-    FINISH: tl.constexpr,
-    METHOD: tl.constexpr,
+    EPILOGUE: tl.constexpr,
+    CONFIG: tl.constexpr,
 ) -> Channel:
-    """Each rank has put a round's tiles of its own piece into its cells. Meet, and hand all to `FINISH`."""
+    """Two-shot's all-gather: after a barrier, pass every rank's staged result tiles to `EPILOGUE`."""
     channel = channels.barrier(channel)
     for tile in range(first, end):
-        cells = [cell(channel, 0, rank, tile - first, METHOD) for rank in METHOD.each_rank]
-        values = [tiles.get(cells[rank], pieces, rank, tile, METHOD) for rank in METHOD.each_rank]
+        staged = [staged_tile(channel, 0, rank, tile - first, CONFIG) for rank in CONFIG.each_rank]
+        values = [tiles.load_staged(staged[rank], chunks, rank, tile, CONFIG) for rank in CONFIG.each_rank]
         for rank in tl.static_range(len(values)):
-            FINISH(target, rank, tile, values[rank], METHOD)
+            EPILOGUE(target, rank, tile, values[rank], CONFIG)
     return channel
 
 
@@ -142,30 +142,30 @@ def reduce(
     source: Source,
     rounds: Rounds,
     target: tl.tuple,
-    FINISH: tl.constexpr,
-    METHOD: tl.constexpr,
+    EPILOGUE: tl.constexpr,
+    CONFIG: tl.constexpr,
 ) -> Channel:
-    """Hand each tile of the result to `FINISH`, which is called like `tiles.store`.
+    """Pass each tile of the result to `EPILOGUE`, which is called like `tiles.store`.
 
-    With two shots, a rank combines only its own piece, and then gathers the other ranks' results.
+    In one-shot, every rank reduces everything. In two-shot, it reduces its own chunk and gathers the rest.
     """
     for first in range(tl.program_id(0) * rounds.length, rounds.tiles, tl.num_programs(0) * rounds.length):
         end = tl.minimum(first + rounds.length, rounds.tiles)
         if source.offsets is None or first < tl.num_programs(0) * rounds.length:
-            channel = offer(channel, source, first, end, METHOD)
+            channel = publish(channel, source, first, end, CONFIG)
         if source.root is None:
             for tile in range(first, end):
-                total = _combine(channel, source, first, tile, METHOD)
-                _pass_on(channel, source, first, tile, total, target, FINISH, METHOD)
+                acc = _reduce_tile(channel, source, first, tile, CONFIG)
+                _emit(channel, source, first, tile, acc, target, EPILOGUE, CONFIG)
         else:
-            for start in range(first, end, METHOD.ranks):
-                batch = [tl.minimum(start + index, end - 1) for index in METHOD.each_rank]
-                copies = [fetch(channel, source, source.root, first, each, METHOD) for each in batch]
+            for start in range(first, end, CONFIG.ranks):
+                batch = [tl.minimum(start + index, end - 1) for index in CONFIG.each_rank]
+                copies = [fetch(channel, source, source.root, first, each, CONFIG) for each in batch]
                 for index in tl.static_range(len(batch)):
-                    _pass_on(channel, source, first, batch[index], copies[index], target, FINISH, METHOD)
-        if METHOD.two_shots:
-            channel = gather_results(channel, source.pieces, first, end, target, FINISH, METHOD)
-    if source.offsets is not None and not METHOD.two_shots:
+                    _emit(channel, source, first, batch[index], copies[index], target, EPILOGUE, CONFIG)
+        if CONFIG.two_shot:
+            channel = gather_results(channel, source.chunks, first, end, target, EPILOGUE, CONFIG)
+    if source.offsets is not None and not CONFIG.two_shot:
         channel = channels.barrier(channel)
     return channel
 
@@ -177,9 +177,9 @@ def close(channel: Channel, out: tl.tensor, count: tl.tensor) -> None:
 
 
 @triton.jit
-def shares(
-    pointer: tl.tensor, count: tl.tensor, width: tl.tensor, tile_count: tl.tensor, METHOD: tl.constexpr
-) -> Pieces:
-    """For two shots: each rank has the same number of tiles, and the tensor may end in any of them."""
-    share = tl.cast(tile_count, tl.int64) * METHOD.height * width
-    return Pieces(pointer, share, count, share, (), width)
+def two_shot_chunks(
+    pointer: tl.tensor, count: tl.tensor, width: tl.tensor, tile_count: tl.tensor, CONFIG: tl.constexpr
+) -> Chunks:
+    """Each rank's chunk has the same number of tiles, and the tensor may end in any of them."""
+    share = tl.cast(tile_count, tl.int64) * CONFIG.block_rows * width
+    return Chunks(pointer, share, count, share, (), width)

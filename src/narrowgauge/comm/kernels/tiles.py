@@ -1,7 +1,13 @@
-"""Moving one tile: between a tensor and registers, and between registers and a cell of a slot.
+"""Moving one tile: between a tensor and registers, and between registers and a staging buffer.
 
-A tile is HEIGHT lines of `width` elements, which follow each other in a piece of a tensor. On a wire, a line
-is one block of the format. In a cell, lines are WIDTH apart, and a wire's scales follow the last one.
+A tile is `block_rows` rows of `width` elements, consecutive in one chunk of a tensor. With a wire, a row is
+one block of the format. Staged, rows are `block_cols` apart, and the scales follow the last. Four rows of
+"fp8":
+
+    bytes 0-127     codes of row 0
+    ...
+    bytes 384-511   codes of row 3
+    bytes 512-527   four float32 scales, and then padding to `tile_bytes` = 640
 """
 
 from typing import NamedTuple
@@ -16,150 +22,152 @@ from narrowgauge.quant.powers import choose_power
 _LEAST_AMAX = tl.constexpr(wire.LEAST_AMAX)
 
 
-class Pieces(NamedTuple):
-    """Piece p of a tensor starts at `p * stride`, and has `count - p * shrink` elements."""
+class Chunks(NamedTuple):
+    """Chunk c of a tensor starts at `c * stride`, and has `count - c * shrink` elements."""
 
     pointer: tl.tensor
     stride: tl.tensor
     count: tl.tensor
     shrink: tl.tensor
-    run: tl.tuple  # empty, or else the pieces take turns, with this many elements each
+    run: tl.tuple  # empty, or else the chunks interleave in runs of this many elements
     width: tl.tensor
 
 
 @triton.jit
-def whole(pointer: tl.tensor, count: tl.tensor, width: tl.tensor) -> Pieces:
-    return Pieces(pointer, 0, count, 0, (), width)
+def single_chunk(pointer: tl.tensor, count: tl.tensor, width: tl.tensor) -> Chunks:
+    return Chunks(pointer, 0, count, 0, (), width)
 
 
 @triton.jit
-def alike(pieces: Pieces, pointer: tl.tensor) -> Pieces:
-    return Pieces(pointer, pieces.stride, pieces.count, pieces.shrink, pieces.run, pieces.width)
+def rebase(chunks: Chunks, pointer: tl.tensor) -> Chunks:
+    return Chunks(pointer, chunks.stride, chunks.count, chunks.shrink, chunks.run, chunks.width)
 
 
 @triton.jit
-def _lines(tile: tl.tensor, pieces: Pieces, METHOD: tl.constexpr) -> tl.tensor:
-    """The first element of each line."""
-    return (tl.cast(tile, tl.int64) * METHOD.height + tl.arange(0, METHOD.height)[:, None]) * pieces.width
+def _row_starts(tile: tl.tensor, chunks: Chunks, CONFIG: tl.constexpr) -> tl.tensor:
+    """The first element of each row."""
+    return (
+        tl.cast(tile, tl.int64) * CONFIG.block_rows + tl.arange(0, CONFIG.block_rows)[:, None]
+    ) * chunks.width
 
 
 @triton.jit
-def _columns(METHOD: tl.constexpr) -> tl.tensor:
-    return tl.arange(0, METHOD.width)[None, :]
+def _columns(CONFIG: tl.constexpr) -> tl.tensor:
+    return tl.arange(0, CONFIG.block_cols)[None, :]
 
 
 @triton.jit
 def _locate(
-    pieces: Pieces, piece: tl.tensor, tile: tl.tensor, METHOD: tl.constexpr
+    chunks: Chunks, chunk: tl.tensor, tile: tl.tensor, CONFIG: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    piece = tl.cast(piece, tl.int64)
-    index = _lines(tile, pieces, METHOD) + _columns(METHOD)
-    inside = (index < pieces.count - piece * pieces.shrink) & (_columns(METHOD) < pieces.width)
-    if len(pieces.run) > 0:
-        index += index // pieces.run[0] * pieces.run[0] * (METHOD.ranks - 1)
-    return pieces.pointer + piece * pieces.stride + index, inside
+    chunk = tl.cast(chunk, tl.int64)
+    index = _row_starts(tile, chunks, CONFIG) + _columns(CONFIG)
+    mask = (index < chunks.count - chunk * chunks.shrink) & (_columns(CONFIG) < chunks.width)
+    if len(chunks.run) > 0:
+        index += index // chunks.run[0] * chunks.run[0] * (CONFIG.ranks - 1)
+    return chunks.pointer + chunk * chunks.stride + index, mask
 
 
 @triton.jit
-def load(pieces: Pieces, piece: tl.tensor, tile: tl.tensor, METHOD: tl.constexpr) -> tl.tensor:
-    pointers, inside = _locate(pieces, piece, tile, METHOD)
-    return tl.load(pointers, inside, other=0)
+def load(chunks: Chunks, chunk: tl.tensor, tile: tl.tensor, CONFIG: tl.constexpr) -> tl.tensor:
+    pointers, mask = _locate(chunks, chunk, tile, CONFIG)
+    return tl.load(pointers, mask, other=0)
 
 
 @triton.jit
-def load_once(pieces: Pieces, piece: tl.tensor, tile: tl.tensor, METHOD: tl.constexpr) -> tl.tensor:
-    """For what no one else reads, so that L2 keeps the slots instead."""
-    pointers, inside = _locate(pieces, piece, tile, METHOD)
-    return tl.load(pointers, inside, other=0, eviction_policy="evict_first")
+def load_once(chunks: Chunks, chunk: tl.tensor, tile: tl.tensor, CONFIG: tl.constexpr) -> tl.tensor:
+    """For data that no one else reads, so that L2 keeps the staging buffers instead."""
+    pointers, mask = _locate(chunks, chunk, tile, CONFIG)
+    return tl.load(pointers, mask, other=0, eviction_policy="evict_first")
 
 
 @triton.jit
-def store(pieces: Pieces, piece: tl.tensor, tile: tl.tensor, values: tl.tensor, METHOD: tl.constexpr) -> None:
-    pointers, inside = _locate(pieces, piece, tile, METHOD)
-    tl.store(pointers, values.to(pieces.pointer.dtype.element_ty), inside, eviction_policy="evict_first")
+def store(chunks: Chunks, chunk: tl.tensor, tile: tl.tensor, values: tl.tensor, CONFIG: tl.constexpr) -> None:
+    pointers, mask = _locate(chunks, chunk, tile, CONFIG)
+    tl.store(pointers, values.to(chunks.pointer.dtype.element_ty), mask, eviction_policy="evict_first")
 
 
 @triton.jit
-def _locate_in_cell(
-    pieces: Pieces, piece: tl.tensor, tile: tl.tensor, METHOD: tl.constexpr
+def _locate_staged(
+    chunks: Chunks, chunk: tl.tensor, tile: tl.tensor, CONFIG: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Whole lines cross the link, so that a piece of any size moves in wide loads."""
-    used = _lines(tile, pieces, METHOD) < pieces.count - tl.cast(piece, tl.int64) * pieces.shrink
-    places = tl.arange(0, METHOD.height)[:, None] * METHOD.width + _columns(METHOD)
+    """Whole rows cross the link, so that a chunk of any size moves in vectorized loads."""
+    used = _row_starts(tile, chunks, CONFIG) < chunks.count - tl.cast(chunk, tl.int64) * chunks.shrink
+    offs = tl.arange(0, CONFIG.block_rows)[:, None] * CONFIG.block_cols + _columns(CONFIG)
     # This gives a thread as many codes as it has values, which spares a shuffle.
-    places = tl.max_contiguous(places, [1, tl.constexpr(METHOD.vector)])
-    return places, used & (_columns(METHOD) < pieces.width), used
+    offs = tl.max_contiguous(offs, [1, tl.constexpr(CONFIG.vector)])
+    return offs, used & (_columns(CONFIG) < chunks.width), used
 
 
 @triton.jit
-def _scales(cell: tl.tensor, METHOD: tl.constexpr) -> tl.tensor:
-    first = cell + METHOD.height * METHOD.width
-    if METHOD.wire != "mxfp8":
+def _scales(staged: tl.tensor, CONFIG: tl.constexpr) -> tl.tensor:
+    first = staged + CONFIG.block_rows * CONFIG.block_cols
+    if CONFIG.wire != "mxfp8":
         first = first.to(tl.pointer_type(tl.float32))
-    return first + tl.arange(0, METHOD.height)[:, None]
+    return first + tl.arange(0, CONFIG.block_rows)[:, None]
 
 
 @triton.jit
-def put(
-    cell: tl.tensor,
-    pieces: Pieces,
-    piece: tl.tensor,
+def store_staged(
+    staged: tl.tensor,
+    chunks: Chunks,
+    chunk: tl.tensor,
     tile: tl.tensor,
     values: tl.tensor,
-    METHOD: tl.constexpr,
+    CONFIG: tl.constexpr,
 ) -> None:
-    """`pieces` gives the dtype, and says which lines are used."""
-    places, inside, used = _locate_in_cell(pieces, piece, tile, METHOD)
-    if METHOD.wire is None:
-        tl.store(cell.to(pieces.pointer.dtype) + places, values.to(pieces.pointer.dtype.element_ty), inside)
+    """`chunks` gives the dtype, and says which rows are used."""
+    offs, mask, used = _locate_staged(chunks, chunk, tile, CONFIG)
+    if CONFIG.wire is None:
+        tl.store(staged.to(chunks.pointer.dtype) + offs, values.to(chunks.pointer.dtype.element_ty), mask)
     else:
-        codes, scales = encode(values.to(tl.float32), METHOD)
-        tl.store(cell + places, codes, inside)
-        # With a column for each of a line's threads, the scales leave from the threads that have them.
-        thread = tl.arange(0, METHOD.width // METHOD.vector)[None, :]
-        tl.store(tl.max_contiguous(_scales(cell, METHOD) + thread, [1, 2]), scales, used & (thread == 0))
+        codes, scales = encode(values.to(tl.float32), CONFIG)
+        tl.store(staged + offs, codes, mask)
+        # With a column for each of a row's threads, the scales are stored by the threads that hold them.
+        thread = tl.arange(0, CONFIG.block_cols // CONFIG.vector)[None, :]
+        tl.store(tl.max_contiguous(_scales(staged, CONFIG) + thread, [1, 2]), scales, used & (thread == 0))
 
 
 @triton.jit
-def get(
-    cell: tl.tensor, pieces: Pieces, piece: tl.tensor, tile: tl.tensor, METHOD: tl.constexpr
+def load_staged(
+    staged: tl.tensor, chunks: Chunks, chunk: tl.tensor, tile: tl.tensor, CONFIG: tl.constexpr
 ) -> tl.tensor:
-    """The inverse of `put`. A wire's values are float32."""
-    places, inside, used = _locate_in_cell(pieces, piece, tile, METHOD)
-    if METHOD.wire is None:
-        values = tl.load(cell.to(pieces.pointer.dtype) + places, inside, other=0)
+    """The inverse of `store_staged`. A wire's values are float32."""
+    offs, mask, used = _locate_staged(chunks, chunk, tile, CONFIG)
+    if CONFIG.wire is None:
+        values = tl.load(staged.to(chunks.pointer.dtype) + offs, mask, other=0)
     else:
-        codes, scales = tl.load(cell + places, inside, other=0), tl.load(_scales(cell, METHOD), used, other=0)
-        values = decode(codes, scales, METHOD)
+        codes, scales = tl.load(staged + offs, mask, other=0), tl.load(_scales(staged, CONFIG), used, other=0)
+        values = decode(codes, scales, CONFIG)
     return values
 
 
 @triton.jit
-def decode(codes: tl.tensor, scales: tl.tensor, METHOD: tl.constexpr) -> tl.tensor:
-    if METHOD.wire == "int8":
+def decode(codes: tl.tensor, scales: tl.tensor, CONFIG: tl.constexpr) -> tl.tensor:
+    if CONFIG.wire == "int8":
         values = codes.to(tl.int8, bitcast=True).to(tl.float32) * scales
     else:
-        values = elements.decode(codes, "e4m3", METHOD.native)
-        values *= elements.decode_e8m0(scales) if METHOD.wire == "mxfp8" else scales
+        values = elements.decode(codes, "e4m3", CONFIG.native)
+        values *= elements.decode_e8m0(scales) if CONFIG.wire == "mxfp8" else scales
     return values
 
 
 @triton.jit
-def encode(values: tl.tensor, METHOD: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def encode(values: tl.tensor, CONFIG: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     amax = tl.max(elements.magnitude_bits(values), 1, keep_dims=True).to(tl.float32, bitcast=True)
-    if METHOD.wire == "mxfp8":
+    if CONFIG.wire == "mxfp8":
         power, factor = choose_power(amax, "e4m3", "floor")
         scales = power.to(tl.uint8)
     else:
         factor = _divide(
-            127.0 if METHOD.wire == "int8" else 448.0, tl.where(amax < _LEAST_AMAX, _LEAST_AMAX, amax)
+            127.0 if CONFIG.wire == "int8" else 448.0, tl.where(amax < _LEAST_AMAX, _LEAST_AMAX, amax)
         )
         scales = _divide(1.0, factor)
-    if METHOD.wire == "int8":
-        # The sum's last place is 1, so it rounds to even, and its low byte is the code.
+    if CONFIG.wire == "int8":
+        # The sum's ulp is 1, so it rounds to nearest even, and its low byte is the code.
         codes = tl.fma(values, factor, 1.5 * 2**23).to(tl.int32, bitcast=True).to(tl.uint8)
     else:
-        codes = elements.encode(values * factor, "e4m3", METHOD.native)
+        codes = elements.encode(values * factor, "e4m3", CONFIG.native)
     return codes, scales
 
 

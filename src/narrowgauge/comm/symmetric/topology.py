@@ -14,15 +14,15 @@ from narrowgauge.runtime.compat.distributed import nvlinks
 _TRIAL_BYTES = 2**21
 
 
-def whereabouts(device: torch.device) -> dict[str, Any]:
+def locate_rank(device: torch.device) -> dict[str, Any]:
     boot = Path("/proc/sys/kernel/random/boot_id")
-    place = {
+    location = {
         "machine": socket.gethostname() + (boot.read_text() if boot.exists() else ""),
         "type": device.type,
     }
     if device.type != "cuda":
-        return place
-    return place | {
+        return location
+    return location | {
         "uuid": str(torch.cuda.get_device_properties(device).uuid),
         "index": device.index,
         **_links(device),
@@ -30,30 +30,32 @@ def whereabouts(device: torch.device) -> dict[str, Any]:
     }
 
 
-def find_obstacle(places: list[dict[str, Any]]) -> str | None:
-    """Why ranks in these places cannot map each other. Every rank has the same list, so all agree."""
-    if len(places) > MAX_RANKS:
+def find_obstacle(locations: list[dict[str, Any]]) -> str | None:
+    """Why ranks at these locations cannot map each other. Every rank has the same list, so all agree."""
+    if len(locations) > MAX_RANKS:
         return f"the group has more than {MAX_RANKS} ranks"
-    if len({(place["machine"], place["type"]) for place in places}) > 1:
+    if len({(location["machine"], location["type"]) for location in locations}) > 1:
         return "the ranks are on different machines"
-    if places[0]["type"] != "cuda":
+    if locations[0]["type"] != "cuda":
         return None
-    if len({place["index"] for place in places}) < len(places) and not all(p["may_share"] for p in places):
+    if len({location["index"] for location in locations}) < len(locations) and not all(
+        p["may_share"] for p in locations
+    ):
         return "two ranks have the same device index, which torch's symmetric memory refuses"
     # Atomics do not cross PCIe.
-    if any(other["uuid"] not in place["linked"] for place in places for other in places):
-        unknown = next(filter(None, (place.get("links_unknown") for place in places)), None)
+    if any(other["uuid"] not in location["linked"] for location in locations for other in locations):
+        unknown = next(filter(None, (location.get("links_unknown") for location in locations)), None)
         return f"NVLink cannot be detected: {unknown}" if unknown else "the GPUs are not all joined by NVLink"
     return None
 
 
 def find_obstacle_here(devices: list[torch.device]) -> str | None:
     """Why a rank on each of these GPUs would not get symmetric memory. Each one's part is tried alone."""
-    if (obstacle := find_obstacle([*map(whereabouts, devices)])) is not None:
+    if (obstacle := find_obstacle([*map(locate_rank, devices)])) is not None:
         return obstacle
     for device in devices:
         try:
-            memory.allocate(_TRIAL_BYTES, device, rank=0, ranks=1, meet=lambda _, value: [value])
+            memory.allocate(_TRIAL_BYTES, device, rank=0, ranks=1, gather=lambda _, value: [value])
         except MemoryError as error:
             return f"on {device}, {error}"
     return None

@@ -11,7 +11,7 @@ from torch import Tensor
 from narrowgauge.comm.calls import Call, make_tag
 from narrowgauge.comm.kernels.dense import portable_barrier, portable_gather, portable_reduce
 from narrowgauge.comm.kernels.ragged import portable_ragged_all_to_all
-from narrowgauge.comm.symmetric import plans
+from narrowgauge.comm.symmetric import heuristics
 from narrowgauge.comm.symmetric.workspace import Workspace
 from narrowgauge.comm.views import as_flat
 from narrowgauge.core.elements import writes_fp8
@@ -23,7 +23,7 @@ _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 class Input(NamedTuple):
     tensor: Tensor  # dense and aligned
-    offsets: Tensor | None  # if peers can read it where it lies
+    offsets: Tensor | None  # if peers can read it in place
     identity: Hashable
 
 
@@ -33,21 +33,21 @@ class Symmetric:
 
     def dense(self, x: Tensor, call: Call) -> Tensor:
         ranks = self.workspace.ranks
-        source, shape = self.prepare(x, call.wire), call.piece_shape(x.shape, ranks)
+        source, shape = self.prepare(x, call.wire), call.chunk_shape(x.shape, ranks)
         out = x.new_empty(call.result_shape(x.shape, ranks))
         count = math.prod(shape)
-        # Where the pieces of a cut dimension take turns, the length of a turn.
+        # Where the ranks' chunks interleave in memory, the length of each contiguous run.
         dims = (call.scatter_dim, call.gather_dim)
         runs = [None if dim is None or ranks == 1 else math.prod(shape[dim:]) for dim in dims]
         runs = [None if not count or run == count else run for run in runs]
         x_words, out_words, (count, x_run, out_run) = _as_words(source.tensor, out, [count, *runs], call)
-        two_shots = dims == (None, None) and plans.takes_two_shots(ranks, x.nbytes, call.wire)
-        method = plans.choose_method(
+        two_shot = dims == (None, None) and heuristics.is_two_shot(ranks, x.nbytes, call.wire)
+        config = heuristics.choose_config(
             ranks,
             x_words.itemsize,
             scatters=call.scatter_dim is not None,
             op=call.op,
-            two_shots=two_shots,
+            two_shot=two_shot,
             wire=call.wire,
             native=writes_fp8(x.device),
             is_aligned=not any(size % 16 for size in (count, x_run or 0, out_run or 0)),
@@ -56,7 +56,7 @@ class Symmetric:
         arguments = (x_words, out_words, count, x_run, out_run if gathers else call.src)
         tag = self.make_tag(call.name, x.dtype, x.shape, call, source.identity)
         kernel = portable_gather if gathers else portable_reduce
-        self.launch_rounds(kernel, arguments, source, tag, ceil_div(count, method.width), method)
+        self.launch_rounds(kernel, arguments, source, tag, ceil_div(count, config.block_cols), config)
         return out
 
     def ragged(self, x: Tensor, splits: Tensor, capacity: int, wire: str | None) -> tuple[Tensor, Tensor]:
@@ -65,7 +65,7 @@ class Symmetric:
         x_words, out_words, (width,) = _as_words(
             source.tensor, out, [math.prod(x.shape[1:])], Call(wire=wire)
         )
-        method = plans.choose_method(
+        config = heuristics.choose_config(
             space.ranks,
             x_words.itemsize,
             scatters=True,
@@ -74,24 +74,24 @@ class Symmetric:
             is_aligned=width % 16 == 0,
         )
         tag = self.make_tag("all_to_all_v", x.dtype, x.shape[1:], wire, source.identity)
-        longest = plans.longest_round(method) if source.offsets is None else 1
+        longest = heuristics.longest_round(config) if source.offsets is None else 1
         arguments = (
             *(x_words, splits.contiguous(), out_words, out_splits, len(x), capacity, width),
             *(space.state, source.offsets, tag, longest),
         )
-        self.launch_tiles(portable_ragged_all_to_all, space.blocks, arguments, method)
+        self.launch_tiles(portable_ragged_all_to_all, space.blocks, arguments, config)
         return out, out_splits
 
     def barrier(self, tag: int, out: Tensor) -> None:
-        """Among whole streams. After a fault, it fills the bytes of `out` with NaN."""
+        """A barrier between the ranks' streams. After a fault, it fills the bytes of `out` with NaN."""
         self.launch(Launch(portable_barrier, 1, (out, len(out), self.workspace.state, tag), stages=1))
 
     def prepare(self, x: Tensor, wire: str | None = None) -> Input:
         """A wire stages its codes whatever the input."""
         if not x.is_contiguous() or x.storage_offset() * x.itemsize % 16 or x.data_ptr() % 16:
             x = x.clone(memory_format=torch.contiguous_format)
-        shared, identity = self.workspace.find(x) if wire is None else (None, None)
-        return Input(x, None if shared is None else shared.offsets, identity)
+        allocation, identity = self.workspace.find(x) if wire is None else (None, None)
+        return Input(x, None if allocation is None else allocation.offsets, identity)
 
     def make_tag(self, name: str, dtype: torch.dtype, *others: Hashable) -> int:
         return make_tag(name, dtype, self.workspace.blocks, *others)
@@ -102,18 +102,22 @@ class Symmetric:
         arguments: tuple[Any, ...],
         source: Input,
         tag: int,
-        lines: int,
-        method: plans.Method,
+        tile_rows: int,
+        config: heuristics.CollectiveConfig,
     ) -> None:
-        plan = plans.plan_rounds(method, lines, self.workspace.blocks, source.offsets is None)
-        arguments += (self.workspace.state, source.offsets, tag, plan.tiles, plan.round_length)
-        self.launch_tiles(kernel, plan.programs, arguments, method)
+        schedule = heuristics.schedule_rounds(
+            config, tile_rows, self.workspace.blocks, source.offsets is None
+        )
+        arguments += (self.workspace.state, source.offsets, tag, schedule.tiles, schedule.round_length)
+        self.launch_tiles(kernel, schedule.programs, arguments, config)
 
     def launch_tiles(
         self, kernel: triton.KernelInterface, blocks: int, arguments: tuple[Any, ...], *constants: Any
     ) -> None:
         """Unless told that a block has an SM's registers to itself, ptxas may spill to fit two."""
-        self.launch(Launch(kernel, blocks, arguments, constants, plans.WARPS, 1, 2048 // plans.WARPS))
+        self.launch(
+            Launch(kernel, blocks, arguments, constants, heuristics.WARPS, 1, 2048 // heuristics.WARPS)
+        )
 
     def launch(self, call: Launch) -> None:
         self.workspace.enter()
@@ -121,7 +125,7 @@ class Symmetric:
 
 
 def _as_words(x: Tensor, out: Tensor, sizes: list[Any], call: Call) -> tuple[Tensor, Tensor, list[Any]]:
-    """What is only moved goes as the widest integers that divide these sizes, so all dtypes share kernels."""
+    """Pure copies use the widest integers that divide these sizes, so that all dtypes share kernels."""
     if call.op is not None or call.wire is not None:
         return x, out, sizes
     word = math.gcd(4, *(size * x.itemsize for size in sizes if size))

@@ -1,4 +1,4 @@
-"""A rank's symmetric workspace and tensors: their life, their faults, and the order of their kernels."""
+"""A rank's symmetric workspace and tensors: their lifetime, their faults, and the order of their kernels."""
 
 import itertools
 import weakref
@@ -12,8 +12,8 @@ from narrowgauge.comm import faults, layout
 from narrowgauge.comm.symmetric.memory import Mapping
 
 
-class Shared(NamedTuple):
-    """What is known of one symmetric allocation."""
+class Allocation(NamedTuple):
+    """One symmetric tensor's allocation."""
 
     number: int  # the same on all ranks
     offsets: Tensor  # from this rank's memory to each one's, in words
@@ -34,18 +34,18 @@ class Workspace:
         # Kernels copy a fault to the host's memory, where a later call finds it without waiting.
         self._mirror = torch.zeros(1, dtype=torch.int64, device="cpu", pin_memory=self.state.is_cuda)
         self._mirrored = self._mirror.numpy()
-        self._shared: dict[int, Shared] = {}
+        self._allocations: dict[int, Allocation] = {}
         self._stream: torch.cuda.Stream | None = None
         self._was_capturing = False
 
     def clear(self) -> None:
-        """Ranks must meet before this, and after it, or a peer's first arrival could be wiped out."""
+        """Needs a host barrier before and after, or a peer's first arrival flag could be wiped out."""
         header = [0] * layout.HEADER
         header[layout.RANK], header[layout.SIZE] = self.rank, self.ranks
         header[layout.TIMEOUT] = int(self.timeout * 1e9)
         header[layout.MIRROR] = (self._mirror.data_ptr() - self.state.data_ptr()) // 8
         header[layout.OFFSETS : layout.OFFSETS + self.ranks] = self._offsets(self._mapping)
-        self.state[: layout.SLOTS].zero_()[: layout.HEADER] = self.state.new_tensor(header)
+        self.state[: layout.BUFFERS].zero_()[: layout.HEADER] = self.state.new_tensor(header)
         self.synchronize()
         self._mirrored[0] = 0
 
@@ -56,7 +56,7 @@ class Workspace:
             self.state[layout.TIMEOUT].fill_(int(timeout * 1e9))
 
     def enter(self) -> None:
-        """Before each kernel: raise a known fault, and keep behind the group's last kernel on any stream."""
+        """Before each kernel: raise a known fault, and order it after the group's last on any stream."""
         if self._mirrored[0]:
             raise faults.from_word(int(self._mirrored[0]), self.timeout)
         if not self.state.is_cuda:
@@ -80,23 +80,25 @@ class Workspace:
         if (word := int(self.state[layout.FAULT])) > 0:
             raise faults.from_word(word, self.timeout)
 
-    def slots(self) -> list[Tensor]:
-        """Every rank's slots as one buffer, for use between barriers of the whole group."""
-        return [view[8 * layout.SLOTS :] for view in self._mapping.views]
+    def buffers(self) -> list[Tensor]:
+        """Each rank's staging buffers as one tensor, for use between barriers of the whole group."""
+        return [view[8 * layout.BUFFERS :] for view in self._mapping.views]
 
     def empty(self, size: int) -> Tensor:
-        """Bytes that peers can read where they lie."""
+        """Bytes that peers can read in place."""
         mapping = self._allocate(size)
         offsets = self.state.new_tensor(self._offsets(mapping))
         storage = mapping.own.untyped_storage()
-        self._shared[storage.data_ptr()] = Shared(next(self._numbers), offsets, mapping.views, mapping.handle)
-        weakref.finalize(storage, self._shared.pop, storage.data_ptr()).atexit = False
+        self._allocations[storage.data_ptr()] = Allocation(
+            next(self._numbers), offsets, mapping.views, mapping.handle
+        )
+        weakref.finalize(storage, self._allocations.pop, storage.data_ptr()).atexit = False
         return mapping.own
 
-    def find(self, x: Tensor) -> tuple[Shared | None, tuple[int, int] | None]:
+    def find(self, x: Tensor) -> tuple[Allocation | None, tuple[int, int] | None]:
         """If x is symmetric: its allocation, and what must be equal on all ranks."""
-        if self._shared and (shared := self._shared.get(x.untyped_storage().data_ptr())):
-            return shared, (shared.number, int(x.storage_offset()) * x.itemsize)
+        if self._allocations and (allocation := self._allocations.get(x.untyped_storage().data_ptr())):
+            return allocation, (allocation.number, int(x.storage_offset()) * x.itemsize)
         return None, None
 
     def _offsets(self, mapping: Mapping) -> list[int]:

@@ -28,7 +28,7 @@ def multiply(member: Member, a: Tensor, b: Tensor, is_fp8: bool, out: Tensor, ba
         cast_fp8(b[None], None, right, backend=backend)
         padded = torch.nn.functional.pad(a, (0, -len(b) % BLOCK)) if len(b) % BLOCK else a
         cast = quantize(padded, "fp8_1x128")
-        # The GEMM wants its scales panel by panel.
+        # The GEMM wants its scales with the K-block outermost.
         a, scales = cast.data, gather(cast.scale.T, Call(gather_dim=1, about=about)).T
     if transport is not None and overlaps:
         from narrowgauge.fused.gather_matmul import hopper

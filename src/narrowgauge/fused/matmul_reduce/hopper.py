@@ -1,4 +1,4 @@
-"""The bfloat16 GEMM with two more warps, the courier, which settles a tile while the next is summed."""
+"""The bfloat16 GEMM with two communication warps, which reduce one tile while the next is computed."""
 
 from typing import NamedTuple
 
@@ -10,17 +10,17 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from narrowgauge.comm.kernels import channels
 from narrowgauge.comm.symmetric.transport import Symmetric
-from narrowgauge.fused import plans
-from narrowgauge.fused.matmul_reduce import settling
-from narrowgauge.fused.matmul_reduce.settling import Method, Target
-from narrowgauge.fused.pacing import Pace, keep_pace
+from narrowgauge.fused import heuristics
+from narrowgauge.fused.matmul_reduce import reduce_epilogue
+from narrowgauge.fused.matmul_reduce.reduce_epilogue import ReduceConfig, Target
+from narrowgauge.fused.wave_sync import WaveSync, wait_for_wave
 from narrowgauge.gemm.hopper.bf16 import MMA, mainloop, make_pipeline, producer
 from narrowgauge.gemm.hopper.launchers import bf16_operands
 from narrowgauge.gemm.hopper.pipeline import BLOCK_N, LAUNCH_REGISTERS, make_barriers
 from narrowgauge.gemm.schedule import Problem, TileCoord, TileRange, tile_coord
 from narrowgauge.runtime.launch import Launch
 
-# The courier, which shares the loader's warpgroup, needs as many registers as the multipliers.
+# The communication warps, which share the producer's warpgroup, need as many registers as the consumers.
 _REGISTERS = gl.constexpr(LAUNCH_REGISTERS)
 _FLAT = gl.constexpr(gl.BlockedLayout([1], [32], [2], [0]))
 _ROWS = gl.constexpr(gl.BlockedLayout([1, 8], [1, 32], [2, 1], [1, 0]))
@@ -31,82 +31,84 @@ class Work(NamedTuple):
     problem: Problem
     tiles: gl.tensor
     target: Target
-    may_send: gl.shared_memory_descriptor  # the courier has passed the barrier of the tile before
-    sent: gl.shared_memory_descriptor  # both warpgroups have written their rows of this one
+    may_send: gl.shared_memory_descriptor  # the previous tile's cross-rank barrier has been passed
+    sent: gl.shared_memory_descriptor  # both consumers have written their rows of this tile
 
 
 @gluon.jit
-def _indices(HEIGHT: gl.constexpr, WIDTH: gl.constexpr, LAYOUT: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
-    line = gl.arange(0, HEIGHT, gl.SliceLayout(1, LAYOUT))[:, None]
-    return line, gl.arange(0, WIDTH, gl.SliceLayout(0, LAYOUT))[None, :]
+def _indices(ROWS: gl.constexpr, COLUMNS: gl.constexpr, LAYOUT: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+    offs_m = gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))[:, None]
+    return offs_m, gl.arange(0, COLUMNS, gl.SliceLayout(0, LAYOUT))[None, :]
 
 
 @gluon.jit
-def _multiply(
-    pipeline: gl.tuple, work: Work, depth: gl.tensor, own: gl.tuple, WARPGROUP: gl.constexpr
-) -> None:
+def _consumer(pipeline: gl.tuple, work: Work, k: gl.tensor, own: gl.tuple, WARPGROUP: gl.constexpr) -> None:
     state, rank, step = own
-    stage, phase, turn = 0, 0, 1
+    stage, phase, send_phase = 0, 0, 1
     for _tile in range(gl.program_id(0), work.tiles, gl.num_programs(0)):
         step += 1
-        slot = settling.slot(state, step, rank, work.target) + WARPGROUP * 64 * BLOCK_N
+        buffer = reduce_epilogue.buffer(state, step, rank, work.target) + WARPGROUP * 64 * BLOCK_N
         acc = gl.zeros([64, BLOCK_N], gl.float32, MMA)
-        acc, stage, phase = mainloop(acc, pipeline, stage, phase, depth, False, WARPGROUP)
-        sides = gl.split(acc.to(slot.dtype.element_ty).reshape([64, 2, 128]).permute((0, 2, 1)))
-        line, column = _indices(64, 128, _HALF_ROWS)
-        mbarrier.wait(work.may_send, turn)
-        for side in gl.static_range(2):
-            gl.store(slot + line * BLOCK_N + side * 128 + column, gl.convert_layout(sides[side], _HALF_ROWS))
-        channels.gather_threads()
+        acc, stage, phase = mainloop(acc, pipeline, stage, phase, k, False, WARPGROUP)
+        halves = gl.split(acc.to(buffer.dtype.element_ty).reshape([64, 2, 128]).permute((0, 2, 1)))
+        offs_m, offs_n = _indices(64, 128, _HALF_ROWS)
+        mbarrier.wait(work.may_send, send_phase)
+        for half in gl.static_range(2):
+            gl.store(
+                buffer + offs_m * BLOCK_N + half * 128 + offs_n, gl.convert_layout(halves[half], _HALF_ROWS)
+            )
+        channels.sync_threads()
         mbarrier.arrive(work.sent)
-        turn ^= 1
+        send_phase ^= 1
 
 
 @gluon.jit
-def _courier(state: gl.tensor, tag: gl.tensor, work: Work, METHOD: gl.constexpr) -> None:
+def _comm_warps(state: gl.tensor, tag: gl.tensor, work: Work, CONFIG: gl.constexpr) -> None:
     channel = channels.begin_with(state, tag, gl.arange(0, channels.LANES, _FLAT))
-    line, column = _indices(METHOD.height // 4, BLOCK_N, _ROWS)
-    more_lines = _indices(16, BLOCK_N, _ROWS)[0]
-    turn, before = 0, TileCoord(0, 0, 0, 0)
+    offs_m, offs_n = _indices(CONFIG.strip_rows // 4, BLOCK_N, _ROWS)
+    gather_offs_m = _indices(16, BLOCK_N, _ROWS)[0]
+    send_phase, previous = 0, TileCoord(0, 0, 0, 0)
     for tile in range(gl.program_id(0), work.tiles, gl.num_programs(0)):
-        coord = tile_coord(tile, work.problem, BLOCK_N, METHOD.group_m, False)
-        mbarrier.wait(work.sent, turn)
+        coord = tile_coord(tile, work.problem, BLOCK_N, CONFIG.group_m, False)
+        mbarrier.wait(work.sent, send_phase)
         channel = channels.barrier(channel)
         mbarrier.arrive(work.may_send)
-        settling.settle(channel, work.target, coord, before, line, more_lines, column, METHOD)
-        turn, before = turn ^ 1, coord
-    settling.finish(channel, work.target, before, more_lines, column, METHOD)
+        reduce_epilogue.reduce_tile(
+            channel, work.target, coord, previous, offs_m, gather_offs_m, offs_n, CONFIG
+        )
+        send_phase, previous = send_phase ^ 1, coord
+    reduce_epilogue.finish(channel, work.target, previous, gather_offs_m, offs_n, CONFIG)
 
 
-@gluon.jit(do_not_specialize=["depth", "shard", "tiles", "paced_tiles", "tag"])
+@gluon.jit(do_not_specialize=["k", "shard", "tiles", "synced_tiles", "tag"])
 def hopper_gemm_reduce(
     a: tma.tensor_descriptor,
     b: tma.tensor_descriptor,
     out: gl.tensor,
-    depth: gl.tensor,
+    k: gl.tensor,
     shard: gl.tensor,
     columns: gl.tensor,
     tiles: gl.tensor,
     begun: gl.tensor,
-    paced_tiles: gl.tensor,
+    synced_tiles: gl.tensor,
     state: gl.tensor,
     tag: gl.int64,
-    METHOD: gl.constexpr,
+    CONFIG: gl.constexpr,
 ) -> None:
-    GROUP_M: gl.constexpr = METHOD.group_m
-    WAIT: gl.constexpr = keep_pace
-    STRIPS: gl.constexpr = METHOD.strips
+    GROUP_M: gl.constexpr = CONFIG.group_m
+    WAIT: gl.constexpr = wait_for_wave
+    STRIPS: gl.constexpr = CONFIG.strips
     pipeline, own = make_pipeline(a, b, 4), channels.peek(state)
     may_send, sent = make_barriers(1, 1)
-    problem, pace = Problem(None, 1, shard * STRIPS, columns), Pace(begun, paced_tiles)
-    loads = (pipeline, problem, TileRange(0, tiles), depth)
+    problem, wave = Problem(None, 1, shard * STRIPS, columns), WaveSync(begun, synced_tiles)
+    loads = (pipeline, problem, TileRange(0, tiles), k)
     work = Work(problem, tiles, Target(out, shard, columns), may_send.index(0), sent.index(0))
     gl.warp_specialize(
         [
-            (_multiply, (pipeline, work, depth, own, gl.constexpr(0))),
-            (_multiply, (pipeline, work, depth, own, gl.constexpr(1))),
-            (_courier, (state, tag, work, METHOD)),
-            (producer, (a, b, loads, pace, WAIT, GROUP_M, gl.constexpr(False), STRIPS)),
+            (_consumer, (pipeline, work, k, own, gl.constexpr(0))),
+            (_consumer, (pipeline, work, k, own, gl.constexpr(1))),
+            (_comm_warps, (state, tag, work, CONFIG)),
+            (producer, (a, b, loads, wave, WAIT, GROUP_M, gl.constexpr(False), STRIPS)),
         ],
         [4, 2, 1],
         [_REGISTERS, _REGISTERS, _REGISTERS],
@@ -117,11 +119,11 @@ def multiply(transport: Symmetric, a: Tensor, b: Tensor, out: Tensor, tag: int) 
     if not len(b):
         # TMA cannot describe a tensor without elements.
         a, b = a.new_zeros(len(a), 16), b.new_zeros(16, b.shape[1])
-    space, (rows, depth), columns = transport.workspace, a.shape, b.shape[1]
-    method, shard = Method.choose(space, len(out) < rows), rows // space.ranks
-    tiles = method.count_tiles(shard, columns, BLOCK_N.value)
-    operands = bf16_operands(a.unflatten(0, (space.ranks, shard)), b, method.strips)
-    pace = (a.new_zeros(1, dtype=torch.int32), plans.paced_tiles(tiles, depth * a.itemsize))
-    arguments = (*operands, out, depth, shard, columns, tiles, *pace, space.state, tag)
+    space, (rows, k), columns = transport.workspace, a.shape, b.shape[1]
+    config, shard = ReduceConfig.choose(space, len(out) < rows), rows // space.ranks
+    tiles = config.count_tiles(shard, columns, BLOCK_N.value)
+    operands = bf16_operands(a.unflatten(0, (space.ranks, shard)), b, config.strips)
+    wave = (a.new_zeros(1, dtype=torch.int32), heuristics.synced_tiles(tiles, k * a.itemsize))
+    arguments = (*operands, out, k, shard, columns, tiles, *wave, space.state, tag)
     programs = min(tiles, space.blocks)
-    transport.launch(Launch(hopper_gemm_reduce, programs, arguments, (method,), registers=LAUNCH_REGISTERS))
+    transport.launch(Launch(hopper_gemm_reduce, programs, arguments, (config,), registers=LAUNCH_REGISTERS))

@@ -53,7 +53,7 @@ def _reduce_norm(
     call: Call,
     where: ops.Where,
 ) -> tuple[Tensor, Tensor]:
-    normed, summed = _empty_results(x, weight, residual, call.piece_shape(x.shape, where.ranks))
+    normed, summed = _empty_results(x, weight, residual, call.chunk_shape(x.shape, where.ranks))
     member, backend = find_member(where.group), where.backend
     transport = member.kernels(x.device, backend)
     if transport is not None and 0 < x.shape[-1] * x.itemsize <= _MAX_ROW_BYTES:
@@ -87,7 +87,7 @@ def _fake(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, residual: Tensor | None, eps: float, *options: Any
 ) -> tuple[Tensor, Tensor]:
     call, where = _reduction(*options)
-    return _empty_results(x, weight, residual, call.piece_shape(x.shape, where.ranks))
+    return _empty_results(x, weight, residual, call.chunk_shape(x.shape, where.ranks))
 
 
 def _inverse_rms(summed: Tensor, eps: float) -> Tensor:

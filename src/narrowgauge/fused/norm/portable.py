@@ -1,4 +1,4 @@
-"""A reduction's rounds on tiles of whole rows, each finished where it arrives."""
+"""A reduction on tiles of whole rows, with the bias, the residual and the RMSNorm as its epilogue."""
 
 import math
 
@@ -9,30 +9,30 @@ from torch import Tensor
 from narrowgauge.comm.calls import Call
 from narrowgauge.comm.kernels import channels, rounds, tiles
 from narrowgauge.comm.kernels.rounds import Rounds, Source
-from narrowgauge.comm.kernels.tiles import Pieces
-from narrowgauge.comm.symmetric import plans
+from narrowgauge.comm.kernels.tiles import Chunks
+from narrowgauge.comm.symmetric import heuristics
 from narrowgauge.comm.symmetric.transport import Symmetric
 from narrowgauge.core.formats import next_power_of_two
 
 
 @triton.jit
-def _finish(
-    target: tl.tuple, piece: tl.tensor, tile: tl.tensor, total: tl.tensor, METHOD: tl.constexpr
+def _epilogue(
+    target: tl.tuple, chunk: tl.tensor, tile: tl.tensor, acc: tl.tensor, CONFIG: tl.constexpr
 ) -> None:
-    """The total is rounded first, as two shots must, so the bits do not depend on the algorithm."""
+    """The sum is rounded first, as two-shot must, so the bits do not depend on the algorithm."""
     rows, normed, summed, weight, bias, residual, eps = target
-    column = tl.arange(0, METHOD.width)[None, :]
-    total = total.to(rows.pointer.dtype.element_ty).to(tl.float32)
+    column = tl.arange(0, CONFIG.block_cols)[None, :]
+    acc = acc.to(rows.pointer.dtype.element_ty).to(tl.float32)
     if bias is not None:
-        total += tl.load(bias + column, column < rows.width, other=0.0)
+        acc += tl.load(bias + column, column < rows.width, other=0.0)
     if residual is not None:
-        total += tiles.load(tiles.alike(rows, residual), piece, tile, METHOD)
-    total = total.to(summed.dtype.element_ty).to(tl.float32)
-    tiles.store(tiles.alike(rows, summed), piece, tile, total, METHOD)
+        acc += tiles.load(tiles.rebase(rows, residual), chunk, tile, CONFIG)
+    acc = acc.to(summed.dtype.element_ty).to(tl.float32)
+    tiles.store(tiles.rebase(rows, summed), chunk, tile, acc, CONFIG)
     if weight is not None:
-        total *= tl.rsqrt(tl.sum(total * total, 1, keep_dims=True) / rows.width + eps)
-        total *= tl.load(weight + column, column < rows.width, other=0.0)
-        tiles.store(tiles.alike(rows, normed), piece, tile, total, METHOD)
+        acc *= tl.rsqrt(tl.sum(acc * acc, 1, keep_dims=True) / rows.width + eps)
+        acc *= tl.load(weight + column, column < rows.width, other=0.0)
+        tiles.store(tiles.rebase(rows, normed), chunk, tile, acc, CONFIG)
 
 
 @triton.jit(do_not_specialize=["rows", "tag", "tile_count", "round_length"])
@@ -51,16 +51,16 @@ def portable_reduce_norm(
     tag: tl.int64,
     tile_count: tl.tensor,
     round_length: tl.tensor,
-    METHOD: tl.constexpr,
+    CONFIG: tl.constexpr,
 ) -> None:
     """The results have `rows` rows."""
-    if METHOD.two_shots:
-        pieces = rounds.shares(x, rows * width, width, tile_count, METHOD)
+    if CONFIG.two_shot:
+        chunks = rounds.two_shot_chunks(x, rows * width, width, tile_count, CONFIG)
     else:
-        pieces = Pieces(x, rows * width, rows * width, 0, (), width)
-    target = (pieces, normed, summed, weight, bias, residual, eps)
-    channel, source = channels.begin(state, tag), Source(pieces, offsets, None)
-    channel = rounds.reduce(channel, source, Rounds(tile_count, round_length), target, _finish, METHOD)
+        chunks = Chunks(x, rows * width, rows * width, 0, (), width)
+    target = (chunks, normed, summed, weight, bias, residual, eps)
+    channel, source = channels.begin(state, tag), Source(chunks, offsets, None)
+    channel = rounds.reduce(channel, source, Rounds(tile_count, round_length), target, _epilogue, CONFIG)
     if not channels.end(channel):
         tiles.poison(summed, rows * width, tl.arange(0, 8192))
         if weight is not None:
@@ -81,12 +81,12 @@ def reduce_norm(
     ranks, source = transport.workspace.ranks, transport.prepare(x)
     rows, width = math.prod(summed.shape[:-1]), x.shape[-1]
     scatters = call.scatter_dim is not None
-    method = plans.choose_method(
+    config = heuristics.choose_config(
         ranks,
         x.itemsize,
         scatters=scatters,
         op=call.op,
-        two_shots=not scatters and plans.takes_two_shots(ranks, x.nbytes, None),
+        two_shot=not scatters and heuristics.is_two_shot(ranks, x.nbytes, None),
         is_aligned=width % 16 == 0,
         width=next_power_of_two(width),
     )
@@ -94,4 +94,4 @@ def reduce_norm(
     arguments = (source.tensor, None if weight is None else normed, summed, *others, eps, rows, width)
     name = "all_reduce_bias" if weight is None else f"{call.name}_rms_norm"
     tag = transport.make_tag(name, x.dtype, x.shape, call.op, source.identity)
-    transport.launch_rounds(portable_reduce_norm, arguments, source, tag, rows, method)
+    transport.launch_rounds(portable_reduce_norm, arguments, source, tag, rows, config)

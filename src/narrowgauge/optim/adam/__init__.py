@@ -41,7 +41,7 @@ def adam_all_gather(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Take an AdamW step on this rank's shard, in float32, and share the result.
 
-    Returns all ranks' new shards, joined along dimension 0, and then the new `shard`, `exp_avg` and
+    Returns all ranks' new shards, concatenated along dimension 0, and then the new `shard`, `exp_avg` and
     `exp_avg_sq`. The inputs are left unchanged, and the results carry no gradient.
 
     Args:
@@ -49,7 +49,7 @@ def adam_all_gather(
         step: The number of this step, from 1. It and `lr` may be tensors of one element on the shard's
             device, which a CUDA graph reads anew at each replay.
         weight_decay: Decoupled: the shard is first multiplied by `1 - lr * weight_decay`.
-        dtype: Of the joined result, and so of what crosses the link; by default, the shard's.
+        dtype: Of the gathered result, and so of what crosses the link; by default, the shard's.
     """
     _check_state(shard=shard, grad=grad, exp_avg=exp_avg, exp_avg_sq=exp_avg_sq)
     if not isinstance(step, Tensor):
@@ -62,11 +62,11 @@ def adam_all_gather(
     dtype = shard.dtype if dtype is None else dtype
     check_dtype("dtype", dtype)
     state = [tensor.detach() for tensor in (shard, grad, exp_avg, exp_avg_sq)]
-    held = [_on_device("step", step, shard.device), _on_device("lr", lr, shard.device)]
+    tensors = [_on_device("step", step, shard.device), _on_device("lr", lr, shard.device)]
     numbers = (0 if isinstance(step, Tensor) else step, 0.0 if isinstance(lr, Tensor) else float(lr))
     others = [*map(float, betas), float(eps), float(weight_decay)]
-    run: Any = _op if is_observed(*state, *held) else _adam_all_gather
-    return run(*state, *held, *numbers, others, dtype, *ops.locate(group, shard))
+    run: Any = _op if is_observed(*state, *tensors) else _adam_all_gather
+    return run(*state, *tensors, *numbers, others, dtype, *ops.locate(group, shard))
 
 
 def _check_state(**tensors: Tensor) -> None:
@@ -99,8 +99,8 @@ def _adam_all_gather(
     grad: Tensor,
     exp_avg: Tensor,
     exp_avg_sq: Tensor,
-    held_step: Tensor | None,
-    held_lr: Tensor | None,
+    step_tensor: Tensor | None,
+    lr_tensor: Tensor | None,
     step: int,
     lr: float,
     others: list[float],
@@ -110,7 +110,9 @@ def _adam_all_gather(
     backend: str,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """A schema has no type for a tensor or a number, so each comes both ways, and a tensor counts first."""
-    settings = Settings(step if held_step is None else held_step, lr if held_lr is None else held_lr, *others)
+    settings = Settings(
+        step if step_tensor is None else step_tensor, lr if lr_tensor is None else lr_tensor, *others
+    )
     member, state = find_member(group), (shard, grad, exp_avg, exp_avg_sq)
     if (transport := member.kernels(shard.device, backend)) is not None:
         from narrowgauge.optim.adam import portable
@@ -126,7 +128,7 @@ def _step(
     shard: Tensor, grad: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, settings: Settings
 ) -> list[Tensor]:
     step, lr, beta1, beta2, eps, weight_decay = settings
-    # In float32, one less a power of 0.999 would keep only four digits.
+    # In float32, 1 - 0.999**step would keep only four digits.
     step, lr = (value.double() if isinstance(value, Tensor) else value for value in (step, lr))
     grad = grad.float()
     first = beta1 * exp_avg.float() + (1 - beta1) * grad
@@ -141,9 +143,9 @@ def _empty_results(
     shard: Tensor, grad: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, *others: Any
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     dtype, _, ranks, _ = others[-4:]
-    joined = shard.new_empty(_GATHER.result_shape(shard.shape, ranks), dtype=dtype)
+    gathered = shard.new_empty(_GATHER.result_shape(shard.shape, ranks), dtype=dtype)
     shape = shard.shape
-    return joined, shard.new_empty(shape), exp_avg.new_empty(shape), exp_avg_sq.new_empty(shape)
+    return gathered, shard.new_empty(shape), exp_avg.new_empty(shape), exp_avg_sq.new_empty(shape)
 
 
 _op = ops.define("adam_all_gather", _adam_all_gather)

@@ -1,4 +1,4 @@
-"""An all-gather whose tiles are updated by Adam on their way to the slots."""
+"""An all-gather whose tiles are updated by Adam as they are staged."""
 
 import math
 
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from narrowgauge.comm.kernels import channels, tiles
 from narrowgauge.comm.kernels.rounds import Rounds
-from narrowgauge.comm.kernels.tiles import Pieces
+from narrowgauge.comm.kernels.tiles import Chunks
 from narrowgauge.comm.symmetric.transport import Symmetric
 from narrowgauge.core.formats import ceil_div
 from narrowgauge.fused import staging
@@ -16,24 +16,24 @@ from narrowgauge.optim.adam.settings import Settings
 
 
 @triton.jit
-def _update(operands: tl.tuple, tile: tl.tensor, METHOD: tl.constexpr) -> tl.tensor:
+def _update(operands: tl.tuple, tile: tl.tensor, CONFIG: tl.constexpr) -> tl.tensor:
     """The new shard as it is stored, so that peers get what its owner would cast."""
     whole, old, new, factors = operands
-    beta1, rest1, beta2, rest2, correction2, eps, kept, step_size = factors
-    loaded = [tiles.load_once(tiles.alike(whole, pointer), 0, tile, METHOD) for pointer in old]
-    shard, grad, first, second = [values.to(tl.float32) for values in loaded]
-    first = beta1 * first + rest1 * grad
-    second = beta2 * second + rest2 * grad * grad
-    shard = kept * shard - step_size * first / (tl.sqrt(second * correction2) + eps)
-    tiles.store(tiles.alike(whole, new[0]), 0, tile, shard, METHOD)
-    tiles.store(tiles.alike(whole, new[1]), 0, tile, first, METHOD)
-    tiles.store(tiles.alike(whole, new[2]), 0, tile, second, METHOD)
+    beta1, one_minus_beta1, beta2, one_minus_beta2, correction2, eps, decay, step_size = factors
+    loaded = [tiles.load_once(tiles.rebase(whole, pointer), 0, tile, CONFIG) for pointer in old]
+    shard, grad, exp_avg, exp_avg_sq = [values.to(tl.float32) for values in loaded]
+    exp_avg = beta1 * exp_avg + one_minus_beta1 * grad
+    exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * grad * grad
+    shard = decay * shard - step_size * exp_avg / (tl.sqrt(exp_avg_sq * correction2) + eps)
+    tiles.store(tiles.rebase(whole, new[0]), 0, tile, shard, CONFIG)
+    tiles.store(tiles.rebase(whole, new[1]), 0, tile, exp_avg, CONFIG)
+    tiles.store(tiles.rebase(whole, new[2]), 0, tile, exp_avg_sq, CONFIG)
     return shard.to(new[0].dtype.element_ty).to(tl.float32)
 
 
 @triton.jit
 def _correction(log_beta: tl.tensor, step: tl.tensor) -> tl.tensor:
-    """In float32, one less a power of 0.999 would keep only four digits."""
+    """In float32, 1 - 0.999**step would keep only four digits."""
     return (1 / (1 - tl.exp(tl.cast(step, tl.float64) * log_beta))).to(tl.float32)
 
 
@@ -41,20 +41,20 @@ def _correction(log_beta: tl.tensor, step: tl.tensor) -> tl.tensor:
 def portable_adam_gather(
     shard: tl.tensor,
     grad: tl.tensor,
-    first: tl.tensor,
-    second: tl.tensor,
+    exp_avg: tl.tensor,
+    exp_avg_sq: tl.tensor,
     out: tl.tensor,
     new_shard: tl.tensor,
-    new_first: tl.tensor,
-    new_second: tl.tensor,
+    new_exp_avg: tl.tensor,
+    new_exp_avg_sq: tl.tensor,
     count: tl.tensor,
     step: tl.tensor,
     lr: tl.tensor,
     beta1: tl.tensor,
-    rest1: tl.tensor,
+    one_minus_beta1: tl.tensor,
     log_beta1: tl.tensor,
     beta2: tl.tensor,
-    rest2: tl.tensor,
+    one_minus_beta2: tl.tensor,
     log_beta2: tl.tensor,
     eps: tl.tensor,
     weight_decay: tl.tensor,
@@ -62,21 +62,33 @@ def portable_adam_gather(
     tag: tl.int64,
     tile_count: tl.tensor,
     round_length: tl.tensor,
-    METHOD: tl.constexpr,
-    STEP_IS_HELD: tl.constexpr,
-    LR_IS_HELD: tl.constexpr,
+    CONFIG: tl.constexpr,
+    STEP_IS_TENSOR: tl.constexpr,
+    LR_IS_TENSOR: tl.constexpr,
 ) -> None:
-    """A `rest` is one less its beta, which the host rounds only once."""
-    number = tl.load(step) if STEP_IS_HELD else step
-    rate = tl.load(lr).to(tl.float32) if LR_IS_HELD else lr
+    """The host computes `1 - beta`, so that it is rounded only once."""
+    number = tl.load(step) if STEP_IS_TENSOR else step
+    rate = tl.load(lr).to(tl.float32) if LR_IS_TENSOR else lr
     step_size, correction2 = _correction(log_beta1, number) * rate, _correction(log_beta2, number)
-    factors = (beta1, rest1, beta2, rest2, correction2, eps, 1 - rate * weight_decay, step_size)
-    new, target = (new_shard, new_first, new_second), Pieces(out, count, count, 0, (), METHOD.width)
-    operands = (target, (shard, grad, first, second), new, factors)
-    channel, plan = channels.begin(state, tag), Rounds(tile_count, round_length)
-    channel = staging.make_and_gather(channel, operands, _update, plan, target, METHOD)
+    factors = (
+        beta1,
+        one_minus_beta1,
+        beta2,
+        one_minus_beta2,
+        correction2,
+        eps,
+        1 - rate * weight_decay,
+        step_size,
+    )
+    new, target = (
+        (new_shard, new_exp_avg, new_exp_avg_sq),
+        Chunks(out, count, count, 0, (), CONFIG.block_cols),
+    )
+    operands = (target, (shard, grad, exp_avg, exp_avg_sq), new, factors)
+    channel, schedule = channels.begin(state, tag), Rounds(tile_count, round_length)
+    channel = staging.compute_and_gather(channel, operands, _update, schedule, target, CONFIG)
     if not channels.end(channel):
-        tiles.poison(out, tl.cast(count, tl.int64) * METHOD.ranks, tl.arange(0, 8192))
+        tiles.poison(out, tl.cast(count, tl.int64) * CONFIG.ranks, tl.arange(0, 8192))
         for index in tl.static_range(len(new)):
             tiles.poison(new[index], count, tl.arange(0, 8192))
 
@@ -86,7 +98,7 @@ def adam_all_gather(
 ) -> None:
     step, lr, *betas, eps, weight_decay = settings
     out, count = results[0], state[0].numel()
-    method = staging.choose_method(transport.workspace.ranks, out.itemsize, count % 16 == 0)
+    config = staging.choose_config(transport.workspace.ranks, out.itemsize, count % 16 == 0)
     arguments = (
         *(transport.prepare(tensor).tensor for tensor in state),
         *(*results, count),
@@ -95,6 +107,6 @@ def adam_all_gather(
         *(eps, weight_decay),
     )
     tag = transport.make_tag("adam_all_gather", out.dtype, state[0].shape)
-    are_held = isinstance(step, Tensor), isinstance(lr, Tensor)
-    lines = ceil_div(count, method.width)
-    staging.launch(transport, portable_adam_gather, arguments, tag, lines, method, *are_held)
+    are_tensors = isinstance(step, Tensor), isinstance(lr, Tensor)
+    tile_rows = ceil_div(count, config.block_cols)
+    staging.launch(transport, portable_adam_gather, arguments, tag, tile_rows, config, *are_tensors)

@@ -29,15 +29,15 @@ class Kernels(Protocol):
         buffer: Tensor | None,
         momentum: Momentum | None,
         staged: Tensor | None,
-        squares: Tensor,
+        sum_squares: Tensor,
     ) -> None:
         """Copy x or, with a buffer, advance it and copy Muon's direction. Without `staged`, only measure x.
 
-        Each row of `squares` adds up to one matrix's squared norm. In float64 that can neither overflow nor
-        underflow, so the result does not depend on x's scale.
+        Each row of `sum_squares` adds up to one matrix's squared norm. In float64 that can neither overflow
+        nor underflow, so the result does not depend on x's scale.
         """
 
-    def normalize(self, staged: Tensor, squares: Tensor, norm: float, out: Tensor) -> None:
+    def normalize(self, staged: Tensor, sum_squares: Tensor, norm: float, out: Tensor) -> None:
         """Scale each matrix to this norm, unless it is zero. `out` may be a view of `staged`."""
 
     def apply(self, result: Tensor, scale: float, descent: Descent | None, target: Tensor) -> None:

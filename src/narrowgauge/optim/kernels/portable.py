@@ -7,7 +7,7 @@ from torch import Tensor
 from narrowgauge.optim.kernels import TILE, Descent, Momentum, count_tiles
 from narrowgauge.runtime.launch import Launch, launch
 
-_HEIGHT, _WIDTH = map(tl.constexpr, TILE)
+_BLOCK_M, _BLOCK_N = map(tl.constexpr, TILE)
 _CHUNK = tl.constexpr(TILE[0] * TILE[1])
 _WARPS = 8
 # Every program of a matrix adds up all its squares, so there must not be too many.
@@ -17,10 +17,14 @@ _MAX_NORMALIZERS = 1024
 @triton.jit
 def _locate(index: tl.tensor, rows: tl.tensor, columns: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """A tile's matrix, rows and columns."""
-    down, across = tl.cdiv(rows, _HEIGHT), tl.cdiv(columns, _WIDTH)
-    band, tile = index // across, index % across
-    row = (band % down).to(tl.int64) * _HEIGHT + tl.arange(0, _HEIGHT)[:, None]
-    return (band // down).to(tl.int64), row, tile.to(tl.int64) * _WIDTH + tl.arange(0, _WIDTH)[None, :]
+    row_tiles, column_tiles = tl.cdiv(rows, _BLOCK_M), tl.cdiv(columns, _BLOCK_N)
+    tile_row, tile = index // column_tiles, index % column_tiles
+    row = (tile_row % row_tiles).to(tl.int64) * _BLOCK_M + tl.arange(0, _BLOCK_M)[:, None]
+    return (
+        (tile_row // row_tiles).to(tl.int64),
+        row,
+        tile.to(tl.int64) * _BLOCK_N + tl.arange(0, _BLOCK_N)[None, :],
+    )
 
 
 @triton.jit
@@ -32,15 +36,15 @@ def _lerp(start: tl.tensor, end: tl.tensor, weight: tl.tensor) -> tl.tensor:
 @triton.jit
 def stage_matrices(
     x: tl.tensor,
-    x_matrix: tl.tensor,
-    x_row: tl.tensor,
-    x_column: tl.tensor,
+    stride_x_batch: tl.tensor,
+    stride_xm: tl.tensor,
+    stride_xn: tl.tensor,
     buffer: tl.tensor,
-    buffer_matrix: tl.tensor,
-    buffer_row: tl.tensor,
-    buffer_column: tl.tensor,
+    stride_buffer_batch: tl.tensor,
+    stride_buffer_m: tl.tensor,
+    stride_buffer_n: tl.tensor,
     staged: tl.tensor,
-    squares: tl.tensor,
+    sum_squares: tl.tensor,
     rows: tl.tensor,
     columns: tl.tensor,
     padded_rows: tl.tensor,
@@ -52,28 +56,28 @@ def stage_matrices(
     # Backwards, so that normalizing starts with what is still in L2.
     index = tl.num_programs(0) - 1 - tl.program_id(0)
     matrix, row, column = _locate(index, padded_rows, padded_columns)
-    inside = (row < rows) & (column < columns)
-    values = tl.load(x + matrix * x_matrix + row * x_row + column * x_column, inside, other=0.0).to(
+    mask = (row < rows) & (column < columns)
+    values = tl.load(x + matrix * stride_x_batch + row * stride_xm + column * stride_xn, mask, other=0.0).to(
         tl.float32
     )
     if buffer is not None:
-        buffer += matrix * buffer_matrix + row * buffer_row + column * buffer_column
-        average = _lerp(tl.load(buffer, inside, other=0.0).to(tl.float32), values, complement)
+        buffer += matrix * stride_buffer_batch + row * stride_buffer_m + column * stride_buffer_n
+        average = _lerp(tl.load(buffer, mask, other=0.0).to(tl.float32), values, complement)
         average = average.to(buffer.dtype.element_ty)
-        tl.store(buffer, average, inside)
+        tl.store(buffer, average, mask)
         values = _lerp(values, average.to(tl.float32), momentum) if NESTEROV else average.to(tl.float32)
     rounded = values.to(tl.bfloat16)
     if staged is not None:
         padded = (row < padded_rows) & (column < padded_columns)
         tl.store(staged + (matrix * padded_rows + row) * padded_columns + column, rounded, padded)
     wide = rounded.to(tl.float32).to(tl.float64)
-    tl.store(squares + index, tl.sum(wide * wide))
+    tl.store(sum_squares + index, tl.sum(wide * wide))
 
 
 @triton.jit(do_not_specialize=["tiles", "programs"])
 def normalize_matrices(
     staged: tl.tensor,
-    squares: tl.tensor,
+    sum_squares: tl.tensor,
     out: tl.tensor,
     norm: tl.tensor,
     elements: tl.tensor,
@@ -83,7 +87,7 @@ def normalize_matrices(
     matrix, lane = (tl.program_id(0) // programs).to(tl.int64), tl.arange(0, 256)
     totals = tl.zeros([256], tl.float64)
     for first in range(0, tiles, 256):
-        totals += tl.load(squares + matrix * tiles + first + lane, first + lane < tiles, other=0.0)
+        totals += tl.load(sum_squares + matrix * tiles + first + lane, first + lane < tiles, other=0.0)
     total = tl.sum(totals)
     # The factor itself may be outside float32's range, but its root is not.
     root = tl.where(total == 0, 0.0, tl.sqrt(norm / tl.sqrt(total))).to(tl.float32)
@@ -97,9 +101,9 @@ def normalize_matrices(
 def apply_matrices(
     result: tl.tensor,
     target: tl.tensor,
-    target_matrix: tl.tensor,
-    target_row: tl.tensor,
-    target_column: tl.tensor,
+    stride_target_batch: tl.tensor,
+    stride_target_m: tl.tensor,
+    stride_target_n: tl.tensor,
     rows: tl.tensor,
     columns: tl.tensor,
     padded_rows: tl.tensor,
@@ -110,33 +114,32 @@ def apply_matrices(
     LOADS_LR: tl.constexpr,
 ) -> None:
     matrix, row, column = _locate(tl.program_id(0), rows, columns)
-    inside = (row < rows) & (column < columns)
+    mask = (row < rows) & (column < columns)
     values = (
-        tl.load(result + (matrix * padded_rows + row) * padded_columns + column, inside).to(tl.float32)
-        * scale
+        tl.load(result + (matrix * padded_rows + row) * padded_columns + column, mask).to(tl.float32) * scale
     )
-    target += matrix * target_matrix + row * target_row + column * target_column
+    target += matrix * stride_target_batch + row * stride_target_m + column * stride_target_n
     if lr is not None:
         rate = tl.load(lr).to(tl.float32) if LOADS_LR else lr
-        values = tl.load(target, inside).to(tl.float32) * (1 - rate * weight_decay) - rate * values
-    tl.store(target, values.to(target.dtype.element_ty), inside)
+        values = tl.load(target, mask).to(tl.float32) * (1 - rate * weight_decay) - rate * values
+    tl.store(target, values.to(target.dtype.element_ty), mask)
 
 
 def stage(
-    x: Tensor, buffer: Tensor | None, momentum: Momentum | None, staged: Tensor | None, squares: Tensor
+    x: Tensor, buffer: Tensor | None, momentum: Momentum | None, staged: Tensor | None, sum_squares: Tensor
 ) -> None:
     value, nesterov = momentum or (0.0, False)
     arguments = (
         *(x, *x.stride(), buffer, *((0, 0, 0) if buffer is None else buffer.stride())),
-        *(staged, squares, *x.shape[1:], *(x if staged is None else staged).shape[1:], value, 1 - value),
+        *(staged, sum_squares, *x.shape[1:], *(x if staged is None else staged).shape[1:], value, 1 - value),
     )
-    launch(x.device, Launch(stage_matrices, squares.numel(), arguments, (nesterov,), _WARPS))
+    launch(x.device, Launch(stage_matrices, sum_squares.numel(), arguments, (nesterov,), _WARPS))
 
 
-def normalize(staged: Tensor, squares: Tensor, norm: float, out: Tensor) -> None:
-    matrices, tiles = squares.shape
+def normalize(staged: Tensor, sum_squares: Tensor, norm: float, out: Tensor) -> None:
+    matrices, tiles = sum_squares.shape
     programs = min(tiles, _MAX_NORMALIZERS)
-    arguments = (staged, squares, out, norm, staged.numel() // matrices, tiles, programs)
+    arguments = (staged, sum_squares, out, norm, staged.numel() // matrices, tiles, programs)
     launch(out.device, Launch(normalize_matrices, matrices * programs, arguments, (), _WARPS, stages=1))
 
 

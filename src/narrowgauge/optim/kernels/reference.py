@@ -7,7 +7,7 @@ from narrowgauge.optim.kernels import Descent, Momentum
 
 
 def stage(
-    x: Tensor, buffer: Tensor | None, momentum: Momentum | None, staged: Tensor | None, squares: Tensor
+    x: Tensor, buffer: Tensor | None, momentum: Momentum | None, staged: Tensor | None, sum_squares: Tensor
 ) -> None:
     x = _widened(x)
     if buffer is not None and momentum is not None:
@@ -20,11 +20,11 @@ def stage(
         staged = x
     else:
         staged.zero_()[:, : x.shape[1], : x.shape[2]] = x
-    squares.zero_()[:, 0] = torch.linalg.vector_norm(staged, dim=(1, 2), dtype=torch.float64).square()
+    sum_squares.zero_()[:, 0] = torch.linalg.vector_norm(staged, dim=(1, 2), dtype=torch.float64).square()
 
 
-def normalize(staged: Tensor, squares: Tensor, norm: float, out: Tensor) -> None:
-    total = squares.sum(1)[:, None, None]
+def normalize(staged: Tensor, sum_squares: Tensor, norm: float, out: Tensor) -> None:
+    total = sum_squares.sum(1)[:, None, None]
     root = torch.where(total == 0, 0, norm * total.rsqrt()).sqrt().float()
     out.copy_(staged * root * root)
 

@@ -1,6 +1,6 @@
 """Before a step changes anything, the ranks of each mesh check that they are about to take the same one.
 
-Only the hosts meet, so none waits for its device.
+The check runs on the hosts, so it never synchronizes with a device.
 """
 
 import collections
@@ -27,14 +27,14 @@ def check_agreement(groups: Iterable[Mapping[str, Any]]) -> None:
             for parameter, group, _ in entries
         ]
         gradients = [getattr(parameter.grad, "placements", None) for parameter, _, _ in entries]
-        disputed = _first_disputed(mesh, [layouts, gradients])
-        if disputed == 0:
+        mismatch = _first_mismatch(mesh, [layouts, gradients])
+        if mismatch == 0:
             raise CommError(
                 f"all ranks of {mesh} must give Muon the same parameters, in the same order and groups; "
                 "got different shapes, dtypes, placements or splits"
             )
-        if disputed == 1:
-            culprit = _first_disputed(mesh, gradients) or 0
+        if mismatch == 1:
+            culprit = _first_mismatch(mesh, gradients) or 0
             parameter, group, index = entries[culprit]
             name = group["param_names"][index] if "param_names" in group else "a parameter"
             raise CommError(
@@ -43,7 +43,7 @@ def check_agreement(groups: Iterable[Mapping[str, Any]]) -> None:
             )
 
 
-def _first_disputed(mesh: Any, facts: list[Any]) -> int | None:
+def _first_mismatch(mesh: Any, facts: list[Any]) -> int | None:
     """The index of the first fact on which any two ranks differ. All ranks get the same answer."""
     digests = [int.from_bytes(hashlib.blake2b(repr(fact).encode(), digest_size=7).digest()) for fact in facts]
     # The largest of each, and the negative of the smallest.

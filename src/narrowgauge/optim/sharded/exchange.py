@@ -21,24 +21,24 @@ from narrowgauge.optim.sharded.owners import Block, Bucket, Run
 from narrowgauge.runtime.compat.eager import foreach_copy_
 
 
-class _Team(NamedTuple):
-    """The ranks that share some matrices, as dimensions of a mesh. The others deal out whole matrices."""
+class _Submesh(NamedTuple):
+    """The ranks that share some matrices, as dimensions of a mesh. Other dimensions shard the stack."""
 
     mesh: Any
-    seat: shards.Seat
-    cutting: tuple[int, ...]
-    copying: tuple[int, ...]
+    position: shards.MeshPosition
+    sharded_dims: tuple[int, ...]
+    replicated_dims: tuple[int, ...]
     dtype: torch.dtype  # of the messages
     device: torch.device
 
     def sizes(self, dims: tuple[int, ...]) -> tuple[int, ...]:
-        return tuple(self.seat.sizes[dim] for dim in dims)
+        return tuple(self.position.sizes[dim] for dim in dims)
 
     def rank(self, dims: tuple[int, ...]) -> int:
         """Among the ranks along these dimensions."""
         rank = 0
         for dim in dims:
-            rank = rank * self.seat.sizes[dim] + self.seat.place[dim]
+            rank = rank * self.position.sizes[dim] + self.position.coordinate[dim]
         return rank
 
 
@@ -52,55 +52,65 @@ class Exchange:
     """Collects the shared matrices of all groups, so that their work is balanced together."""
 
     def __init__(self) -> None:
-        self._jobs: dict[_Team, list[_Job]] = collections.defaultdict(list)
+        self._jobs: dict[_Submesh, list[_Job]] = collections.defaultdict(list)
 
     def add(
         self, parameter: Any, gradient: Tensor, buffer: Tensor, group: Mapping[str, Any], options: Options
     ) -> Iterator[Stack]:
         """Yields the matrices that this rank alone holds, which are left to the caller."""
         mesh, weight = parameter.device_mesh, shards.local(parameter)
-        *dealing, down, across = shards.cuts_of(parameter)
-        seat = shards.seat_in(mesh)
-        count = len(shards.span(parameter.shape[0], dealing[0], *seat)) if dealing else 1
+        *stack_dims, row_dims, column_dims = shards.shard_dims_of(parameter)
+        position = shards.mesh_position(mesh)
+        count = len(shards.span(parameter.shape[0], stack_dims[0], *position)) if stack_dims else 1
         if not count or not parameter.numel():
             return
-        cutting = tuple(sorted(down + across))
-        others = set(cutting).union(*dealing)
-        copying = tuple(dim for dim, size in enumerate(seat.sizes) if size > 1 and dim not in others)
+        sharded_dims = tuple(sorted(row_dims + column_dims))
+        others = set(sharded_dims).union(*stack_dims)
+        replicated_dims = tuple(
+            dim for dim, size in enumerate(position.sizes) if size > 1 and dim not in others
+        )
         # The iteration starts from bfloat16, which has the range of all our dtypes but this one.
         dtype = torch.float64 if weight.dtype == torch.float64 else torch.bfloat16
-        team = _Team(mesh, seat, cutting, copying, dtype, weight.device)
-        shape, cuts = parameter.shape[-2:], [tuple(map(cutting.index, dims)) for dims in (down, across)]
+        submesh = _Submesh(mesh, position, sharded_dims, replicated_dims, dtype, weight.device)
+        shape, shard_dims = (
+            parameter.shape[-2:],
+            [tuple(map(sharded_dims.index, dims)) for dims in (row_dims, column_dims)],
+        )
         out, into = (1, 0) if group["transposed"] else (0, 1)
-        holder, grid = team.rank(cutting), team.sizes(cutting)
+        holder, grid = submesh.rank(sharded_dims), submesh.sizes(sharded_dims)
         for outputs in matrices.logical_outputs(shape[out], group):
-            block = Block(count, outputs, (shape[out], shape[into]), (cuts[out], cuts[into]), grid)
+            block = Block(
+                count, outputs, (shape[out], shape[into]), (shard_dims[out], shard_dims[into]), grid
+            )
             piece, stack = owners.pieces(block)[holder], None
             if all(piece.shape):
                 views = (matrices.as_stack(x, group)[:, piece.local_rows] for x in (gradient, buffer, weight))
                 scale = matrices.step_scale(len(outputs), shape[into], group)
                 stack = Stack(next(views), next(views), next(views), scale)
-            if copying or owners.count_holders(block) > 1:
-                self._jobs[team].append(_Job(block, stack, options))
+            if replicated_dims or owners.count_holders(block) > 1:
+                self._jobs[submesh].append(_Job(block, stack, options))
             elif stack is not None:
                 yield stack
 
     def run(self) -> None:
-        for team, jobs in self._jobs.items():
-            blocks, replicas = tuple(job.block for job in jobs), math.prod(team.sizes(team.copying))
+        for submesh, jobs in self._jobs.items():
+            blocks, replicas = (
+                tuple(job.block for job in jobs),
+                math.prod(submesh.sizes(submesh.replicated_dims)),
+            )
             for bucket in owners.plan_buckets(blocks, replicas, owners.BUCKET_ELEMENTS):
-                _step(team, jobs, bucket)
+                _step(submesh, jobs, bucket)
 
 
-def _step(team: _Team, jobs: list[_Job], bucket: Bucket) -> None:
-    holders = math.prod(team.sizes(team.cutting))
-    holder, replica = team.rank(team.cutting), team.rank(team.copying)
+def _step(submesh: _Submesh, jobs: list[_Job], bucket: Bucket) -> None:
+    holders = math.prod(submesh.sizes(submesh.sharded_dims))
+    holder, replica = submesh.rank(submesh.sharded_dims), submesh.rank(submesh.replicated_dims)
     held = [
         (run, piece.part(run.start, run.end), jobs[run.block].options)
         for run in bucket.runs
         if (piece := jobs[run.block].piece) is not None
     ]
-    messages = torch.empty(holders, bucket.length, dtype=team.dtype, device=team.device)
+    messages = torch.empty(holders, bucket.length, dtype=submesh.dtype, device=submesh.device)
     for run, piece, options in held:
         # Every replica advances its own momentum, but only the owner's replica sends the direction.
         direction = None
@@ -109,21 +119,21 @@ def _step(team: _Team, jobs: list[_Job], bucket: Bucket) -> None:
         count, rows, columns = piece.source.shape
         unused = messages.new_empty((count, count_tiles(rows, columns)), dtype=torch.float64)
         passes(piece, options).stage(piece.source, piece.buffer, options.momentum, direction, unused)
-    messages = _swap(messages, team)
+    messages = _all_to_all(messages, submesh)
     _orthogonalize_in(messages, [run for run in bucket.runs if run.owner == replica * holders + holder], jobs)
-    messages = _swap(messages, team)
-    for dim in reversed(team.copying):
-        messages = comm.all_gather(messages, group=team.mesh.get_group(dim))
+    messages = _all_to_all(messages, submesh)
+    for dim in reversed(submesh.replicated_dims):
+        messages = comm.all_gather(messages, group=submesh.mesh.get_group(dim))
     for run, piece, options in held:
         update = _within(messages[run.owner], run.offsets[holder], piece.target.shape)
         passes(piece, options).apply(update, piece.scale, options.descent, piece.target)
 
 
-def _swap(messages: Tensor, team: _Team) -> Tensor:
+def _all_to_all(messages: Tensor, submesh: _Submesh) -> Tensor:
     """From a message for each holder to one from each."""
-    grid = messages.view(*team.sizes(team.cutting), -1)
-    for axis, dim in enumerate(team.cutting):
-        grid = comm.all_to_all(grid, scatter_dim=axis, gather_dim=axis, group=team.mesh.get_group(dim))
+    grid = messages.view(*submesh.sizes(submesh.sharded_dims), -1)
+    for axis, dim in enumerate(submesh.sharded_dims):
+        grid = comm.all_to_all(grid, scatter_dim=axis, gather_dim=axis, group=submesh.mesh.get_group(dim))
     return grid.view(messages.shape)
 
 

@@ -1,7 +1,12 @@
-"""Which rank orthogonalizes each matrix, and where its pieces lie in the messages: pure functions of shapes.
+"""Which rank orthogonalizes each matrix, and where its pieces lie in the messages, from shapes alone.
 
-A team is the ranks that share some matrices. It is `replicas` copies of a grid of holders, each of which has
-one piece of every matrix. Its ranks are numbered replica by replica.
+The ranks that share some matrices are `replicas` copies of a grid of holders, numbered replica by replica.
+Each holder has one piece of every matrix, and sends it to the matrix's owner. For three 8x4 matrices whose
+rows are sharded over two ranks:
+
+    matrices   owner   offset in each holder's message to the owner
+    0, 1       0       0, for 2 x 16 elements
+    2          1       0, for 16 elements
 """
 
 import collections
@@ -13,7 +18,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from narrowgauge.core.formats import round_up
-from narrowgauge.optim.sharded.shards import Cuts, span
+from narrowgauge.optim.sharded.shards import ShardDims, span
 
 # In the largest buffer of an exchange, unless one matrix for each rank takes more.
 BUCKET_ELEMENTS = 2**27
@@ -27,7 +32,7 @@ class Block(NamedTuple):
     matrices: int
     outputs: range
     shape: tuple[int, int]  # the whole parameter's outputs and inputs
-    cuts: tuple[Cuts, Cuts]  # of those two, by dimensions of the grid
+    shard_dims: tuple[ShardDims, ShardDims]  # of those two, by dimensions of the grid
     grid: tuple[int, ...]
 
 
@@ -58,9 +63,10 @@ class Bucket(NamedTuple):
 @functools.cache
 def pieces(block: Block) -> tuple[Piece, ...]:
     found, first, end = [], block.outputs.start, block.outputs.stop
-    for place in itertools.product(*map(range, block.grid)):
+    for coordinate in itertools.product(*map(range, block.grid)):
         held, columns = (
-            span(n, cuts, block.grid, place) for n, cuts in zip(block.shape, block.cuts, strict=True)
+            span(n, shard_dims, block.grid, coordinate)
+            for n, shard_dims in zip(block.shape, block.shard_dims, strict=True)
         )
         start = max(held.start, first)
         stop = max(min(held.stop, end), start)
@@ -81,14 +87,14 @@ def count_holders(block: Block) -> int:
 
 
 def cost(block: Block) -> int:
-    """Multiply-adds in one step on one matrix, twice over: two of the three products are symmetric."""
+    """Multiply-adds in one step on one matrix, twice over: two of the three GEMMs are SYRKs."""
     short, long = sorted((len(block.outputs), block.shape[1]))
     return short * short * (3 * long + short)
 
 
 @functools.lru_cache(maxsize=64)
 def plan_buckets(blocks: tuple[Block, ...], replicas: int, most_elements: int) -> tuple[Bucket, ...]:
-    """The costliest matrix first, each to the rank with the least work. Ranks meet after each bucket."""
+    """The costliest matrix first, each to the rank with the least work. Each bucket is one exchange."""
     ranks = replicas * math.prod(blocks[0].grid)
     waiting = collections.deque(
         index

@@ -1,4 +1,4 @@
-"""Tensor-parallel Newton-Schulz: each rank keeps its columns of X, and the ranks add up `X X^T`."""
+"""Tensor-parallel Newton-Schulz: each rank keeps its columns of X, and the ranks all-reduce `X X^T`."""
 
 from collections.abc import Callable
 
@@ -7,14 +7,14 @@ from torch import Tensor
 
 from narrowgauge.comm.calls import Call
 from narrowgauge.comm.members import find_member
-from narrowgauge.optim import plans
+from narrowgauge.optim import heuristics
 from narrowgauge.optim.batching import Options
 from narrowgauge.optim.iteration import finish_step, gram_matrix
 from narrowgauge.optim.kernels import count_tiles, kernels
 
 
 def orthogonalize_shards(x: Tensor, dim: int, group: str, options: Options) -> Tensor:
-    """For this rank's part of a stack that is cut along `dim`, which is -1 or -2."""
+    """For this rank's part of a stack that is sharded along `dim`, which is -1 or -2."""
     out = x.new_empty(x.shape)
     source, target = (x, out) if dim == -1 else (x.mT, out.mT)
     matrices, rows, _ = source.shape
@@ -32,7 +32,7 @@ def orthogonalize_shards(x: Tensor, dim: int, group: str, options: Options) -> T
         reduce(x.new_zeros(1, dtype=torch.float64), "sum")
         return out
     # Ranks must make the same batches, whatever their numbers of columns.
-    size = plans.batch_size(matrices, rows, rows)
+    size = heuristics.batch_size(matrices, rows, rows)
     with torch.autocast(x.device.type, enabled=False):
         for batch in zip(source.split(size), target.split(size), strict=True):
             _run(*batch, reduce, options)
@@ -49,14 +49,14 @@ def _run(source: Tensor, target: Tensor, reduce: Callable[[Tensor, str], Tensor]
         # Its range is wider than bfloat16's.
         largest = reduce(source.abs().amax((1, 2), keepdim=True), "max")
         source = (source / largest.clamp(min=torch.finfo(source.dtype).tiny)).bfloat16()
-    shape, passes = (matrices, *plans.padded(rows, columns)), kernels(options.backend)
-    plan = plans.choose_plan(*shape, options.steps, options.backend, options.use_syrk, standard=True)
+    shape, passes = (matrices, *heuristics.padded(rows, columns)), kernels(options.backend)
+    config = heuristics.choose_config(*shape, options.steps, options.backend, options.use_syrk, standard=True)
     x = source.new_empty(shape, dtype=torch.bfloat16)
-    squares = source.new_empty((matrices, count_tiles(*shape[1:])), dtype=torch.float64)
-    passes.stage(source, None, None, x, squares)
-    total = reduce(squares.sum(1), "sum")
-    squares.zero_()[:, 0] = total
-    passes.normalize(x, squares, 1.0, x)
-    for step in plan.steps:
-        x = finish_step(x, reduce(gram_matrix(x, plan), "sum"), step, plan)
+    sum_squares = source.new_empty((matrices, count_tiles(*shape[1:])), dtype=torch.float64)
+    passes.stage(source, None, None, x, sum_squares)
+    total = reduce(sum_squares.sum(1), "sum")
+    sum_squares.zero_()[:, 0] = total
+    passes.normalize(x, sum_squares, 1.0, x)
+    for step in config.steps:
+        x = finish_step(x, reduce(gram_matrix(x, config), "sum"), step, config)
     kernels("reference" if target.dtype == torch.float64 else options.backend).apply(x, 1.0, None, target)

@@ -13,60 +13,60 @@ from narrowgauge.core.dtensors import is_dtensor
 from narrowgauge.core.formats import ceil_div
 from narrowgauge.runtime.compat.distributed import local_tensor
 
-# The mesh dimensions that cut one dimension of a tensor. Each cuts the parts that the one before left.
-Cuts = tuple[int, ...]
+# The mesh dimensions that shard one dimension of a tensor. Each splits the parts that the one before left.
+ShardDims = tuple[int, ...]
 
 
-class Seat(NamedTuple):
-    """A mesh's shape, and this rank's place in it."""
+class MeshPosition(NamedTuple):
+    """A mesh's shape, and this rank's coordinate in it."""
 
     sizes: tuple[int, ...]
-    place: tuple[int, ...]
+    coordinate: tuple[int, ...]
 
 
 # A mesh works these out anew each time, which for every parameter would take longer than its kernels.
-_seats: weakref.WeakKeyDictionary[Any, Seat] = weakref.WeakKeyDictionary()
+_positions: weakref.WeakKeyDictionary[Any, MeshPosition] = weakref.WeakKeyDictionary()
 
 
 def local(tensor: Any) -> Tensor:
     return local_tensor(tensor) if is_dtensor(tensor) else tensor
 
 
-def seat_in(mesh: Any) -> Seat:
-    """By rank in each group, which is the order in which collectives join shards."""
-    if (seat := _seats.get(mesh)) is None:
-        place = tuple(mesh.get_local_rank(dim) if size > 1 else 0 for dim, size in enumerate(mesh.shape))
-        seat = _seats[mesh] = Seat(tuple(mesh.shape), place)
-    return seat
+def mesh_position(mesh: Any) -> MeshPosition:
+    """By rank in each group, which is the order in which collectives concatenate shards."""
+    if (position := _positions.get(mesh)) is None:
+        coordinate = tuple(mesh.get_local_rank(dim) if size > 1 else 0 for dim, size in enumerate(mesh.shape))
+        position = _positions[mesh] = MeshPosition(tuple(mesh.shape), coordinate)
+    return position
 
 
-def cuts_of(tensor: Any) -> tuple[Cuts, ...]:
-    return _cuts(tuple(tensor.placements), seat_in(tensor.device_mesh).sizes, tensor.dim())
+def shard_dims_of(tensor: Any) -> tuple[ShardDims, ...]:
+    return _shard_dims(tuple(tensor.placements), mesh_position(tensor.device_mesh).sizes, tensor.dim())
 
 
 @functools.cache
-def _cuts(placements: tuple[Any, ...], sizes: tuple[int, ...], dims: int) -> tuple[Cuts, ...]:
-    cuts: list[list[int]] = [[] for _ in range(dims)]
+def _shard_dims(placements: tuple[Any, ...], sizes: tuple[int, ...], dims: int) -> tuple[ShardDims, ...]:
+    shard_dims: list[list[int]] = [[] for _ in range(dims)]
     for mesh_dim, placement in reversed(list(enumerate(placements))):
         if placement.is_replicate() or sizes[mesh_dim] == 1:
             continue
         if placement.is_partial():
             raise ValueError(f"parameters must be sharded or replicated; got {placements}")
-        # FSDP2 cuts what tensor parallelism has already cut, into `split_factor` parts.
-        later, factor = cuts[placement.dim], getattr(placement, "split_factor", 1)
+        # FSDP2 shards what tensor parallelism has already sharded, into `split_factor` parts.
+        later, factor = shard_dims[placement.dim], getattr(placement, "split_factor", 1)
         parts = [math.prod(sizes[dim] for dim in later[:count]) for count in range(len(later) + 1)]
         if factor not in parts:
             raise ValueError(f"each shard must be one block of its parameter; got {placements}")
         later.insert(parts.index(factor), mesh_dim)
-    return tuple(map(tuple, cuts))
+    return tuple(map(tuple, shard_dims))
 
 
-def span(length: int, cuts: Cuts, sizes: Sequence[int], place: Sequence[int]) -> range:
-    """What the rank at `place` holds of one dimension. As in `torch.chunk`, the last may get nothing."""
+def span(length: int, shard_dims: ShardDims, sizes: Sequence[int], coordinate: Sequence[int]) -> range:
+    """What the rank at `coordinate` holds of one dimension. As in `torch.chunk`, the last may get nothing."""
     held = range(length)
-    for dim in cuts:
+    for dim in shard_dims:
         chunk = ceil_div(len(held), sizes[dim])
-        held = held[place[dim] * chunk : (place[dim] + 1) * chunk]
+        held = held[coordinate[dim] * chunk : (coordinate[dim] + 1) * chunk]
     return held
 
 
@@ -75,8 +75,8 @@ def check_shard(name: str, parameter: Any) -> None:
     if mesh.get_coordinate() is None:
         raise ValueError(f"parameters must be on a mesh that includes this rank; {name} is on {mesh}")
     shape = tuple(
-        len(span(length, cuts, *seat_in(mesh)))
-        for length, cuts in zip(parameter.shape, cuts_of(parameter), strict=True)
+        len(span(length, shard_dims, *mesh_position(mesh)))
+        for length, shard_dims in zip(parameter.shape, shard_dims_of(parameter), strict=True)
     )
     if shard.shape != shape and (shard.numel() or math.prod(shape)):
         raise ValueError(
@@ -85,21 +85,21 @@ def check_shard(name: str, parameter: Any) -> None:
         )
 
 
-def check_alike(name: str, tensor: Any, parameter: Any, *, may_move: bool = False) -> None:
+def check_same_sharding(name: str, tensor: Any, parameter: Any, *, may_redistribute: bool = False) -> None:
     """Raise unless `tensor` is sharded as its parameter is or, if it may move, at least on the same mesh."""
-    if not _is_alike(tensor, parameter, may_move):
+    if not _has_same_sharding(tensor, parameter, may_redistribute):
         raise RuntimeError(
             f"{name} must be, like its parameter, {_describe(parameter)}; got {_describe(tensor)}"
         )
 
 
-def _is_alike(tensor: Any, parameter: Any, may_move: bool) -> bool:
+def _has_same_sharding(tensor: Any, parameter: Any, may_redistribute: bool) -> bool:
     if not is_dtensor(parameter):
         return not is_dtensor(tensor)
     if not is_dtensor(tensor) or tensor.device_mesh != parameter.device_mesh:
         return False
     if tensor.placements != parameter.placements:
-        return may_move
+        return may_redistribute
     ours, theirs = local(tensor), local(parameter)
     return ours.shape == theirs.shape or ours.numel() == theirs.numel() == 0
 
@@ -126,6 +126,6 @@ def local_gradient(parameter: Any) -> Tensor:
             placements[dim] = Replicate()
     summed = DTensor.from_local(values, mesh, placements, shape=gradient.shape, stride=gradient.stride())
     moved = summed.redistribute(placements=parameter.placements)
-    check_alike("a gradient", moved, parameter)
+    check_same_sharding("a gradient", moved, parameter)
     # Torch's own collectives return before they have run.
     return getattr(local(moved), "wait", lambda: local(moved))()

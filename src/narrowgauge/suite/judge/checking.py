@@ -26,7 +26,7 @@ _DELAY_SECONDS = 0.1
 _STALL_CYCLES = 20_000_000
 
 
-class Call(NamedTuple):
+class Invocation(NamedTuple):
     name: str
     arguments: Arguments
     values: Arguments  # what the arguments held; the solution never sees these tensors
@@ -86,7 +86,7 @@ class Trial:
         ]
         self.judge(calls, held=first)
 
-    def judge(self, calls: list[Call], held: Call | None = None) -> bool:
+    def judge(self, calls: list[Invocation], held: Invocation | None = None) -> bool:
         """`held` is an earlier call, whose result these must have left alone."""
         self.seat.synchronize()
         comm.check()
@@ -117,7 +117,7 @@ class Trial:
         values: Arguments,
         late: int | None = None,
         lingers: int | None = None,
-    ) -> Call:
+    ) -> Invocation:
         seat = self.seat
         seat.begin(name)
         if seat.rank == late and seat.ranks > 1:
@@ -135,7 +135,7 @@ class Trial:
                     kind = "nested" if x.is_nested else "quantized" if x.is_quantized else type(x).__name__
                     message = f"in {name}, the result{path} must be a plain tensor; got a {kind} one"
                     raise Failure(Status.WRONG_RESULT, message)
-            return Call(name, arguments, values, result, trees.clone(result), usage)
+            return Invocation(name, arguments, values, result, trees.clone(result), usage)
 
     def _expect(self, values: Arguments) -> comparing.Expected:
         self.seat.begin("the problem's reference", Status.BAD_PROBLEM)
@@ -145,10 +145,10 @@ class Trial:
             truth = (rules.truth or problem.reference)(*trees.clone(values, widen=rules.truth is None))
             return comparing.Expected(reference, truth, rules.before(*values) if rules.before else {})
 
-    def _fault(self, status: Status, call: Call, message: str) -> Fault:
+    def _fault(self, status: Status, call: Invocation, message: str) -> Fault:
         return Fault(status, f"rank {self.seat.rank}, {call.name}: {message}", self.seat.rank)
 
-    def _find_faults(self, call: Call, expected: comparing.Expected) -> Iterator[Fault]:
+    def _find_faults(self, call: Invocation, expected: comparing.Expected) -> Iterator[Fault]:
         rules = self.problem.rules
         for index, (argument, values) in enumerate(zip(call.arguments, call.values, strict=True)):
             if (path := trees.first_change(argument, values)) is not None:
@@ -162,7 +162,7 @@ class Trial:
         except comparing.Mismatch as mismatch:
             yield self._fault(Status.WRONG_RESULT, call, str(mismatch))
 
-    def _find_overwritten(self, call: Call) -> Iterator[Fault]:
+    def _find_overwritten(self, call: Invocation) -> Iterator[Fault]:
         copies = trees.tensors(call.copy)
         for path, x in trees.tensors(call.result).items():
             if x.is_meta or _is_among(x, call.arguments):
@@ -173,7 +173,7 @@ class Trial:
                     Status.ALIASED_OUTPUT, call, f"the result{path} changed afterwards; {cause}"
                 )
 
-    def _count_traffic(self, call: Call, by_rank: Sequence[Usage], is_limited: bool) -> Iterator[Fault]:
+    def _count_traffic(self, call: Invocation, by_rank: Sequence[Usage], is_limited: bool) -> Iterator[Fault]:
         findings, usage, limit = self.findings, call.usage, self.problem.rules.wire_bytes
         if usage is None:
             return

@@ -12,7 +12,7 @@ from typing import Self
 import torch
 
 from narrowgauge.core.errors import UserError
-from narrowgauge.suite.judge.messages import Fault, Outcome, Placement, Status, Task, Timing
+from narrowgauge.suite.judge.messages import Fault, Outcome, Status, Task, Timing, Topology
 
 DEFAULT_TIMEOUT = 300.0
 
@@ -74,10 +74,10 @@ class Judge:
             self.__exit__()
             raise
 
-    def _place(self, ranks: int) -> Placement:
+    def _place(self, ranks: int) -> Topology:
         if not self._gpus:
-            return Placement.CPU
-        return Placement.OWN_GPUS if ranks <= self._gpus else Placement.SHARED_GPU
+            return Topology.CPU
+        return Topology.OWN_GPUS if ranks <= self._gpus else Topology.SHARED_GPU
 
     def _start(self) -> None:
         environment = os.environ | {

@@ -29,7 +29,7 @@ class Status(enum.StrEnum):
     GENERATOR_FAILED = enum.auto()
 
 
-class Placement(enum.StrEnum):
+class Topology(enum.StrEnum):
     CPU = enum.auto()
     OWN_GPUS = enum.auto()
     SHARED_GPU = enum.auto()
@@ -45,7 +45,7 @@ class Task:
     problem: Path
     solution: Path | None  # None for the problem's own
     ranks: int
-    placement: Placement
+    placement: Topology
     size: str
     seed: int
     timeout: float  # for each step of the solution: its import, or one call

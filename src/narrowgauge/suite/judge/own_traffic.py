@@ -19,8 +19,8 @@ from narrowgauge.core.formats import ceil_div
 from narrowgauge.fused import gather_matmul, norm
 from narrowgauge.suite.judge.usage import Usage, bytes_leaving
 
-# Of the kernels that stage what they compute, those whose payload is the size of their slots' cells.
-_FILL_THEIR_CELLS = ("portable_adam_gather", "portable_fp8_exchange")
+# Of the kernels that stage what they compute, those whose payload is the size of their staged tiles.
+_FILL_THEIR_TILES = ("portable_adam_gather", "portable_fp8_exchange")
 
 
 def watch(device: torch.device, usage: Usage, stack: contextlib.ExitStack) -> None:
@@ -90,12 +90,12 @@ def _watch_fused(backend: str, usage: Usage, stack: contextlib.ExitStack) -> Non
         return bytes_leaving("all_gather", x.nbytes, transport.workspace.ranks)
 
     def staged(
-        transport: Any, kernel: Any, arguments: Any, tag: int, lines: int, method: Any, *others: Any
+        transport: Any, kernel: Any, arguments: Any, tag: int, tile_rows: int, config: Any, *others: Any
     ) -> int | None:
-        if kernel.fn.__name__ not in _FILL_THEIR_CELLS:
+        if kernel.fn.__name__ not in _FILL_THEIR_TILES:
             return None
-        # Each peer takes one piece.
-        return lines * method.cell_bytes // method.height * (transport.workspace.ranks - 1)
+        # Each peer takes one chunk.
+        return tile_rows * config.tile_bytes // config.block_rows * (transport.workspace.ranks - 1)
 
     _count(gather_matmul, "multiply", gathered, usage, stack)
     if backend != "reference":

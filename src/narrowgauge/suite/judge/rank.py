@@ -21,7 +21,7 @@ from narrowgauge.core.backend import backend
 from narrowgauge.suite import catalog, sources, utils
 from narrowgauge.suite.judge import host_memory, timing, traffic
 from narrowgauge.suite.judge.checking import Trial
-from narrowgauge.suite.judge.messages import Failure, Fault, Findings, Placement, Status, Task
+from narrowgauge.suite.judge.messages import Failure, Fault, Findings, Status, Task, Topology
 from narrowgauge.suite.judge.seat import Seat
 
 
@@ -35,9 +35,9 @@ def preload() -> None:
         importlib.import_module("narrowgauge.fused.matmul_reduce.portable")
 
 
-def serve(rank: int, ranks: int, placement: Placement, folder: Path, pipe: Connection) -> None:
+def serve(rank: int, ranks: int, placement: Topology, folder: Path, pipe: Connection) -> None:
     seat = Seat(rank, ranks, placement, folder, pipe)
-    if placement == Placement.CPU:
+    if placement == Topology.CPU:
         host_memory.install()
     traffic.notice_peer_memory()
     while True:

@@ -10,16 +10,16 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from narrowgauge.suite.judge.messages import Meeting, Placement, Status, Step
+from narrowgauge.suite.judge.messages import Meeting, Status, Step, Topology
 
 
 class Seat:
-    def __init__(self, rank: int, ranks: int, placement: Placement, folder: Path, pipe: Connection) -> None:
+    def __init__(self, rank: int, ranks: int, placement: Topology, folder: Path, pipe: Connection) -> None:
         self.rank, self.ranks, self.placement = rank, ranks, placement
         self._folder, self._pipe = folder, pipe
         self.step = Step("its start", Status.SETUP_FAILED)
-        index = rank if placement == Placement.OWN_GPUS else 0
-        self.device = torch.device("cpu") if placement == Placement.CPU else torch.device("cuda", index)
+        index = rank if placement == Topology.OWN_GPUS else 0
+        self.device = torch.device("cpu") if placement == Topology.CPU else torch.device("cuda", index)
         self._group: dist.ProcessGroup | None = None
         self._set_environment()
 
@@ -47,7 +47,7 @@ class Seat:
 
     def _start_group(self) -> None:
         # NCCL refuses ranks that share a GPU.
-        is_nccl = self.placement == Placement.OWN_GPUS
+        is_nccl = self.placement == Topology.OWN_GPUS
         dist.init_process_group(
             "nccl" if is_nccl else "gloo",
             store=dist.FileStore(str(self._folder / "store"), self.ranks),
@@ -61,7 +61,7 @@ class Seat:
             torch.cuda.synchronize(self.device)
 
     def _set_environment(self) -> None:
-        is_shared = self.placement == Placement.SHARED_GPU
+        is_shared = self.placement == Topology.SHARED_GPU
         os.environ |= {
             "RANK": str(self.rank),
             # Files use it to choose their GPU.

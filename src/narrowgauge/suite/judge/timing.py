@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import torch
 
 from narrowgauge.suite.judge import trees
-from narrowgauge.suite.judge.checking import Arguments, Call, Trial, undisturbed
-from narrowgauge.suite.judge.messages import Placement, Status, Timing
+from narrowgauge.suite.judge.checking import Arguments, Invocation, Trial, undisturbed
+from narrowgauge.suite.judge.messages import Status, Timing, Topology
 
 Figures = dict[str, dict[str, Any]]
 
@@ -68,7 +68,7 @@ class _Track:
         )
         self._choice = random.Random(trial.task.seed)
         self.longest = len(self._sets) - 1
-        self.sample: Call | None = None
+        self.sample: Invocation | None = None
 
     def run(self, contender: Contender, calls: int, fresh: Arguments | None = None) -> Batch:
         """One call, chosen at random, gets the `fresh` values, and is kept as the sample."""
@@ -94,7 +94,7 @@ class _Track:
             for index in range(1, calls + 1):
                 result = contender.function(*self._sets[index])
                 if index == chosen:
-                    self.sample = Call("a timed call", self._sets[index], values[index], result, result)
+                    self.sample = Invocation("a timed call", self._sets[index], values[index], result, result)
                 del result
             if events:
                 events[1].record()
@@ -162,4 +162,4 @@ def _profile(trial: Trial, contenders: list[Contender], timing: Timing) -> Figur
     return figures
 
 
-_METHODS = {Placement.OWN_GPUS: _race, Placement.SHARED_GPU: _profile}
+_METHODS = {Topology.OWN_GPUS: _race, Topology.SHARED_GPU: _profile}

@@ -11,8 +11,8 @@ from narrowgauge.comm.calls import OWN_KERNEL
 from narrowgauge.comm.kernels import channels, rounds, tiles
 from narrowgauge.comm.kernels.channels import Channel
 from narrowgauge.comm.kernels.rounds import Rounds
-from narrowgauge.comm.kernels.tiles import Pieces
-from narrowgauge.comm.symmetric import plans
+from narrowgauge.comm.kernels.tiles import Chunks
+from narrowgauge.comm.symmetric import heuristics
 from narrowgauge.comm.symmetric.transport import Symmetric
 from narrowgauge.core import elements
 from narrowgauge.core.formats import ceil_div
@@ -53,69 +53,75 @@ def _advance(
 
 @triton.jit
 def _scale_on(channel: Channel, AHEAD: tl.constexpr, rank: tl.tensor) -> tl.tensor:
-    return channels.slot(channel.state, channel.step + AHEAD, rank).to(tl.pointer_type(tl.float32))
+    return channels.buffer(channel.state, channel.step + AHEAD, rank).to(tl.pointer_type(tl.float32))
 
 
 @triton.jit
-def _encode(values: tl.tensor, scale: tl.tensor, inverse: tl.tensor, METHOD: tl.constexpr) -> tl.tensor:
+def _encode(values: tl.tensor, scale: tl.tensor, inverse: tl.tensor, CONFIG: tl.constexpr) -> tl.tensor:
     """The product, corrected once, falls on the quotient's side of a tie in far fewer instructions."""
     x = values.to(tl.float32)
     quotient = x * inverse
-    return elements.encode(tl.fma(tl.fma(-scale, quotient, x), inverse, quotient), "e4m3", METHOD.native)
+    return elements.encode(tl.fma(tl.fma(-scale, quotient, x), inverse, quotient), "e4m3", CONFIG.native)
 
 
 @triton.jit
-def _offer_codes(
+def _publish_codes(
     channel: Channel,
-    source: Pieces,
-    codes: Pieces,
+    source: Chunks,
+    codes: Chunks,
     first: tl.tensor,
     end: tl.tensor,
     scale: tl.tensor,
     inverse: tl.tensor,
-    METHOD: tl.constexpr,
+    CONFIG: tl.constexpr,
 ) -> Channel:
-    """As `rounds.offer`, whose wires have a scale for each line, but with one scale for all."""
-    BATCH: tl.constexpr = METHOD.ranks // METHOD.pieces
+    """As `rounds.publish`, whose wires have a scale for each row, but with one scale for all."""
+    BATCH: tl.constexpr = CONFIG.ranks // CONFIG.chunks
     for start in range(first, end, BATCH):
-        places = [rounds._place(index, start, end, METHOD) for index in METHOD.each_rank]
-        loaded = [tiles.load_once(source, place[0], place[1], METHOD) for place in places]
+        coords = [rounds._chunk_and_tile(index, start, end, CONFIG) for index in CONFIG.each_rank]
+        loaded = [tiles.load_once(source, coord[0], coord[1], CONFIG) for coord in coords]
         for index in tl.static_range(len(loaded)):
-            piece, tile = places[index]
-            own = rounds.cell(channel, 1, channel.rank, (tile - first) * METHOD.pieces + piece, METHOD)
-            tiles.put(own, codes, piece, tile, _encode(loaded[index], scale, inverse, METHOD), METHOD)
+            chunk, tile = coords[index]
+            own = rounds.staged_tile(channel, 1, channel.rank, (tile - first) * CONFIG.chunks + chunk, CONFIG)
+            tiles.store_staged(
+                own, codes, chunk, tile, _encode(loaded[index], scale, inverse, CONFIG), CONFIG
+            )
     return channels.barrier(channel)
 
 
 @triton.jit
 def _exchange(
     channel: Channel,
-    source: Pieces,
-    target: Pieces,
+    source: Chunks,
+    target: Chunks,
     scale: tl.tensor,
-    plan: Rounds,
-    METHOD: tl.constexpr,
+    schedule: Rounds,
+    CONFIG: tl.constexpr,
 ) -> Channel:
-    """With a piece for each rank, what arrives is averaged; otherwise it is joined."""
+    """With a chunk for each rank, what arrives is averaged; otherwise it is joined."""
     tl.store(_scale_on(channel, 1, channel.rank), scale)
     channel = channels.barrier(channel)
-    scales = [tl.load(_scale_on(channel, 0, rank)) for rank in METHOD.each_rank]
-    inverse, codes = tl.div_rn(1.0, scale), tiles.alike(source, source.pointer.to(tl.pointer_type(tl.uint8)))
-    for first in range(tl.program_id(0) * plan.length, plan.tiles, tl.num_programs(0) * plan.length):
-        end = tl.minimum(first + plan.length, plan.tiles)
-        channel = _offer_codes(channel, source, codes, first, end, scale, inverse, METHOD)
+    scales = [tl.load(_scale_on(channel, 0, rank)) for rank in CONFIG.each_rank]
+    inverse, codes = tl.div_rn(1.0, scale), tiles.rebase(source, source.pointer.to(tl.pointer_type(tl.uint8)))
+    for first in range(
+        tl.program_id(0) * schedule.length, schedule.tiles, tl.num_programs(0) * schedule.length
+    ):
+        end = tl.minimum(first + schedule.length, schedule.tiles)
+        channel = _publish_codes(channel, source, codes, first, end, scale, inverse, CONFIG)
         for tile in range(first, end):
-            offers = rounds.Source(codes, None, None)
-            fetched = [rounds.fetch(channel, offers, rank, first, tile, METHOD) for rank in METHOD.each_rank]
-            total = tl.zeros(fetched[0].shape, tl.float32)
+            published = rounds.Source(codes, None, None)
+            fetched = [
+                rounds.fetch(channel, published, rank, first, tile, CONFIG) for rank in CONFIG.each_rank
+            ]
+            acc = tl.zeros(fetched[0].shape, tl.float32)
             for rank in tl.static_range(len(fetched)):
-                values = elements.decode(fetched[rank], "e4m3", METHOD.native) * scales[rank]
-                if METHOD.pieces > 1:
-                    total += values
+                values = elements.decode(fetched[rank], "e4m3", CONFIG.native) * scales[rank]
+                if CONFIG.chunks > 1:
+                    acc += values
                 else:
-                    tiles.store(target, rank, tile, values, METHOD)
-            if METHOD.pieces > 1:
-                tiles.store(target, 0, tile, total * (1 / METHOD.ranks), METHOD)
+                    tiles.store(target, rank, tile, values, CONFIG)
+            if CONFIG.chunks > 1:
+                tiles.store(target, 0, tile, acc * (1 / CONFIG.ranks), CONFIG)
     return channel
 
 
@@ -123,7 +129,7 @@ def _exchange(
 def portable_fp8_exchange(
     x: tl.tensor,
     out: tl.tensor,
-    piece: tl.tensor,
+    chunk: tl.tensor,
     peaks: tl.tensor,
     peak_count: tl.tensor,
     history: tl.tensor,
@@ -133,14 +139,14 @@ def portable_fp8_exchange(
     tag: tl.int64,
     tile_count: tl.tensor,
     round_length: tl.tensor,
-    METHOD: tl.constexpr,
+    CONFIG: tl.constexpr,
 ) -> None:
     scale = _advance(peaks, peak_count, history, new_history, length)
-    source = Pieces(x, piece, piece, 0, (), METHOD.width)
-    channel, plan = channels.begin(state, tag), Rounds(tile_count, round_length)
-    channel = _exchange(channel, source, tiles.alike(source, out), scale, plan, METHOD)
+    source = Chunks(x, chunk, chunk, 0, (), CONFIG.block_cols)
+    channel, schedule = channels.begin(state, tag), Rounds(tile_count, round_length)
+    channel = _exchange(channel, source, tiles.rebase(source, out), scale, schedule, CONFIG)
     if not channels.end(channel):
-        tiles.poison(out, tl.cast(piece, tl.int64) * (METHOD.ranks // METHOD.pieces), tl.arange(0, 8192))
+        tiles.poison(out, tl.cast(chunk, tl.int64) * (CONFIG.ranks // CONFIG.chunks), tl.arange(0, 8192))
         tiles.poison(new_history, length, tl.arange(0, 8192))
 
 
@@ -149,15 +155,17 @@ def exchange(transport: Symmetric, x: Tensor, history: Tensor, *, reduces: bool)
     ranks, x = transport.workspace.ranks, x.contiguous()
     if reduces and len(x) % ranks:
         raise ValueError(f"the {ranks} ranks must divide the gradients' length; got {len(x)}")
-    piece = len(x) // ranks if reduces else len(x)
-    out, new_history = x.new_empty(piece if reduces else ranks * piece), history.new_empty(history.shape)
+    chunk = len(x) // ranks if reduces else len(x)
+    out, new_history = x.new_empty(chunk if reduces else ranks * chunk), history.new_empty(history.shape)
     peaks = x.new_empty(min(ceil_div(len(x), _STRETCH.value), _PEAKS.value), dtype=torch.int32)
     launch(x.device, Launch(portable_find_peaks, len(peaks), (x, peaks, len(x)), warps=8))
-    wide = plans.choose_method(
-        ranks, x.itemsize, scatters=reduces, native=elements.writes_fp8(x.device), is_aligned=piece % 16 == 0
+    wide = heuristics.choose_config(
+        ranks, x.itemsize, scatters=reduces, native=elements.writes_fp8(x.device), is_aligned=chunk % 16 == 0
     )
-    method = dataclasses.replace(wide, cell_bytes=wide.height * wide.width)
-    arguments = (x, out, piece, peaks, len(peaks), history.contiguous(), new_history, len(history))
+    config = dataclasses.replace(wide, tile_bytes=wide.block_rows * wide.block_cols)
+    arguments = (x, out, chunk, peaks, len(peaks), history.contiguous(), new_history, len(history))
     tag = transport.make_tag(OWN_KERNEL, x.dtype, "delayed scaling", reduces, len(x))
-    staging.launch(transport, portable_fp8_exchange, arguments, tag, ceil_div(piece, method.width), method)
+    staging.launch(
+        transport, portable_fp8_exchange, arguments, tag, ceil_div(chunk, config.block_cols), config
+    )
     return out, new_history

@@ -9,7 +9,7 @@ from torch import Tensor
 from narrowgauge.comm.calls import OWN_KERNEL
 from narrowgauge.comm.kernels import channels, rounds
 from narrowgauge.comm.kernels.channels import Channel
-from narrowgauge.comm.symmetric import plans
+from narrowgauge.comm.symmetric import heuristics
 from narrowgauge.comm.symmetric.transport import Symmetric
 from narrowgauge.core.formats import next_power_of_two
 from narrowgauge.fused import staging
@@ -17,17 +17,17 @@ from narrowgauge.fused import staging
 
 @triton.jit
 def _sums(
-    channel: Channel, AHEAD: tl.constexpr, rank: tl.tensor, index: tl.tensor, METHOD: tl.constexpr
+    channel: Channel, AHEAD: tl.constexpr, rank: tl.tensor, index: tl.tensor, CONFIG: tl.constexpr
 ) -> tl.tensor:
-    cell = rounds.cell(channel, AHEAD, rank, index, METHOD).to(tl.pointer_type(tl.float32))
-    return cell + tl.arange(0, METHOD.height)
+    staged = rounds.staged_tile(channel, AHEAD, rank, index, CONFIG).to(tl.pointer_type(tl.float32))
+    return staged + tl.arange(0, CONFIG.block_rows)
 
 
 @triton.jit
 def _locate(
-    tile: tl.tensor, column: tl.tensor, rows: tl.tensor, width: tl.tensor, METHOD: tl.constexpr
+    tile: tl.tensor, column: tl.tensor, rows: tl.tensor, width: tl.tensor, CONFIG: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    row = tl.cast(tile, tl.int64) * METHOD.height + tl.arange(0, METHOD.height)[:, None]
+    row = tl.cast(tile, tl.int64) * CONFIG.block_rows + tl.arange(0, CONFIG.block_rows)[:, None]
     return row * width + column, (row < rows) & (column < width)
 
 
@@ -43,41 +43,41 @@ def portable_sharded_norm(
     tag: tl.int64,
     tile_count: tl.tensor,
     round_length: tl.tensor,
-    METHOD: tl.constexpr,
+    CONFIG: tl.constexpr,
 ) -> None:
-    HEIGHT: tl.constexpr = METHOD.height
-    channel, columns = channels.begin(state, tag), tl.arange(0, METHOD.width)[None, :]
+    HEIGHT: tl.constexpr = CONFIG.block_rows
+    channel, columns = channels.begin(state, tag), tl.arange(0, CONFIG.block_cols)[None, :]
     for first in range(tl.program_id(0) * round_length, tile_count, tl.num_programs(0) * round_length):
         end = tl.minimum(first + round_length, tile_count)
         for tile in range(first, end):
             squares = tl.zeros((HEIGHT,), tl.float32)
-            for start in range(0, width, METHOD.width):
-                places, inside = _locate(tile, start + columns, rows, width, METHOD)
-                values = tl.load(x + places, inside, other=0).to(tl.float32)
+            for start in range(0, width, CONFIG.block_cols):
+                offs, mask = _locate(tile, start + columns, rows, width, CONFIG)
+                values = tl.load(x + offs, mask, other=0).to(tl.float32)
                 squares += tl.sum(values * values, 1)
-            tl.store(_sums(channel, 1, channel.rank, tile - first, METHOD), squares)
+            tl.store(_sums(channel, 1, channel.rank, tile - first, CONFIG), squares)
         channel = channels.barrier(channel)
         for tile in range(first, end):
-            total = tl.zeros((HEIGHT,), tl.float32)
-            for rank in tl.static_range(len(METHOD.each_rank)):
-                total += tl.load(_sums(channel, 0, rank, tile - first, METHOD))
-            inverse = tl.rsqrt(total / width / METHOD.ranks + eps)[:, None]
-            for start in range(0, width, METHOD.width):
-                places, inside = _locate(tile, start + columns, rows, width, METHOD)
-                unit = tl.load(x + places, inside, eviction_policy="evict_first").to(tl.float32) * inverse
+            acc = tl.zeros((HEIGHT,), tl.float32)
+            for rank in tl.static_range(len(CONFIG.each_rank)):
+                acc += tl.load(_sums(channel, 0, rank, tile - first, CONFIG))
+            inverse = tl.rsqrt(acc / width / CONFIG.ranks + eps)[:, None]
+            for start in range(0, width, CONFIG.block_cols):
+                offs, mask = _locate(tile, start + columns, rows, width, CONFIG)
+                unit = tl.load(x + offs, mask, eviction_policy="evict_first").to(tl.float32) * inverse
                 factor = tl.load(weight + start + columns, start + columns < width)
                 normed = unit.to(x.dtype.element_ty).to(tl.float32) * factor
-                tl.store(out + places, normed.to(out.dtype.element_ty), inside, eviction_policy="evict_first")
+                tl.store(out + offs, normed.to(out.dtype.element_ty), mask, eviction_policy="evict_first")
     rounds.close(channel, out, rows * width)
 
 
 def normalize(transport: Symmetric, x: Tensor, weight: Tensor, eps: float) -> Tensor:
     out, width = x.new_empty(x.shape), x.shape[-1]
-    rows, line = x.numel() // width, min(max(next_power_of_two(width), 16), 4096)
-    # A tile is one rank's alone. Its cell is as large as its rows, which keeps a round within L2.
-    alone = plans.choose_method(1, x.itemsize, is_aligned=width % 16 == 0, width=line)
-    method = dataclasses.replace(alone, ranks=transport.workspace.ranks)
+    rows, block_cols = x.numel() // width, min(max(next_power_of_two(width), 16), 4096)
+    # A tile is one rank's alone. Staged, it is as large as its rows, which keeps a round within L2.
+    alone = heuristics.choose_config(1, x.itemsize, is_aligned=width % 16 == 0, width=block_cols)
+    config = dataclasses.replace(alone, ranks=transport.workspace.ranks)
     arguments = (x.contiguous(), weight.contiguous(), out, rows, width, float(eps))
     tag = transport.make_tag(OWN_KERNEL, x.dtype, "sharded norm", x.shape)
-    staging.launch(transport, portable_sharded_norm, arguments, tag, rows, method)
+    staging.launch(transport, portable_sharded_norm, arguments, tag, rows, config)
     return out

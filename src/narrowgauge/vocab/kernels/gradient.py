@@ -7,7 +7,7 @@ from narrowgauge.vocab.kernels.rows import COUNTS, read, row_start
 
 
 @triton.jit(do_not_specialize=COUNTS)
-def portable_vocab_differentiate(
+def portable_vocab_backward(
     logits: tl.tensor,
     tokens: tl.tensor,
     length: tl.tensor,
@@ -26,12 +26,12 @@ def portable_vocab_differentiate(
     row = (tl.program_id(0) // blocks).to(tl.int64)
     columns = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
     x = read(row_start(logits, row, length, sequence_stride, row_stride), columns, width, stride)
-    peak, log_total = tl.load(softmax + row), tl.load(softmax + tokens + row)
-    floor = tl.load(softmax + tokens + tokens + row)
+    row_max, log_sum = tl.load(softmax + row), tl.load(softmax + tokens + row)
+    threshold = tl.load(softmax + tokens + tokens + row)
     upstream = tl.load(grad + row).to(tl.float32)
-    scale = tl.where(log_total == log_total, upstream, log_total)
+    scale = tl.where(log_sum == log_sum, upstream, log_sum)
     # A target that wraps into range here is outside the vocabulary, so its scale is NaN.
-    wanted = (tl.load(target + row) - first).to(columns.dtype)
-    slope = (columns == wanted).to(tl.float32) - tl.exp(x - peak - log_total)
-    dx = tl.where(upstream == 0, 0.0, tl.where(x < floor, 0.0, slope) * scale)
+    target_id = (tl.load(target + row) - first).to(columns.dtype)
+    slope = (columns == target_id).to(tl.float32) - tl.exp(x - row_max - log_sum)
+    dx = tl.where(upstream == 0, 0.0, tl.where(x < threshold, 0.0, slope) * scale)
     tl.store(out + row * width + columns, dx, columns < width)

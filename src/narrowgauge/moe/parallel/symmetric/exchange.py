@@ -12,8 +12,8 @@ from narrowgauge.core.backend import capability
 from narrowgauge.core.elements import writes_fp8
 from narrowgauge.core.operand import Operand
 from narrowgauge.moe.parallel.symmetric import tiles
-from narrowgauge.moe.parallel.symmetric.collecting import portable_collect
-from narrowgauge.moe.parallel.symmetric.spreading import portable_spread
+from narrowgauge.moe.parallel.symmetric.combine import portable_combine
+from narrowgauge.moe.parallel.symmetric.dispatch import portable_dispatch
 
 
 class SymmetricExchange(NamedTuple):
@@ -29,10 +29,10 @@ class SymmetricExchange(NamedTuple):
 
     def collect(self, parts: Sequence[Tensor], row_weights: Tensor | None, out: Tensor) -> None:
         slots, width, ranks = self.places.shape[1], out.shape[1], self.transport.workspace.ranks
-        methods, span = tiles.for_collecting(slots, width, parts[0].itemsize, len(parts), ranks)
+        methods, span = tiles.for_combine(slots, width, parts[0].itemsize, len(parts), ranks)
         tag = self.transport.make_tag("moe.combine", parts[0].dtype, slots, width, row_weights is None)
         arguments = (parts[0], parts[1] if len(parts) > 1 else None, row_weights, self.places, out)
-        self._launch(portable_collect, arguments, width, span, tag, *methods, capability(out.device) > 0)
+        self._launch(portable_combine, arguments, width, span, tag, *methods, capability(out.device) > 0)
 
     def spread_slots(self, values: Tensor) -> Tensor:
         out = values.new_zeros(self.capacity)
@@ -52,9 +52,9 @@ class SymmetricExchange(NamedTuple):
         self, tokens: Tensor, out: Tensor, out_scales: Tensor | None, wire: str | None, rule: str | None
     ) -> None:
         slots, width = self.places.shape[1], tokens.shape[1]
-        method, span = tiles.for_spreading(slots, width, out.itemsize, wire, rule, writes_fp8(out.device))
+        method, span = tiles.for_dispatch(slots, width, out.itemsize, wire, rule, writes_fp8(out.device))
         tag = self.transport.make_tag("moe.dispatch", out.dtype, slots, width, wire, rule)
-        self._launch(portable_spread, (tokens, self.places, out, out_scales), width, span, tag, method)
+        self._launch(portable_dispatch, (tokens, self.places, out, out_scales), width, span, tag, method)
 
     def _launch(
         self,

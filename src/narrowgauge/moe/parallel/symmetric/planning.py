@@ -52,9 +52,9 @@ def place_slots(
 
     After any fault, no slot has a place and no expert a row.
     """
-    channel, owner = channels.bystander(state, tl.arange(0, channels.LANES)), tl.arange(0, _RANKS)
+    channel, owner = channels.observer(state, tl.arange(0, channels.LANES)), tl.arange(0, _RANKS)
     rank, size = channel.rank, channel.size
-    local, is_sound = experts // size, channels.is_sound(state)
+    local, is_sound = experts // size, channels.is_healthy(state)
     needed = _rows_between(ends, owner * local, (owner + 1) * local, experts, size)
     fullest = tl.max(tl.where(owner < size, needed * _RANKS + owner, 0), 0)
     overflows = fullest // _RANKS > capacity

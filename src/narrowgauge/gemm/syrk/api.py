@@ -10,13 +10,13 @@ from narrowgauge.core.backend import choose_backend
 from narrowgauge.core.errors import check_device, check_number, check_tensor
 from narrowgauge.core.replay import replayable
 from narrowgauge.core.tracing import needs_op
-from narrowgauge.gemm.symmetric import Sum, symmetric_product
+from narrowgauge.gemm.syrk import SyrkArgs, triangular_gemm
 
 
 def syrk(a: Tensor, c: Tensor | None = None, *, alpha: float = 1.0, beta: float = 0.0) -> Tensor:
     """`alpha * a @ a.mT + beta * c`, for about half the work. Differentiable in `a` and `c`.
 
-    It is summed in float32 and rounded once. The result is bfloat16, row-major and exactly symmetric.
+    It accumulates in float32 and rounded once. The result is bfloat16, row-major and exactly symmetric.
 
     Args:
         a: (..., N, K), bfloat16, with any strides.
@@ -43,7 +43,7 @@ def syrk(a: Tensor, c: Tensor | None = None, *, alpha: float = 1.0, beta: float 
 
 
 def _syrk(a: Tensor, c: Tensor | None, alpha: float, beta: float, backend: str) -> list[Tensor]:
-    return [symmetric_product(Sum(a, a, c, alpha, beta), backend)]
+    return [triangular_gemm(SyrkArgs(a, a, c, alpha, beta), backend)]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
@@ -59,5 +59,5 @@ def _differentiate(ctx: Any, grads: list[Tensor]) -> tuple[Tensor | None, ...]:
 
 _replayed = replayable(_syrk)
 _op = torch.library.custom_op("narrowgauge::syrk", _syrk, mutates_args=())
-_op.register_fake(lambda a, *_: [Sum(a, a).empty_result()])
+_op.register_fake(lambda a, *_: [SyrkArgs(a, a).empty_result()])
 _op.register_autograd(_differentiate, setup_context=_save)

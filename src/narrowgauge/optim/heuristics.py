@@ -4,15 +4,15 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from narrowgauge.core.formats import ceil_div, round_up
-from narrowgauge.gemm.symmetric.tiles import count_pairs
+from narrowgauge.gemm.syrk.tiles import count_pairs
 from narrowgauge.optim.coefficients import Triple
 
 WORKSPACE_BYTES = 2**30
 # Zero padding changes nothing in the iteration, and lets one compiled kernel serve every shape.
 _ALIGNMENT = 16
-# Multiply-adds of one product, below which launching it takes longer than running it.
+# Multiply-adds of one GEMM, below which launching it takes longer than running it.
 _SMALL = 2**31
-# Below this, a product on Hopper still takes less than our Python around it.
+# Below this, a GEMM on Hopper still takes less than our Python around it.
 _QUICK = 2**36
 # Elements in a batch. A tape holds its result from the start, and must still fit the workspace.
 _MAX_REPLAYED = 2**25
@@ -20,11 +20,11 @@ _MAX_REPLAYED = 2**25
 _MAX_GROWTH = 48
 
 
-class Plan(NamedTuple):
+class IterationConfig(NamedTuple):
     steps: tuple[Triple, ...]
     backend: str
-    symmetric: bool  # or else torch's own matmuls
-    own_update: bool  # the standard iteration's third product is a kernel of ours too
+    use_syrk: bool  # or else torch's own matmuls
+    custom_update: bool  # the standard iteration's third GEMM is a kernel of ours too
     replayed: bool
     # For the Gram iteration, the number of steps from each restart to the next. Empty for the standard one.
     runs: tuple[int, ...] = ()
@@ -37,7 +37,7 @@ def padded(rows: int, columns: int) -> tuple[int, int]:
 def batch_size(matrices: int, rows: int, columns: int, programs: int = 1) -> int:
     """For the fewest batches that each fit the workspace, or else single matrices.
 
-    They are even, unless other sizes take fewer waves of the symmetric kernel's `programs`.
+    They are even, unless other sizes take fewer waves of the SYRK kernel's `programs`.
     """
     rows, columns = padded(rows, columns)
     most = max(WORKSPACE_BYTES // (2 * (3 * rows * columns + 5 * rows * rows)), 1)
@@ -50,7 +50,7 @@ def batch_size(matrices: int, rows: int, columns: int, programs: int = 1) -> int
     return min(range(even, min(most, matrices, even + programs) + 1), key=count_waves)
 
 
-def choose_plan(
+def choose_config(
     matrices: int,
     rows: int,
     columns: int,
@@ -59,19 +59,21 @@ def choose_plan(
     use_syrk: bool | None,
     *,
     standard: bool = False,
-) -> Plan:
+) -> IterationConfig:
     """For matrices that are no taller than they are wide, or else for the standard iteration."""
     if use_syrk is None:
-        # With few tiles and long sums, cuBLAS splits each sum over the chip, and we do not.
+        # With few tiles and a long K, cuBLAS uses split-K, and we do not.
         is_thin = columns > 4096 and matrices * ceil_div(rows, 64) ** 2 < 128
         use_syrk = backend != "reference" and not is_thin
     if not use_syrk:
-        return Plan(steps, backend, symmetric=False, own_update=False, replayed=False)
+        return IterationConfig(steps, backend, use_syrk=False, custom_update=False, replayed=False)
     work = matrices * rows * rows * columns
     runs = gram_runs(steps) if not standard and work > _SMALL and 2 * columns >= 3 * rows else ()
-    own_update = not runs and (work <= _SMALL or backend == "hopper")
-    replayed = (own_update or bool(runs)) and work <= _QUICK and matrices * rows * columns <= _MAX_REPLAYED
-    return Plan(steps, backend, symmetric=True, own_update=own_update, replayed=replayed, runs=runs)
+    custom_update = not runs and (work <= _SMALL or backend == "hopper")
+    replayed = (custom_update or bool(runs)) and work <= _QUICK and matrices * rows * columns <= _MAX_REPLAYED
+    return IterationConfig(
+        steps, backend, use_syrk=True, custom_update=custom_update, replayed=replayed, runs=runs
+    )
 
 
 def gram_runs(steps: Sequence[Triple]) -> tuple[int, ...]:

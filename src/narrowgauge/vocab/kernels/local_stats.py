@@ -1,4 +1,4 @@
-"""The kernels that boil each row of one rank's logits down to a record."""
+"""The kernels that reduce each row of one rank's logits to its local stats."""
 
 import triton
 import triton.language as tl
@@ -13,25 +13,25 @@ def _nan_as_inf(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _write_header(
-    record: tl.tensor,
+    row_stats: tl.tensor,
     start: tl.tensor,
-    wanted: tl.tensor,
+    target_id: tl.tensor,
     first: tl.tensor,
     width: tl.tensor,
     stride: tl.tensor,
     weight: tl.tensor,
 ) -> None:
-    column = wanted - first
+    column = target_id - first
     is_here = (column >= 0) & (column < width)
-    tl.store(record, tl.load(start + column * stride, is_here, 0.0).to(tl.float32))
-    tl.store(record + 1, tl.cast(width, tl.float32))
-    tl.store(record + 2, weight)
-    clamped = tl.minimum(tl.maximum(wanted, -(2**31)), 2**31 - 1).to(tl.int32)
-    tl.store(record + TARGET, clamped.to(tl.float32, bitcast=True))
+    tl.store(row_stats, tl.load(start + column * stride, is_here, 0.0).to(tl.float32))
+    tl.store(row_stats + 1, tl.cast(width, tl.float32))
+    tl.store(row_stats + 2, weight)
+    clamped = tl.minimum(tl.maximum(target_id, -(2**31)), 2**31 - 1).to(tl.int32)
+    tl.store(row_stats + TARGET, clamped.to(tl.float32, bitcast=True))
 
 
 @triton.jit(do_not_specialize=COUNTS)
-def portable_vocab_summarize(
+def portable_vocab_max_sum(
     logits: tl.tensor,
     tokens: tl.tensor,
     length: tl.tensor,
@@ -41,29 +41,29 @@ def portable_vocab_summarize(
     stride: tl.tensor,
     target: tl.tensor,
     first: tl.tensor,
-    floors: tl.tensor,
-    records: tl.tensor,
+    thresholds: tl.tensor,
+    stats: tl.tensor,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     row = own_rows(tokens, ROWS)
     start = row_start(logits, row, length, sequence_stride, row_stride)
-    if floors is not None:
-        floor = tl.load(floors + row)
-    peak = tl.full((ROWS, 1), -INF, tl.float32)
-    sums = tl.zeros((ROWS, BLOCK), tl.float32)
+    if thresholds is not None:
+        threshold = tl.load(thresholds + row)
+    row_max = tl.full((ROWS, 1), -INF, tl.float32)
+    acc = tl.zeros((ROWS, BLOCK), tl.float32)
     for column in range(0, width, BLOCK):
         x = read(start, column + tl.arange(0, BLOCK)[None, :], width, stride)
-        if floors is not None:
-            x = tl.where(x < floor, -INF, x)
-        higher = tl.maximum(peak, tl.max(x, 1, keep_dims=True))
-        shift = tl.where(higher == -INF, 0.0, higher)
-        sums = sums * tl.exp(peak - shift) + tl.exp(x - shift)
-        peak = higher
-    record = records + row * (HEADER + 1)
-    wanted = tl.load(target + row).to(tl.int64)
-    _write_header(record, start, wanted, first, width, stride, tl.sum(sums, 1, keep_dims=True))
-    tl.store(record + HEADER, peak)
+        if thresholds is not None:
+            x = tl.where(x < threshold, -INF, x)
+        new_max = tl.maximum(row_max, tl.max(x, 1, keep_dims=True))
+        shift = tl.where(new_max == -INF, 0.0, new_max)
+        acc = acc * tl.exp(row_max - shift) + tl.exp(x - shift)
+        row_max = new_max
+    row_stats = stats + row * (HEADER + 1)
+    target_id = tl.load(target + row).to(tl.int64)
+    _write_header(row_stats, start, target_id, first, width, stride, tl.sum(acc, 1, keep_dims=True))
+    tl.store(row_stats + HEADER, row_max)
 
 
 @triton.jit(do_not_specialize=COUNTS)
@@ -89,7 +89,7 @@ def portable_vocab_span_maxima(
 
 
 @triton.jit(do_not_specialize=COUNTS)
-def portable_vocab_shortlist(
+def portable_vocab_top_k(
     logits: tl.tensor,
     tokens: tl.tensor,
     length: tl.tensor,
@@ -101,7 +101,7 @@ def portable_vocab_shortlist(
     first: tl.tensor,
     maxima: tl.tensor,
     k: tl.tensor,
-    records: tl.tensor,
+    stats: tl.tensor,
     ROWS: tl.constexpr,
     SPANS: tl.constexpr,
     SPAN: tl.constexpr,
@@ -110,7 +110,7 @@ def portable_vocab_shortlist(
     """Takes logits from the largest down. Each step reads only the span that holds the best one left."""
     row = own_rows(tokens, ROWS)
     start = row_start(logits, row, length, sequence_stride, row_stride)
-    record = records + row * (HEADER + k)
+    row_stats = stats + row * (HEADER + k)
     spans, span, lane = tl.cdiv(width, SPAN), tl.arange(0, SPANS)[None, :], tl.arange(0, SPAN)[None, :]
     left = tl.load(maxima + row * spans + span, span < spans, -INF)
     best = tl.max(left, 1, keep_dims=True)
@@ -119,14 +119,16 @@ def portable_vocab_shortlist(
     while tl.max(is_open.to(tl.int32)) > 0:
         chosen = tl.min(tl.where(left == best, span, SPANS), 1, keep_dims=True)
         x = _nan_as_inf(read(start, chosen * SPAN + lane, width, stride))
-        copies = tl.sum(((x == best) & is_open).to(tl.int32), 1, keep_dims=True)
-        tl.store(record + HEADER + taken + lane, best, lane < tl.minimum(copies, k - taken))
-        taken += copies
+        ties = tl.sum(((x == best) & is_open).to(tl.int32), 1, keep_dims=True)
+        tl.store(row_stats + HEADER + taken + lane, best, lane < tl.minimum(ties, k - taken))
+        taken += ties
         left = tl.where(span == chosen, tl.max(tl.where(x < best, x, -INF), 1, keep_dims=True), left)
         following = tl.max(left, 1, keep_dims=True)
         is_open = is_open & (following > -INF) & ((taken < k) | (following == best))
         best = following
-    slot = tl.arange(0, K)[None, :]
-    tl.store(record + HEADER + slot, -INF, (slot >= taken) & (slot < k))
-    wanted = tl.load(target + row).to(tl.int64)
-    _write_header(record, start, wanted, first, width, stride, tl.maximum(taken - k + 1, 1).to(tl.float32))
+    entry = tl.arange(0, K)[None, :]
+    tl.store(row_stats + HEADER + entry, -INF, (entry >= taken) & (entry < k))
+    target_id = tl.load(target + row).to(tl.int64)
+    _write_header(
+        row_stats, start, target_id, first, width, stride, tl.maximum(taken - k + 1, 1).to(tl.float32)
+    )

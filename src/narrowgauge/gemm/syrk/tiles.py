@@ -1,4 +1,4 @@
-"""How large the tiles of a symmetric product are, and how many, as pure functions of shape and device."""
+"""The size and number of SYRK's tiles, as pure functions of shape and device."""
 
 from narrowgauge.core.formats import ceil_div
 

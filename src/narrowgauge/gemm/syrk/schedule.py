@@ -1,4 +1,14 @@
-"""Which blocks of a symmetric matrix each tile computes."""
+"""SYRK's tile scheduler: which blocks of the triangle each tile computes.
+
+The portable kernel takes one block for each tile. Hopper's takes two from one block row, and computes block
+(0, 2) in place of its transpose so that none is left over. For 4x4 blocks, the tiles' numbers are:
+
+    locate_triangle    locate_pair
+    0 . . .            0 . 0 .
+    1 2 . .            1 1 . .
+    3 4 5 .            . 2 2 .
+    6 7 8 9            3 3 4 4
+"""
 
 import triton
 import triton.language as tl
@@ -40,9 +50,10 @@ def locate_pair(tile: tl.tensor, blocks: tl.tensor) -> tuple[tl.tensor, tl.tenso
 
 @triton.jit
 def needs_mirror(row: tl.tensor, column: tl.tensor) -> tl.tensor:
-    """Whether a block that `locate_pair` gave is also written turned over, when only the lower ones are kept.
+    """Whether a block from `locate_pair` is also stored transposed, when only the lower blocks are kept.
 
     Those are the diagonal's and, counting from each band's corner, two more: (0, 2), which is computed above
-    the diagonal, and (2, 1). With (1, 2) written, any tile's two blocks can be read the same way round.
+    the diagonal, and (2, 1). With (1, 2) written, any tile's two blocks can be read with the same major
+    order.
     """
     return (row <= column) | ((row % 4 == 2) & (column == row - 1))

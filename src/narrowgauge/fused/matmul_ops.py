@@ -1,4 +1,4 @@
-"""The fused products as custom ops: which path each takes, and their gradients."""
+"""The fused GEMMs as custom ops: which path each takes, and their gradients."""
 
 from typing import Any
 
@@ -63,7 +63,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _differentiate_gather(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    """a is gathered again, rather than kept."""
+    """a is gathered again, rather than saved for backward."""
     (a, b), needs = ctx.saved_tensors, ctx.needs_input_grad
     da = matmul_reduce(grad, b.T, True, ctx.where) if needs[0] else None
     db = _outer(ops.dense(a, Call(gather_dim=0, wire=ctx.option), ctx.where), grad) if needs[1] else None
