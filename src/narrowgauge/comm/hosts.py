@@ -41,14 +41,14 @@ class Hosts:
         """All-gather a JSON value through the store, which is slow. Ranks must pass the same `purpose`."""
         self.raise_fault()
         self._gathers += 1
-        keys = [f"{self._meetings}/{rank}" for rank in range(self.size)]
+        keys = [f"{self._gathers}/{rank}" for rank in range(self.size)]
         self._store.set(keys[self.rank], json.dumps([purpose, value]))
         if absent := self._absent(keys, time.monotonic() + timeout):
             self.fault = faults.missing(absent, timeout)
             raise self.fault
         purposes, values = zip(*map(json.loads, self._store.multi_get(keys)), strict=True)
         if self._gathers > 1:
-            self._store.delete_key(f"{self._meetings - 1}/{self.rank}")
+            self._store.delete_key(f"{self._gathers - 1}/{self.rank}")
         for rank, other in enumerate(purposes):
             if other != purposes[0]:
                 raise faults.mismatch(rank, Operation(other), 0, Operation(purposes[0]))

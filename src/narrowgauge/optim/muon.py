@@ -212,11 +212,11 @@ class Muon(torch.optim.Optimizer):
         shape = tuple(parameter.shape)
         if parameter.grad.layout != torch.strided:
             raise RuntimeError(f"gradients must be dense; got a sparse one for a parameter of shape {shape}")
-        shards.check_alike("a gradient", parameter.grad, parameter, may_move=True)
+        shards.check_same_sharding("a gradient", parameter.grad, parameter, may_redistribute=True)
         for name, value in self.state.get(parameter, {}).items():
             if name == "step":
                 continue
-            shards.check_alike(name, value, parameter)
+            shards.check_same_sharding(name, value, parameter)
             if (value.shape, value.device) != (shape, parameter.device):
                 raise RuntimeError(
                     f"{name} must have its parameter's shape, {shape}, on {parameter.device}; "

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from narrowgauge.gemm import syrk
+from narrowgauge.gemm.syrk.api import syrk
 from narrowgauge.optim import newton_schulz
 from narrowgauge.optim.coefficients import SIMPLE
 from narrowgauge.runtime.compat.eager import torch_newton_schulz
