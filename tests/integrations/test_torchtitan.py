@@ -94,9 +94,9 @@ def documented_arguments():
     return shlex.split(command.split("torchtitan.train")[1])
 
 
-def overridden(config, recipe):
+def overridden(config, recipe, **options):
     config = copy.deepcopy(config)
-    apply_overrides(OverrideConfig(imports=[f"{PREFIX}.{recipe}"]), config)
+    apply_overrides(OverrideConfig(imports=[(f"{PREFIX}.{recipe}", options)]), config)
     return config
 
 
@@ -159,18 +159,36 @@ def test_output_and_gradients_match_stock(model, recipe, dtype):
     torch.testing.assert_close(dict(fused.named_buffers()), dict(stock.named_buffers()), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("options", [{}, {"exact": True}], ids=str)
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_the_layer_is_one_fused_call(recipe, monkeypatch):
-    fused = build(overridden(moe_config(), recipe))
+def test_the_layer_is_one_fused_call(recipe, options, monkeypatch):
+    fused = build(overridden(moe_config(), recipe, **options))
     recipes = []
 
-    def experts(x, *operands, recipe):
-        recipes.append(recipe)
+    def experts(x, *operands, recipe, exact, **_):
+        recipes.append((recipe, exact))
         return torch.zeros_like(x)
 
     monkeypatch.setattr(f"{PREFIX}.experts", experts)
     assert torch.equal(fused(tokens()), fused.shared_experts(tokens()))
-    assert recipes == [recipe]
+    assert recipes == [(recipe, bool(options))]
+
+
+def test_exact_is_not_taken_from_a_string():
+    with pytest.raises(TypeError, match="exact must be true or false; got 'false'"):
+        overridden(moe_config(), "mxfp8", exact="false")
+
+
+@pytest.mark.parametrize("needs_grad", [False, True])
+def test_adding_to_the_result_in_place_keeps_the_hooks_of_fsdp(needs_grad, two_ranks):
+    moe, x = build(overridden(moe_config(), "bf16")), tokens().requires_grad_(needs_grad)
+    scores, ids = (each.detach() for each in moe.router(x)[:2])
+    routed = torch.distributed.fsdp.fully_shard(moe.routed_experts, mesh=dist.init_device_mesh("cpu", (2,)))
+    out = routed(x, scores, ids, None)
+    assert out._base is None
+    out += x
+    out.sum().backward()
+    assert all(isinstance(weight.grad, DTensor) for weight in routed.parameters())
 
 
 @only_in_0_3

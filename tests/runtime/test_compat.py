@@ -18,7 +18,15 @@ from narrowgauge.runtime.compat.versions import TESTED, Range
 SOURCE, CHECKOUT = Path(narrowgauge.__file__).parent, Path(__file__).parents[2]
 OUTSIDE = [path for path in SOURCE.rglob("*.py") if "compat" not in path.relative_to(SOURCE).parts]
 # A NamedTuple's, the standard library's, the hooks that nn.Module has us override, and transformers' own.
-NOT_TORCHS = {"_replace", "_asdict", "_fields", "_exit", "_apply", "_load_from_state_dict"}
+NOT_TORCHS = {
+    "_replace",
+    "_asdict",
+    "_fields",
+    "_exit",
+    "_apply",
+    "_load_from_state_dict",
+    "_save_to_state_dict",
+}
 NOT_TORCHS |= {"_experts_implementation", "_apply_gate", "_apply_post_expert_norm"}
 
 

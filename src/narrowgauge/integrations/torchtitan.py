@@ -18,6 +18,7 @@ from torchtitan.config import derive, override
 from torchtitan.models.common.moe import RoutedExperts
 
 from narrowgauge.moe import experts
+from narrowgauge.runtime.compat.views import reshape_result
 
 __all__ = ["bf16", "fp8", "mxfp8", "nvfp4"]
 
@@ -48,10 +49,11 @@ class _FusedRoutedExperts(RoutedExperts):
     @dataclass(kw_only=True, slots=True)
     class Config(RoutedExperts.Config):
         recipe: str
+        exact: bool
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
-        self.recipe = config.recipe
+        self.recipe, self.exact = config.recipe, config.exact
 
     if _HAS_GROUPED_LINEARS:
         # torchtitan finds each input's sharding by its name.
@@ -82,7 +84,7 @@ class _FusedRoutedExperts(RoutedExperts):
             # Tensor parallelism slices these along the intermediate width, and torchtitan sums the outputs.
             gate, up, down = _local(inner.w1_EFD), _local(inner.w3_EFD), _local(inner.w2_EDF)
             tokens = x.flatten(0, -2), scores.flatten(0, -2), expert_ids.flatten(0, -2)
-            return self._run(*tokens, (gate, up), down).view(x.shape)
+            return reshape_result(self._run(*tokens, (gate, up), down), x.shape)
 
         def parallelize(self, parallel_dims: Any) -> None:
             _refuse_expert_parallelism(parallel_dims)
@@ -100,7 +102,7 @@ class _FusedRoutedExperts(RoutedExperts):
             )
         # Stock experts compute in bf16 whatever the dtype of the model.
         with torch.autocast(x.device.type, torch.bfloat16):
-            return experts(x, ids, scores, gate_up, down, recipe=self.recipe).to(x.dtype)
+            return experts(x, ids, scores, gate_up, down, recipe=self.recipe, exact=self.exact).to(x.dtype)
 
 
 def _local(weight: Tensor) -> Tensor:
@@ -115,11 +117,13 @@ def _refuse_expert_parallelism(degrees: Any) -> None:
         )
 
 
-def _fuse(config: RoutedExperts.Config, recipe: str) -> RoutedExperts.Config:
+def _fuse(config: RoutedExperts.Config, recipe: str, exact: bool) -> RoutedExperts.Config:
+    if not isinstance(exact, bool):
+        raise TypeError(f"exact must be true or false; got {exact!r}")
     _require_stock(config, [RoutedExperts])
     for name, stock in _CHILDREN.items():
         _require_stock(getattr(config, name), stock)
-    return derive(config, _FusedRoutedExperts.Config, recipe=recipe)
+    return derive(config, _FusedRoutedExperts.Config, recipe=recipe, exact=exact)
 
 
 def _require_stock(config: Any, stock: list[Any]) -> None:
@@ -140,20 +144,20 @@ def _require_stock(config: Any, stock: list[Any]) -> None:
 
 
 @override(target=RoutedExperts.Config, description="narrowgauge's fused experts in bf16")
-def bf16(config: RoutedExperts.Config) -> RoutedExperts.Config:
-    return _fuse(config, "bf16")
+def bf16(config: RoutedExperts.Config, *, exact: bool = False) -> RoutedExperts.Config:
+    return _fuse(config, "bf16", exact)
 
 
 @override(target=RoutedExperts.Config, description="narrowgauge's fused experts in FP8")
-def fp8(config: RoutedExperts.Config) -> RoutedExperts.Config:
-    return _fuse(config, "fp8")
+def fp8(config: RoutedExperts.Config, *, exact: bool = False) -> RoutedExperts.Config:
+    return _fuse(config, "fp8", exact)
 
 
 @override(target=RoutedExperts.Config, description="narrowgauge's fused experts in MXFP8")
-def mxfp8(config: RoutedExperts.Config) -> RoutedExperts.Config:
-    return _fuse(config, "mxfp8")
+def mxfp8(config: RoutedExperts.Config, *, exact: bool = False) -> RoutedExperts.Config:
+    return _fuse(config, "mxfp8", exact)
 
 
 @override(target=RoutedExperts.Config, description="narrowgauge's fused experts in NVFP4")
-def nvfp4(config: RoutedExperts.Config) -> RoutedExperts.Config:
-    return _fuse(config, "nvfp4")
+def nvfp4(config: RoutedExperts.Config, *, exact: bool = False) -> RoutedExperts.Config:
+    return _fuse(config, "nvfp4", exact)

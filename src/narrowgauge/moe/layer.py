@@ -1,5 +1,6 @@
 """`ng.moe.MoE`: a router, its experts, and a shared expert."""
 
+import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
@@ -23,6 +24,7 @@ from narrowgauge.moe.balancing import count_tokens
 from narrowgauge.moe.lora import PROJECTIONS
 from narrowgauge.moe.parallel.placement import Placement
 from narrowgauge.moe.routing import check_capacities, check_top_k
+from narrowgauge.runtime.compat.views import reshape_result
 
 
 class MoE(nn.Module):
@@ -34,6 +36,8 @@ class MoE(nn.Module):
         num_experts: How many experts there are.
         top_k: How many of them each token goes to.
         recipe: The experts' number format, as in `grouped_mm`. The router is never narrow.
+        exact: As in `grouped_mm`.
+        router_dtype: torch.float32 computes the router's logits in that, whatever x's dtype or autocast's.
         score: "softmax" or "sigmoid", which turns the router's logits into weights.
         renormalize: Divide each token's k weights by their sum. By default unless k is 1, where that would
             leave the router without a gradient.
@@ -49,6 +53,7 @@ class MoE(nn.Module):
     """
 
     expert_bias: Tensor | None
+    _float32_bias: Tensor | None
 
     def __init__(
         self,
@@ -58,6 +63,8 @@ class MoE(nn.Module):
         top_k: int,
         *,
         recipe: str = "fp8",
+        exact: bool = False,
+        router_dtype: torch.dtype | None = None,
         score: str = "softmax",
         renormalize: bool | None = None,
         routed_scale: float = 1.0,
@@ -83,7 +90,10 @@ class MoE(nn.Module):
         check_capacities(capacity, expert_capacity)
         check_choice("recipe", recipe, RECIPES)
         check_choice("score", score, ("softmax", "sigmoid"))
+        if router_dtype is not None:
+            check_dtype("router_dtype, unless None,", router_dtype, [torch.float32])
         self.top_k, self.recipe, self.score = top_k, recipe, score
+        self.exact, self.router_dtype = exact, router_dtype
         self.renormalize, self.routed_scale = top_k > 1 if renormalize is None else renormalize, routed_scale
         self.capacity, self.expert_capacity, self.lora_scale = capacity, expert_capacity, lora_scale
         self._placement = Placement(group, num_experts)
@@ -107,7 +117,8 @@ class MoE(nn.Module):
             self.register_parameter(f"{name}_lora_a", weight(*a))
             self.register_parameter(f"{name}_lora_b", weight(*b))
         bias = torch.empty(num_experts, device=device, dtype=torch.float32) if balance_bias else None
-        self.register_buffer("expert_bias", bias)
+        self.register_buffer("expert_bias", None)
+        self._set_bias(bias)
         # Not a buffer: DDP would overwrite every rank's counts with those of the first.
         self._load = torch.zeros(num_experts if balance_bias else 0, device=device, dtype=torch.int64)
         self.reset_parameters()
@@ -123,7 +134,7 @@ class MoE(nn.Module):
             own = self._placement.part_of(weight.detach())
             nn.init.uniform_(own, -bound, bound, generator=for_experts if is_split else for_copies)
         if self.expert_bias is not None:
-            self.expert_bias.zero_()
+            self._set_bias(self.expert_bias.float().zero_())
             self._counts(self.expert_bias.device).zero_()
 
     def distribute(self, mesh: "dist.DeviceMesh") -> Self:
@@ -137,31 +148,52 @@ class MoE(nn.Module):
         return self
 
     def forward(
-        self, x: Tensor, *, return_router_logits: bool = False, return_dropped: bool = False
+        self,
+        x: Tensor,
+        *,
+        attention_mask: Tensor | None = None,
+        expert_ids: Tensor | None = None,
+        return_router_logits: bool = False,
+        return_dropped: bool = False,
+        return_expert_ids: bool = False,
     ) -> Tensor | tuple[Tensor, ...]:
-        """On request, the output is followed by the router's logits and then by the count of dropped slots.
+        """The output, and then whatever was asked for, in the order of the keywords.
 
-        The logits are (..., num_experts), for `load_balancing_loss`.
+        Args:
+            x: (..., hidden).
+            attention_mask: (...), with 0 for padding, which goes to no expert and gives zeros.
+            expert_ids: (..., top_k), to replay in place of the router's choice; -1 is no expert. Their
+                weights still come from the router's present scores.
+            return_router_logits: (..., num_experts), for `load_balancing_loss`.
+            return_dropped: The count of slots beyond `expert_capacity`.
+            return_expert_ids: (..., top_k) in int64, before any are dropped.
         """
-        check_tensor("x", x)
+        self._check_inputs(x, attention_mask, expert_ids)
         num_experts, hidden = self.router.shape
-        if x.dim() == 0 or x.shape[-1] != hidden:
-            raise ValueError(f"x must have shape (..., H={hidden}); got {tuple(x.shape)}")
-        check_device("the layer", self.router, x.device)
-        if (dtype := autocast_dtype(x.device)) is None:
-            check_dtype("x, like the layer outside autocast,", x.dtype, [self.router.dtype])
+        tokens = x.reshape(-1, hidden)
+        padding = None if attention_mask is None else attention_mask.reshape(-1, 1) == 0
+        # Even with a gradient of zero, a NaN there would reach the router's wgrad.
+        tokens = _fill(tokens, padding, 0)
         # One narrow copy serves the router and all the experts.
-        tokens = x.reshape(-1, hidden).to(dtype or x.dtype)
-        logits = functional.linear(tokens, self._placement.copy_of(self.router))
-        ids, weights = self._choose(logits)
-        out, dropped = self._run_experts(tokens, ids, weights, return_dropped)
+        narrow = tokens.to(autocast_dtype(x.device) or x.dtype)
+        logits = _fill(self._logits(narrow if self.router_dtype is None else tokens), padding, 0)
+        ids, weights = self._choose(logits, expert_ids)
+        ids = _fill(ids, padding, -1)
+        out, dropped = self._run_experts(narrow, ids, weights, return_dropped)
         if self.shared_gate_up is not None and self.shared_down is not None:
-            everyone = torch.zeros_like(ids[:, :1]), torch.ones_like(weights[:, :1])
+            everyone = _fill(torch.zeros_like(ids[:, :1]), padding, -1), torch.ones_like(weights[:, :1])
             gate_up, down = (self._placement.copy_of(w) for w in (self.shared_gate_up, self.shared_down))
-            out = out + experts(tokens, *everyone, gate_up, down, recipe=self.recipe)
-        extras = [logits.view(*x.shape[:-1], num_experts)] if return_router_logits else []
+            out = out + experts(narrow, *everyone, gate_up, down, recipe=self.recipe, exact=self.exact)
+        if self.expert_bias is not None and self.training:
+            # Slots without an expert go to one more count, which is left out.
+            counted = ids.where((ids >= 0) & (ids < num_experts), num_experts)
+            self._counts(ids.device).add_(count_tokens(counted, num_experts + 1)[:-1])
+
+        out = reshape_result(out, x.shape)
+        extras = [reshape_result(logits, (*x.shape[:-1], num_experts))] if return_router_logits else []
         extras += [] if dropped is None else [dropped]
-        return (out.view(x.shape), *extras) if extras else out.view(x.shape)
+        extras += [ids.reshape(*x.shape[:-1], self.top_k).clone()] if return_expert_ids else []
+        return (out, *extras) if extras else out
 
     @torch.no_grad()
     def update_expert_bias(self, rate: float = 1e-3, *, group: "dist.ProcessGroup | None" = None) -> None:
@@ -176,12 +208,28 @@ class MoE(nn.Module):
         load = self._counts(self.expert_bias.device)
         if dist.is_available() and dist.is_initialized():
             dist.all_reduce(load, group=group)
+        self._restore_bias()
         self.expert_bias.add_((load.sum() - load * len(load)).sign(), alpha=rate)
         load.zero_()
 
     def extra_repr(self) -> str:
         (num_experts, hidden), intermediate = self.router.shape, self.down.shape[2]
         return f"{hidden}, {intermediate}, {num_experts=}, top_k={self.top_k}, recipe={self.recipe!r}"
+
+    def _check_inputs(self, x: Tensor, attention_mask: Tensor | None, expert_ids: Tensor | None) -> None:
+        check_tensor("x", x)
+        hidden = self.router.shape[1]
+        if x.dim() == 0 or x.shape[-1] != hidden:
+            raise ValueError(f"x must have shape (..., H={hidden}); got {tuple(x.shape)}")
+        check_device("the layer", self.router, x.device)
+        if autocast_dtype(x.device) is None:
+            check_dtype("x, like the layer outside autocast,", x.dtype, [self.router.dtype])
+        if attention_mask is not None:
+            check_tensor("attention_mask", attention_mask, None)
+            _check_layout("attention_mask", attention_mask, x, (), "a value for each token of x")
+        if expert_ids is not None:
+            check_tensor("expert_ids", expert_ids, [torch.int32, torch.int64])
+            _check_layout("expert_ids", expert_ids, x, (self.top_k,), "top_k ids for each token of x")
 
     def _run_experts(
         self, tokens: Tensor, ids: Tensor, weights: Tensor, return_dropped: bool
@@ -193,6 +241,7 @@ class MoE(nn.Module):
         result = experts(
             *(tokens, ids, weights, local("gate_up"), local("down")),
             recipe=self.recipe,
+            exact=self.exact,
             group=self._placement.group,
             capacity=self.capacity,
             expert_capacity=self.expert_capacity,
@@ -207,15 +256,26 @@ class MoE(nn.Module):
         for name, weight in self.named_parameters(recurse=False):
             yield name, weight, weight.dim() == 3 and not name.startswith("shared")
 
-    def _choose(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+    def _logits(self, tokens: Tensor) -> Tensor:
+        router = self._placement.copy_of(self.router)
+        if self.router_dtype is None:
+            return functional.linear(tokens, router)
+        is_autocast = autocast_dtype(tokens.device) is not None
+        with torch.autocast(tokens.device.type, enabled=False) if is_autocast else contextlib.nullcontext():
+            return functional.linear(tokens.to(self.router_dtype), router.to(self.router_dtype))
+
+    def _choose(self, logits: Tensor, replayed: Tensor | None) -> tuple[Tensor, Tensor]:
         scores = logits.softmax(1, torch.float32) if self.score == "softmax" else logits.float().sigmoid()
-        if self.expert_bias is None:
+        if replayed is not None:
+            ids = replayed.reshape(-1, self.top_k).long()
+            in_range = ids.clamp(0, scores.shape[1] - 1)
+            weights = scores.gather(1, in_range).masked_fill(ids != in_range, 0)
+        elif (bias := self.expert_bias) is None:
             weights, ids = scores.topk(self.top_k, dim=1)
         else:
-            ids = (scores.detach() + self.expert_bias).topk(self.top_k, dim=1).indices
+            bias = bias if bias.dtype == torch.float32 else self._unrounded(bias)
+            ids = (scores.detach() + bias).topk(self.top_k, dim=1).indices
             weights = scores.gather(1, ids)
-            if self.training:
-                self._counts(ids.device).add_(count_tokens(ids, len(self._load)))
         if self.renormalize:
             # Every chosen sigmoid may underflow.
             weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
@@ -229,22 +289,62 @@ class MoE(nn.Module):
             )
         return self._load
 
-    def _settle_bias(self, values: Tensor | None) -> None:
-        """The bias stays float32, or its steps would round away."""
-        if self.expert_bias is not None and values is not None:
-            if self.expert_bias.dtype != torch.float32:
-                self.expert_bias = values.to(self.expert_bias.device, torch.float32)
-            self._counts(self.expert_bias.device)
+    def _set_bias(self, bias: Tensor | None) -> None:
+        """The bias stays float32, or its steps would round away.
+
+        Wrappers recast buffers behind a module's back. The second reference keeps the float32 values then.
+        """
+        self.expert_bias, self._float32_bias = bias, None if bias is None else bias.detach()
+
+    def _unrounded(self, bias: Tensor) -> Tensor:
+        """The float32 values wherever the buffer holds their rounding, and elsewhere what was put there."""
+        if self._float32_bias is None or self._float32_bias.is_meta or bias.is_meta:
+            return bias.float()
+        kept = self._float32_bias = self._float32_bias.to(bias.device)
+        return kept.where((bias == kept.bfloat16()) | (bias == kept.half()), bias.float())
+
+    def _restore_bias(self) -> None:
+        if (bias := self.expert_bias) is None:
+            return
+        if bias.dtype != torch.float32:
+            self._set_bias(self._unrounded(bias))
+        elif self._float32_bias is None or self._float32_bias.untyped_storage() is not bias.untyped_storage():
+            # It may have been cast there and back. In place, since a CUDA graph may hold its address.
+            self._set_bias(bias.copy_(self._unrounded(bias)))
+
+    def _save_to_state_dict(self, *arguments: Any) -> None:
+        self._restore_bias()
+        super()._save_to_state_dict(*arguments)
 
     def _load_from_state_dict(self, state: Any, prefix: str, *arguments: Any) -> None:
         for name, weight, is_split in self._weights():
             if isinstance(saved := state.get(prefix + name), Tensor):
                 state[prefix + name] = self._placement.select(saved, weight, is_split)
+        self._restore_bias()
         super()._load_from_state_dict(state, prefix, *arguments)
-        self._settle_bias(self.expert_bias)
+        if self.expert_bias is not None:
+            self._set_bias(self.expert_bias.float())
+            self._counts(self.expert_bias.device)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self._restore_bias()
         before = self.expert_bias
         super()._apply(fn, recurse)
-        self._settle_bias(before)
+        if before is not None and (after := self.expert_bias) is not None:
+            self._set_bias(after if after.dtype == torch.float32 else before.to(after.device))
+            self._counts(after.device)
         return self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A layer that an earlier release pickled lacks the newer options."""
+        super().__setstate__({"exact": False, "router_dtype": None, "_float32_bias": None} | state)
+
+
+def _fill(rows: Tensor, padding: Tensor | None, value: int) -> Tensor:
+    return rows if padding is None else rows.masked_fill(padding, value)
+
+
+def _check_layout(name: str, tensor: Tensor, x: Tensor, last: tuple[int, ...], meaning: str) -> None:
+    if tuple(tensor.shape) != (shape := (*x.shape[:-1], *last)):
+        raise ValueError(f"{name} must have shape {shape}, {meaning}; got {tuple(tensor.shape)}")
+    check_device(name, tensor, x.device)

@@ -8,12 +8,11 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor, Shard
 
 from narrowgauge import comm
 from narrowgauge.core.backend import multiprocessors
 from narrowgauge.core.formats import ceil_div
-from narrowgauge.integrations.fsdp import use_narrow_collectives
+from narrowgauge.integrations.fsdp import placement, use_narrow_collectives
 from narrowgauge.integrations.transformers import split_experts
 from narrowgauge.train.model import Predictor
 from narrowgauge.train.parallelism import Parallelism
@@ -66,7 +65,7 @@ def _apply_fsdp(root: Predictor, meshes: Meshes, *, experts_in_bf16: bool) -> No
     policy = MixedPrecisionPolicy(
         torch.bfloat16 if experts_in_bf16 else None, torch.float32, cast_forward_inputs=False
     )
-    place = functools.partial(_place, ranks=meshes.expert_shards.size())
+    place = functools.partial(placement, ranks=meshes.expert_shards.size())
     left_whole: set[nn.Parameter] = set()
     layer: Any
     for layer in root.model.model.layers:
@@ -83,12 +82,6 @@ def _apply_fsdp(root: Predictor, meshes: Meshes, *, experts_in_bf16: bool) -> No
             # Each rank's loss is its part of the whole, so gradients add up on both meshes alike.
             module.set_gradient_divide_factor(1.0)
             module.set_force_sum_reduction_for_comms(True)
-
-
-def _place(weight: nn.Parameter, ranks: int) -> Shard:
-    """Whole experts if they divide evenly, which saves Muon an exchange; else the rows of each."""
-    shape = (weight.to_local() if isinstance(weight, DTensor) else weight).shape
-    return Shard(1 if len(shape) == 3 and shape[0] % ranks and shape[1] % ranks == 0 else 0)
 
 
 def _share_multiprocessors(meshes: Meshes, device: torch.device) -> None:

@@ -5,7 +5,10 @@ import importlib.util
 
 from narrowgauge.runtime.compat.lookup import MissingName, missing_names
 
-_MODULES = {"torch": ("compiler", "dispatcher", "distributed", "eager"), "triton": ("gluon", "launcher")}
+_MODULES = {
+    "torch": ("compiler", "dispatcher", "distributed", "eager", "views"),
+    "triton": ("gluon", "launcher"),
+}
 
 
 def audit() -> list[MissingName]:
