@@ -150,7 +150,7 @@ def test_loads_are_summed_for_any_sizes(dtype, experts, top_k):
 
 
 def test_slots_are_counted_across_tiles():
-    from narrowgauge.suite.solutions._expert_slots import assign_slots
+    from narrowgauge.suite.solutions._expert_rows import assign_slots
 
     logits = torch.randn(2100, 3, device=own_device()) + torch.tensor([1, 0, -1], device=own_device())
     slots = assign_slots(logits, 2, 1200)

@@ -39,11 +39,11 @@ def _launch_vocabulary(group):
 
 
 def _launch_local_passes(ranks):
-    from narrowgauge.suite.solutions import _block_decoding, _expert_loads, _expert_slots
+    from narrowgauge.suite.solutions import _block_decoding, _expert_loads, _expert_rows
 
     _block_decoding.decode_in_one_pass(_empty(64, 7168).to(torch.float8_e4m3fn), torch.empty(64, 56), 128)
     _expert_loads.sum_loads(_empty(1024, 128), 8, torch.ones(4, 128, dtype=torch.int64))
-    _expert_slots.assign_slots(_empty(1024, ranks), 2, 224)
+    _expert_rows.assign_rows(_empty(1024, ranks), 2, 224)
     with mock.patch.object(dist, "get_world_size", return_value=1):
         for problem in map(ng.suite.problem, (63, 78)):
             problem.solution(*problem.inputs(ng.suite.Draw(0, 1, "tiny", CPU, 0)))

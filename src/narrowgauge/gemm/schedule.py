@@ -18,7 +18,7 @@ from narrowgauge.core.group_kernels import first_block, group_of, start_row
 class Problem(NamedTuple):
     table: tl.tensor  # of row blocks
     groups: tl.tensor
-    rows: tl.tensor  # of one output matrix; read only with BY_DEPTH, or of one shard
+    rows: tl.tensor  # of one output matrix; read only with K_GROUPED, or of one shard
     columns: tl.tensor
 
 

@@ -56,10 +56,8 @@ def local_top_k(logits: Tensor, target: Tensor, first: int, k: int) -> Tensor:
 def compare_targets(stats: Tensor, state: Tensor | None) -> Tensor:
     ranks, tokens, k = *stats.shape[:2], stats.shape[2] - HEADER
     fault = stats.new_zeros(1, dtype=torch.int64)
-    programs, arguments = (
-        ceil_div(tokens, _COMPARED),
-        (stats.view(torch.int32), tokens, ranks, k, state, fault),
-    )
+    programs = ceil_div(tokens, _COMPARED)
+    arguments = (stats.view(torch.int32), tokens, ranks, k, state, fault)
     launch(stats.device, Launch(portable_vocab_compare_targets, programs, arguments, (_COMPARED,)))
     return fault
 

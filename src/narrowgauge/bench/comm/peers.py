@@ -29,7 +29,7 @@ def collective(name: str, x: Tensor) -> dict[str, Work]:
     return works
 
 
-def product(name: str, a: Work, b: Work) -> dict[str, Work]:
+def fused_gemm(name: str, a: Work, b: Work) -> dict[str, Work]:
     # Importing the module registers its operators.
     symmetric_memory()
     ops, works = torch.ops.symm_mem, dict[str, Callable[[Any], Tensor]]()

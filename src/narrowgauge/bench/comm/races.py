@@ -124,7 +124,7 @@ def latency(world: World) -> Race:
     return Race("all_reduce, 16 KiB", works, lambda rank: x.all.sum(0), repeats=50)
 
 
-def products(world: World, side: int) -> Iterator[Race]:
+def fused_gemms(world: World, side: int) -> Iterator[Race]:
     a, b, share = Data(world, side, side), Data(world, side, side, seed=1), side // world.size
     alone: dict[str, Work] = {
         "cuBLAS alone": lambda group: a.ordinary(group) @ b.ordinary(group),
@@ -146,7 +146,7 @@ def products(world: World, side: int) -> Iterator[Race]:
 
     for name, result in exact.items():
         left = shard if name == "all_gather_matmul" else a.ordinary
-        works = alone | ({} if isinstance(world, OneGpu) else peers.product(name, left, b.ordinary))
+        works = alone | ({} if isinstance(world, OneGpu) else peers.fused_gemm(name, left, b.ordinary))
         yield Race(
             name, works | {"fused": _bind(getattr(fused, name), left, b.ordinary)}, result, tuple(alone)
         )
@@ -163,7 +163,7 @@ def _bind(function: Callable[..., Tensor], *inputs: Work, **options: Any) -> Wor
 
 
 def _on_own_sms(a: Tensor, b: Tensor, group: Any) -> Tensor:
-    """The plain kernel, with no more blocks than a fused product may have."""
+    """The plain kernel, with no more blocks than a fused GEMM may have."""
     from narrowgauge.gemm.hopper import launchers
 
     out, blocks, side = torch.empty_like(a), member_of(group).workspaces()[0].blocks, len(a)

@@ -19,7 +19,7 @@ def run(
 
     def all_races() -> Iterator[races.Race]:
         yield from (races.copy(world, rows), races.latency(world))
-        yield from itertools.chain(races.collectives(world, rows), races.products(world, side))
+        yield from itertools.chain(races.collectives(world, rows), races.fused_gemms(world, side))
 
     too_large = (f"{mebibytes} MiB a rank", "choose less with --mib")
     hold(world, all_races(), (FORMAT, VERSION), {"rows": rows, "side": side}, too_large, rounds, json, plot)

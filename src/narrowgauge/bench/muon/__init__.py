@@ -1,1 +1,1 @@
-"""`narrowgauge bench muon`: the symmetric product, and the Newton-Schulz iteration."""
+"""`narrowgauge bench muon`: SYRK, and the Newton-Schulz iteration."""

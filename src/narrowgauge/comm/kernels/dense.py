@@ -31,10 +31,8 @@ def portable_gather(
 ) -> None:
     """`all_gather`, or with a chunk for each rank `all_to_all`."""
     channel = channels.begin(state, tag)
-    source, target = (
-        Source(_split(x, chunk, x_run, CONFIG), offsets, None),
-        _split(out, chunk, out_run, CONFIG),
-    )
+    source = Source(_split(x, chunk, x_run, CONFIG), offsets, None)
+    target = _split(out, chunk, out_run, CONFIG)
     for first in range(tl.program_id(0) * round_length, tile_count, tl.num_programs(0) * round_length):
         end = tl.minimum(first + round_length, tile_count)
         # Ranks that read the same tiles must keep together, to find them in L2.

@@ -27,10 +27,8 @@ def _gather_splits(
     is_rank = (lane < RANKS) & channels.is_healthy(channel.state)
     theirs = channels.buffer(channel.state, channel.step, lane).to(channel.state.dtype)
     table = tl.load(theirs[:, None] + lane[None, :], is_rank[:, None], other=0)
-    row_counts, capacities = (
-        tl.load(theirs + _ROWS, is_rank, other=0),
-        tl.load(theirs + _CAPACITY, is_rank, other=0),
-    )
+    row_counts = tl.load(theirs + _ROWS, is_rank, other=0)
+    capacities = tl.load(theirs + _CAPACITY, is_rank, other=0)
 
     is_bad = (tl.min(table, 1) < 0) | (tl.max(table, 1) > row_counts) | (tl.sum(table, 1) > row_counts)
     bad, needed = tl.max(tl.where(is_bad, lane, -1), 0), tl.sum(table, 0)

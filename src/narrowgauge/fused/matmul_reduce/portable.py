@@ -33,18 +33,14 @@ def portable_gemm_reduce(
 ) -> None:
     channel, target = channels.begin(state, tag), Target(out, shard, columns)
     problem, previous = Problem(None, 1, shard * CONFIG.strips, columns), TileCoord(0, 0, 0, 0)
-    tile_m, tile_n, offs_m = (
-        tl.arange(0, _BLOCK)[:, None],
-        tl.arange(0, _BLOCK)[None, :],
-        tl.arange(0, 16)[:, None],
-    )
+    tile_m = tl.arange(0, _BLOCK)[:, None]
+    tile_n = tl.arange(0, _BLOCK)[None, :]
+    offs_m = tl.arange(0, 16)[:, None]
     for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
         coord = tile_coord(tile, problem, _BLOCK, CONFIG.group_m, False)
-        owner, row = tile_m // CONFIG.strip_rows, coord.row // CONFIG.strips + tile_m % CONFIG.strip_rows
-        rows, is_row = (
-            a + (owner * shard + row).to(tl.int64) * stride_am,
-            (owner < CONFIG.ranks) & (row < shard),
-        )
+        rank, row = tile_m // CONFIG.strip_rows, coord.row // CONFIG.strips + tile_m % CONFIG.strip_rows
+        rows = a + (rank * shard + row).to(tl.int64) * stride_am
+        is_row = (rank < CONFIG.ranks) & (row < shard)
         column = coord.column.to(tl.int64) + tile_n
         acc = tl.zeros([_BLOCK, _BLOCK], tl.float32)
         for k0 in range(0, k, _BLOCK_K):

@@ -82,10 +82,8 @@ def _reduce_strip(
 ) -> None:
     """`offs_m` and `offs_n` index the part of a strip that is in registers at one time."""
     buffers = [buffer(channel.state, channel.step, rank, target) for rank in CONFIG.each_rank]
-    own, within = (
-        buffer(channel.state, channel.step + 1, channel.rank, target),
-        offs_m * offs_n.shape[1] + offs_n,
-    )
+    own = buffer(channel.state, channel.step + 1, channel.rank, target)
+    within = offs_m * offs_n.shape[1] + offs_n
     for top in range(0, CONFIG.strip_rows, offs_m.shape[0]):
         start = (channel.rank * CONFIG.strip_rows + top) * offs_n.shape[1]
         parts = [tl.load(first + start + within) for first in buffers]

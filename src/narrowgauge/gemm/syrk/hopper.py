@@ -98,10 +98,8 @@ def _locate(index: gl.tensor, work: Work, TRIANGULAR: gl.constexpr) -> Tile:
     else:
         row, pair = swizzle_tile(index, work.blocks, work.tiles_per_matrix // work.blocks, 16)
         first, second = 2 * pair, 2 * pair + 1
-    dense_switch, is_lower = (
-        gl.where(work.storage == _COLUMN_MAJOR, 0, work.k),
-        work.storage == _LOWER_BLOCKS,
-    )
+    dense_switch = gl.where(work.storage == _COLUMN_MAJOR, 0, work.k)
+    is_lower = work.storage == _LOWER_BLOCKS
     a_switch = gl.where(is_lower, gl.minimum(row * 128 + 128, work.k), dense_switch)
     b_switch = gl.where(is_lower, gl.minimum(first * 128 + 128, work.k), dense_switch)
     return Tile(gl.abs(work.flip - matrix), row * 128, first * 128, second * 128, a_switch, b_switch)

@@ -53,7 +53,6 @@ def needs_mirror(row: tl.tensor, column: tl.tensor) -> tl.tensor:
     """Whether a block from `locate_pair` is also stored transposed, when only the lower blocks are kept.
 
     Those are the diagonal's and, counting from each band's corner, two more: (0, 2), which is computed above
-    the diagonal, and (2, 1). With (1, 2) written, any tile's two blocks can be read with the same major
-    order.
+    the diagonal, and (2, 1). With (1, 2) written, any tile's two blocks can be read in one major order.
     """
     return (row <= column) | ((row % 4 == 2) & (column == row - 1))

@@ -80,10 +80,8 @@ def portable_adam_gather(
         1 - rate * weight_decay,
         step_size,
     )
-    new, target = (
-        (new_shard, new_exp_avg, new_exp_avg_sq),
-        Chunks(out, count, count, 0, (), CONFIG.block_cols),
-    )
+    new = (new_shard, new_exp_avg, new_exp_avg_sq)
+    target = Chunks(out, count, count, 0, (), CONFIG.block_cols)
     operands = (target, (shard, grad, exp_avg, exp_avg_sq), new, factors)
     channel, schedule = channels.begin(state, tag), Rounds(tile_count, round_length)
     channel = staging.compute_and_gather(channel, operands, _update, schedule, target, CONFIG)

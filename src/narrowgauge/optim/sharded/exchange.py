@@ -72,10 +72,8 @@ class Exchange:
         # The iteration starts from bfloat16, which has the range of all our dtypes but this one.
         dtype = torch.float64 if weight.dtype == torch.float64 else torch.bfloat16
         submesh = _Submesh(mesh, position, sharded_dims, replicated_dims, dtype, weight.device)
-        shape, shard_dims = (
-            parameter.shape[-2:],
-            [tuple(map(sharded_dims.index, dims)) for dims in (row_dims, column_dims)],
-        )
+        shape = parameter.shape[-2:]
+        shard_dims = [tuple(map(sharded_dims.index, dims)) for dims in (row_dims, column_dims)]
         out, into = (1, 0) if group["transposed"] else (0, 1)
         holder, grid = submesh.rank(sharded_dims), submesh.sizes(sharded_dims)
         for outputs in matrices.logical_outputs(shape[out], group):
@@ -94,10 +92,8 @@ class Exchange:
 
     def run(self) -> None:
         for submesh, jobs in self._jobs.items():
-            blocks, replicas = (
-                tuple(job.block for job in jobs),
-                math.prod(submesh.sizes(submesh.replicated_dims)),
-            )
+            blocks = tuple(job.block for job in jobs)
+            replicas = math.prod(submesh.sizes(submesh.replicated_dims))
             for bucket in owners.plan_buckets(blocks, replicas, owners.BUCKET_ELEMENTS):
                 _step(submesh, jobs, bucket)
 

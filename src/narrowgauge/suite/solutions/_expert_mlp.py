@@ -21,7 +21,7 @@ def choose_experts(x: Tensor, weight: Tensor, bias: Tensor | None, top_k: int) -
 
 
 def apply_mlp(rows: Tensor, layers: Sequence[nn.Linear], used: Tensor | None = None) -> Tensor:
-    """With `used`, one count on the device, later rows cost no products."""
+    """With `used`, one count on the device, later rows cost no GEMM work."""
 
     def project(x: Tensor, layer: nn.Linear) -> Tensor:
         if used is None:
@@ -46,6 +46,8 @@ def visit_team(
     # Slots that name the same rank become the first of them, so that its MLP sees the token once.
     is_same = members[:, :, None] == members[:, None, :]
     weights = (is_same * weights[:, None, :]).sum(2)
-    owners = (members + group.rank() // size * size).masked_fill(is_same.tril(-1).any(2), -1)
-    sent = moe.dispatch(x, owners, weights, group.size(), group=group, wire=None, capacity=size * len(x))
+    expert_ranks = (members + group.rank() // size * size).masked_fill(is_same.tril(-1).any(2), -1)
+    sent = moe.dispatch(
+        x, expert_ranks, weights, group.size(), group=group, wire=None, capacity=size * len(x)
+    )
     return moe.combine(apply_mlp(sent.rows, layers, sent.offs), sent)

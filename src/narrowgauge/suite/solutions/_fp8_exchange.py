@@ -19,7 +19,7 @@ from narrowgauge.core.formats import ceil_div
 from narrowgauge.fused import staging
 from narrowgauge.runtime.launch import Launch, launch
 
-# A program's step through the tensor, and the most programs, each of which leaves one peak.
+# A program's step through the tensor, and the most programs, each of which leaves one amax.
 _STRETCH, _PEAKS = tl.constexpr(8192), tl.constexpr(1024)
 
 
@@ -98,7 +98,7 @@ def _exchange(
     schedule: Rounds,
     CONFIG: tl.constexpr,
 ) -> Channel:
-    """With a chunk for each rank, what arrives is averaged; otherwise it is joined."""
+    """With a chunk for each rank, what arrives is averaged; otherwise it is concatenated."""
     tl.store(_scale_on(channel, 1, channel.rank), scale)
     channel = channels.barrier(channel)
     scales = [tl.load(_scale_on(channel, 0, rank)) for rank in CONFIG.each_rank]

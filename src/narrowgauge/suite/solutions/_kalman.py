@@ -19,14 +19,14 @@ def kalman_gains(
     gains: tl.tensor,
     terms: tl.tensor,
     size: tl.tensor,
-    HEIGHT: tl.constexpr,
-    WIDTH: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> None:
     """`terms` add up to H.T @ P @ H."""
-    row = tl.program_id(0).to(tl.int64) * HEIGHT + tl.arange(0, HEIGHT)
-    products = tl.zeros([HEIGHT, WIDTH], P.dtype.element_ty)
-    for first in range(0, size, WIDTH):
-        column = first + tl.arange(0, WIDTH)[None, :]
+    row = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
+    products = tl.zeros([BLOCK_M, BLOCK_N], P.dtype.element_ty)
+    for first in range(0, size, BLOCK_N):
+        column = first + tl.arange(0, BLOCK_N)[None, :]
         block = tl.load(P + row[:, None] * size + column, (row[:, None] < size) & (column < size), other=0)
         products += block * tl.load(H + column, column < size, other=0)
     gain = tl.sum(products, 1)
@@ -42,12 +42,12 @@ def kalman_update(
     out: tl.tensor,
     growth: tl.tensor,
     size: tl.tensor,
-    HEIGHT: tl.constexpr,
-    WIDTH: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> None:
-    across = tl.cdiv(size, WIDTH)
-    row = (tl.program_id(0) // across).to(tl.int64) * HEIGHT + tl.arange(0, HEIGHT)[:, None]
-    column = tl.program_id(0) % across * WIDTH + tl.arange(0, WIDTH)[None, :]
+    across = tl.cdiv(size, BLOCK_N)
+    row = (tl.program_id(0) // across).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+    column = tl.program_id(0) % across * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
     inside = (row < size) & (column < size)
     change = tl.load(gains + row, row < size) / tl.load(total) * tl.load(gains + column, column < size)
     tl.store(out + row * size + column, (tl.load(P + row * size + column, inside) - change) * growth, inside)

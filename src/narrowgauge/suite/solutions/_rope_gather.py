@@ -43,10 +43,8 @@ def portable_rope_gather(
     HEAD_DIM: tl.constexpr,
 ) -> None:
     """`run` is the elements of one sequence's shard."""
-    operands, target = (
-        (x, cos, sin, rows, heads, HEAD_DIM),
-        Chunks(out, run, rows * HEAD_DIM, 0, (run,), HEAD_DIM),
-    )
+    operands = (x, cos, sin, rows, heads, HEAD_DIM)
+    target = Chunks(out, run, rows * HEAD_DIM, 0, (run,), HEAD_DIM)
     channel, schedule = channels.begin(state, tag), Rounds(tile_count, round_length)
     channel = staging.compute_and_gather(channel, operands, _rotate, schedule, target, CONFIG)
     rounds.close(channel, out, rows * HEAD_DIM * CONFIG.ranks)

@@ -45,12 +45,12 @@ def portable_sharded_norm(
     round_length: tl.tensor,
     CONFIG: tl.constexpr,
 ) -> None:
-    HEIGHT: tl.constexpr = CONFIG.block_rows
+    BLOCK_ROWS: tl.constexpr = CONFIG.block_rows
     channel, columns = channels.begin(state, tag), tl.arange(0, CONFIG.block_cols)[None, :]
     for first in range(tl.program_id(0) * round_length, tile_count, tl.num_programs(0) * round_length):
         end = tl.minimum(first + round_length, tile_count)
         for tile in range(first, end):
-            squares = tl.zeros((HEIGHT,), tl.float32)
+            squares = tl.zeros((BLOCK_ROWS,), tl.float32)
             for start in range(0, width, CONFIG.block_cols):
                 offs, mask = _locate(tile, start + columns, rows, width, CONFIG)
                 values = tl.load(x + offs, mask, other=0).to(tl.float32)
@@ -58,7 +58,7 @@ def portable_sharded_norm(
             tl.store(_sums(channel, 1, channel.rank, tile - first, CONFIG), squares)
         channel = channels.barrier(channel)
         for tile in range(first, end):
-            acc = tl.zeros((HEIGHT,), tl.float32)
+            acc = tl.zeros((BLOCK_ROWS,), tl.float32)
             for rank in tl.static_range(len(CONFIG.each_rank)):
                 acc += tl.load(_sums(channel, 0, rank, tile - first, CONFIG))
             inverse = tl.rsqrt(acc / width / CONFIG.ranks + eps)[:, None]

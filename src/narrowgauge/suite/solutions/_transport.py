@@ -1,4 +1,4 @@
-"""Whether a solution may launch kernels that meet their peers."""
+"""Whether a solution may launch kernels that synchronize with their peers."""
 
 from typing import TYPE_CHECKING
 

@@ -1,4 +1,4 @@
-"""Grouped GEMMs narrow the rows to r columns. The shared factors then need dense products, and one sum."""
+"""Grouped GEMMs narrow the rows to r columns. The shared factors then need dense GEMMs, and one sum."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""A token visits each of its owners once, and the counts of the exchange stay on the device."""
+"""A token visits each of its expert ranks once, and the counts of the exchange stay on the device."""
 
 from typing import Any
 
@@ -23,5 +23,5 @@ def solution(
 ) -> Tensor:
     ranks = dist.get_world_size(group)
     weights, ids = choose_experts(hidden_states, gate_weight, gate_bias, top_k)
-    owners = ids // (num_experts // ranks)
-    return visit_team(hidden_states, weights, owners, ranks, (gate_proj, up_proj, down_proj), group)
+    expert_ranks = ids // (num_experts // ranks)
+    return visit_team(hidden_states, weights, expert_ranks, ranks, (gate_proj, up_proj, down_proj), group)

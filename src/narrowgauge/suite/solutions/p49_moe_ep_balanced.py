@@ -1,4 +1,4 @@
-"""One kernel routes and hands out the slots. Filling them and the weighted sum are then one gather each."""
+"""One kernel routes and assigns the rows. Filling them and the weighted sum are then one gather each."""
 
 from typing import Any
 
@@ -30,15 +30,15 @@ def solution(
     x, layers = hidden_states, (gate_proj, up_proj, down_proj)
     if (backend := choose_backend(x.device)) == "reference":
         return reference(x, gate_weight, gate_bias, *layers, num_experts, top_k, group, capacity)
-    from narrowgauge.suite.solutions._expert_slots import assign_slots
+    from narrowgauge.suite.solutions._expert_rows import assign_rows
 
     def exchange(rows: Tensor) -> Tensor:
         return rows if dist.get_world_size(group) == 1 else comm.all_to_all(rows, group=group)
 
-    slots = assign_slots(linear(x, gate_weight, gate_bias), top_k, len(x) if capacity is None else capacity)
-    rows = x.new_empty((len(slots.tokens), x.shape[1]))
-    kernels(backend).gather_rows(x, slots.tokens, rows)
+    assigned = assign_rows(linear(x, gate_weight, gate_bias), top_k, len(x) if capacity is None else capacity)
+    rows = x.new_empty((len(assigned.tokens), x.shape[1]))
+    kernels(backend).gather_rows(x, assigned.tokens, rows)
     rows = exchange(apply_mlp(exchange(rows), layers))
     out = x.new_empty(x.shape)
-    kernels(backend).sum_rows([rows], slots.of_token, out, slots.weights)
+    kernels(backend).sum_rows([rows], assigned.of_token, out, assigned.weights)
     return out

@@ -89,10 +89,8 @@ def _fetch_sum(
     CONFIG: tl.constexpr,
 ) -> tl.tuple:
     own = metadata.payload(channel, 0, channel.rank, CONFIG).to(rows.parts[0].dtype)
-    start, has_sum = (
-        own + (expert_rank * CONFIG.tokens + token) * rows.span,
-        expert_ranks >> expert_rank & 1 != 0,
-    )
+    start = own + (expert_rank * CONFIG.tokens + token) * rows.span
+    has_sum = expert_ranks >> expert_rank & 1 != 0
     return [tl.load(start + column, has_sum & (column < rows.span), other=0) for column in columns]
 
 

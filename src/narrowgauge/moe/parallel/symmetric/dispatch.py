@@ -79,10 +79,8 @@ def _pull_tokens(
     columns: Columns,
     CONFIG: tl.constexpr,
 ) -> None:
-    theirs, segments = (
-        metadata.payload(channel, 0, routes.source, CONFIG),
-        tl.cdiv(columns.count, CONFIG.segment),
-    )
+    theirs = metadata.payload(channel, 0, routes.source, CONFIG)
+    segments = tl.cdiv(columns.count, CONFIG.segment)
     for start in range(0, tl.where(routes.max_rows > 0, segments, 0), CONFIG.segments):
         token, segment, column = _locate(start, CONFIG)
         count = tl.where(segment < segments, metadata.count_rows(routes, token), 0)
