@@ -123,7 +123,8 @@ def test_a_group_is_still_the_callers_and_has_all_options():
     for each in (optimizer, copy.deepcopy(optimizer), Muon(optimizer.param_groups)):
         (live,) = each.param_groups
         assert (live["algorithm"], live.get("split"), live.copy()["transposed"]) == ("muon", 1, False)
-        assert set(live) == set(each.state_dict()["param_groups"][0])
+        assert type(live) is dict
+        assert set(live) == {"params", *each.defaults} - {"differentiable"}
     # Wrappers rebuild the groups from their items.
     optimizer.param_groups = [dict(optimizer.param_groups[0], lr=0.1)]
     assert take_steps(optimizer, [0])[0].any()

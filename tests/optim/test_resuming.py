@@ -4,12 +4,15 @@ import collections
 import copy
 import importlib.util
 import pathlib
+import pickle
 import runpy
 import types
 
+import peft
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+import transformers
 from torch import nn
 from torch.distributed.checkpoint import state_dict as torch_state
 
@@ -107,34 +110,70 @@ def test_a_checkpoint_moves_between_torchs_muon_and_ours(first, second, form, de
     assert_all_near([resumed.down.weight - before], [model.down.weight - before], 0.05)
 
 
-def test_a_state_whose_parameters_were_sorted_otherwise_resumes_as_it_was_saved():
-    def fresh():
-        torch.manual_seed(0)
-        return torch.nn.ModuleDict({"body": torch.nn.Linear(8, 8), "head": torch.nn.Linear(8, 4, bias=False)})
-
-    def step(model, optimizer):
-        model.head(model.body(torch.eye(8))).square().sum().backward()
-        optimizer.step(), optimizer.zero_grad()
-
-    # As `param_groups` once did under a wrapper, this gives the head to Muon.
-    model = fresh()
-    weight, bias, head = model.named_parameters()
-    optimizer = Muon([{"params": [weight, head]}, {"params": [bias], "algorithm": "adamw"}])
-    step(model, optimizer)
-    (copied := fresh()).load_state_dict(model.state_dict())
-    resumed = Muon(param_groups(copied))
-    assert len(resumed.param_groups) == 3
-    with pytest.warns(UserWarning, match="in other groups"):
-        resumed.load_state_dict(copy.deepcopy(optimizer.state_dict()))
-    step(model, optimizer), step(copied, resumed)
-    assert all(map(torch.equal, copied.parameters(), model.parameters()))
+@each_form
+def test_torchs_state_loads_without_a_checkpoint_between(form):
+    model = build("cpu")
+    source = torch.optim.Muon([("down.weight", model.down.weight)], lr=0.1)
+    train(model, source, [0])
+    target = Muon([{"params": [("down.weight", model.down.weight)], "transposed": False}])
+    form.get(model, target)
+    form.set(model, target, form.get(model, source))
+    assert [target.param_groups[0][name] for name in ("lr", "algorithm", "split")] == [0.1, "muon", 1]
+    assert_all_same(target.state[model.down.weight].values(), source.state[model.down.weight].values())
 
 
-def test_a_group_still_passes_for_the_dict_that_it_was_made_from():
+def classifier_run(sort):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = transformers.LlamaForSequenceClassification(transformers.LlamaConfig(**sizes, vocab_size=8))
+    model = peft.get_peft_model(model, peft.LoraConfig(task_type="SEQ_CLS", r=2))
+    optimizer = Muon(sort(model), lr=0.1)
+    return model, optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 / (1 + step))
+
+
+def as_released(model):
+    """The head is Muon's too."""
+    return [{"params": [each for each in model.named_parameters() if each[1].requires_grad]}]
+
+
+@pytest.mark.parametrize(
+    "form", [None, Torch(flatten=False), Torch(flatten=True)], ids=["plain", "nested", "flattened"]
+)
+def test_a_run_that_was_sorted_by_its_wrappers_names_resumes_with_its_scheduler(form, tmp_path):
+    model, optimizer, scheduler = classifier_run(as_released)
+    train(model, optimizer, [0], scheduler)
+    resumed, target, schedule = classifier_run(lambda model: param_groups(model, unwrap=False))
+    if form is None:
+        target.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+    else:
+        move(form, (model, optimizer), (resumed, target), tmp_path)
+    resumed.load_state_dict(model.state_dict())
+    schedule.load_state_dict(scheduler.state_dict())
+    train(model, optimizer, [1, 2], scheduler)
+    train(resumed, target, [1, 2], schedule)
+    assert_all_same(resumed.parameters(), model.parameters())
+
+
+def test_a_state_that_was_sorted_otherwise_is_refused_with_the_way_to_resume():
+    model, optimizer, scheduler = classifier_run(as_released)
+    train(model, optimizer, [0], scheduler)
+    _, target, _ = classifier_run(param_groups)
+    before = target.state_dict()
+    with pytest.raises(ValueError, match=r"group 0 .* got \S*score\S* in only one .*unwrap=False"):
+        target.load_state_dict(optimizer.state_dict())
+    assert target.state_dict() == before
+
+
+def test_groups_are_the_plain_dicts_that_they_were_made_from():
     given = {"params": [torch.nn.Parameter(torch.ones(2, 2))]}
-    (group,) = Muon([given]).param_groups
-    given["lr"] = 0.5
-    assert isinstance(group, dict)
-    assert {**group}["lr"] == dict(group)["lr"] == copy.deepcopy(group)["lr"] == 0.5
-    assert (group["split"], group.get("algorithm"), "transposed" in group) == (1, "muon", True)
-    assert torch.optim.SGD([group]).param_groups[0]["lr"] == 0.5
+    optimizer = Muon([given])
+    assert optimizer.param_groups[0] is given
+    (copied,) = pickle.loads(pickle.dumps(optimizer.param_groups))
+    assert list(copied) == list(given)
+    assert (copied["algorithm"], copied["split"], copied["transposed"]) == ("muon", 1, False)
+
+
+def test_compiled_code_reads_the_groups():
+    optimizer = Muon([torch.nn.Parameter(torch.ones(2, 2))], lr=0.5)
+    scaled = torch.compile(lambda x: x * optimizer.param_groups[0]["lr"], fullgraph=True, backend="eager")
+    assert scaled(torch.ones(())) == 0.5

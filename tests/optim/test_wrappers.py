@@ -29,17 +29,17 @@ def classifier(family):
     return transformers.AutoModelForSequenceClassification.from_config(configs[family]())
 
 
-def options(model):
+def options(model, **keywords):
     """Of each parameter, frozen or not."""
     return {
         parameter: {key: value for key, value in group.items() if key != "params"}
-        for group in param_groups(model.requires_grad_())
+        for group in param_groups(model.requires_grad_(), **keywords)
         for _, parameter in group["params"]
     }
 
 
-def by_name(model):
-    found = options(model)
+def by_name(model, **keywords):
+    found = options(model, **keywords)
     return {name: found[parameter] for name, parameter in model.named_parameters()}
 
 
@@ -65,8 +65,6 @@ def on_every_matrix(change):
 
 
 WRAPPERS = {
-    "container": lambda model: nn.ModuleDict({"net": model, "loss": nn.CrossEntropyLoss()}),
-    "two models": lambda model: nn.ModuleList([model, nn.Linear(4, 4)]),
     "data parallel": lambda model: nn.DataParallel(model),
     "compiled": in_every_module(lambda module: torch.compile(module, backend="eager")),
     "checkpointed": in_every_module(checkpoint_wrapper),
@@ -87,13 +85,72 @@ def test_wrappers_leave_the_groups_alone(family, wrapper):
     assert [got[parameter] for parameter in want] == list(want.values())
 
 
-def test_a_container_finds_a_head_but_not_a_blocks_output():
-    block = nn.ModuleDict({"up": nn.Linear(4, 4, bias=False), "output": nn.Linear(4, 4, bias=False)})
-    model = nn.ModuleDict({"block": block, "head": nn.Linear(4, 4, bias=False)})
-    assert list(by_name(nn.Sequential(nn.Sequential(model))).values()) == [WHOLE, WHOLE, ADAMW]
-    model["tokens"] = nn.Embedding(4, 4)
-    pair = nn.ModuleDict({"student": model, "probe": nn.Linear(4, 4, bias=False)})
-    assert list(by_name(pair).values()) == [WHOLE, WHOLE, ADAMW, ADAMW, WHOLE]
+def holding(*linears, **others):
+    return nn.ModuleDict({name: nn.Linear(4, 4, bias=False) for name in linears} | others)
+
+
+def siglip():
+    tower = SIZES | {"intermediate_size": 8, "image_size": 8, "patch_size": 4}
+    return transformers.SiglipModel(transformers.SiglipConfig(text_config=tower, vision_config=tower))
+
+
+class Dense(transformers.Conv1D):
+    pass
+
+
+# What release 401cf1f gives.
+UNWRAPPED = {
+    "block with an embedding": (
+        lambda: holding("head", attention=holding("qkv", "output", positions=nn.Embedding(4, 4))),
+        {"head": ADAMW, "attention.qkv": WHOLE, "attention.output": WHOLE, "attention.positions": ADAMW},
+    ),
+    "one block": (lambda: nn.Sequential(holding("up", "output")), {"0.up": WHOLE, "0.output": WHOLE}),
+    "deep head": (
+        lambda: holding(head=holding("dense", more=holding("dense"))),
+        {"head.dense": ADAMW, "head.more.dense": WHOLE},
+    ),
+    "container": (lambda: holding(net=classifier("gpt2")), {"net.score": WHOLE}),
+    "names that PEFT uses": (
+        lambda: holding(
+            base_model=holding(model=holding("score")),
+            base_layer=holding("head"),
+            modules_to_save=holding(first=holding("head")),
+            gate_up=holding("original_module"),
+        ),
+        dict.fromkeys(
+            [
+                "base_model.model.score",
+                "base_layer.head",
+                "modules_to_save.first.head",
+                "gate_up.original_module",
+            ],
+            WHOLE,
+        ),
+    ),
+    "subclass": (lambda: holding(up=Dense(4, 4)), {"up": WHOLE}),
+    "siglip": (siglip, {"text_model.head": WHOLE, "vision_model.head.attention.out_proj": WHOLE}),
+}
+
+
+@pytest.mark.parametrize("case", UNWRAPPED)
+def test_a_model_without_wrappers_keeps_the_groups_of_the_release(case):
+    build, expected = UNWRAPPED[case]
+    got = by_name(model := build())
+    assert {name: got[f"{name}.weight"] for name in expected} == expected
+    assert got == by_name(model, unwrap=False)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [peft.PromptTuningConfig(task_type="SEQ_CLS", num_virtual_tokens=2), peft.IA3Config(task_type="SEQ_CLS")],
+    ids=["prompt", "ia3"],
+)
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+def test_other_methods_of_peft_keep_the_head_too(config):
+    wrapped = peft.get_peft_model(classifier("gpt2"), config)
+    head = wrapped.score.modules_to_save["default"].weight
+    assert options(wrapped)[head] == ADAMW
+    assert options(wrapped, unwrap=False)[head] == WHOLE
 
 
 def test_weight_norm_keeps_a_split_and_its_gain_is_a_vector():

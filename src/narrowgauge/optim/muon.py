@@ -1,9 +1,7 @@
 """`ng.optim.Muon`."""
 
 import collections
-import itertools
-import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -20,35 +18,16 @@ from narrowgauge.optim.kernels import Descent, Momentum
 from narrowgauge.optim.sharded import shards
 from narrowgauge.optim.sharded.agreement import check_agreement
 from narrowgauge.optim.sharded.exchange import Exchange
+from narrowgauge.runtime.compat.distributed import is_unflattening
 
 STATE_VERSION = 1
 _VERSION_KEY = "narrowgauge_version"
 _OUR_OPTIONS = {"algorithm": "muon", "split": 1, "transposed": False, "extra_scale_factor": 1.0}
 _TO_ADAMW = 'put it in a group with "algorithm": "adamw", as ng.optim.param_groups(model) does'
-
-
-class _Group(collections.UserDict[str, Any], dict[str, Any]):  # type: ignore[misc]
-    """A view of a parameter group, which lists our options only where they differ from their defaults.
-
-    torch.distributed.checkpoint asks a checkpoint for every key of `state_dict`, and a flattened state is
-    asked for every key of the live group. So both must list the same keys, and by default only torch's.
-    It is a dict too, since optimizers and trainers check that.
-    """
-
-    def __init__(self, group: dict[str, Any]) -> None:
-        self.data = group
-
-    def __iter__(self) -> Iterator[str]:
-        return (key for key in self.data if key not in _OUR_OPTIONS or self.data[key] != _OUR_OPTIONS[key])
-
-    def __len__(self) -> int:
-        return sum(1 for _ in self)
-
-    def __missing__(self, key: str) -> Any:
-        return _OUR_OPTIONS[key]
-
-    def copy(self) -> Any:
-        return self.data.copy()
+_AS_SAVED = (
+    "To resume, build the groups as the saved run did: "
+    "ng.optim.param_groups(model, unwrap=False) sorts a wrapped model as earlier releases did"
+)
 
 
 class Muon(torch.optim.Optimizer):
@@ -100,10 +79,23 @@ class Muon(torch.optim.Optimizer):
             **_OUR_OPTIONS,
             "extra_scale_factor": extra_scale_factor,
         }
-        super().__init__(params if isinstance(params, Tensor) else map(_as_dict, params), defaults)
+        super().__init__(params, defaults)
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        """Plain dicts with every option.
+
+        Unflattening asks a state for every key of these, and neither torch's states nor ours hold our options
+        at their defaults. So that caller alone sees the groups as they are saved.
+        """
+        return list(map(_without_defaults, self._groups)) if is_unflattening() else self._groups
+
+    @param_groups.setter
+    def param_groups(self, groups: list[dict[str, Any]]) -> None:
+        # Some wrappers copy `__dict__`. The getter cannot read it there: dynamo would recurse.
+        self._groups = self.__dict__["param_groups"] = groups
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        param_group = _as_dict(param_group)
         if isinstance(param_group, dict) and param_group.get("algorithm") == "adamw":
             for name, value in adamw.DEFAULTS.items():
                 param_group.setdefault(name, value)
@@ -113,10 +105,12 @@ class Muon(torch.optim.Optimizer):
         if group["algorithm"] == "muon":
             for device in {parameter.device for parameter in group["params"]}:
                 check_use_syrk(self._use_syrk, device)
-        self.param_groups.append(_as_view(group))
+        self.param_groups.append(group)
 
     def state_dict(self) -> dict[str, Any]:
         state = super().state_dict()
+        # torch.distributed.checkpoint asks a checkpoint for every key here, and torch's have none of ours.
+        state["param_groups"] = list(map(_without_defaults, state["param_groups"]))
         for group in state["param_groups"]:
             # torch's Muon would load a name that it does not know, and scale by 1.
             group["adjust_lr_fn"] = _torch_name(group["adjust_lr_fn"])
@@ -129,9 +123,8 @@ class Muon(torch.optim.Optimizer):
                 f"the state has format version {version!r}; this narrowgauge reads {STATE_VERSION}"
             )
         groups = list(state_dict["param_groups"])
-        live_groups = self._regrouped_as(groups) if _VERSION_KEY in state_dict else self.param_groups
-        for index, (live, saved) in enumerate(zip(live_groups, groups, strict=False)):
-            own = _OUR_OPTIONS | _as_dict(live)
+        _check_membership(self.param_groups, groups)
+        for index, (own, saved) in enumerate(zip(self.param_groups, groups, strict=False)):
             groups[index] = own | (_OUR_OPTIONS if _VERSION_KEY in state_dict else {}) | saved
             _check_group(groups[index] | {"params": own["params"]})
             if groups[index]["adjust_lr_fn"] == _torch_name(own["adjust_lr_fn"]):
@@ -140,41 +133,16 @@ class Muon(torch.optim.Optimizer):
             if algorithm != own["algorithm"]:
                 raise ValueError(
                     f"group {index} must be {own['algorithm']!r} in the state too; got {algorithm!r}"
+                    + (f". {_AS_SAVED}" if "param_names" in saved else "")
                 )
-        before, self.param_groups = self.param_groups, live_groups
-        try:
-            super().load_state_dict(state_dict | {"param_groups": groups})
-        except BaseException:
-            self.param_groups = before
-            raise
-
-    def _regrouped_as(self, saved: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        """`param_groups(model)` may have sorted the model otherwise when the run began. It keeps those."""
-        ours, theirs = (
-            [[*group.get("param_names", ())] for group in each] for each in (self.param_groups, saved)
-        )
-        named = {
-            name: parameter
-            for group, names in zip(self.param_groups, ours, strict=True)
-            for name, parameter in zip(names, group["params"], strict=False)
-        }
-        is_complete = len(named) == sum(len(group["params"]) for group in self.param_groups)
-        if ours == theirs or not is_complete or sorted(named) != sorted(itertools.chain(*theirs)):
-            return self.param_groups
-        warnings.warn(
-            "the state has these parameters in other groups, which replace the optimizer's", stacklevel=3
-        )
-        return [
-            self.defaults | _OUR_OPTIONS | group | {"params": [named[name] for name in names]}
-            for group, names in zip(saved, theirs, strict=True)
-        ]
+        super().load_state_dict(state_dict | {"param_groups": groups})
 
     def __getstate__(self) -> dict[str, Any]:
-        groups = list(map(_as_dict, self.param_groups))
-        return super().__getstate__() | {"param_groups": groups, "_use_syrk": self._use_syrk}
+        return super().__getstate__() | {"_use_syrk": self._use_syrk}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state | {"param_groups": list(map(_as_view, state["param_groups"]))})
+        self.param_groups = state["param_groups"]
+        super().__setstate__(state)
 
     @torch.compiler.disable
     @torch.no_grad()
@@ -183,7 +151,7 @@ class Muon(torch.optim.Optimizer):
             loss = None if closure is None else closure()
         work = collections.defaultdict(list)
         # All is checked before anything changes.
-        groups = list(map(_as_view, self.param_groups))
+        groups = self.param_groups
         for index, group in enumerate(groups):
             is_muon = group["algorithm"] == "muon"
             for parameter in group["params"]:
@@ -252,12 +220,25 @@ class Muon(torch.optim.Optimizer):
         orthogonalize(stacks, options)
 
 
-def _as_view(group: Any) -> Any:
-    return group if isinstance(group, _Group) else _Group(group)
+def _without_defaults(group: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: value
+        for name, value in group.items()
+        if name not in _OUR_OPTIONS or value != _OUR_OPTIONS[name]
+    }
 
 
-def _as_dict(group: Any) -> Any:
-    return group.data if isinstance(group, _Group) else group
+def _check_membership(groups: list[dict[str, Any]], saved: list[dict[str, Any]]) -> None:
+    """torch pairs states with parameters by position, which is wrong if they are grouped otherwise."""
+    ours, theirs = ([set(group.get("param_names", ())) for group in each] for each in (groups, saved))
+    if set().union(*ours) != set().union(*theirs):
+        return
+    for index, (own, other) in enumerate(zip(ours, theirs, strict=False)):
+        if own != other:
+            raise ValueError(
+                f"group {index} must have the same parameters in the state; "
+                f"got {min(own ^ other)} in only one of them. {_AS_SAVED}"
+            )
 
 
 def _torch_name(scale: Any) -> Any:

@@ -1,15 +1,16 @@
 """Seeing a model's parameters through the wrappers that rename or flatten them."""
 
+import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from narrowgauge.runtime.compat.distributed import WRAPPED_BY_TORCH, is_fsdp1_managed
+from narrowgauge.runtime.compat.distributed import WRAPPED_BY_FSDP1, WRAPPED_BY_TORCH, is_fsdp1_managed
 
-# What torch's wrappers and PEFT call the module that they wrap.
-_WRAPPED = {*WRAPPED_BY_TORCH, "base_layer", "original_module", "token_adapter"}
+# What PEFT's models, tuners and layers call the module that they wrap.
+_WRAPPED_BY_PEFT = ("base_model", "model", "base_layer", "original_module", "token_adapter")
 # What pruning and the hook-based spectral_norm and weight_norm add to a weight's name.
 _SUFFIXES = ("_orig", "_v", "_g")
 
@@ -24,7 +25,6 @@ class Step(NamedTuple):
 
     holder: nn.Module
     name: str
-    in_model: bool  # the holder is a whole model, rather than a block of one
 
 
 class Site(NamedTuple):
@@ -35,21 +35,26 @@ class Site(NamedTuple):
     is_adapter: bool = False
 
 
-def sites(module: nn.Module, path: tuple[Step, ...] = (), is_outermost: bool = True) -> Iterator[Site]:
+def sites_as_named(model: nn.Module) -> Iterator[Site]:
+    """One for each use of each parameter, with wrappers left in its path."""
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        names = name.split(".")
+        path = (Step(model.get_submodule(".".join(names[:depth])), own) for depth, own in enumerate(names))
+        yield Site(parameter, tuple(path))
+
+
+def sites(module: nn.Module, path: tuple[Step, ...] = ()) -> Iterator[Site]:
     """One for each use of each parameter."""
     own = dict(module.named_parameters(recurse=False, remove_duplicate=False))
     children = _children(module)
-    in_model = is_outermost or _is_model(module)
-    # A container that holds nothing else is a wrapper, whatever it calls the model.
-    stays_outermost = is_outermost and not own and len(children) == 1
 
     def to(name: str, holder: nn.Module = module) -> tuple[Step, ...]:
-        return (*path, Step(holder, name, in_model))
+        return (*path, Step(holder, name))
 
     base = dict(module.named_children()).get("base_layer")
     if base is not None and hasattr(type(module), "adapter_layer_names"):
         children.pop("base_layer", None)
-        yield from sites(base, path, is_outermost)
+        yield from sites(base, path)
         adapted = to(getattr(module, "parameter_name", "weight"), _unwrap(base))
         adapters = [*own.values(), *(each for child in children.values() for each in child.parameters())]
         yield from (Site(adapter, adapted, is_adapter=True) for adapter in adapters)
@@ -57,17 +62,30 @@ def sites(module: nn.Module, path: tuple[Step, ...] = (), is_outermost: bool = T
     for name, parameter in own.items():
         yield Site(parameter, to(_weight_name(module, name)))
     for name, child in children.items():
-        if name in _WRAPPED:
-            yield from sites(child, path, is_outermost)
-        elif name == "modules_to_save":
+        if _wraps(module, name):
+            yield from sites(child, path)
+        elif name == "modules_to_save" and _is_pefts(module):
             for copy in child.children():
-                yield from sites(copy, path, is_outermost)
+                yield from sites(copy, path)
         elif name == "parametrizations" and parametrize.is_parametrized(module):
             for weight, chain in child.named_children():
                 for inner, parameter in chain.named_parameters():
                     yield Site(parameter, to(weight), is_adapter=not inner.startswith("original"))
         else:
-            yield from sites(child, to(name), stays_outermost)
+            yield from sites(child, to(name))
+
+
+def class_name(module: nn.Module) -> str:
+    """FSDP2 and parametrizations replace a module's class with a subclass, whose name has a prefix."""
+    return re.sub("^(FSDP|Parametrized)+", "", type(module).__name__)
+
+
+def _wraps(module: nn.Module, name: str) -> bool:
+    return name in (*WRAPPED_BY_TORCH, WRAPPED_BY_FSDP1) or (name in _WRAPPED_BY_PEFT and _is_pefts(module))
+
+
+def _is_pefts(module: nn.Module) -> bool:
+    return any(each.__module__.startswith("peft.") for each in type(module).__mro__)
 
 
 def _children(module: nn.Module) -> dict[str, nn.Module]:
@@ -81,7 +99,7 @@ def _children(module: nn.Module) -> dict[str, nn.Module]:
 
 
 def _unwrap(module: nn.Module) -> nn.Module:
-    inner = (child for name, child in module.named_children() if name in _WRAPPED)
+    inner = (child for name, child in module.named_children() if _wraps(module, name))
     return module if (child := next(inner, None)) is None else _unwrap(child)
 
 
@@ -89,13 +107,6 @@ def _weight_name(module: nn.Module, name: str) -> str:
     """The hooks leave the weight itself as a plain attribute."""
     stem = name.rpartition("_")[0]
     return stem if name.endswith(_SUFFIXES) and isinstance(vars(module).get(stem), Tensor) else name
-
-
-def _is_model(module: nn.Module) -> bool:
-    """A model of transformers, or anything that holds an embedding."""
-    return hasattr(type(module), "base_model_prefix") or any(
-        isinstance(each, nn.Embedding | nn.EmbeddingBag) for each in module.modules()
-    )
 
 
 def check_not_flattened(model: nn.Module) -> None:

@@ -1,5 +1,6 @@
 """The private and renamed names of torch.distributed: groups by name, and symmetric memory."""
 
+import inspect
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -37,8 +38,22 @@ def remember_group(group: Any) -> None:
         _groups_seen[group.group_name] = group
 
 
-# What DDP, torch.compile, activation checkpointing and FSDP1 call the module that they wrap.
-WRAPPED_BY_TORCH = ("module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+def is_unflattening() -> bool:
+    """Whether the caller was called to rebuild a flattened optimizer state, directly or through one wrapper.
+
+    torch.distributed.checkpoint and torchtitan give that function the same name.
+    """
+    frame = None if torch.compiler.is_compiling() else inspect.currentframe()
+    for _ in range(3):
+        frame = frame.f_back if frame else None
+        if frame and frame.f_code.co_name == "_unflatten_optim_state_dict":
+            return True
+    return False
+
+
+# What DDP, torch.compile and activation checkpointing call the module that they wrap.
+WRAPPED_BY_TORCH = ("module", "_orig_mod", "_checkpoint_wrapped_module")
+WRAPPED_BY_FSDP1 = "_fsdp_wrapped_module"
 # Unpickling the index of a distributed checkpoint calls it.
 layout_named = find("torch.serialization:_get_layout")
 
