@@ -11,6 +11,7 @@ import triton
 import narrowgauge as ng
 from narrowgauge.runtime.compat.versions import TESTED
 from support import offline, suite_kernels
+from support.families import FUSED, Experts
 from support.layers import Layer
 from support.problems import Problem, ends_of
 
@@ -38,6 +39,7 @@ def compile_training(arch):
         if arch == 89:
             Problem.draw([70, 131], 256, 256, CPU, bias=True).run(recipe="bf16")
             Layer.draw(70, 256, 128, 2, 3, CPU).run()
+            Experts.draw("gpt-oss", 70, 256, 128, 2, 3, CPU).run("gpt-oss")
             ng.optim.newton_schulz(x, steps=1)
             group = offline.lone_rank(3)
             ng.comm.all_reduce(x, group=group, wire="fp8")
@@ -67,6 +69,8 @@ def call_every_hopper_variant(ranks):
     Problem.draw([70, 131], 256, 256, CPU).run(recipe="mxfp8")
     for recipe in ("bf16", "fp8"):
         Layer.draw(70, 256, 128, 2, 3, CPU).run(recipe=recipe)
+        for family in FUSED if recipe == "fp8" else ["gpt-oss", "transposed"]:
+            Experts.draw(family, 70, 256, 192, 2, 3, CPU).run(family, recipe=recipe)
     a = torch.ones(8, 512, 512, dtype=torch.bfloat16)
     ng.syrk(a.repeat(2, 1, 1).mT, a.repeat(2, 1, 1), beta=1)
     ng.optim.newton_schulz(a.repeat(3, 1, 1), steps=1)
@@ -145,6 +149,8 @@ def entry_points():
         f.__name__
         for f in functions
         if f.module not in ("narrowgauge.comm.device", "narrowgauge.suite.utils.triton_utils")
+        # The activations call it, and are compiled from plain functions.
+        and f.__name__ != "sigmoid"
         and not any(
             re.search(rf"\b{f.__name__}\b", source) for other, source in functions.items() if other is not f
         )
@@ -226,7 +232,7 @@ def test_every_kernel_compiles_for_hopper_and_no_gemm_spills():
     for report in reports:
         name, _, stack_bytes, shared_bytes, *_ = report
         assert shared_bytes <= SHARED_MEMORY_KIB[90] * 1024, name
-        if IS_TUNED_TRITON and ("gemm" in name or "swiglu" in name):
+        if IS_TUNED_TRITON and ("gemm" in name or "activation" in name):
             # The communication warps may spill a few scalars.
             assert stack_bytes <= (96 if name in ("hopper_gather_gemm", "hopper_gemm_reduce") else 0), name
     gemms = [report for report in reports if report.name.startswith("hopper") and "gemm" in report.name]

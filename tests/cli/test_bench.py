@@ -13,8 +13,8 @@ from narrowgauge.bench.comm.races import Race
 from narrowgauge.bench.comm.racing import _measure
 from narrowgauge.cli import bench
 from narrowgauge.core.errors import UserError
-from narrowgauge.gemm import reference
 from narrowgauge.quant import rounding
+from support.problems import break_fp8_wgrad
 
 SHAPE = ("bench", "gemm", "--no-peers", "--shape", "384,128,256,2")
 QUANT = ("bench", "quant", "--no-peers", "--shape", "256,64")
@@ -78,7 +78,7 @@ def test_rounds_alternate_and_give_medians(timed):
 
 @pytest.mark.parametrize("wrong", [0.0, torch.nan])
 def test_a_wrong_result_is_not_timed(command, timed, monkeypatch, wrong):
-    monkeypatch.setattr(reference, "fp8_weight_grad", lambda *args: args[-1].fill_(wrong))
+    break_fp8_wgrad(monkeypatch, lambda out: out.fill_(wrong))
     status, _, error = command(*SHAPE)
     assert (status, timed) == (1, [])
     assert error.startswith("error: fp8: dw is ")
@@ -130,7 +130,7 @@ def test_the_moe_block_is_reported_beside_transformers(command, timed):
 
 
 def test_a_wrong_moe_block_is_not_timed(command, timed, monkeypatch):
-    monkeypatch.setattr(reference, "fp8_weight_grad", lambda *args: args[-1].zero_())
+    break_fp8_wgrad(monkeypatch, lambda out: out.zero_())
     status, _, error = command(*MOE)
     assert (status, timed) == (1, [])
     assert error.startswith("error: mxfp8: gate_up is 100.00% from float64")

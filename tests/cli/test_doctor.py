@@ -8,8 +8,8 @@ import torch
 import narrowgauge as ng
 from narrowgauge.comm.symmetric import memory, topology
 from narrowgauge.core import backend
-from narrowgauge.gemm import reference
 from narrowgauge.runtime.compat import lookup
+from support.problems import break_fp8_wgrad
 
 doctor = importlib.import_module("narrowgauge.cli.doctor")
 
@@ -70,12 +70,12 @@ def test_it_runs_the_gluon_kernels_on_hopper(command, launches):
 @pytest.mark.parametrize(
     ("broken", "message"),
     [
-        (lambda *args: args[-1].zero_(), "FAILED: wrong result"),
-        (lambda *args: 1 / 0, "FAILED: ZeroDivisionError"),
+        (lambda out: out.zero_(), "FAILED: wrong result"),
+        (lambda out: 1 / 0, "FAILED: ZeroDivisionError"),
     ],
 )
 def test_it_fails_when_a_backend_does(command, monkeypatch, broken, message):
-    monkeypatch.setattr(reference, "fp8_weight_grad", broken)
+    break_fp8_wgrad(monkeypatch, broken)
     status, output, _ = command("doctor")
     assert status == 1
     assert message in output

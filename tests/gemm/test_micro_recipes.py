@@ -30,6 +30,13 @@ def by_group(x, offs, format, dim):
     return torch.cat([rounded(x[start:end], format, dim) for start, end in itertools.pairwise(bounds)])
 
 
+def by_row(x):
+    """In NVFP4, with a second scale that follows the power of two above each row's amax."""
+    scale = 2.0 ** (x.cpu().float().abs().amax(1, keepdim=True).frexp().exponent - 11)
+    with ng.backend("reference"):
+        return ng.quantize(x.cpu() / scale, "nvfp4", encode_scale=2688 / 2048).dequantize() * scale
+
+
 def mxfp8_products(problem):
     """In float64, with each operand in MXFP8 along the dimension that its product sums."""
     x, w, offs, grad, bias = (None if tensor is None else tensor.cpu() for tensor in problem)
@@ -144,7 +151,7 @@ def test_nvfp4_passes_gradients_straight_through_to_its_own_operands(transposed,
     problem = Problem.draw([70, 0, 131], 208, 144, device, tail=9, bias=True, transposed=transposed)
     problem.x[70:] *= 1e4
     problem.w[2] *= 1e-4
-    x, w = by_group(problem.x, problem.offs, "nvfp4", 1), rounded(problem.w, "nvfp4", 1)
+    x, w = by_row(problem.x), rounded(problem.w, "nvfp4", 1)
     wanted = problem._replace(x=x.to(device), w=w.to(device)).exact()
     for got, want in zip(problem.run(recipe="nvfp4"), wanted, strict=True):
         for part in (slice(0, 1), slice(2, 3)) if len(got) == 3 else (slice(0, 70), slice(70, None)):
@@ -158,7 +165,9 @@ def test_only_narrow_copies_are_kept_for_backward(recipe, exact, most):
     x = torch.empty(16384, 5120, dtype=torch.bfloat16, device="meta", requires_grad=True)
     w = torch.empty(8, 5120, 1536, dtype=torch.bfloat16, device="meta", requires_grad=True)
     out = ng.grouped_mm(x, w, x.new_empty(8, dtype=torch.int32), recipe=recipe, exact=exact)
-    kept = sum(tensor.untyped_storage().nbytes() for tensor in out.grad_fn.saved_tensors)
+    kept = sum(
+        tensor.untyped_storage().nbytes() for tensor in out.grad_fn.saved_tensors if tensor is not None
+    )
     assert most - 0.1 <= kept / (x.numel() + w.numel()) <= most
 
 

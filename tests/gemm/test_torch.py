@@ -11,8 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import narrowgauge as ng
-from narrowgauge.core.backend import choose_backend
 from support.compare import assert_all_same, assert_same_bits
+from support.ops import opcheck_calls
 from support.problems import RECIPES, Problem
 from support.synchronization import forbidding_synchronization
 
@@ -66,22 +66,16 @@ def test_scaled_grouped_mm_compiles_with_its_casts(problem):
 
 
 @each_recipe
-def test_opcheck_of_the_differentiable_product(recipe, device):
-    x, w, offs, grad, bias = Problem.draw([70, 0, 131], 144, 80, device, bias=True)
-    ops, name, bf16 = torch.ops.narrowgauge, choose_backend(device), torch.bfloat16
-    options = (offs, recipe, bf16, bf16, True, True, name)
-    torch.library.opcheck(ops.grouped_mm, (*(t.detach().requires_grad_() for t in (x, w, bias)), *options))
-    saved = ops.grouped_mm(x, w, bias, *options)[1:] + ([x, w] if recipe == "bf16" else [])
-    torch.library.opcheck(
-        ops.grouped_mm_backward, (grad, saved, recipe, name, 3, 144, True, None, bf16, bf16)
-    )
+def test_opcheck_of_the_differentiable_gemm(recipe, device):
+    problem = Problem.draw([70, 0, 131], 144, 80, device, bias=True)
+    assert opcheck_calls(lambda: problem.run(recipe=recipe)) == ["grouped_mm", "grouped_mm_backward"]
 
 
-def test_opcheck_of_the_scaled_product(problem):
-    qx, qw = ng.quantize(problem.x, "fp8_1x128"), ng.quantize(problem.w.mT, "fp8_128x128")
-    operands = (qx.data.view(torch.uint8), qx.scale.nan_to_num(), 1, qw.data.view(torch.uint8), qw.scale, 128)
-    options = (problem.offs, torch.bfloat16, choose_backend(problem.x.device))
-    torch.library.opcheck(torch.ops.narrowgauge.scaled_grouped_mm, (*operands, *options))
+@pytest.mark.parametrize("formats", [("fp8_1x128", "fp8_128x128"), ("mxfp4", "nvfp4")])
+def test_opcheck_of_the_scaled_gemm(formats, device):
+    x, w, offs, *_ = Problem.draw([70, 0, 131], 160, 80, device)
+    qx, qw = ng.quantize(x, formats[0]), ng.quantize(w, formats[1], dim=-2)
+    assert opcheck_calls(lambda: ng.scaled_grouped_mm(qx, qw, offs)) == ["scaled_grouped_mm"]
 
 
 @each_recipe

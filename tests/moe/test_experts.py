@@ -168,8 +168,8 @@ def test_the_kernels_of_an_fp8_step(layer, launches):
     cast, gemm, total = "hopper_fp8_cast", "hopper_fp8_gemm", "sum_token_rows"
     assert launches == [
         *("count_slots", "accumulate_counts", "order_slots", cast, cast, "plan_row_blocks", "move_weights"),
-        *(cast, "gather_token_panels", gemm, "weighted_swiglu", gemm, total),
-        *(cast, gemm, "hopper_swiglu_backward_cast", "add_partial_sums"),
+        *(cast, "gather_token_blocks", gemm, "weighted_activation", gemm, total),
+        *(cast, gemm, "hopper_activation_backward_cast", "add_partial_sums"),
         *(gemm, cast, gemm, gemm, total, "move_weights"),
     ]
 

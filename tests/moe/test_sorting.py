@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from narrowgauge.moe import routing
+from narrowgauge.moe.dispatcher import LocalDispatcher
 from narrowgauge.moe.kernels import sorting
-from narrowgauge.moe.traffic import OneRank
 from support.problems import gaussian
 
 pytestmark = pytest.mark.any_kernel
@@ -16,7 +16,6 @@ def assert_sorted(ids, experts):
     keys = [expert if 0 <= expert < experts else experts for expert in ids.flatten().tolist()]
     slots = sorted(range(len(keys)), key=keys.__getitem__)
     assert order.slot_of_row.tolist() == slots
-    assert order.in_tail.tolist() == [keys[slot] == experts for slot in slots]
     assert order.token_of_row.tolist() == [slot // ids.shape[1] for slot in slots]
     assert order.row_of_slot.flatten()[slots].tolist() == list(range(len(slots)))
     assert torch.equal(order.offs.cpu(), torch.tensor([*keys, experts]).bincount()[:-1].cumsum(0).int())
@@ -42,10 +41,16 @@ def test_weights_go_to_their_rows_and_back_but_not_through_the_tail(experts, bac
     ids = torch.randint(-1, experts + 1, (70, 3), generator=torch.Generator().manual_seed(0)).to(device)
     has_expert, order = (ids >= 0) & (ids < experts), routing.sort_slots(ids, experts)
     weights = gaussian(3, 70, device=device).T.where(has_expert, torch.nan)
-    traffic = OneRank(order.offs, order.row_of_slot, order.token_of_row, backend)
-    rows, wanted = traffic.dispatch_weights(weights), weights.float().nan_to_num()
+    dispatcher = LocalDispatcher(order.offs, order.row_of_slot, order.token_of_row, backend)
+    rows, back, wanted = (
+        torch.empty(210, device=device),
+        torch.empty(70, 3, device=device),
+        weights.float().nan_to_num(),
+    )
+    dispatcher.dispatch_weights(weights, rows)
     assert torch.equal(rows, wanted.flatten()[order.slot_of_row])
-    assert torch.equal(traffic.combine_weights(rows.masked_fill(order.in_tail, torch.nan)), wanted)
+    dispatcher.combine_weights(rows.where(has_expert.flatten()[order.slot_of_row], torch.nan), back)
+    assert torch.equal(back, wanted)
 
 
 def test_very_many_experts_are_sorted_without_a_table(backend, device, launches):

@@ -8,10 +8,9 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 
 import narrowgauge as ng
-from narrowgauge.core.backend import choose_backend
-from narrowgauge.moe.routing import route, sort_slots
 from support.compare import assert_all_same
 from support.layers import Layer
+from support.ops import opcheck_calls
 from support.synchronization import forbidding_synchronization
 
 each_recipe = pytest.mark.parametrize("recipe", ["bf16", "fp8", "nvfp4"])
@@ -45,26 +44,14 @@ def test_one_dynamic_graph_serves_every_token_count(recipe, layer):
     assert counter.frame_count == 1
 
 
-@pytest.mark.parametrize(
-    ("recipe", "width", "keep"), [("fp8", 128, True), ("fp8", 48, True), ("bf16", 48, False)]
-)
-def test_opcheck_of_the_fused_layer(recipe, width, keep, device):
-    x, ids, weights, gate_up, down, _ = Layer.draw(20, 32, width, 3, 2, device)
-    order = sort_slots(ids, 3)
-    x, weights, gate_up, down = (t.requires_grad_() for t in (x, weights, gate_up, down))
-    indices = [order.offs, order.row_of_slot, order.token_of_row]
-    arguments = (x, weights, gate_up, None, down, indices, 40, None, recipe, choose_backend(device), keep)
-    torch.library.opcheck(torch.ops.narrowgauge.experts, arguments)
-
-
-def test_opcheck_of_the_passes(layer):
-    ops, name = torch.ops.narrowgauge, choose_backend(layer.x.device)
-    row_weights, *indices, _ = route(layer.ids, layer.weights, 3)
-    rows = ops.dispatch(layer.x, *indices, name).requires_grad_()
-    torch.library.opcheck(ops.sort_by_expert, (layer.ids, 3, name))
-    torch.library.opcheck(ops.dispatch, (layer.x.requires_grad_(), *indices, name))
-    torch.library.opcheck(ops.combine, (rows, *indices, name))
-    torch.library.opcheck(ops.weighted_swiglu, ([rows], row_weights.requires_grad_(), name))
+@pytest.mark.parametrize(("recipe", "width"), [("fp8", 128), ("fp8", 48), ("bf16", 48), ("nvfp4", 48)])
+def test_opcheck(recipe, width, device):
+    layer = Layer.draw(20, 32, width, 3, 2, device)
+    assert opcheck_calls(lambda: layer.run(recipe=recipe)) == [
+        "sort_by_expert",
+        "experts",
+        "experts_backward",
+    ]
 
 
 @each_recipe
@@ -94,9 +81,10 @@ def test_other_derivatives_are_refused_not_dropped(layer):
 
 
 @pytest.mark.parametrize(
-    ("recipe", "mode", "bytes_per_weight"), [("fp8", "keep", 1), ("fp8", "recast", 0), ("bf16", "keep", 0)]
+    ("recipe", "mode", "bytes_per_weight"),
+    [("fp8", "keep", 1), ("fp8", "recast", 0), ("bf16", "keep", 0), ("nvfp4", "recast", 0)],
 )
-def test_of_the_activations_only_x_and_swiglus_input_are_kept(recipe, mode, bytes_per_weight):
+def test_of_the_activations_only_x_and_the_preactivations_are_kept(recipe, mode, bytes_per_weight):
     x, gate_up, down = (
         torch.empty(shape, dtype=torch.bfloat16, device="meta", requires_grad=True)
         for shape in [(16384, 2048), (128, 1536, 2048), (128, 2048, 768)]
@@ -104,7 +92,9 @@ def test_of_the_activations_only_x_and_swiglus_input_are_kept(recipe, mode, byte
     weights = x.new_empty(16384, 8)
     with ng.moe.cast_weights(mode):
         out = ng.moe.experts(x, weights.long(), weights, gate_up, down, recipe=recipe)
-    kept = sum(t.nbytes for t in out.grad_fn.saved_tensors if t is not gate_up and t is not down)
+    kept = sum(
+        t.nbytes for t in out.grad_fn.saved_tensors if t is not None and t is not gate_up and t is not down
+    )
     least = x.nbytes + 16384 * 8 * 1536 * 2 + bytes_per_weight * (gate_up.numel() + down.numel())
     assert least <= kept <= 1.01 * least
 

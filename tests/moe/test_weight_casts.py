@@ -6,8 +6,8 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import narrowgauge as ng
-from narrowgauge.moe import weight_casts
-from narrowgauge.moe.recipes.fp8 import Fp8Recipe
+from narrowgauge.gemm import weights
+from narrowgauge.runtime.op import SHAPES_ONLY
 from support.compare import assert_all_same
 from support.layers import Layer
 
@@ -15,21 +15,23 @@ from support.layers import Layer
 @pytest.fixture
 def layer(device):
     torch.compiler.reset()
-    layer = Layer.draw(40, 48, 32, 2, 2, device)
+    layer = Layer.draw(40, 48, 128, 2, 2, device)
     gate_up, down = torch.nn.Parameter(layer.gate_up), torch.nn.Parameter(layer.down)
     return layer._replace(x=layer.x.requires_grad_(), gate_up=gate_up, down=down)
 
 
 @pytest.fixture
-def casts(monkeypatch):
-    """For each projection that is cast: whether for forward, and whether for backward."""
-    made, cast = [], Fp8Recipe.cast_weights
+def casts(monkeypatch, launches):
+    """For each part of a projection that is cast: whether for forward, and whether for backward."""
+    made, cast = [], weights.cast
 
-    def record(*arguments, forward, backward):
-        made.append((forward, backward))
-        return cast(*arguments, forward=forward, backward=backward)
+    def record(part, formats, rule, backend, *, rowwise, colwise, **options):
+        # Adapters have a rank of 4.
+        if backend != SHAPES_ONLY and 4 not in part.shape:
+            made.append((bool(rowwise), bool(colwise)))
+        return cast(part, formats, rule, backend, rowwise=rowwise, colwise=colwise, **options)
 
-    monkeypatch.setattr(Fp8Recipe, "cast_weights", record)
+    monkeypatch.setattr(weights, "cast", record)
     return made
 
 
@@ -52,6 +54,38 @@ def test_every_mode_gives_the_same_bits(mode, count, way, layer, casts):
         for _ in range(3):
             assert_all_same(step(layer, experts), want)
     assert len(casts) == count + 6 * (way == "checkpointed" and mode != "reuse")
+
+
+@pytest.mark.parametrize("kind", ["lora", "nvfp4", "exact", "python", "transposed", "float32"])
+@pytest.mark.parametrize(("mode", "count"), [("keep", 6), ("recast", 12), ("reuse", 2)])
+def test_every_path_honours_the_mode(mode, count, kind, layer, casts, device):
+    factors = (torch.ones(shape, device=device) / 99 for shape in ((4, 48), (128, 4)))
+    options = {
+        "lora": {"lora": {"up": tuple(factors)}},
+        "nvfp4": {"recipe": "nvfp4"},
+        "exact": {"recipe": "mxfp8", "exact": True},
+        "python": {"activation": lambda x: x[:, ::2] * x[:, 1::2]},
+        "float32": {"recipe": "bf16"},
+    }.get(kind, {})
+    stored = {"transposed": lambda w: w.mT.contiguous(), "float32": lambda w: w.float()}.get(
+        kind, lambda w: w
+    )
+    layer = layer._replace(
+        **{name: torch.nn.Parameter(stored(getattr(layer, name))) for name in ("gate_up", "down")}
+    )
+
+    def experts(x, ids, weights, *stacks):
+        with torch.autocast(device.type, torch.bfloat16):
+            return ng.moe.experts(
+                x, ids, weights, *(w.mT if kind == "transposed" else w for w in stacks), **options
+            )
+
+    want = step(layer, experts)
+    casts.clear()
+    with ng.moe.cast_weights(mode):
+        for _ in range(3):
+            assert_all_same(step(layer, experts), want)
+    assert len(casts) == count
 
 
 def test_inference_casts_for_forward_only(layer, casts):
@@ -114,7 +148,7 @@ def test_only_parameters_are_remembered(layer, casts):
 def test_nothing_outlives_the_block(layer):
     with ng.moe.cast_weights("reuse"):
         out = ng.moe.experts(*layer[:5])
-        remembered = [weakref.ref(casts[0][0]) for _, casts in weight_casts._remembered.values()]
+        remembered = [weakref.ref(casts.fprop[0].data) for _, casts in weights._remembered.values()]
     gc.collect()
     assert [reference() for reference in remembered] == [None, None]
     assert_all_same(torch.autograd.grad(out, layer.x, layer.grad), step(layer)[1:2])

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 import narrowgauge as ng
 from narrowgauge.core.formats import FP8_RULES
-from narrowgauge.core.groups import plan_blocks
 from narrowgauge.core.operand import empty_blockwise
+from narrowgauge.core.row_blocks import plan_blocks
 from narrowgauge.quant.blockwise.cast import cast_fp8
 from support.compare import assert_near, assert_same_bits
 from support.problems import ends_of, gaussian

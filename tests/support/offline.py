@@ -66,31 +66,35 @@ def compiling_for(arch):
     import narrowgauge.fused.gather_matmul.hopper
     import narrowgauge.gemm.hopper
     import narrowgauge.gemm.syrk.hopper
-    import narrowgauge.moe.kernels.hopper
     import narrowgauge.quant.micro.hopper  # noqa: F401
-    from narrowgauge.core import backend, group_kernels, groups
-    from narrowgauge.moe import routing
+    from narrowgauge.core import backend, group_kernels, row_blocks
+    from narrowgauge.moe.kernels import hopper, portable, reference
     from narrowgauge.moe.parallel.symmetric import planning
 
-    launch_fill, launch_plan, launch_sort = group_kernels.fill_table, planning.plan_on_device, routing._sort
+    launch_fill, launch_plan, launch_sort = (
+        group_kernels.fill_table,
+        planning.plan_on_device,
+        portable.sort_slots,
+    )
 
     def fill_table(offs, blocks, used=None):
         # The host's own operations index with the table, so it must be real.
         launch_fill(offs, blocks, used)
-        groups.fill_table(offs, blocks)
+        row_blocks.fill_table(offs, blocks)
 
     def plan_nothing(*arguments):
         # The host checks the experts' ends, which no kernel has written.
         ends, places = launch_plan(*arguments)
         return [ends.zero_(), places]
 
-    def sort_on_the_host_too(ids, experts, backend):
-        launch_sort(ids, experts, backend)
-        return launch_sort(ids, experts, "reference")
+    def sort_on_the_host_too(ids, order):
+        launch_sort(ids, order)
+        reference.sort_slots(ids, order)
 
     triton.runtime.driver.set_active(_AbsentGpu(arch))
     with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.object(routing, "_sort", sort_on_the_host_too))
+        for module in (hopper, portable):
+            stack.enter_context(mock.patch.object(module, "sort_slots", sort_on_the_host_too))
         stack.enter_context(mock.patch.object(JITFunction, "run", compile_only))
         stack.enter_context(mock.patch.object(group_kernels, "fill_table", fill_table))
         stack.enter_context(mock.patch.object(planning, "plan_on_device", plan_nothing))

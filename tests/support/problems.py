@@ -65,3 +65,13 @@ class Problem(NamedTuple):
                 grad[rows].sum(0),
             )
         return (out, dx, dw) if self.bias is None else (out, dx, dw, dbias)
+
+
+def break_fp8_wgrad(monkeypatch, spoil):
+    """In the reference, `spoil(out)` takes its place."""
+    from narrowgauge.gemm import reference
+
+    def gemm(problem, run=reference.gemm):
+        spoil(problem.out) if problem.is_k_grouped and problem.a.is_blockwise else run(problem)
+
+    monkeypatch.setattr(reference, "gemm", gemm)

@@ -12,7 +12,7 @@ from narrowgauge.comm import ordering
 from narrowgauge.comm.calls import REDUCIBLE, Call
 from narrowgauge.comm.members import find_member, resolve_group
 from narrowgauge.core.backend import choose_backend
-from narrowgauge.core.tracing import needs_op
+from narrowgauge.runtime.tracing import needs_op
 
 
 class Where(NamedTuple):

@@ -5,14 +5,14 @@ import functools
 import importlib.util
 import os
 from collections.abc import Iterator
-from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from narrowgauge.core.errors import check_choice
 from narrowgauge.core.switch import Switch
 from narrowgauge.runtime.compat.lookup import warn_once
+from narrowgauge.runtime.op import SHAPES_ONLY
 
 # Each back end, slowest first, and the name of its module in an operation's package.
 _MODULES = {"reference": "reference", "triton": "portable", "hopper": "hopper"}
@@ -24,6 +24,11 @@ forced_backend = Switch()
 class Choice(NamedTuple):
     backend: str
     reason: str
+
+
+class _NoKernels:
+    def __getattr__(self, name: str) -> Any:
+        return lambda *_, **__: None
 
 
 @contextlib.contextmanager
@@ -44,8 +49,13 @@ def choose_backend(device: torch.device) -> str:
 
 
 @functools.cache
-def implementation(package: str, backend: str) -> ModuleType:
-    """An operation's module for a back end. Imported on first use, so that only kernels need Triton."""
+def implementation(package: str, backend: str) -> Any:
+    """An operation's module for a back end. Imported on first use, so that only kernels need Triton.
+
+    Its functions fill outputs that they are given, so for a fake they need do nothing.
+    """
+    if backend == SHAPES_ONLY:
+        return _NoKernels()
     return importlib.import_module(f"{package}.{_MODULES[backend]}")
 
 

@@ -25,7 +25,13 @@ class RowBlocks(NamedTuple):
     - FIRST_BLOCK is the first block of group i, so line `groups + 1` holds the number of blocks in use.
 
     Blocks that are not in use are empty and belong to the tail. The table is valid whatever the offsets
-    were, so kernels that read only the table cannot be sent outside a buffer.
+    were, so kernels that read only the table cannot be sent outside a buffer. For 300 rows and
+    offs = [130, 130, 290]:
+
+        line          0    1    2    3    4    5
+        START_ROW     0  128  130  258  290  300
+        GROUP         0    0    2    2    3    3
+        FIRST_BLOCK   0    2    2    4    5    5
     """
 
     table: torch.Tensor
@@ -71,33 +77,6 @@ def empty_blocks(offs: torch.Tensor, rows: int) -> RowBlocks:
     groups = offs.shape[0]
     # More than the blocks and more than the groups, each with a line to close the last.
     return RowBlocks(offs.new_empty((rows // BLOCK + groups + 3, 3)), rows, groups)
-
-
-def plan_blocks(offs: torch.Tensor, rows: int, backend: str, used: torch.Tensor | None = None) -> RowBlocks:
-    """Cut groups into blocks. Bad offsets raise on the CPU; a GPU clamps each to [the one before, rows].
-
-    Rows from `used` on, a count on the device, need get no blocks. Kernels then leave them unwritten.
-    """
-    check_ends(offs, rows)
-    blocks = empty_blocks(offs, rows)
-    if backend == "reference":
-        fill_table(offs, blocks)
-    else:
-        from narrowgauge.core import group_kernels
-
-        group_kernels.fill_table(offs, blocks, used)
-    return blocks
-
-
-def fill_table(offs: torch.Tensor, blocks: RowBlocks) -> None:
-    table, rows, groups = blocks
-    bounds = group_bounds(offs, rows)
-    first_block = pad_bounds(bounds, BLOCK) // BLOCK
-    line = torch.arange(table.shape[0], device=table.device)
-    group = torch.searchsorted(first_block[1:-1], line, right=True)
-    table[:, START_ROW] = (bounds[group] + (line - first_block[group]) * BLOCK).clamp(max=rows)
-    table[:, GROUP] = group
-    table[:, FIRST_BLOCK] = first_block[line.clamp(max=groups + 1)]
 
 
 def group_bounds(offs: torch.Tensor, length: int) -> torch.Tensor:

@@ -32,6 +32,13 @@ class Operand(NamedTuple):
     # Laid out for the GEMMs. Blockwise: dense in the order above, so that each tile is one run of memory, and
     # not in the order (matrices, rows, K-blocks). Microscaled: with torch's swizzled scales.
     swizzled: bool
+    row_scale: Tensor | None = None  # a power of two for each row, which multiplies that
+    transposed: bool = False  # K runs down the rows that were cast, as when fprop's operand serves wgrad too
+
+    @property
+    def values(self) -> Tensor:
+        """A bfloat16 operand's, with K last."""
+        return self.data.mT if self.transposed else self.data
 
     @property
     def is_blockwise(self) -> bool:
@@ -78,18 +85,6 @@ def as_blockwise(data: Tensor, scale: Tensor, height: int) -> Operand:
         data = padded
     data = data.view(matrices, rows, k_blocks, BLOCK)
     return blockwise(data.permute(2, 0, 1, 3), scale.permute(2, 0, 1), height, swizzled=False)
-
-
-def as_tensors(operand: Operand) -> list[Tensor]:
-    return [operand.data.view(torch.uint8), operand.scale]
-
-
-def squares(data: Tensor, scale: Tensor) -> Operand:
-    return blockwise(data.view(E4M3), scale, BLOCK)
-
-
-def by_rows(data: Tensor, scale: Tensor) -> Operand:
-    return blockwise(data.view(E4M3), scale, 1)
 
 
 def empty_micro(

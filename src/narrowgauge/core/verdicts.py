@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from narrowgauge.core import backend, replay
-from narrowgauge.core.tracing import PLAIN, is_observed
 from narrowgauge.runtime.compat import eager
+from narrowgauge.runtime.tracing import PLAIN, is_observed
 
 T = TypeVar("T")
 _MAX_SHAPES, _MAX_FOR_A_SHAPE = 512, 16

@@ -16,8 +16,8 @@ from narrowgauge.core.errors import (
     check_tensor,
 )
 from narrowgauge.core.groups import MAX_ROWS
-from narrowgauge.core.tracing import autocast_dtype
 from narrowgauge.fused import matmul_ops, norm
+from narrowgauge.runtime.tracing import autocast_dtype
 
 
 def all_gather_matmul(a: Tensor, b: Tensor, *, group: Any = None, recipe: str = "bf16") -> Tensor:

@@ -9,8 +9,8 @@ from narrowgauge.comm import ops
 from narrowgauge.comm.calls import Call
 from narrowgauge.comm.members import find_member
 from narrowgauge.core.backend import implementation
-from narrowgauge.core.tracing import needs_op
 from narrowgauge.fused import gather_matmul as gathering
+from narrowgauge.runtime.tracing import needs_op
 
 # With fewer, much of every tile would be padding.
 _LEAST_ROWS = 128

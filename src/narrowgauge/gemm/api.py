@@ -9,11 +9,14 @@ from narrowgauge.core.errors import check_choice, check_device, check_dtype, che
 from narrowgauge.core.formats import FORMATS
 from narrowgauge.core.groups import MAX_ROWS, check_offs
 from narrowgauge.core.quantized import Quantized
-from narrowgauge.core.tracing import autocast_dtype, is_observed
-from narrowgauge.core.verdicts import Verdicts
-from narrowgauge.gemm import autograd, recipes, scaled
+from narrowgauge.gemm import scaled
+from narrowgauge.gemm.grouped_linear import Inputs, Options, grouped_linear, resolve_recipe
+from narrowgauge.gemm.weights import keeps_casts
+from narrowgauge.quant.recipe import NAMES
+from narrowgauge.runtime.plans import planned
+from narrowgauge.runtime.tracing import autocast_dtype
 
-RECIPES = recipes.NAMES
+RECIPES = NAMES
 
 
 def grouped_mm(
@@ -42,33 +45,71 @@ def grouped_mm(
         exact: Multiply MXFP8's own values, in bfloat16, rather than fold its scales for FP8 tensor cores.
             No other recipe folds.
     """
-    tensors = (x, w, offs) if bias is None else (x, w, offs, bias)
-    return autograd.grouped_mm(x, w, bias, offs, _checked(tensors, recipe, out_dtype, exact))
+    return multiply(x, w, offs, recipe, bias, out_dtype, exact, in_layer=False)
 
 
-@Verdicts
-def _checked(
-    tensors: tuple[torch.Tensor, ...], recipe: str, out_dtype: torch.dtype | None, exact: bool
-) -> autograd.Call:
-    x, w, offs = tensors[:3]
-    check_choice("recipe", recipe, RECIPES)
+def multiply(
+    x: torch.Tensor,
+    w: torch.Tensor,
+    offs: torch.Tensor,
+    recipe: str,
+    bias: torch.Tensor | None,
+    out_dtype: torch.dtype | None,
+    exact: bool,
+    *,
+    in_layer: bool,
+) -> torch.Tensor:
+    """`in_layer` makes w's casts follow `cast_weights`."""
     check_tensor("x", x)
+    autocast, backend = autocast_dtype(x.device), choose_backend(x.device)
+    keeps_w = not in_layer or keeps_casts()
+    state = (autocast, torch.is_grad_enabled(), in_layer, keeps_w, backend)
+    options = _check(x, w, offs, bias, recipe, out_dtype, exact, *state)
+    if recipe == "bf16":
+        x, w = x.bfloat16(), w if in_layer else w.bfloat16()
+    if bias is not None and autocast is not None:
+        bias = bias.to(autocast)
+    return grouped_linear(Inputs(x, w, bias, offs), options)
+
+
+@planned
+def _check(
+    x: torch.Tensor,
+    w: torch.Tensor,
+    offs: torch.Tensor,
+    bias: torch.Tensor | None,
+    recipe: str,
+    out_dtype: torch.dtype | None,
+    exact: bool,
+    autocast: torch.dtype | None,
+    training: bool,
+    in_layer: bool,
+    keeps_w: bool,
+    backend: str,
+) -> Options:
+    check_choice("recipe", recipe, RECIPES)
     check_tensor("w", w)
     _check_operands(x, w, offs)
-    for bias in tensors[3:]:
+    if bias is not None:
         check_tensor("bias", bias)
         check_shape("bias", bias, G=w.shape[0], N=w.shape[2])
         check_device("bias", bias, x.device)
-    if (autocast := autocast_dtype(x.device)) is None:
+    if autocast is None:
         check_dtype("w, like x outside autocast,", w.dtype, [x.dtype])
     dtype = autocast or x.dtype
     out_dtype = dtype if out_dtype is None else out_dtype
     check_dtype("out_dtype", out_dtype)
-    backend = choose_backend(x.device)
-    recipe = recipes.resolve_recipe(recipe, exact, x.device, backend)
-    training = torch.is_grad_enabled()
-    options = (recipe, dtype, out_dtype, training and w.requires_grad, training and x.requires_grad, backend)
-    return autograd.Call(options, recipes.RECIPES[recipe].INPUT_DTYPE, autocast, is_observed(*tensors))
+    is_w_cast = recipe != "bf16" or (in_layer and w.dtype != torch.bfloat16)
+    return Options(
+        resolve_recipe(recipe, exact, x.device, backend),
+        via=dtype,
+        out_dtype=out_dtype,
+        groups=w.shape[0],
+        keeps_x_cast=training and w.requires_grad and recipe != "bf16",
+        keeps_w_cast=training and x.requires_grad and is_w_cast and keeps_w,
+        may_reuse=in_layer,
+        backend=backend,
+    )
 
 
 def linear(

@@ -9,6 +9,7 @@ from narrowgauge.core.backend import capability
 from narrowgauge.core.formats import FORMATS
 from narrowgauge.core.groups import group_bounds, pad_bounds
 from narrowgauge.core.operand import Operand
+from narrowgauge.gemm.problem import Gemm
 
 _FORMATS = ("mxfp8", "mxfp4", "nvfp4")
 # torch's grouped kernels set up one group in each thread of a single block.
@@ -20,8 +21,9 @@ def is_available(device: torch.device, backend: str) -> bool:
     return backend != "reference" and capability(device) // 10 == 10
 
 
-def takes(a: Operand, b: Operand, groups: int, out: Tensor, backend: str) -> bool:
+def takes(problem: Gemm, backend: str) -> bool:
     """Whether torch accepts these operands and this output."""
+    a, b, blocks, out, epilogue = problem
     return (
         is_available(out.device, backend)
         and a.format == b.format
@@ -29,21 +31,24 @@ def takes(a: Operand, b: Operand, groups: int, out: Tensor, backend: str) -> boo
         and all(_is_operand(cast) for cast in (a, b))
         and b.data.shape[-2] % 16 == 0
         and out.dtype == torch.bfloat16
-        and groups <= _MAX_GROUPS
+        and epilogue.bias is None
+        and blocks.rows > 0
+        and blocks.groups <= _MAX_GROUPS
     )
 
 
-def mm(a: Operand, b: Operand, ends: Tensor, out: Tensor) -> None:
-    # torch leaves the tail unwritten.
-    in_groups = torch.arange(len(out), device=out.device)[:, None] < ends[-1]
-    torch.where(in_groups, _multiply(a, b, ends), out.new_zeros(()), out=out)
-
-
-def weight_grad(a: Operand, b: Operand, ends: Tensor, rows: int, out: Tensor) -> None:
-    padded = pad_bounds(group_bounds(ends, rows), FORMATS[a.format].length)[:-1]
-    # Nor does it promise zeros for an empty group.
-    has_rows = padded.diff()[:, None, None] > 0
-    torch.where(has_rows, _multiply(a, b, padded[1:].int()), out.new_zeros(()), out=out)
+def gemm(problem: Gemm) -> None:
+    """torch leaves the tail unwritten, and does not promise zeros for an empty group."""
+    a, b, blocks, out, _ = problem
+    ends = blocks.ends()
+    if problem.is_k_grouped:
+        padded = pad_bounds(group_bounds(ends, blocks.rows), FORMATS[a.format].length)[:-1]
+        is_written, ends = padded.diff()[:, None, None] > 0, padded[1:].int()
+    else:
+        is_written = torch.arange(blocks.rows, device=out.device)[:, None] < ends[-1]
+    result = _multiply(a, b, ends)
+    result = result if a.row_scale is None else result.mul_(a.row_scale[:, None])
+    torch.where(is_written, result, out.new_zeros(()), out=out)
 
 
 def _is_operand(cast: Operand) -> bool:

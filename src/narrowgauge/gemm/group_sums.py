@@ -42,11 +42,15 @@ def sum_row_segments(
     )
 
 
-def sum_groups(x: torch.Tensor, blocks: RowBlocks, out: torch.Tensor) -> None:
-    """Two passes, so that one large group still fills the GPU."""
-    width = x.shape[1]
-    block_sums = x.new_empty((blocks.capacity, width), dtype=torch.float32)
-    for source, target, of_blocks in ((x, block_sums, False), (block_sums, out, True)):
-        programs = target.shape[0] * ceil_div(width, _COLUMNS.value)
-        arguments = (source, *source.stride(), target, blocks.table, blocks.groups, width)
-        launch(x.device, Launch(sum_row_segments, programs, arguments, (of_blocks,)))
+def sum_groups(x: torch.Tensor, blocks: RowBlocks, out: torch.Tensor, of_blocks: bool) -> None:
+    """Rows take two passes, so that one large group still fills the GPU."""
+    if not of_blocks:
+        block_sums = x.new_empty((blocks.capacity, x.shape[1]), dtype=torch.float32)
+        _launch(x, blocks, block_sums, of_blocks=False)
+    _launch(x if of_blocks else block_sums, blocks, out, of_blocks=True)
+
+
+def _launch(x: torch.Tensor, blocks: RowBlocks, out: torch.Tensor, *, of_blocks: bool) -> None:
+    programs = out.shape[0] * ceil_div(x.shape[1], _COLUMNS.value)
+    arguments = (x, *x.stride(), out, blocks.table, blocks.groups, x.shape[1])
+    launch(x.device, Launch(sum_row_segments, programs, arguments, (of_blocks,)))

@@ -1,4 +1,4 @@
-"""The GEMMs in portable Triton. `Products` describes each function."""
+"""The GEMMs in portable Triton."""
 
 import torch
 import triton
@@ -8,15 +8,14 @@ from narrowgauge.core import elements
 from narrowgauge.core.backend import capability
 from narrowgauge.core.formats import ceil_div
 from narrowgauge.core.group_kernels import BLOCK
-from narrowgauge.core.groups import RowBlocks
 from narrowgauge.core.operand import Operand
 from narrowgauge.gemm import tiles
 from narrowgauge.gemm.group_sums import sum_groups
-from narrowgauge.gemm.products import NO_FACTORS, Factors
+from narrowgauge.gemm.problem import Gemm
 from narrowgauge.gemm.schedule import Problem, count_tiles, k_range, tile_coord
 from narrowgauge.runtime.launch import Launch, launch
 
-__all__ = ["bf16_mm", "bf16_weight_grad", "fp8_mm", "fp8_weight_grad", "sum_groups"]
+__all__ = ["gemm", "sum_groups"]
 
 _BF16_BLOCK_K = tl.constexpr(64)
 
@@ -41,9 +40,10 @@ def portable_gemm(
     stride_sb_group: tl.int64,
     stride_sb_kblock: tl.int64,
     stride_sb_n: tl.int64,
-    row_factors: tl.tensor,
-    group_factors: tl.tensor,
+    row_scale: tl.tensor,
+    group_scale: tl.tensor,
     bias: tl.tensor,
+    bias_scale: tl.tensor,
     out: tl.tensor,
     stride_out_group: tl.int64,
     stride_out_m: tl.tensor,
@@ -103,78 +103,51 @@ def portable_gemm(
             acc = tl.dot(a_tile, b_tile, acc)
             a, b = a + stride_a_kblock, b + stride_b_kblock
 
-    if row_factors is not None:
-        acc *= tl.load(row_factors + offs_m, mask_m & (group < groups), other=0.0)[:, None]
-    if group_factors is not None:
-        acc *= tl.load(group_factors + group, group < groups, other=0.0)
+    if row_scale is not None:
+        acc *= tl.load(row_scale + offs_m, mask_m & (group < groups), other=0.0)[:, None]
+    if group_scale is not None:
+        acc *= tl.load(group_scale + group, group < groups, other=0.0)
     if bias is not None:
-        acc += tl.load(bias + group * columns + offs_n, mask_n & (group < groups), other=0.0)[None, :]
+        addend = tl.load(bias + group * columns + offs_n, mask_n & (group < groups), other=0.0)[None, :]
+        if bias_scale is not None:
+            addend = addend * tl.load(bias_scale + offs_m, mask_m & (group < groups), other=0.0)[:, None]
+        acc += addend
     out += group * stride_out_group + offs_m[:, None] * stride_out_m + offs_n[None, :] * stride_out_n
     tl.store(out, acc.to(out.dtype.element_ty), mask_m[:, None] & mask_n[None, :])
 
 
-def fp8_mm(a: Operand, b: Operand, blocks: RowBlocks, bias: torch.Tensor | None, out: torch.Tensor) -> None:
-    _launch(_fp8_operands(a, b, stacked=True), a.data.shape[0], blocks, bias, out, b.height)
-
-
-def fp8_weight_grad(a: Operand, b: Operand, blocks: RowBlocks, out: torch.Tensor) -> None:
-    _launch(_fp8_operands(a, b, stacked=False), 0, blocks, None, out, b.height)
-
-
-def bf16_mm(
-    x: torch.Tensor,
-    w: torch.Tensor,
-    blocks: RowBlocks,
-    bias: torch.Tensor | None,
-    out: torch.Tensor,
-    factors: Factors = NO_FACTORS,
-) -> None:
-    _launch(_bf16_operands(x, w.mT, w.stride(0), factors), x.shape[1], blocks, bias, out)
-
-
-def bf16_weight_grad(
-    a: torch.Tensor, b: torch.Tensor, blocks: RowBlocks, out: torch.Tensor, factors: Factors = NO_FACTORS
-) -> None:
-    _launch(_bf16_operands(a.T, b.T, 0, factors), 0, blocks, None, out)
-
-
-def _fp8_operands(a: Operand, b: Operand, stacked: bool) -> tuple[object, ...]:
-    return (
-        *(elements.for_reading(a.data), a.data.stride(0), *a.data.stride()[2:]),
-        *(elements.for_reading(b.data), b.data.stride(1) * stacked, b.data.stride(0), *b.data.stride()[2:]),
-        *(a.scale, a.scale.stride(0), a.scale.stride(2)),
-        *(b.scale, b.scale.stride(1) * stacked, b.scale.stride(0), b.scale.stride(2)),
-        *NO_FACTORS,
+def gemm(problem: Gemm) -> None:
+    a, b, blocks, out, (bias, bias_scale, row_scale, group_scale) = problem
+    k_grouped, (rows, columns) = problem.is_k_grouped, out.shape[-2:]
+    operands, k = (
+        _fp8_operands(a, b, k_grouped) if a.is_blockwise else _bf16_operands(a.values, b.values, k_grouped)
     )
-
-
-def _bf16_operands(a: torch.Tensor, b: torch.Tensor, b_group: int, factors: Factors) -> tuple[object, ...]:
-    return (
-        *(a, a.stride(1) * _BF16_BLOCK_K.value, *a.stride()),
-        *(b, b_group, b.stride(-1) * _BF16_BLOCK_K.value, *b.stride()[-2:]),
-        *(None, 0, 0, None, 0, 0, 0),
-        *factors,
-    )
-
-
-def _launch(
-    operands: tuple[object, ...],
-    k: int,
-    blocks: RowBlocks,
-    bias: torch.Tensor | None,
-    out: torch.Tensor,
-    b_height: int = 0,
-) -> None:
-    k_grouped = out.dim() == 3
-    rows, columns = out.shape[-2:]
     config = tiles.portable_tiles(capability(out.device))
     row_tiles = blocks.groups * ceil_div(rows, BLOCK.value) if k_grouped else blocks.capacity
     arguments = (
-        *operands,
-        None if bias is None else bias.contiguous(),
+        *(*operands, row_scale, group_scale, None if bias is None else bias.contiguous(), bias_scale),
         *(out, out.stride(0) if k_grouped else 0, *out.stride()[-2:]),
-        *(blocks.table, blocks.groups, rows if k_grouped else 0, columns, k),
+        *(blocks.table, blocks.groups, rows if k_grouped else 0, columns, 0 if k_grouped else k),
     )
     programs = row_tiles * ceil_div(columns, config.block_n)
-    constants = (b_height, config.block_n, config.group_m, k_grouped)
+    constants = (b.height if b.is_blockwise else 0, config.block_n, config.group_m, k_grouped)
     launch(out.device, Launch(portable_gemm, programs, arguments, constants, config.warps, config.stages))
+
+
+def _fp8_operands(a: Operand, b: Operand, k_grouped: bool) -> tuple[tuple[object, ...], int]:
+    """Also K, in K-blocks."""
+    group, scale_group = (0, 0) if k_grouped else (b.data.stride(1), b.scale.stride(1))
+    return (
+        *(elements.for_reading(a.data), a.data.stride(0), *a.data.stride()[2:]),
+        *(elements.for_reading(b.data), group, b.data.stride(0), *b.data.stride()[2:]),
+        *(a.scale, a.scale.stride(0), a.scale.stride(2)),
+        *(b.scale, scale_group, b.scale.stride(0), b.scale.stride(2)),
+    ), a.data.shape[0]
+
+
+def _bf16_operands(a: torch.Tensor, b: torch.Tensor, k_grouped: bool) -> tuple[tuple[object, ...], int]:
+    return (
+        *(a, a.stride(1) * _BF16_BLOCK_K.value, *a.stride()),
+        *(b, 0 if k_grouped else b.stride(0), b.stride(-1) * _BF16_BLOCK_K.value, *b.stride()[-2:]),
+        *(None, 0, 0, None, 0, 0, 0),
+    ), a.shape[1]

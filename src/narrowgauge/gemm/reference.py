@@ -1,59 +1,49 @@
-"""The products in plain PyTorch, one group at a time. `Products` describes each function."""
+"""The grouped GEMM in plain PyTorch, one group at a time."""
 
 import torch
+from torch import Tensor
 
 from narrowgauge.core.groups import RowBlocks
 from narrowgauge.core.operand import Operand
-from narrowgauge.gemm.products import NO_FACTORS, Factors
+from narrowgauge.gemm.problem import Gemm
 
 
-def fp8_mm(a: Operand, b: Operand, blocks: RowBlocks, bias: torch.Tensor | None, out: torch.Tensor) -> None:
-    bf16_mm(_decode(a)[0].flatten(1), _decode(b).flatten(2).mT, blocks, bias, out)
-
-
-def fp8_weight_grad(a: Operand, b: Operand, blocks: RowBlocks, out: torch.Tensor) -> None:
-    left, right = _decode(a)[0], _decode(b)[0]
-    for group, panels in enumerate(blocks.block_slices()):
-        out[group] = _matmul(left[:, panels].flatten(1), right[:, panels].flatten(1).T)
-
-
-def bf16_mm(
-    x: torch.Tensor,
-    w: torch.Tensor,
-    blocks: RowBlocks,
-    bias: torch.Tensor | None,
-    out: torch.Tensor,
-    factors: Factors = NO_FACTORS,
-) -> None:
+def gemm(problem: Gemm) -> None:
+    a, b, blocks, out, (bias, bias_scale, row_scale, group_scale) = problem
+    left, right = _values(a), _values(b)
+    if problem.is_k_grouped:
+        spans = blocks.block_slices() if a.is_blockwise else blocks.row_slices()
+        left, right = (left[0], right[0]) if a.is_blockwise else (left, right)
+        for group, span in enumerate(spans):
+            acc = _matmul(left[:, span].flatten(1), right[:, span].flatten(1).T)
+            out[group] = acc if group_scale is None else acc * group_scale[group]
+        return
+    left, right = (left[0].flatten(1), right.flatten(2)) if a.is_blockwise else (left, right)
     out.zero_()
     for group, rows in enumerate(blocks.row_slices()):
-        product = _matmul(x[rows], w[group])
-        if factors.rows is not None:
-            product *= factors.rows[rows, None]
-        if factors.groups is not None:
-            product *= factors.groups[group]
-        out[rows] = product if bias is None else product + bias[group]
+        acc = _matmul(left[rows], right[group].T)
+        if row_scale is not None:
+            acc *= row_scale[rows, None]
+        if group_scale is not None:
+            acc *= group_scale[group]
+        if bias is not None:
+            acc += bias[group] if bias_scale is None else bias[group] * bias_scale[rows, None]
+        out[rows] = acc
 
 
-def bf16_weight_grad(
-    a: torch.Tensor, b: torch.Tensor, blocks: RowBlocks, out: torch.Tensor, factors: Factors = NO_FACTORS
-) -> None:
-    for group, rows in enumerate(blocks.row_slices()):
-        product = _matmul(a[rows].T, b[rows])
-        out[group] = product if factors.groups is None else product * factors.groups[group]
+def sum_groups(x: Tensor, blocks: RowBlocks, out: Tensor, of_blocks: bool) -> None:
+    for group, span in enumerate(blocks.block_slices() if of_blocks else blocks.row_slices()):
+        out[group] = x[span].float().sum(0)
 
 
-def sum_groups(x: torch.Tensor, blocks: RowBlocks, out: torch.Tensor) -> None:
-    for group, rows in enumerate(blocks.row_slices()):
-        out[group] = x[rows].float().sum(0)
-
-
-def _decode(operand: Operand) -> torch.Tensor:
-    """float32 values, shaped (matrices, rows, panels, 128)."""
+def _values(operand: Operand) -> Tensor:
+    """A blockwise one's are float32, and (matrices, rows, K-blocks, 128)."""
+    if not operand.is_blockwise:
+        return operand.values
     scale = operand.scale.repeat_interleave(operand.height, 2)[:, :, : operand.data.shape[2], None]
     return (operand.data.float() * scale).permute(1, 2, 0, 3)
 
 
-def _matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+def _matmul(a: Tensor, b: Tensor) -> Tensor:
     with torch.autocast(a.device.type, enabled=False):
         return a.float() @ b.float()

@@ -1,94 +1,79 @@
-"""The custom ops behind `scaled_grouped_mm`, one for each family of formats."""
+"""The operation behind `scaled_grouped_mm`, on operands that are already cast."""
 
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from narrowgauge.core.formats import E4M3, FORMATS
-from narrowgauge.core.groups import plan_blocks
 from narrowgauge.core.operand import Operand, as_blockwise
 from narrowgauge.core.quantized import Quantized, as_operand, plain_scale
-from narrowgauge.core.tracing import is_observed
-from narrowgauge.gemm import micro_products
-from narrowgauge.gemm.products import products
+from narrowgauge.core.row_blocks import plan_blocks
+from narrowgauge.gemm.backends import decode_rows, gemm
+from narrowgauge.gemm.problem import Epilogue
+from narrowgauge.runtime.op import operation
+
+
+class _Inputs(NamedTuple):
+    """x is (M, K) and w is (G, N, K), as bytes."""
+
+    x: Tensor
+    x_scale: Tensor
+    x_decode_scale: Tensor | None
+    w: Tensor
+    w_scale: Tensor
+    w_decode_scale: Tensor | None
+    x_offs: Tensor | None  # the groups that x was cast in, if they are not `offs`
+    offs: Tensor
+
+
+class _Options(NamedTuple):
+    x_format: str
+    x_swizzled: bool
+    w_format: str
+    w_swizzled: bool
+    same_groups: bool
+    out_dtype: torch.dtype
+    backend: str
+
+
+class _Result(NamedTuple):
+    out: Tensor
 
 
 def grouped_mm(qx: Quantized, qw: Quantized, offs: Tensor, out_dtype: torch.dtype, backend: str) -> Tensor:
-    if FORMATS[qx.format].is_micro:
-        x, w = as_operand(qx), as_operand(qw)
-        multiply = _micro_op if is_observed(*x[:3], *w[:3], qx.offs, offs) else _micro_mm
-        return multiply(*x, *w, qx.offs, qx.offs is offs, offs, out_dtype, backend)
-    return _blockwise_op(
-        qx.data.view(torch.uint8),
-        (plain_scale(qx) if qx.dim == -1 else plain_scale(qx).mT).detach(),
-        FORMATS[qx.format].height,
-        qw.data.view(torch.uint8).mT,
-        (plain_scale(qw) if qw.dim == -2 else plain_scale(qw).mT).detach(),
-        FORMATS[qw.format].height,
-        offs,
-        out_dtype,
+    options = _Options(qx.format, qx.swizzled, qw.format, qw.swizzled, qx.offs is offs, out_dtype, backend)
+    return _multiply(_Inputs(*_tensors(qx, -1), *_tensors(qw, -2), qx.offs, offs), options).out
+
+
+def _tensors(q: Quantized, k_dim: int) -> tuple[Tensor, Tensor, Tensor | None]:
+    if FORMATS[q.format].is_micro:
+        return as_operand(q)[:3]
+    data, scale = q.data.view(torch.uint8), plain_scale(q).detach()
+    return data if k_dim == -1 else data.mT, scale if q.dim == k_dim else scale.mT, None
+
+
+@operation("scaled_grouped_mm")
+def _multiply(inputs: _Inputs, options: _Options) -> _Result:
+    x, w, backend, row_scale = inputs.x, inputs.w, options.backend, None
+    out = x.new_empty((x.shape[0], w.shape[1]), dtype=options.out_dtype)
+    if FORMATS[options.x_format].is_micro:
+        a = Operand(x, inputs.x_scale, inputs.x_decode_scale, options.x_format, options.x_swizzled)
+        b = Operand(w, inputs.w_scale, inputs.w_decode_scale, options.w_format, options.w_swizzled)
+        if not options.same_groups:
+            a, row_scale = decode_rows(a, inputs.x_offs, backend)
+    else:
+        # Groups start anywhere, so a tile of rows could meet two 128x128 blocks.
+        height = FORMATS[options.x_format].height
+        x_scale = inputs.x_scale.repeat_interleave(height, 0)[: x.shape[0]] if height > 1 else inputs.x_scale
+        a = as_blockwise(x.view(E4M3)[None], x_scale[None], 1)
+        b = as_blockwise(w.view(E4M3), inputs.w_scale, FORMATS[options.w_format].height)
+    gemm(
+        a,
+        b,
+        plan_blocks(inputs.offs, x.shape[0], backend),
+        out,
         backend,
+        epilogue=Epilogue(row_scale=row_scale),
     )
-
-
-@torch.library.custom_op("narrowgauge::scaled_grouped_mm", mutates_args=())
-def _blockwise_op(
-    x: Tensor,
-    x_scale: Tensor,
-    x_height: int,
-    w: Tensor,
-    w_scale: Tensor,
-    w_height: int,
-    offs: Tensor,
-    out_dtype: torch.dtype,
-    backend: str,
-) -> Tensor:
-    """x is (M, K) and w is (G, N, K), as bytes; a height is the number of rows that share a scale."""
-    rows = x.shape[0]
-    if x_height > 1:
-        # Groups start anywhere, so a tile of rows could meet two square blocks.
-        x_scale = x_scale.repeat_interleave(x_height, 0)[:rows]
-    out = x.new_empty((rows, w.shape[1]), dtype=out_dtype)
-    a, b = as_blockwise(x.view(E4M3)[None], x_scale[None], 1), as_blockwise(w.view(E4M3), w_scale, w_height)
-    products(backend).fp8_mm(a, b, plan_blocks(offs, rows, backend), None, out)
-    return out
-
-
-@_blockwise_op.register_fake
-def _(x: Tensor, x_scale: Tensor, x_height: int, w: Tensor, *others: Any) -> Tensor:
-    return x.new_empty((x.shape[0], w.shape[1]), dtype=others[-2])
-
-
-def _micro_mm(
-    x: Tensor,
-    x_scale: Tensor,
-    x_decode_scale: Tensor | None,
-    x_format: str,
-    x_swizzled: bool,
-    w: Tensor,
-    w_scale: Tensor,
-    w_decode_scale: Tensor | None,
-    w_format: str,
-    w_swizzled: bool,
-    x_offs: Tensor | None,
-    same_groups: bool,
-    offs: Tensor,
-    out_dtype: torch.dtype,
-    backend: str,
-) -> Tensor:
-    a = Operand(x, x_scale, x_decode_scale, x_format, x_swizzled)
-    b = Operand(w, w_scale, w_decode_scale, w_format, w_swizzled)
-    out = x.new_empty((x.shape[0], w.shape[1]), dtype=out_dtype)
-    blocks = plan_blocks(offs, x.shape[0], backend)
-    micro_products.mm(a, x_offs, b, blocks, None, out, backend, same_groups=same_groups)
-    return out
-
-
-_micro_op = torch.library.custom_op("narrowgauge::micro_grouped_mm", _micro_mm, mutates_args=())
-
-
-@_micro_op.register_fake
-def _(*arguments: Any) -> Tensor:
-    x, w, out_dtype = arguments[0], arguments[5], arguments[-2]
-    return x.new_empty((x.shape[0], w.shape[1]), dtype=out_dtype)
+    return _Result(out)

@@ -22,11 +22,8 @@ from transformers.integrations.moe import (
 
 from narrowgauge import moe
 from narrowgauge.core.errors import check_integer
-from narrowgauge.core.tracing import autocast_dtype
-from narrowgauge.gemm import RECIPES, grouped_mm
-from narrowgauge.moe.api import check_slots
-from narrowgauge.moe.passes import combine, dispatch
-from narrowgauge.moe.routing import Routing, route
+from narrowgauge.gemm import RECIPES
+from narrowgauge.runtime.tracing import autocast_dtype
 
 __all__ = ["split_experts"]
 
@@ -124,8 +121,15 @@ def _experts_forward(
         gate_up, down = _weight(experts, "gate_up_proj"), _weight(experts, "down_proj")
         out = moe.experts(tokens, top_k_index, top_k_weights, gate_up, down, recipe=recipe)
     else:
-        check_slots(tokens, top_k_index, top_k_weights, experts.num_experts)
-        out = _compose(experts, tokens, route(top_k_index, top_k_weights, experts.num_experts), recipe)
+        first = "gate_up_proj" if experts.has_gate else "up_proj"
+        out = moe.experts(
+            *(tokens, top_k_index, top_k_weights, _weight(experts, first), _weight(experts, "down_proj")),
+            recipe=recipe,
+            activation=experts._apply_gate if experts.has_gate else experts.act_fn,
+            gate_up_bias=getattr(experts, f"{first}_bias") if experts.has_bias else None,
+            down_bias=experts.down_proj_bias if experts.has_bias else None,
+            post_expert_norm=experts._apply_post_expert_norm if _has_norm(experts) else None,
+        )
     return out.to(hidden_states.dtype)
 
 
@@ -183,35 +187,6 @@ def _weight(experts: Any, name: str, *, local: bool = False) -> Tensor:
     """(experts, outputs, inputs)."""
     weight = getattr(experts, name).to_local() if local else getattr(experts, name)
     return weight.mT if experts.is_transposed else weight
-
-
-def _compose(experts: Any, tokens: Tensor, routing: Routing, recipe: str) -> Tensor:
-    def project(rows: Tensor, name: str) -> Tensor:
-        bias = getattr(experts, f"{name}_bias") if experts.has_bias else None
-        return grouped_mm(rows, _weight(experts, name).mT, routing.offs, recipe=recipe, bias=bias)
-
-    def weigh(rows: Tensor) -> Tensor:
-        return rows * routing.row_weights[:, None].to(rows.dtype)
-
-    rows = dispatch(tokens, routing)
-    if experts.has_gate:
-        # The module's own gate knows whether gate and up are interleaved, and any clamps.
-        activations = experts._apply_gate(project(rows, "gate_up_proj"))
-    else:
-        activations = experts.act_fn(project(rows, "up_proj"))
-    if _has_norm(experts):
-        return combine(weigh(_normalize(experts, project(activations, "down_proj"), routing.offs)), routing)
-    if experts.has_bias:
-        return combine(weigh(project(activations, "down_proj")), routing)
-    # Weighted first, the wider output need not be kept for backward.
-    return combine(project(weigh(activations), "down_proj"), routing)
-
-
-def _normalize(experts: Any, rows: Tensor, offs: Tensor) -> Tensor:
-    expert_ids = torch.bucketize(torch.arange(rows.shape[0], device=rows.device), offs, right=True)
-    # Rows without an expert are zeros, whose norm may be NaN. Their weight of zero would not cancel that.
-    rows = rows.masked_fill((expert_ids == experts.num_experts)[:, None], 1)
-    return experts._apply_post_expert_norm(rows, expert_ids.clamp(max=experts.num_experts - 1))
 
 
 for _recipe, _name in IMPLEMENTATIONS.items():

@@ -1,8 +1,9 @@
 """`ng.moe.experts` and its checks."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from narrowgauge.comm.members import resolve_group
@@ -15,15 +16,19 @@ from narrowgauge.core.errors import (
     check_shape,
     check_tensor,
 )
+from narrowgauge.core.formats import BLOCK
 from narrowgauge.core.groups import MAX_ROWS
-from narrowgauge.core.tracing import autocast_dtype, refuse_transforms
-from narrowgauge.gemm import RECIPES
-from narrowgauge.gemm.recipes import resolve_recipe
-from narrowgauge.moe import composed, fused
+from narrowgauge.gemm.grouped_linear import resolve_recipe
+from narrowgauge.gemm.weights import is_own_cast, keeps_casts
+from narrowgauge.moe import unfused
+from narrowgauge.moe.activations import SWIGLU, Activation
 from narrowgauge.moe.lora import Adapters, check_adapters, with_summed_gradients
-from narrowgauge.moe.parallel.plan import describe_call, plan_dispatch
-from narrowgauge.moe.recipes import FUSED_RECIPES
-from narrowgauge.moe.routing import check_capacities, check_slots, drop_excess, route, sort_slots
+from narrowgauge.moe.mlp import Inputs, Options, expert_mlp
+from narrowgauge.moe.parallel.plan import describe_call, plan_dispatch, plan_locally
+from narrowgauge.moe.routing import check_capacities, check_slots, drop_excess
+from narrowgauge.quant.recipe import NAMES, RECIPES
+from narrowgauge.runtime.plans import planned
+from narrowgauge.runtime.tracing import autocast_dtype, refuse_transforms
 
 
 def experts(
@@ -41,17 +46,22 @@ def experts(
     return_dropped: bool = False,
     lora: Adapters | None = None,
     lora_scale: float = 1.0,
+    activation: Activation | str | Callable[[Tensor], Tensor] | None = None,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    post_expert_norm: Callable[[Tensor, Tensor], Tensor] | None = None,
 ) -> Any:
-    """Send each token through its k SwiGLU experts, and add up their weighted outputs.
+    """Send each token through its k experts, and add up their weighted outputs.
 
-    Differentiable in `x`, `expert_weights`, `gate_up` and `down`. The result is (T, H), in x's dtype or
-    autocast's.
+    Differentiable in `x`, `expert_weights`, the weights and the biases. The result is (T, H), in x's dtype
+    or autocast's.
 
     Args:
         x: (T, H), bfloat16, float16 or float32.
         expert_ids: (T, k), int32 or int64. An id of -1 or E means no expert, and adds exact zeros.
         expert_weights: (T, k).
-        gate_up: (E, 2I, H) with the gate first, or a (gate, up) pair of (E, I, H).
+        gate_up: (E, 2I, H) with the gate first, or a (gate, up) pair of (E, I, H). Without a gate,
+            (E, I, H). For weights that are stored the other way round, pass their `.mT`.
         down: (E, H, I). All weights have one dtype, which is x's unless autocast is on.
         recipe: "fp8", "mxfp8", "nvfp4" or "bf16", as in `grouped_mm`.
         exact: As in `grouped_mm`.
@@ -63,66 +73,163 @@ def experts(
         return_dropped: Also return how many of this rank's slots were dropped, as a tensor.
         lora: An (A, B) pair for any of "gate", "up" and "down", which adds `lora_scale * B @ A` to it. Each
             is a stack with a matrix for each of this rank's experts, or one matrix that all experts share.
+        activation: An `Activation` or its function's name; SwiGLU by default. Or any function of each row,
+            from (rows, N) to (rows, I), with a gate_up of (E, N, H).
+        gate_up_bias: (E, 2I), laid out like gate_up's outputs.
+        down_bias: (E, H).
+        post_expert_norm: Takes the experts' outputs, before their weights, and each row's local expert.
     """
-    check_choice("recipe", recipe, RECIPES)
-    parts: list[Any] = list(gate_up) if isinstance(gate_up, tuple | list) else [gate_up]
     check_tensor("x", x)
-    check_shape("x", x, T=None, H=None)
-    _check_weights(x, parts, down, is_pair=isinstance(gate_up, tuple | list))
-    num_experts = down.shape[0] * (1 if group is None else resolve_group(group).size())
-    check_slots(x, expert_ids, expert_weights, num_experts)
+    activation, lora = _as_activation(activation), {} if lora is None else lora
+    gate, up = _as_parts(gate_up)
+    known = activation if isinstance(activation, Activation) else None
+    ranks, backend = 1 if group is None else resolve_group(group).size(), choose_backend(x.device)
+    autocast, training = autocast_dtype(x.device), torch.is_grad_enabled()
+    call = _Call(
+        recipe,
+        exact,
+        known,
+        group is not None,
+        ranks,
+        autocast,
+        training,
+        training and keeps_casts(),
+        backend,
+    )
+    options = _check(Inputs(x, expert_weights, gate, up, down, gate_up_bias, down_bias, []), expert_ids, call)
     check_capacities(capacity, expert_capacity)
-    lora = {} if lora is None else lora
-    check_adapters(lora, down)
     check_number("lora_scale", lora_scale)
-    leaves = [x, expert_weights, *parts, down, *(factor for name in sorted(lora) for factor in lora[name])]
-    refuse_transforms("moe.experts", *leaves)
-    if (dtype := autocast_dtype(x.device)) is None:
-        check_dtype("the weights, like x outside autocast,", down.dtype, [x.dtype])
-    else:
-        # Once, rather than in each of the k gathers.
-        x = x.to(dtype)
+    check_adapters(lora, down, is_gated=gate.shape[1] != down.shape[2] or up is not None or not down.shape[2])
+    if post_expert_norm is not None and not callable(post_expert_norm):
+        raise TypeError(f"post_expert_norm must be callable; got {type(post_expert_norm).__name__}")
+    # Once, rather than in each of the k gathers.
+    x = x if autocast is None else x.to(autocast)
 
-    backend, dropped = choose_backend(x.device), None
-    is_fused = not lora and resolve_recipe(recipe, exact, x.device, backend) in FUSED_RECIPES
+    num_experts, dropped = down.shape[0] * ranks, None
+    is_fused = known is not None and post_expert_norm is None and not lora
     if expert_capacity is not None or return_dropped:
         expert_ids, dropped = drop_excess(expert_ids, num_experts, expert_capacity)
-
     if group is None:
-        if is_fused:
-            order = sort_slots(expert_ids, num_experts)
-            out = fused.on_one_rank(x, expert_weights, order, parts, down, recipe, backend)
-        else:
-            local = composed.Experts(parts, down, recipe, exact, lora, lora_scale)
-            out = composed.on_one_rank(x, route(expert_ids, expert_weights, num_experts), local)
+        plan = plan_locally(expert_ids, num_experts, backend)
     else:
-        about = describe_call(x, " ".join([recipe, str(is_fused), *sorted(lora)]), *leaves)
-        shapes = [size for weight in leaves[2:] for size in weight.shape]
+        factors = [factor for name in sorted(lora) for factor in lora[name]]
+        weights = [each for each in (gate, up, down, gate_up_bias, down_bias, *factors) if each is not None]
+        refuse_transforms("moe.experts", x, expert_weights, *weights)
+        about = describe_call(
+            x, " ".join([recipe, str(is_fused), *sorted(lora)]), x, expert_weights, *weights
+        )
+        shapes = [size for weight in weights for size in weight.shape]
         plan = plan_dispatch(
             expert_ids, num_experts, group, capacity, expert_capacity, about=about, shapes=shapes
         )
-        if is_fused:
-            out = fused.across_ranks(x, expert_weights.float(), plan, parts, down, recipe)
-        else:
-            local = composed.Experts(
-                parts, down, recipe, exact, with_summed_gradients(lora, group), lora_scale
-            )
-            out = composed.across_ranks(x, expert_weights, plan, local)
+        expert_weights, lora = expert_weights.float(), with_summed_gradients(lora, group)
+        options = options._replace(group=plan.where.group, capacity=plan.capacity)
+
+    if is_fused:
+        out = expert_mlp(
+            Inputs(x, expert_weights, gate, up, down, gate_up_bias, down_bias, plan.tensors), options
+        )
+    else:
+        parts, biases = [gate] if up is None else [gate, up], (gate_up_bias, down_bias)
+        own = unfused.Experts(parts, down, *biases, activation, post_expert_norm, lora, lora_scale)
+        out = unfused.run(x, expert_weights, plan, own, recipe, exact)
     return (out, dropped) if return_dropped else out
 
 
-def _check_weights(x: Tensor, parts: list[Tensor], down: Tensor, *, is_pair: bool) -> None:
-    if is_pair and len(parts) != 2:
-        raise ValueError(f"gate_up must be a tensor or a (gate, up) pair; got a sequence of {len(parts)}")
+class _Call(NamedTuple):
+    """All that the checks and options depend on, but for the tensors."""
+
+    recipe: str
+    exact: bool
+    activation: Activation | None  # None for a function of the user's own
+    has_group: bool
+    ranks: int
+    autocast: torch.dtype | None
+    training: bool
+    keeps_casts: bool
+    backend: str
+
+
+def _as_activation(activation: object) -> Any:
+    if activation is None:
+        return SWIGLU
+    if isinstance(activation, str):
+        return Activation(activation)
+    if not callable(activation):
+        raise TypeError(
+            f"activation must be an ng.moe.Activation, a name or callable; got {type(activation).__name__}"
+        )
+    return activation
+
+
+def _as_parts(gate_up: Any) -> tuple[Tensor, Tensor | None]:
+    if not isinstance(gate_up, tuple | list):
+        return gate_up, None
+    if len(gate_up) != 2:
+        raise ValueError(f"gate_up must be a tensor or a (gate, up) pair; got a sequence of {len(gate_up)}")
+    check_tensor("up", gate_up[1])
+    return gate_up[0], gate_up[1]
+
+
+@planned
+def _check(inputs: Inputs, expert_ids: Tensor, call: _Call) -> Options:
+    x, expert_weights, gate, up, down = inputs[:5]
+    check_choice("recipe", call.recipe, NAMES)
+    check_shape("x", x, T=None, H=None)
+    _check_weights(inputs, call.activation)
+    check_slots(x, expert_ids, expert_weights, down.shape[0] * call.ranks)
+    if call.autocast is None:
+        check_dtype("the weights, like x outside autocast,", down.dtype, [x.dtype])
+
+    name, activation = (
+        resolve_recipe(call.recipe, call.exact, x.device, call.backend),
+        call.activation or SWIGLU,
+    )
+    is_joined = activation.gated and not activation.interleaved
+    has_seam = is_joined and RECIPES[name].w.is_blockwise and bool(down.shape[2] % BLOCK != 0)
+    trains_gate_up = call.training and (gate.requires_grad or (up is not None and up.requires_grad))
+    is_tracked = any(each is not None and each.requires_grad for each in inputs[:-1])
+    keeps = call.keeps_casts and is_tracked and not is_own_cast(down, RECIPES[name])
+    return Options(
+        name,
+        via=call.autocast or x.dtype,
+        activation=activation,
+        is_pair=up is not None,
+        parts=2 if up is not None or has_seam else 1,
+        keeps_gate_up_cast=keeps and x.requires_grad,
+        keeps_down_cast=keeps,
+        keeps_rows=call.has_group and trains_gate_up,
+        group=None,
+        capacity=0,
+        backend=call.backend,
+    )
+
+
+def _check_weights(inputs: Inputs, activation: Activation | None) -> None:
+    x, _, gate, up, down, gate_up_bias, down_bias, _ = inputs
     check_tensor("down", down)
     check_shape("down", down, E=None, H=x.shape[1], I=None)
     check_device("down", down, x.device)
     experts, hidden, width = down.shape
-    outputs = {"I": width} if is_pair else {"2I": 2 * width}
-    for name, part in zip(("gate", "up") if is_pair else ("gate_up",), parts, strict=True):
+    if up is not None and activation is not None and (activation.interleaved or not activation.gated):
+        raise ValueError(f"gate_up must be one tensor for {activation}; got a (gate, up) pair")
+    outputs: dict[str, Any] = (
+        {"2I": 2 * width} if up is not None or activation is None or activation.gated else {"I": width}
+    )
+    own = {"I": width} if up is not None else {"N": None} if activation is None else outputs
+    for name, part in [("gate_up", gate)] if up is None else [("gate", gate), ("up", up)]:
         check_tensor(name, part)
         check_dtype(f"{name}, like down,", part.dtype, [down.dtype])
-        check_shape(name, part, E=experts, **outputs, H=hidden)
+        check_shape(name, part, E=experts, **own, H=hidden)
         check_device(name, part, x.device)
+    outputs = {"N": gate.shape[1]} if "N" in own else outputs
+    for name, bias, sizes in (
+        ("gate_up_bias", gate_up_bias, outputs),
+        ("down_bias", down_bias, {"H": hidden}),
+    ):
+        if bias is not None:
+            check_tensor(name, bias)
+            check_shape(name, bias, E=experts, **sizes)
+            check_device(name, bias, x.device)
     if experts * hidden > MAX_ROWS or experts * 2 * width > MAX_ROWS:
         raise ValueError(f"E * H and E * 2I must be at most {MAX_ROWS}; got (E, H, I) = {tuple(down.shape)}")

@@ -17,7 +17,6 @@ from narrowgauge.core.errors import (
     check_number,
     check_tensor,
 )
-from narrowgauge.core.tracing import autocast_dtype
 from narrowgauge.gemm import RECIPES
 from narrowgauge.moe.api import experts
 from narrowgauge.moe.balancing import count_tokens
@@ -25,6 +24,7 @@ from narrowgauge.moe.lora import PROJECTIONS
 from narrowgauge.moe.parallel.placement import Placement
 from narrowgauge.moe.routing import check_capacities, check_top_k
 from narrowgauge.runtime.compat.views import reshape_result
+from narrowgauge.runtime.tracing import autocast_dtype
 
 
 class MoE(nn.Module):

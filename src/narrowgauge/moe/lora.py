@@ -15,12 +15,12 @@ PROJECTIONS = ("gate", "up", "down")
 Adapters = Mapping[str, tuple[Tensor, Tensor]]
 
 
-def check_adapters(lora: Adapters, down: Tensor) -> None:
+def check_adapters(lora: Adapters, down: Tensor, *, is_gated: bool) -> None:
     if not isinstance(lora, Mapping):
         raise TypeError(f"lora must map projections to (A, B) pairs; got {type(lora).__name__}")
     _, hidden, width = down.shape
     for name, pair in lora.items():
-        check_choice("each key of lora", name, PROJECTIONS)
+        check_choice("each key of lora", name, PROJECTIONS if is_gated else PROJECTIONS[1:])
         if not isinstance(pair, tuple | list) or len(pair) != 2:
             raise TypeError(f"lora[{name!r}] must be an (A, B) pair; got {type(pair).__name__}")
         inputs, outputs = ({"I": width}, {"H": hidden}) if name == "down" else ({"H": hidden}, {"I": width})

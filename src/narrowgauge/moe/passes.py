@@ -1,87 +1,140 @@
-"""The passes around the GEMMs as differentiable operations, for layers that are composed of `grouped_mm`."""
+"""The passes between an expert MLP's GEMMs. Each ends in operands: from its own kernel, or else by a cast."""
 
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from narrowgauge.core.backend import choose_backend
-from narrowgauge.moe.kernels import empty_activations, kernels
-from narrowgauge.moe.routing import Routing
+from narrowgauge.core.formats import BLOCK, ceil_div, round_up
+from narrowgauge.core.groups import RowBlocks
+from narrowgauge.core.operand import BF16, Operand
+from narrowgauge.gemm.backends import decode_rows, sum_groups
+from narrowgauge.moe.activations import Activation
+from narrowgauge.moe.kernels import BackwardOperands, kernels
+from narrowgauge.quant.operands import as_bf16, cast, empty_operand
+from narrowgauge.quant.recipe import Recipe
 
 
-def dispatch(tokens: Tensor, routing: Routing) -> Tensor:
-    """(T, H) -> (T * k, H), sorted by expert."""
-    return _dispatch(tokens, routing.token_of_row, routing.row_of_slot, choose_backend(tokens.device))
+class Wanted(NamedTuple):
+    """Which gradients."""
+
+    x: bool
+    gate_up: bool
+    down: bool
 
 
-def combine(rows: Tensor, routing: Routing) -> Tensor:
-    """(T * k, H) -> (T, H): the sum of each token's rows."""
-    return _combine(rows, routing.token_of_row, routing.row_of_slot, choose_backend(rows.device))
+def activate(
+    preact: Tensor,
+    row_weights: Tensor,
+    activation: Activation,
+    recipe: Recipe,
+    blocks: RowBlocks,
+    used: Tensor | None,
+    backend: str,
+) -> Operand:
+    """The activation times each row's routing weight, as the left operand of down's fprop."""
+    shape = (preact.shape[0], preact.shape[1] // 2 if activation.gated else preact.shape[1])
+    is_fused = recipe.x.is_blockwise
+    act = empty_operand(preact, shape, recipe.x, blocks) if is_fused else as_bf16(preact.new_empty(shape))
+    kernels(backend).activate([preact], row_weights, activation, act, recipe.rule, used)
+    if is_fused:
+        return act
+    return cast(act.data, recipe.x, recipe.rule, backend, rowwise=True, colwise=False, blocks=blocks).rowwise
 
 
-def weighted_swiglu(hidden: list[Tensor], row_weights: Tensor) -> Tensor:
-    """`hidden` is one matrix with the gate first, or a (gate, up) pair."""
-    return _swiglu(hidden, row_weights, choose_backend(hidden[0].device))
+def activate_backward(
+    dact: Tensor,
+    preact: Tensor,
+    row_weights: Tensor,
+    activation: Activation,
+    parts: int,
+    recipe: Recipe,
+    blocks: RowBlocks,
+    used: Tensor | None,
+    wanted: Wanted,
+    dbias: Tensor | None,
+    weight_terms: Tensor,
+    backend: str,
+) -> BackwardOperands:
+    """Also fills the gradient of gate_up's bias, and the activation's share of `weight_terms`."""
+    rows, width = dact.shape
+    out, rule = BackwardOperands([], [], None), recipe.rule
+    if recipe.dy.is_blockwise:
+        part = (rows, preact.shape[1] // parts)
+        joined = (rows, parts * round_up(part[1], BLOCK))
+        out = BackwardOperands(
+            [empty_operand(dact, joined, recipe.dy, blocks)] if wanted.x else [],
+            [
+                empty_operand(dact, part, recipe.dy, blocks, colwise=True)
+                for _ in range(parts * wanted.gate_up)
+            ],
+            empty_operand(dact, dact.shape, recipe.x, blocks, colwise=True) if wanted.down else None,
+        )
+        # The kernel copies 16 bytes at a time, with 32-bit offsets.
+        if backend == "hopper" and width % 16 == 0 and width < 2**23:
+            block_sums = (
+                None
+                if dbias is None
+                else dact.new_empty((blocks.capacity, preact.shape[1]), dtype=torch.float32)
+            )
+            kernels(backend).activate_backward_fp8(
+                dact, preact, row_weights, activation, blocks, out, block_sums, weight_terms, rule
+            )
+            if dbias is not None and block_sums is not None:
+                sum_groups(block_sums, blocks, dbias, backend, of_blocks=True)
+            return out
+
+    dpreact, act = preact.new_empty(preact.shape), dact.new_empty(dact.shape) if wanted.down else None
+    kernels(backend).activate_backward(
+        dact, [preact], row_weights, activation, [dpreact], act, weight_terms, used
+    )
+    if dbias is not None:
+        sum_groups(dpreact, blocks, dbias, backend)
+    targets = zip(
+        out.rowwise[0].split(parts) if out.rowwise else [wanted.x] * parts,
+        out.colwise or [wanted.gate_up] * parts,
+        strict=True,
+    )
+    casts = [
+        cast(part, recipe.dy, rule, backend, rowwise=rowwise, colwise=colwise, blocks=blocks)
+        for part, (rowwise, colwise) in zip(dpreact.tensor_split(parts, dim=1), targets, strict=True)
+    ]
+    act_target = out.act_colwise or wanted.down
+    return BackwardOperands(
+        out.rowwise or [each.rowwise for each in casts if each.rowwise],
+        [each.colwise for each in casts if each.colwise],
+        None
+        if act is None
+        else cast(act, recipe.x, rule, backend, rowwise=False, colwise=act_target, blocks=blocks).colwise,
+    )
 
 
-@torch.library.custom_op("narrowgauge::dispatch", mutates_args=())
-def _dispatch(tokens: Tensor, token_of_row: Tensor, row_of_slot: Tensor, backend: str) -> Tensor:
-    rows = tokens.new_empty((len(token_of_row), tokens.shape[1]))
-    kernels(backend).gather_rows(tokens, token_of_row, rows)
-    return rows
+def bias_backward(
+    dy: Operand,
+    row_weights: Tensor,
+    bias: Tensor,
+    blocks: RowBlocks,
+    dbias: Tensor | None,
+    weight_terms: Tensor,
+    backend: str,
+) -> None:
+    """For down's bias, which each row adds times its routing weight. It fills the last of `weight_terms`."""
+    if not dy.is_blockwise and dy.format != BF16:
+        dy, _ = decode_rows(dy, blocks.ends(), backend)
+    block_sums = row_weights.new_empty((blocks.capacity, bias.shape[1]))
+    own_terms = weight_terms[weight_terms.shape[0] - ceil_div(bias.shape[1], BLOCK) :]
+    kernels(backend).bias_backward(dy, row_weights, bias.contiguous(), blocks, block_sums, own_terms)
+    if dbias is not None:
+        sum_groups(block_sums, blocks, dbias, backend, of_blocks=True)
 
 
-@torch.library.custom_op("narrowgauge::combine", mutates_args=())
-def _combine(rows: Tensor, token_of_row: Tensor, row_of_slot: Tensor, backend: str) -> Tensor:
-    tokens = rows.new_empty((len(row_of_slot), rows.shape[1]))
-    kernels(backend).sum_rows([rows.contiguous()], row_of_slot, tokens)
-    return tokens
+def empty_weight_terms(dact: Tensor, bias_width: int = 0) -> Tensor:
+    """Each 128 columns' share of each routing weight's gradient. They are added later, in a fixed order."""
+    terms = ceil_div(dact.shape[1], BLOCK) + ceil_div(bias_width, BLOCK)
+    return dact.new_empty((terms, dact.shape[0]), dtype=torch.float32)
 
 
-def _save_indices(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[1:3])
-    ctx.backend = inputs[3]
-
-
-_dispatch.register_fake(lambda x, token_of_row, *_: x.new_empty((token_of_row.shape[0], x.shape[1])))
-_combine.register_fake(lambda x, _, row_of_slot, __: x.new_empty((row_of_slot.shape[0], x.shape[1])))
-# Each is the other's derivative, so no gradient is scattered.
-_dispatch.register_autograd(
-    lambda ctx, grad: (_combine(grad, *ctx.saved_tensors, ctx.backend), None, None, None),
-    setup_context=_save_indices,
-)
-_combine.register_autograd(
-    lambda ctx, grad: (_dispatch(grad, *ctx.saved_tensors, ctx.backend), None, None, None),
-    setup_context=_save_indices,
-)
-
-
-@torch.library.custom_op("narrowgauge::weighted_swiglu", mutates_args=())
-def _swiglu(hidden: list[Tensor], row_weights: Tensor, backend: str) -> Tensor:
-    out = empty_activations(hidden)
-    kernels(backend).swiglu(hidden, row_weights, out)
+def add_weight_terms(terms: Tensor, backend: str) -> Tensor:
+    out = terms.new_empty(terms.shape[1])
+    kernels(backend).add_terms(terms, out)
     return out
-
-
-@torch.library.custom_op("narrowgauge::weighted_swiglu_backward", mutates_args=())
-def _swiglu_backward(grad: Tensor, hidden: list[Tensor], row_weights: Tensor, backend: str) -> list[Tensor]:
-    grad_hidden = [torch.empty_like(part) for part in hidden]
-    grad_weights = kernels(backend).swiglu_backward(grad.contiguous(), hidden, row_weights, grad_hidden, None)
-    return [*grad_hidden, grad_weights]
-
-
-def _save_hidden(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    hidden, row_weights, ctx.backend = inputs
-    ctx.save_for_backward(*hidden, row_weights)
-
-
-def _differentiate_swiglu(ctx: Any, grad: Tensor) -> tuple[list[Tensor], Tensor, None]:
-    *hidden, row_weights = ctx.saved_tensors
-    *grad_hidden, grad_weights = _swiglu_backward(grad, hidden, row_weights, ctx.backend)
-    return grad_hidden, grad_weights, None
-
-
-_swiglu.register_fake(lambda hidden, *_: empty_activations(hidden))
-_swiglu_backward.register_fake(lambda _, hidden, weights, __: [*map(torch.empty_like, (*hidden, weights))])
-_swiglu.register_autograd(_differentiate_swiglu, setup_context=_save_hidden)

@@ -2,9 +2,16 @@
 
 T tokens each fill k slots. A slot is a position in the flattened (T, k) routing table; a row is its position
 once the slots are sorted by expert. Slots without an expert sort into the tail, past the last offset.
+For three experts:
+
+    expert_ids      [[2, 0], [0, -1], [2, 1]]
+    offs            [2, 3, 5]
+    row_of_slot     [[3, 0], [1, 5], [4, 2]]
+    slot_of_row     [1, 2, 5, 0, 4, 3]
+    token_of_row    [0, 1, 2, 0, 2, 1]
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,16 +20,17 @@ from narrowgauge.core.backend import choose_backend
 from narrowgauge.core.errors import check_device, check_integer, check_shape, check_tensor
 from narrowgauge.core.formats import BLOCK
 from narrowgauge.core.groups import MAX_ROWS
-from narrowgauge.core.replay import replayable
-from narrowgauge.core.tracing import is_observed
 from narrowgauge.moe.kernels import Order, kernels
+from narrowgauge.runtime.op import SHAPES_ONLY, operation
 
 
-class Routing(NamedTuple):
-    row_weights: Tensor  # (T * k,) float32, and zero in the tail
-    token_of_row: Tensor  # (T * k,)
-    row_of_slot: Tensor  # (T, k)
-    offs: Tensor  # (E,)
+class Sizes(NamedTuple):
+    """Of a dispatch across ranks, and equal on all of them."""
+
+    experts: int  # of the whole group
+    capacity: int
+    is_static: bool  # no rank sends another more than its equal share of the capacity
+    is_padded: bool  # each expert's rows start at its equal share of the capacity
 
 
 def check_slots(x: Tensor, expert_ids: Tensor, expert_weights: Tensor, experts: int) -> None:
@@ -61,16 +69,9 @@ def check_top_k(top_k: object, experts: int) -> None:
         raise ValueError(f"top_k must be from 1 to the {experts} experts; got {top_k!r}")
 
 
-def route(expert_ids: Tensor, expert_weights: Tensor, experts: int) -> Routing:
-    """Differentiable in the weights. Each expert's tokens stay in their order."""
-    slot_of_row, in_tail, token_of_row, row_of_slot, offs = sort_slots(expert_ids, experts)
-    row_weights = _Permute.apply(expert_weights.float().flatten(), slot_of_row, row_of_slot.flatten())
-    return Routing(row_weights.masked_fill(in_tail, 0), token_of_row, row_of_slot, offs)
-
-
 def sort_slots(expert_ids: Tensor, experts: int) -> Order:
-    sort = _sort_op if is_observed(expert_ids) else _sort
-    return Order(*sort(expert_ids, experts, choose_backend(expert_ids.device)))
+    """Each expert's tokens stay in their order."""
+    return _sort(_Ids(expert_ids), _Options(experts, choose_backend(expert_ids.device)))
 
 
 def drop_excess(expert_ids: Tensor, experts: int, expert_capacity: int | None) -> tuple[Tensor, Tensor]:
@@ -83,37 +84,21 @@ def drop_excess(expert_ids: Tensor, experts: int, expert_capacity: int | None) -
     return expert_ids.masked_fill(is_excess, -1), is_excess.sum()
 
 
-class _Permute(torch.autograd.Function):
-    """The inverse is known, so the gradient is a gather too."""
-
-    @staticmethod
-    def forward(ctx: Any, values: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
-        ctx.save_for_backward(inverse)
-        return values.gather(0, order)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return grad.gather(0, *ctx.saved_tensors), None, None
+class _Ids(NamedTuple):
+    expert_ids: Tensor
 
 
-def _sort(expert_ids: Tensor, experts: int, backend: str) -> list[Tensor]:
-    check_ids(expert_ids, experts)
-    return _replayed_sort(expert_ids, experts, backend)
+class _Options(NamedTuple):
+    experts: int
+    backend: str
 
 
-@replayable
-def _replayed_sort(expert_ids: Tensor, experts: int, backend: str) -> list[Tensor]:
-    order = _empty_order(expert_ids, experts)
-    kernels(backend).sort_slots(expert_ids, Order(*order))
+@operation("sort_by_expert")
+def _sort(inputs: _Ids, options: _Options) -> Order:
+    ids = inputs.expert_ids
+    if options.backend != SHAPES_ONLY:
+        check_ids(ids, options.experts)
+    indices = (ids.new_empty(shape, dtype=torch.int64) for shape in (ids.shape, ids.numel(), ids.numel()))
+    order = Order(ids.new_empty(options.experts, dtype=torch.int32), *indices)
+    kernels(options.backend).sort_slots(ids, order)
     return order
-
-
-def _empty_order(expert_ids: Tensor, experts: int, *_: str) -> list[Tensor]:
-    rows = (expert_ids.numel(),)
-    shapes = (rows, rows, rows, expert_ids.shape, (experts,))
-    dtypes = (torch.int64, torch.bool, torch.int64, torch.int64, torch.int32)
-    return [expert_ids.new_empty(shape, dtype=dtype) for shape, dtype in zip(shapes, dtypes, strict=True)]
-
-
-_sort_op = torch.library.custom_op("narrowgauge::sort_by_expert", _sort, mutates_args=())
-_sort_op.register_fake(_empty_order)

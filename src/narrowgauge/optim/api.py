@@ -12,10 +12,10 @@ from narrowgauge.core.backend import choose_backend, fastest_backend
 from narrowgauge.core.dtensors import is_dtensor
 from narrowgauge.core.errors import FLOAT_DTYPES, check_integer, check_tensor
 from narrowgauge.core.replay import replayable
-from narrowgauge.core.tracing import is_observed
 from narrowgauge.optim.batching import Options, Stack, orthogonalize
 from narrowgauge.optim.coefficients import Coefficients, Triple, for_each_step
 from narrowgauge.optim.sharded.parallel import orthogonalize_shards
+from narrowgauge.runtime.tracing import is_observed
 
 DTYPES = (*FLOAT_DTYPES, torch.float64)
 

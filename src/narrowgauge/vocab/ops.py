@@ -9,7 +9,7 @@ from torch import Tensor
 
 from narrowgauge.comm.ops import Where, define, locate
 from narrowgauge.core.backend import choose_backend
-from narrowgauge.core.tracing import differentiate_first_result, needs_op
+from narrowgauge.runtime.tracing import differentiate_first_result, needs_op
 from narrowgauge.vocab import filtering
 from narrowgauge.vocab.passes import Softmax, passes
 

@@ -9,10 +9,9 @@ from torch.utils.checkpoint import checkpoint
 
 import narrowgauge as ng
 from narrowgauge.comm.control import member_of
-from narrowgauge.core.backend import choose_backend
-from narrowgauge.moe.parallel.plan import plan_dispatch
 from support.compare import assert_all_near, assert_all_same, assert_near
 from support.layers import TOLERANCE, Layer
+from support.ops import opcheck_calls
 from support.problems import gaussian
 from support.ranks import worlds
 
@@ -197,21 +196,20 @@ def test_inductor_keeps_the_calls_of_a_rank_without_tokens(world):
         assert_all_same(compiled, eager)
 
 
-def check_ops(group, x, ids, weights, gate_up, down, _):
-    """Rows that nothing filled are never read, but opcheck would compare them."""
-    ops, backend = torch.ops.narrowgauge, choose_backend(x.device)
-    plan = plan_dispatch(ids, 4, group, ids.numel(), None, about="")
-    x, weights, gate_up, down = (t.requires_grad_() for t in (x, weights, gate_up, down))
-    expert_of_row, tail = ids.new_zeros(plan.capacity, dtype=torch.int32), (None, plan.capacity, *plan.where)
-    rows = ops.spread(x, plan.tensors, expert_of_row, *tail).detach().requires_grad_()
-    row_weights = ops.spread(weights, plan.tensors, None, *tail).detach().requires_grad_()
-    torch.library.opcheck(
-        ops.plan_dispatch, (ids, 4, plan.capacity, False, False, "", [], False, *plan.where)
+def check_ops(group, *tensors):
+    """The capacity is just full: rows that nothing filled are never read, but opcheck would compare them."""
+    layer = Layer(*tensors)
+    options = {"group": group, "capacity": layer.ids.numel()}
+
+    def with_own_experts():
+        x, weights = layer.x.requires_grad_(), layer.weights.requires_grad_()
+        sent = ng.moe.dispatch(x, layer.ids, weights, 4, **options)
+        ng.moe.combine(sent.rows, sent)
+
+    assert {"plan_dispatch", "experts", "experts_backward"} <= set(
+        opcheck_calls(lambda: layer.run(**options))
     )
-    torch.library.opcheck(ops.spread, (x, plan.tensors, expert_of_row, *tail))
-    torch.library.opcheck(ops.collect, (rows, row_weights, plan.tensors, expert_of_row, *tail))
-    layer = (x, weights, gate_up, None, down, plan.tensors, plan.capacity, plan.where.group)
-    torch.library.opcheck(ops.experts, (*layer, "fp8", backend, True))
+    assert {"dispatch", "combine"} <= set(opcheck_calls(with_own_experts))
 
 
 @worlds(distributed=(2,))

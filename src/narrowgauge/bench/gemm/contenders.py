@@ -8,10 +8,10 @@ import torch
 from narrowgauge.bench.gemm.cases import BF16_TOLERANCE, FP8_TOLERANCE, Case
 from narrowgauge.core.backend import choose_backend
 from narrowgauge.core.formats import BLOCK
-from narrowgauge.core.groups import plan_blocks
 from narrowgauge.core.operand import Operand, empty_blockwise
+from narrowgauge.core.row_blocks import plan_blocks
 from narrowgauge.gemm import grouped_mm, scaled_grouped_mm
-from narrowgauge.gemm.products import products
+from narrowgauge.gemm.backends import gemm
 from narrowgauge.quant import quantize
 from narrowgauge.quant.blockwise.cast import cast_fp8
 
@@ -70,11 +70,11 @@ def kernels(case: Case, peers: list[str]) -> Iterator[Contender]:
     out, dw = torch.empty_like(grad), w.new_empty((groups, outputs, inputs))
 
     def forward() -> dict[str, torch.Tensor]:
-        products(backend).fp8_mm(x_rows, w_rows, blocks, None, out)
+        gemm(x_rows, w_rows, blocks, out, backend)
         return {"out": out}
 
     def weight_grad() -> dict[str, torch.Tensor]:
-        products(backend).fp8_weight_grad(grad_columns, x_columns, blocks, dw)
+        gemm(grad_columns, x_columns, blocks, dw, backend)
         return {"dw": dw.mT}
 
     yield Contender("forward", case, FP8_TOLERANCE, forward)

@@ -6,9 +6,9 @@ from torch import Tensor
 from narrowgauge.comm.calls import Call
 from narrowgauge.comm.members import Member
 from narrowgauge.core.formats import BLOCK
-from narrowgauge.core.groups import plan_blocks
 from narrowgauge.core.operand import Operand, as_blockwise, empty_blockwise
-from narrowgauge.gemm.products import products
+from narrowgauge.core.row_blocks import plan_blocks
+from narrowgauge.gemm.backends import gemm
 from narrowgauge.quant import quantize
 from narrowgauge.quant.blockwise.cast import cast_fp8
 
@@ -37,6 +37,6 @@ def multiply(member: Member, a: Tensor, b: Tensor, is_fp8: bool, out: Tensor, ba
     elif isinstance(right, Operand) and scales is not None:
         left = as_blockwise(gather(a, Call(gather_dim=0, about=about))[None], scales[None], 1)
         offs = scales.new_full((1,), len(out), dtype=torch.int32)
-        products(backend).fp8_mm(left, right, plan_blocks(offs, len(out), backend), None, out)
+        gemm(left, right, plan_blocks(offs, len(out), backend), out, backend)
     else:
         torch.mm(gather(a, Call(gather_dim=0, about=about)), b, out=out)

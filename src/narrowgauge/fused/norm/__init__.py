@@ -9,7 +9,7 @@ from torch import Tensor
 from narrowgauge.comm import ops
 from narrowgauge.comm.calls import Call
 from narrowgauge.comm.members import find_member
-from narrowgauge.core.tracing import needs_op
+from narrowgauge.runtime.tracing import needs_op
 
 # A row stays in registers.
 _MAX_ROW_BYTES = 2**15

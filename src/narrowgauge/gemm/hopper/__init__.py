@@ -1,6 +1,6 @@
-"""The GEMMs on Hopper: persistent, warp-specialized Gluon kernels. `Products` describes each function."""
+"""The GEMMs on Hopper: persistent, warp-specialized Gluon kernels."""
 
 from narrowgauge.gemm.group_sums import sum_groups
-from narrowgauge.gemm.hopper.launchers import bf16_mm, bf16_weight_grad, fp8_mm, fp8_weight_grad
+from narrowgauge.gemm.hopper.launchers import decline, gemm
 
-__all__ = ["bf16_mm", "bf16_weight_grad", "fp8_mm", "fp8_weight_grad", "sum_groups"]
+__all__ = ["decline", "gemm", "sum_groups"]

@@ -8,7 +8,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma_wait
 from triton.tools.ragged_tma import to_ragged_indices
 
-from narrowgauge.gemm.hopper.epilogue import init_acc, load_factors, make_staging, store_acc
+from narrowgauge.gemm.hopper.epilogue import init_acc, load_scales, make_staging, store_acc
 from narrowgauge.gemm.hopper.pipeline import (
     BLOCK_N,
     CONSUMER_REGISTERS,
@@ -109,15 +109,17 @@ def mainloop(
 def consumer(
     out: tma.tensor_descriptor,
     staging: gl.shared_memory_descriptor,
-    row_factors: gl.tensor,
-    group_factors: gl.tensor,
+    row_scales: gl.tensor,
+    group_scales: gl.tensor,
     bias: gl.tensor,
     work: gl.tuple,
     GROUP_M: gl.constexpr,
     K_GROUPED: gl.constexpr,
     WARPGROUP: gl.constexpr,
+    bias_scale: gl.tensor = None,
+    matrix_rows: gl.tensor = None,
 ) -> None:
-    SCALED: gl.constexpr = row_factors is not None or group_factors is not None
+    SCALED: gl.constexpr = row_scales is not None or group_scales is not None
     pipeline, problem, tile_range, k = work
     stage, phase = 0, 0
     first, end = program_tiles(problem, tile_range, BLOCK_N, K_GROUPED)
@@ -126,28 +128,43 @@ def consumer(
         length = k_range(problem, coord.group, k, K_GROUPED, False)[1]
         if SCALED:
             # Loaded now, so that the main loop hides the latency.
-            row_scale, group_scale = load_factors(row_factors, group_factors, problem, coord, WARPGROUP, MMA)
-        acc = init_acc(None if SCALED else bias, problem, coord.group, coord.column, BLOCK_N, MMA)
+            row_scale, group_scale = load_scales(row_scales, group_scales, problem, coord, WARPGROUP, MMA)
+        acc = init_acc(
+            None if SCALED else bias, bias_scale, problem, coord, coord.column, WARPGROUP, BLOCK_N, MMA
+        )
         acc, stage, phase = mainloop(acc, pipeline, stage, phase, length, K_GROUPED, WARPGROUP)
         if SCALED:
             acc = acc * row_scale[:, None] * group_scale
             if bias is not None:
-                acc += init_acc(bias, problem, coord.group, coord.column, BLOCK_N, MMA)
+                acc += init_acc(bias, bias_scale, problem, coord, coord.column, WARPGROUP, BLOCK_N, MMA)
         left, right = gl.split(acc.reshape([64, 2, 128]).permute((0, 2, 1)))
-        store_acc(left, out, staging, problem, coord, WARPGROUP, 0, K_GROUPED)
-        store_acc(right, out, staging, problem, coord, WARPGROUP, 1, K_GROUPED)
+        store_acc(left, out, staging, problem, coord, matrix_rows, WARPGROUP, 0, K_GROUPED)
+        store_acc(right, out, staging, problem, coord, matrix_rows, WARPGROUP, 1, K_GROUPED)
     tma.store_wait(0)
 
 
-@gluon.jit(do_not_specialize=["k", "groups", "rows", "columns", "first_tile", "end_tile"])
+@gluon.jit(
+    do_not_specialize=[
+        "k",
+        "bias_scale",
+        "matrix_rows",
+        "groups",
+        "rows",
+        "columns",
+        "first_tile",
+        "end_tile",
+    ]
+)
 def hopper_bf16_gemm(
     a: tma.tensor_descriptor,
     b: tma.tensor_descriptor,
     out: tma.tensor_descriptor,
     k: gl.tensor,
-    row_factors: gl.tensor,
-    group_factors: gl.tensor,
+    row_scales: gl.tensor,
+    group_scales: gl.tensor,
     bias: gl.tensor,
+    bias_scale: gl.tensor,
+    matrix_rows: gl.tensor,
     table: gl.tensor,
     groups: gl.tensor,
     rows: gl.tensor,
@@ -165,11 +182,35 @@ def hopper_bf16_gemm(
         [
             (
                 consumer,
-                (out, top, row_factors, group_factors, bias, work, GROUP_M, K_GROUPED, gl.constexpr(0)),
+                (
+                    out,
+                    top,
+                    row_scales,
+                    group_scales,
+                    bias,
+                    work,
+                    GROUP_M,
+                    K_GROUPED,
+                    gl.constexpr(0),
+                    bias_scale,
+                    matrix_rows,
+                ),
             ),
             (
                 consumer,
-                (out, bottom, row_factors, group_factors, bias, work, GROUP_M, K_GROUPED, gl.constexpr(1)),
+                (
+                    out,
+                    bottom,
+                    row_scales,
+                    group_scales,
+                    bias,
+                    work,
+                    GROUP_M,
+                    K_GROUPED,
+                    gl.constexpr(1),
+                    bias_scale,
+                    matrix_rows,
+                ),
             ),
             (producer, (a, b, work, None, None, GROUP_M, K_GROUPED, gl.constexpr(1))),
         ],

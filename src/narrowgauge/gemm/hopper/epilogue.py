@@ -12,26 +12,30 @@ from narrowgauge.runtime.compat import gluon as compat
 @gluon.jit
 def init_acc(
     bias: gl.tensor,
+    bias_scale: gl.tensor,
     problem: Problem,
-    group: gl.tensor,
+    coord: TileCoord,
     column: gl.tensor,
+    WARPGROUP: gl.constexpr,
     BLOCK_N: gl.constexpr,
     MMA: gl.constexpr,
 ) -> gl.tensor:
-    acc = gl.zeros([64, BLOCK_N], gl.float32, MMA)
+    acc, group = gl.zeros([64, BLOCK_N], gl.float32, MMA), coord.group
     if bias is not None:
         groups, columns = problem.groups, problem.columns
         index = gl.arange(0, BLOCK_N, gl.SliceLayout(0, MMA))
         start = bias + group.to(gl.int64) * columns + column
         values = gl.load(start + index, index < gl.where(group < groups, columns - column, 0), other=0.0)
         acc = gl.broadcast(values.to(gl.float32)[None, :], acc)[0]
+        if bias_scale is not None:
+            acc = acc * load_scales(bias_scale, None, problem, coord, WARPGROUP, MMA)[0][:, None]
     return acc
 
 
 @gluon.jit
-def load_factors(
-    row_factors: gl.tensor,
-    group_factors: gl.tensor,
+def load_scales(
+    row_scales: gl.tensor,
+    group_scales: gl.tensor,
     problem: Problem,
     coord: TileCoord,
     WARPGROUP: gl.constexpr,
@@ -41,10 +45,10 @@ def load_factors(
     row = coord.row + WARPGROUP * 64 + gl.arange(0, 64, gl.SliceLayout(1, MMA))
     in_group = coord.group < problem.groups
     row_scale, group_scale = gl.full([64], 1, gl.float32, gl.SliceLayout(1, MMA)), 1.0
-    if row_factors is not None:
-        row_scale = gl.load(row_factors + row, (row < coord.row_end) & in_group, other=0.0)
-    if group_factors is not None:
-        group_scale = gl.load(group_factors + coord.group, in_group, other=0.0)
+    if row_scales is not None:
+        row_scale = gl.load(row_scales + row, (row < coord.row_end) & in_group, other=0.0)
+    if group_scales is not None:
+        group_scale = gl.load(group_scales + coord.group, in_group, other=0.0)
     return row_scale, group_scale
 
 
@@ -61,19 +65,25 @@ def store_acc(
     staging: gl.shared_memory_descriptor,
     problem: Problem,
     coord: TileCoord,
+    matrix_rows: gl.tensor,
     WARPGROUP: gl.constexpr,
     N_HALF: gl.constexpr,
     K_GROUPED: gl.constexpr,
 ) -> None:
-    """Store one 64x128 quarter of the tile at `coord`. TMA drops what lies outside the group or matrix."""
-    rows, columns = problem.rows, problem.columns
+    """Store one 64x128 quarter of the tile at `coord`. TMA drops what lies outside the group or matrix.
+
+    `matrix_rows` is the distance between a K-grouped output's matrices, in stored rows, if they have gaps.
+    """
+    rows, columns = problem.rows if matrix_rows is None else matrix_rows, problem.columns
     group, row, row_end, column = coord
     tma.store_wait(0)
     if out.block_shape[2] == 128:
         staging.reshape([128, 64]).permute((1, 0)).store(acc.to(out.dtype))
         # An empty range of rows must write nothing here either.
         height = gl.where(row < row_end, gl.minimum(columns - column, 256), 0)
-        i, j, k = to_ragged_indices(group * columns + column, height, N_HALF * 128)
+        i, j, k = to_ragged_indices(
+            group * (columns if matrix_rows is None else rows) + column, height, N_HALF * 128
+        )
         inner = row + WARPGROUP * 64
     else:
         staging.reshape([64, 128]).store(acc.to(out.dtype))

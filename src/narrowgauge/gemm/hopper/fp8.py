@@ -173,6 +173,8 @@ def consumer(
     work: gl.tuple,
     K_GROUPED: gl.constexpr,
     WARPGROUP: gl.constexpr,
+    bias_scale: gl.tensor = None,
+    matrix_rows: gl.tensor = None,
 ) -> None:
     pipeline, problem, tile_range = work
     STAGES: gl.constexpr = pipeline.full.shape[0]
@@ -185,16 +187,16 @@ def consumer(
         # The first K-block also stores the previous tile's right half.
         mbarrier.wait(pipeline.full.index(stage), phase)
         in_flight = _issue_mma(pipeline, stage, partial, WARPGROUP, 0)
-        store_acc(right, out, staging, problem, coord, WARPGROUP, 1, K_GROUPED)
+        store_acc(right, out, staging, problem, coord, matrix_rows, WARPGROUP, 1, K_GROUPED)
         left_scale, right_scale = _read_scales(pipeline, stage, WARPGROUP)
         coord, k_blocks = (
             _read_coord(pipeline.tile_info.index(stage)),
             read_tile_info(pipeline.tile_info.index(stage), 4, _MMA),
         )
-        left = init_acc(bias, problem, coord.group, coord.column, 128, _MMA)
+        left = init_acc(bias, bias_scale, problem, coord, coord.column, WARPGROUP, 128, _MMA)
         left, partial = _promote(left, in_flight, left_scale)
         in_flight = _issue_mma(pipeline, stage, partial, WARPGROUP, 1)
-        right = init_acc(bias, problem, coord.group, coord.column + 128, 128, _MMA)
+        right = init_acc(bias, bias_scale, problem, coord, coord.column + 128, WARPGROUP, 128, _MMA)
         stage, phase = _wait_next_stage(pipeline, stage, phase)
         right, partial = _promote(right, in_flight, right_scale)
 
@@ -214,15 +216,17 @@ def consumer(
         coord = _read_coord(pipeline.tile_info.index(stage))
         left, partial = _promote(left, in_flight, left_scale)
         in_flight = _issue_mma(pipeline, stage, partial, WARPGROUP, 1)
-        store_acc(left, out, staging, problem, coord, WARPGROUP, 0, K_GROUPED)
+        store_acc(left, out, staging, problem, coord, matrix_rows, WARPGROUP, 0, K_GROUPED)
         right, partial = _promote(right, in_flight, right_scale)
         mbarrier.arrive(pipeline.empty.index(stage))
         stage, phase = advance(stage, phase, STAGES)
-    store_acc(right, out, staging, problem, coord, WARPGROUP, 1, K_GROUPED)
+    store_acc(right, out, staging, problem, coord, matrix_rows, WARPGROUP, 1, K_GROUPED)
     tma.store_wait(0)
 
 
-@gluon.jit(do_not_specialize=["groups", "rows", "columns", "first_tile", "end_tile"])
+@gluon.jit(
+    do_not_specialize=["bias_scale", "matrix_rows", "groups", "rows", "columns", "first_tile", "end_tile"]
+)
 def hopper_fp8_gemm(
     a: tma.tensor_descriptor,
     b: tma.tensor_descriptor,
@@ -230,6 +234,8 @@ def hopper_fp8_gemm(
     a_scale: gl.tensor,
     b_scale: gl.tensor,
     bias: gl.tensor,
+    bias_scale: gl.tensor,
+    matrix_rows: gl.tensor,
     table: gl.tensor,
     groups: gl.tensor,
     rows: gl.tensor,
@@ -248,8 +254,14 @@ def hopper_fp8_gemm(
     work = (pipeline, Problem(table, groups, rows, columns), TileRange(first_tile, end_tile))
     gl.warp_specialize(
         [
-            (consumer, (out, staging.index(0), bias, work, K_GROUPED, gl.constexpr(0))),
-            (consumer, (out, staging.index(1), bias, work, K_GROUPED, gl.constexpr(1))),
+            (
+                consumer,
+                (out, staging.index(0), bias, work, K_GROUPED, gl.constexpr(0), bias_scale, matrix_rows),
+            ),
+            (
+                consumer,
+                (out, staging.index(1), bias, work, K_GROUPED, gl.constexpr(1), bias_scale, matrix_rows),
+            ),
             (producer, (a, b, a_scale, b_scale, work, None, None, GROUP_M, K_GROUPED)),
         ],
         [4, 1],

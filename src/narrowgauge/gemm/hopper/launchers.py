@@ -1,50 +1,58 @@
 """From tensors to launches of the Hopper kernels."""
 
+from collections.abc import Sequence
+
 import torch
 import triton
 
 from narrowgauge.core.backend import multiprocessors
 from narrowgauge.core.formats import BLOCK, ceil_div
-from narrowgauge.core.groups import RowBlocks
 from narrowgauge.core.operand import Operand
-from narrowgauge.gemm import portable, tiles
+from narrowgauge.gemm import tiles
 from narrowgauge.gemm.hopper.bf16 import BLOCK_K, hopper_bf16_gemm
-from narrowgauge.gemm.hopper.descriptors import ALIGNMENT, addressable, empty_addressable, ragged, tiled
+from narrowgauge.gemm.hopper.descriptors import (
+    ALIGNMENT,
+    addressable,
+    empty_addressable,
+    is_addressable,
+    ragged,
+    tiled,
+)
 from narrowgauge.gemm.hopper.fp8 import hopper_fp8_gemm
 from narrowgauge.gemm.hopper.pipeline import BLOCK_N, LAUNCH_REGISTERS
-from narrowgauge.gemm.products import NO_FACTORS, Factors
+from narrowgauge.gemm.problem import Gemm
 from narrowgauge.runtime.launch import Launch, launch
 
 _BLOCK_N, _BLOCK_K = BLOCK_N.value, BLOCK_K.value
 
 
-def fp8_mm(a: Operand, b: Operand, blocks: RowBlocks, bias: torch.Tensor | None, out: torch.Tensor) -> None:
-    # A scale for each column of the tile would not fit in the registers.
-    if b.height == 1 or _any_empty(a.data, b.data):
-        portable.fp8_mm(a, b, blocks, bias, out)
-    else:
-        _launch_fp8(a, b, blocks, bias, out)
+def decline(problem: Gemm) -> str | None:
+    """Why these kernels cannot take it."""
+    if problem.b.is_blockwise and problem.b.height == 1:
+        return "a scale for each column of a tile would not fit in the registers"
+    if not problem.is_k_grouped and _is_empty(problem):
+        return "TMA cannot describe a tensor without elements"
+    return None
 
 
-def fp8_weight_grad(a: Operand, b: Operand, blocks: RowBlocks, out: torch.Tensor) -> None:
-    if _any_empty(a.data, b.data, out):
+def gemm(problem: Gemm) -> None:
+    a, b, blocks, out, epilogue = problem
+    if _is_empty(problem):
         out.zero_()
+    elif a.is_blockwise:
+        k_blocks = a.data.shape[0] // (blocks.groups if problem.is_k_grouped else 1)
+        in_lockstep = not problem.is_k_grouped and k_blocks >= tiles.LOCKSTEP_K_BLOCKS
+        scales = (a.scale.contiguous(), b.scale.contiguous())
+        _launch(hopper_fp8_gemm, fp8_operands(a, b), scales, problem, None if in_lockstep else k_blocks)
+    elif problem.is_k_grouped:
+        left, right = addressable(a.values.T), addressable(b.values.T)
+        boxes = [
+            ragged(x, x.shape[1], x.stride(0), _BLOCK_K, size) for x, size in ((left, 64), (right, _BLOCK_N))
+        ]
+        _launch(hopper_bf16_gemm, boxes, (0, None, epilogue.group_scale), problem)
     else:
-        _launch_fp8(a, b, blocks, None, out)
-
-
-def bf16_mm(
-    x: torch.Tensor,
-    w: torch.Tensor,
-    blocks: RowBlocks,
-    bias: torch.Tensor | None,
-    out: torch.Tensor,
-    factors: Factors = NO_FACTORS,
-) -> None:
-    if _any_empty(x, w):
-        portable.bf16_mm(x, w, blocks, bias, out, factors)
-        return
-    _launch(hopper_bf16_gemm, *bf16_operands(x, w), (x.shape[1], *factors), blocks, bias, out)
+        arguments = (a.values.shape[1], epilogue.row_scale, epilogue.group_scale)
+        _launch(hopper_bf16_gemm, bf16_operands(a.values, b.values.mT), arguments, problem)
 
 
 def bf16_operands(x: torch.Tensor, w: torch.Tensor, strips: int = 1) -> tuple[object, object]:
@@ -61,68 +69,39 @@ def fp8_operands(a: Operand, b: Operand) -> tuple[object, object]:
     return tiled(a.data, BLOCK, BLOCK), tiled(b.data, _BLOCK_N, BLOCK)
 
 
-def bf16_weight_grad(
-    a: torch.Tensor, b: torch.Tensor, blocks: RowBlocks, out: torch.Tensor, factors: Factors = NO_FACTORS
-) -> None:
-    if _any_empty(a, b, out):
-        out.zero_()
-    else:
-        a, b = addressable(a), addressable(b)
-        left, right = (
-            ragged(a, a.shape[1], a.stride(0), _BLOCK_K, 64),
-            ragged(b, b.shape[1], b.stride(0), _BLOCK_K, _BLOCK_N),
-        )
-        _launch(hopper_bf16_gemm, left, right, (0, *factors), blocks, None, out)
-
-
-def _any_empty(*tensors: torch.Tensor) -> bool:
-    """TMA cannot describe a tensor without elements."""
-    return not all(map(torch.Tensor.numel, tensors))
-
-
-def _launch_fp8(
-    a: Operand, b: Operand, blocks: RowBlocks, bias: torch.Tensor | None, out: torch.Tensor
-) -> None:
-    scales = (a.scale.contiguous(), b.scale.contiguous())
-    k_blocks = len(a.data) // (blocks.groups if out.dim() == 3 else 1)
-    in_lockstep = out.dim() == 2 and k_blocks >= tiles.LOCKSTEP_K_BLOCKS
-    _launch(
-        hopper_fp8_gemm, *fp8_operands(a, b), scales, blocks, bias, out, None if in_lockstep else k_blocks
-    )
+def _is_empty(problem: Gemm) -> bool:
+    return not (problem.a.data.numel() and problem.b.data.numel() and problem.out.numel())
 
 
 def _launch(
     kernel: triton.KernelInterface,
-    a: object,
-    b: object,
+    operands: Sequence[object],
     arguments: tuple[object, ...],
-    blocks: RowBlocks,
-    bias: torch.Tensor | None,
-    out: torch.Tensor,
+    problem: Gemm,
     k_blocks: int | None = None,
 ) -> None:
     """`k_blocks` is a tile's typical number, if a long GEMM is to be split into several launches."""
-    k_grouped = out.dim() == 3
-    rows, columns = out.shape[-2:]
-    transposed = not out.is_contiguous()
-    width = rows if transposed else columns
-    if width * out.element_size() % ALIGNMENT:
-        target = empty_addressable(out.mT if transposed else out)
-        row_stride = target.stride(-2)
-    else:
-        target, row_stride = out, width
-    boxes = ragged(target, width, row_stride, *((128, 64) if transposed else (64, 128)))
+    _, _, blocks, out, (bias, bias_scale, *_) = problem
+    k_grouped, (rows, columns), transposed = problem.is_k_grouped, out.shape[-2:], out.stride(-1) != 1
+    stored = out.mT if transposed else out
+    fits = is_addressable(stored) and stored.shape[-1] * out.element_size() % ALIGNMENT == 0
+    target = stored if fits else empty_addressable(stored)
+    boxes = ragged(target, target.shape[-1], target.stride(-2), *((128, 64) if transposed else (64, 128)))
+    # Half of a joined gate and up has gaps between its matrices.
+    has_gaps = k_grouped and target.stride(0) != target.shape[1] * target.stride(1)
+    matrix_rows = target.stride(0) // target.stride(1) if has_gaps else None
     row_tiles = blocks.groups * ceil_div(rows, BLOCK) if k_grouped else blocks.capacity
     count = row_tiles * ceil_div(columns, _BLOCK_N)
     programs = min(count, multiprocessors(out.device))
-    bias = None if bias is None else bias.contiguous()
-    arguments = (a, b, boxes, *arguments, bias, blocks.table, blocks.groups, rows, columns)
+    arguments = (
+        *(*operands, boxes, *arguments, None if bias is None else bias.contiguous(), bias_scale, matrix_rows),
+        *(blocks.table, blocks.groups, rows, columns),
+    )
     constants = (*tiles.hopper_tiles(out.element_size()), k_grouped)
-    ranges = [(0, count)] if k_blocks is None else tiles.hopper_tile_ranges(count, programs, k_blocks)
-    for tile_range in ranges:
-        launch(
-            out.device,
-            Launch(kernel, programs, (*arguments, *tile_range), constants, registers=LAUNCH_REGISTERS),
-        )
-    if target is not out:
-        out.copy_(target.mT if transposed else target)
+    for tile_range in (
+        [(0, count)] if k_blocks is None else tiles.hopper_tile_ranges(count, programs, k_blocks)
+    ):
+        call = Launch(kernel, programs, (*arguments, *tile_range), constants, registers=LAUNCH_REGISTERS)
+        launch(out.device, call)
+    if not fits:
+        stored.copy_(target)

@@ -9,8 +9,8 @@ from torch import Tensor
 from narrowgauge.core.backend import choose_backend
 from narrowgauge.core.errors import check_device, check_number, check_tensor
 from narrowgauge.core.replay import replayable
-from narrowgauge.core.tracing import needs_op
 from narrowgauge.gemm.syrk import SyrkArgs, triangular_gemm
+from narrowgauge.runtime.tracing import needs_op
 
 
 def syrk(a: Tensor, c: Tensor | None = None, *, alpha: float = 1.0, beta: float = 0.0) -> Tensor:

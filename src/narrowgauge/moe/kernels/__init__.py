@@ -1,4 +1,4 @@
-"""The passes around an expert layer's GEMMs, and the back end that supplies them."""
+"""The kernels around an expert MLP's GEMMs, and the back end that supplies them."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol, cast
@@ -8,27 +8,27 @@ from torch import Tensor
 from narrowgauge.core.backend import implementation
 from narrowgauge.core.groups import RowBlocks
 from narrowgauge.core.operand import Operand
+from narrowgauge.moe.activations import Activation
 
-# What goes into SwiGLU, dense: one (R, 2I) matrix with the gate first, or a (gate, up) pair of (R, I).
-Hidden = Sequence[Tensor]
+# What goes into the activation, dense: one matrix in the activation's layout, or a (gate, up) pair.
+Preact = Sequence[Tensor]
 
 
 class Order(NamedTuple):
     """The slots sorted by expert, as `routing` describes."""
 
-    slot_of_row: Tensor
-    in_tail: Tensor
-    token_of_row: Tensor
-    row_of_slot: Tensor
     offs: Tensor
+    row_of_slot: Tensor
+    token_of_row: Tensor
+    slot_of_row: Tensor
 
 
-class BackwardCasts(NamedTuple):
-    """The operands that SwiGLU's backward pass hands to three GEMMs. Those that are not needed are absent."""
+class BackwardOperands(NamedTuple):
+    """What the activation's backward pass hands to three GEMMs. Those that are not needed are absent."""
 
-    by_token: Operand | None  # the gradient of `Hidden`, with its parts' panels one after another
-    by_channel: Sequence[Operand]  # its transpose, for each part
-    activations: Operand | None  # the transpose of the forward result, in squares
+    rowwise: Sequence[Operand]  # the gradient of `Preact`, for each of gate_up's `WeightCasts.dgrad`
+    colwise: Sequence[Operand]  # the same, for each part
+    act_colwise: Operand | None  # the forward result
 
 
 class Kernels(Protocol):
@@ -46,59 +46,77 @@ class Kernels(Protocol):
     def unsort_weights(self, row_weights: Tensor, row_of_slot: Tensor, offs: Tensor, out: Tensor) -> None:
         """`out = row_weights[row_of_slot]`, but zero from the tail."""
 
-    def gather_rows(self, x: Tensor, index: Tensor, out: Tensor) -> None:
+    def gather_rows(self, x: Tensor, index: Tensor, out: Tensor, used: Tensor | None = None) -> None:
         """`out = x[index]`."""
 
-    def gather_panels(self, x: Operand, index: Tensor, out: Operand) -> None:
+    def gather_blockwise(self, x: Operand, index: Tensor, out: Operand, used: Tensor | None = None) -> None:
         """The same, for one matrix with a scale for each row."""
 
     def sum_rows(
-        self, parts: Sequence[Tensor], index: Tensor, out: Tensor, row_weights: Tensor | None = None
+        self,
+        terms: Sequence[Tensor],
+        index: Tensor,
+        out: Tensor,
+        row_weights: Tensor | None = None,
+        used: Tensor | None = None,
     ) -> None:
-        """`out = sum(part[index].sum(1) for part in parts)`, for one or two dense parts. -1 adds nothing."""
+        """`out = sum(term[index].sum(1) for term in terms)`, for 1 or 2. -1 and unused rows add nothing."""
 
     def clear_rows(self, expert_of_row: Tensor, out: Tensor) -> None:
         """`out[expert_of_row < 0] = 0`, and no other row is touched."""
 
-    def swiglu(self, hidden: Hidden, row_weights: Tensor, out: Tensor, used: Tensor | None = None) -> None:
-        """`out = silu(gate) * up * row_weights[:, None]`."""
-
-    def swiglu_fp8(
-        self, hidden: Hidden, row_weights: Tensor, out: Operand, rule: str, used: Tensor | None
-    ) -> None:
-        """The same, cast."""
-
-    def swiglu_backward(
+    def activate(
         self,
-        grad: Tensor,
-        hidden: Hidden,
+        preact: Preact,
         row_weights: Tensor,
-        grad_hidden: Hidden,
-        out: Tensor | None,
-        used: Tensor | None = None,
-    ) -> Tensor:
-        """Returns the gradient of `row_weights`. `out` receives the forward result again."""
-
-    def swiglu_backward_fp8(
-        self,
-        grad: Tensor,
-        hidden: Hidden,
-        row_weights: Tensor,
-        blocks: RowBlocks,
-        out: BackwardCasts,
+        activation: Activation,
+        out: Operand,
         rule: str,
-    ) -> Tensor:
-        """The same, rounded to bfloat16 and then cast."""
+        used: Tensor | None,
+    ) -> None:
+        """`out = activation(preact) * row_weights[:, None]`, cast by `rule` if `out` is blockwise."""
+
+    def activate_backward(
+        self,
+        grad: Tensor,
+        preact: Preact,
+        row_weights: Tensor,
+        activation: Activation,
+        dpreact: Preact,
+        act: Tensor | None,
+        weight_terms: Tensor,
+        used: Tensor | None,
+    ) -> None:
+        """`act` gets the forward result again. The first `weight_terms` sum to the weights' gradient."""
+
+    def activate_backward_fp8(
+        self,
+        grad: Tensor,
+        preact: Tensor,
+        row_weights: Tensor,
+        activation: Activation,
+        blocks: RowBlocks,
+        out: BackwardOperands,
+        block_sums: Tensor | None,
+        weight_terms: Tensor,
+        rule: str,
+    ) -> None:
+        """On Hopper only: the same, rounded to bfloat16 and cast. `block_sums` sums dpreact's row blocks."""
+
+    def bias_backward(
+        self,
+        dy: Operand,
+        row_weights: Tensor,
+        bias: Tensor,
+        blocks: RowBlocks,
+        block_sums: Tensor,
+        weight_terms: Tensor,
+    ) -> None:
+        """Each row block's sum of `dy * row_weights[:, None]`, and terms of each row's `dy @ its bias`."""
+
+    def add_terms(self, terms: Tensor, out: Tensor) -> None:
+        """`out = terms.sum(0)`."""
 
 
 def kernels(backend: str) -> Kernels:
     return cast(Kernels, implementation("narrowgauge.moe.kernels", backend))
-
-
-def gate_and_up(hidden: Hidden) -> Sequence[Tensor]:
-    return hidden[0].tensor_split(2, dim=1) if len(hidden) == 1 else hidden
-
-
-def empty_activations(hidden: Hidden) -> Tensor:
-    rows, width = hidden[0].shape
-    return hidden[0].new_empty((rows, width * len(hidden) // 2))

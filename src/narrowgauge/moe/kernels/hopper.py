@@ -1,42 +1,23 @@
-"""SwiGLU's backward pass and its five casts in one Gluon kernel. The other passes are the portable ones.
+"""The activation's backward pass and its five casts in one Gluon kernel. The rest are the portable ones.
 
-Three tiles arrive in shared memory, are overwritten there with the three results, and are cast from there.
+Up to three tiles arrive in shared memory, are overwritten there with the results, and are cast from there.
 """
 
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from narrowgauge.core.formats import ceil_div
 from narrowgauge.core.group_kernels import BLOCK
 from narrowgauge.core.groups import RowBlocks
-from narrowgauge.moe.kernels import BackwardCasts, Hidden, gate_and_up, two_passes
-from narrowgauge.moe.kernels.activation import (
-    add_up,
-    differentiate,
-    empty_partial_sums,
-    swiglu,
-    swiglu_backward,
-    swiglu_fp8,
-)
-from narrowgauge.moe.kernels.gathers import clear_rows, gather_panels, gather_rows, sum_rows
-from narrowgauge.moe.kernels.sorting import sort_slots, sort_weights, unsort_weights
+from narrowgauge.moe.activations import Activation
+from narrowgauge.moe.kernels import BackwardOperands
+from narrowgauge.moe.kernels.activation import constants, differentiate, pointers
+from narrowgauge.moe.kernels.portable import *  # noqa: F403
 from narrowgauge.quant import staging
 from narrowgauge.quant.blockwise.hopper import cast_staged
 from narrowgauge.quant.blockwise.tiling import Span, Target, locate
 from narrowgauge.runtime.launch import Launch, launch
-
-__all__ = [
-    "clear_rows",
-    "gather_panels",
-    "gather_rows",
-    "sort_slots",
-    "sort_weights",
-    "sum_rows",
-    "swiglu",
-    "swiglu_backward",
-    "swiglu_fp8",
-    "unsort_weights",
-]
 
 # Shared memory holds two programs' tiles.
 _WARPS, _REGISTERS = 8, 128
@@ -52,33 +33,51 @@ def _quarter(
 @gluon.jit
 def _differentiate_in_place(
     grads: gl.shared_memory_descriptor,
-    gates: gl.shared_memory_descriptor,
-    ups: gl.shared_memory_descriptor,
+    first: gl.shared_memory_descriptor,
+    second: gl.shared_memory_descriptor,
     row_weights: gl.tensor,
-    partial_sums: gl.tensor,
+    weight_terms: gl.tensor,
     readable: gl.tensor,
     count: gl.tensor,
+    INTERLEAVED: gl.constexpr,
+    FUNCTION: gl.constexpr,
+    LIMIT: gl.constexpr,
+    ALPHA: gl.constexpr,
+    UP_OFFSET: gl.constexpr,
 ) -> None:
-    """`grads` becomes the forward result, and the other two become their gradients."""
+    """`grads` becomes the forward result, and the other two become their gradients.
+
+    They are the gate and up, or the two halves of 256 interleaved columns. Without a gate there is no second.
+    """
     layout: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [gl.num_warps(), 1], [1, 0])
+    pairs: gl.constexpr = gl.BlockedLayout([1, 16], [4, 8], [gl.num_warps(), 1], [1, 0])
     # A quarter at a time is what the registers hold.
     for top in gl.static_range(0, BLOCK, 64):
         row = top + gl.arange(0, 64, gl.SliceLayout(1, layout))
         weight = gl.load(row_weights + row, row < readable, other=0.0)[:, None]
         total = gl.zeros([64], gl.float32, gl.SliceLayout(1, layout))
         for left in gl.static_range(0, BLOCK, 64):
-            grad, gate, up = _quarter(grads, top, left), _quarter(gates, top, left), _quarter(ups, top, left)
-            grad_gate, grad_up, terms, values = differentiate(
-                grad.load(layout).to(gl.float32),
-                gate.load(layout).to(gl.float32),
-                up.load(layout).to(gl.float32),
-                weight,
+            if INTERLEAVED:
+                both = (first if left == 0 else second).slice(top, 64)
+                evens, odds = gl.split(both.load(pairs).to(gl.float32).reshape([64, 64, 2]))
+                gate = gl.convert_layout(evens, layout, assert_trivial=True)
+                up = gl.convert_layout(odds, layout, assert_trivial=True)
+            else:
+                gate = _quarter(first, top, left).load(layout).to(gl.float32)
+                up = None if second is None else _quarter(second, top, left).load(layout).to(gl.float32)
+            grad = _quarter(grads, top, left).load(layout).to(gl.float32)
+            dgate, dup, terms, values = differentiate(
+                grad, gate, up, weight, FUNCTION, LIMIT, ALPHA, UP_OFFSET
             )
             total += gl.sum(terms, 1)
-            gate.store(grad_gate.to(gl.bfloat16))
-            up.store(grad_up.to(gl.bfloat16))
-            grad.store(values.to(gl.bfloat16))
-        gl.store(partial_sums + row, total, row < count)
+            if INTERLEAVED:
+                both.store(gl.join(dgate, dup).reshape([64, BLOCK]).to(gl.bfloat16))
+            else:
+                _quarter(first, top, left).store(dgate.to(gl.bfloat16))
+                if second is not None:
+                    _quarter(second, top, left).store(dup.to(gl.bfloat16))
+            _quarter(grads, top, left).store(values.to(gl.bfloat16))
+        gl.store(weight_terms + row, total, row < count)
 
 
 @gluon.jit
@@ -95,14 +94,23 @@ def _cast(
         cast_staged(tile, None, Target(data, scales, HEIGHT, True), span, TRANSPOSED, RULE, gl.bfloat16)
 
 
+@gluon.jit
+def _sum_columns(tile: gl.shared_memory_descriptor, out: gl.tensor, count: gl.tensor) -> None:
+    for half in gl.static_range(2):
+        sums = gl.sum(staging.read_half(tile, half, True, gl.bfloat16), 1)
+        column = half * 64 + gl.arange(0, 64, sums.type.layout)
+        gl.store(out + column, sums, column < count)
+
+
 @gluon.jit(do_not_specialize=["row_weights", "up_row_scales", "groups", "height", "row_tiles"])
-def hopper_swiglu_backward_cast(
+def hopper_activation_backward_cast(
     grads: gl.tensor,
     gates: gl.tensor,
     ups: gl.tensor,
     stride: gl.tensor,
     row_weights: gl.tensor,
-    partial_sums: gl.tensor,
+    weight_terms: gl.tensor,
+    block_sums: gl.tensor,
     gate_rows: gl.tensor,
     gate_row_scales: gl.tensor,
     up_rows: gl.tensor,
@@ -111,56 +119,111 @@ def hopper_swiglu_backward_cast(
     gate_column_scales: gl.tensor,
     up_columns: gl.tensor,
     up_column_scales: gl.tensor,
-    activations: gl.tensor,
-    activation_scales: gl.tensor,
+    act_columns: gl.tensor,
+    act_scales: gl.tensor,
+    part_width: gl.tensor,
     table: gl.tensor,
     groups: gl.tensor,
     height: gl.tensor,
     width: gl.tensor,
     row_tiles: gl.tensor,
     RULE: gl.constexpr,
+    INTERLEAVED: gl.constexpr,
+    FUNCTION: gl.constexpr,
+    LIMIT: gl.constexpr,
+    ALPHA: gl.constexpr,
+    UP_OFFSET: gl.constexpr,
 ) -> None:
+    """Interleaved, the targets of gate and up are the same, and take an even and an odd tile of columns."""
     rows, columns, readable = locate(table, groups, gl.to_tensor(1), height, width, row_tiles)
     if rows.count == 0:
         return
-    grad = staging.request(grads + rows.first * width, width, readable, columns.first, width)
-    gate = staging.request(gates + rows.first * stride, stride, readable, columns.first, width)
-    up = staging.request(ups + rows.first * stride, stride, readable, columns.first, width)
+    matrix, matrices, k_block, k_blocks, top, count, _ = rows
+    _, _, row_block, row_blocks, left, gate_count, _ = columns
+    if INTERLEAVED:
+        gate_rows_span = Span(matrix, matrices, 2 * k_block, k_blocks, top, count, height)
+        up_rows_span = Span(matrix, matrices, 2 * k_block + 1, k_blocks, top, count, height)
+        gate_left, up_left, up_offset, limit = 2 * left, 2 * left + BLOCK, 0, stride
+        gate_count, up_count = gl.minimum(2 * gate_count, BLOCK), 2 * gate_count - BLOCK
+    else:
+        gate_rows_span, up_rows_span = rows, rows
+        gate_left, up_left, up_offset, limit, up_count = left, left, width, width, gate_count
+
+    grad = staging.request(grads + top * width, width, readable, left, width)
+    gate = staging.request(gates + top * stride, stride, readable, gate_left, limit)
+    up = None if ups is None else staging.request(ups + top * stride, stride, readable, up_left, limit)
     staging.wait()
-    partial_sums += rows.panel.to(gl.int64) * height + rows.first
-    _differentiate_in_place(grad, gate, up, row_weights + rows.first, partial_sums, readable, rows.count)
-
-    # When gate and up are one matrix, so are their transposes.
-    matrix, matrices, panel, panels, first, count, _ = columns
-    channels = Span(matrix, matrices, panel, panels, first, count, stride)
-    _cast(gate, gate_rows, gate_row_scales, rows, 1, False, RULE)
-    _cast(gate, gate_columns, gate_column_scales, channels, 1, True, RULE)
-    _cast(up, up_rows, up_row_scales, rows, 1, False, RULE)
-    _cast(up, up_columns, up_column_scales, channels, 1, True, RULE)
-    _cast(grad, activations, activation_scales, columns, BLOCK, True, RULE)
-
-
-def swiglu_backward_fp8(
-    grad: Tensor, hidden: Hidden, row_weights: Tensor, blocks: RowBlocks, out: BackwardCasts, rule: str
-) -> Tensor:
-    height, width = grad.shape
-    if width % 16 or width >= 2**23:
-        return two_passes.swiglu_backward_fp8("hopper", grad, hidden, row_weights, blocks, out, rule)
-    by_channel = list(out.by_channel)
-    if len(by_channel) == 1:
-        data, scale, *_ = by_channel[0]
-        by_channel.append(by_channel[0]._replace(data=data[:, :, width:], scale=scale[:, :, width:]))
-    absent = [None, None]
-    targets = [*(out.by_token.split(2) if out.by_token else absent), *(by_channel or absent), out.activations]
-    partial_sums = empty_partial_sums(grad)
-    arguments = (
-        *(grad, *gate_and_up(hidden), hidden[0].shape[1], row_weights, partial_sums),
-        *(part for target in targets for part in (target or absent)[:2]),
-        *(blocks.table, blocks.groups, height, width, blocks.capacity),
+    weight_terms += k_block.to(gl.int64) * height + top
+    _differentiate_in_place(
+        grad,
+        gate,
+        up,
+        row_weights + top,
+        weight_terms,
+        readable,
+        count,
+        INTERLEAVED,
+        FUNCTION,
+        LIMIT,
+        ALPHA,
+        UP_OFFSET,
     )
-    programs = blocks.capacity * len(partial_sums)
+
+    _cast(gate, gate_rows, gate_row_scales, gate_rows_span, 1, False, RULE)
+    channels = Span(matrix, matrices, row_block, row_blocks, gate_left, gate_count, part_width)
+    _cast(gate, gate_columns, gate_column_scales, channels, 1, True, RULE)
+    if block_sums is not None:
+        block_sums += row_block.to(gl.int64) * stride
+        _sum_columns(gate, block_sums + gate_left, gate_count)
+    if ups is not None and (not INTERLEAVED or up_count > 0):
+        _cast(up, up_rows, up_row_scales, up_rows_span, 1, False, RULE)
+        up_channels = Span(matrix, matrices, row_block, row_blocks, up_left, up_count, part_width)
+        _cast(up, up_columns, up_column_scales, up_channels, 1, True, RULE)
+        if block_sums is not None:
+            _sum_columns(up, block_sums + up_offset + up_left, up_count)
+    _cast(grad, act_columns, act_scales, columns, BLOCK, True, RULE)
+
+
+def activate_backward_fp8(
+    grad: Tensor,
+    preact: Tensor,
+    row_weights: Tensor,
+    activation: Activation,
+    blocks: RowBlocks,
+    out: BackwardOperands,
+    block_sums: Tensor | None,
+    weight_terms: Tensor,
+    rule: str,
+) -> None:
+    height, width = grad.shape
+    rowwise, colwise = [*out.rowwise], [*out.colwise]
+    if activation.interleaved:
+        gate, up, rowwise, colwise = preact, preact, 2 * rowwise, 2 * colwise
+    else:
+        gate, up = pointers(activation, [preact])
+    if activation.gated and not activation.interleaved:
+        rowwise = rowwise[0].split(2) if rowwise else []
+        if len(colwise) == 1:
+            joined = colwise[0]
+            colwise.append(joined._replace(data=joined.data[:, :, width:], scale=joined.scale[:, :, width:]))
+    targets = [*[*rowwise, None, None][:2], *[*colwise, None, None][:2], out.act_colwise]
+    arguments = (
+        *(grad, gate, up, preact.shape[1], row_weights, weight_terms, block_sums),
+        *(tensor for target in targets for tensor in (target or (None, None))[:2]),
+        *(
+            colwise[0].data.shape[2] if colwise else 0,
+            blocks.table,
+            blocks.groups,
+            height,
+            width,
+            blocks.capacity,
+        ),
+    )
+    programs, options = (
+        blocks.capacity * ceil_div(width, BLOCK.value),
+        (rule, *constants(activation, [preact])),
+    )
     launch(
         grad.device,
-        Launch(hopper_swiglu_backward_cast, programs, arguments, (rule,), _WARPS, registers=_REGISTERS),
+        Launch(hopper_activation_backward_cast, programs, arguments, options, _WARPS, registers=_REGISTERS),
     )
-    return add_up(partial_sums)

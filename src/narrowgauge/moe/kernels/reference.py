@@ -1,13 +1,15 @@
-"""The passes in plain PyTorch. `Kernels` describes each function."""
+"""The kernels in plain PyTorch. `Kernels` describes each function."""
 
-import functools
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from narrowgauge.core.formats import BLOCK, ceil_div
+from narrowgauge.core.groups import RowBlocks
 from narrowgauge.core.operand import Operand
-from narrowgauge.moe.kernels import Hidden, Order, empty_activations, gate_and_up, two_passes
+from narrowgauge.moe.activations import FUNCTIONS, Activation, gated, split
+from narrowgauge.moe.kernels import Order, Preact
 from narrowgauge.quant.blockwise.cast import cast_fp8
 
 
@@ -15,7 +17,6 @@ def sort_slots(expert_ids: Tensor, out: Order) -> None:
     ids, experts = expert_ids.flatten(), out.offs.shape[0]
     keys, slot_of_row = ids.clamp(-1, experts).remainder(experts + 1).int().sort(stable=True)
     out.slot_of_row.copy_(slot_of_row)
-    out.in_tail.copy_(keys == experts)
     out.token_of_row.copy_(slot_of_row // max(expert_ids.shape[1], 1))
     # A scatter would be slow in torch's deterministic mode.
     out.row_of_slot.view(-1).copy_(slot_of_row.int().argsort())
@@ -36,20 +37,26 @@ def _has_expert(rows: Tensor, offs: Tensor) -> Tensor:
     return rows < offs[-1:].sum()
 
 
-def gather_rows(x: Tensor, index: Tensor, out: Tensor) -> None:
+def gather_rows(x: Tensor, index: Tensor, out: Tensor, used: Tensor | None = None) -> None:
     out.copy_(x[index])
 
 
-def gather_panels(x: Operand, index: Tensor, out: Operand) -> None:
+def gather_blockwise(x: Operand, index: Tensor, out: Operand, used: Tensor | None = None) -> None:
     out.data.view(torch.uint8).copy_(x.data.view(torch.uint8)[:, :, index])
     out.scale.copy_(x.scale[:, :, index])
 
 
-def sum_rows(parts: Sequence[Tensor], index: Tensor, out: Tensor, row_weights: Tensor | None = None) -> None:
+def sum_rows(
+    terms: Sequence[Tensor],
+    index: Tensor,
+    out: Tensor,
+    row_weights: Tensor | None = None,
+    used: Tensor | None = None,
+) -> None:
     total = torch.zeros_like(out, dtype=torch.float32)
-    for rows in index.unbind(1):
-        for part in parts:
-            values = part[rows] if row_weights is None else part[rows] * row_weights[rows, None]
+    for rows in (index if used is None else index.where(index < used, -1)).unbind(1):
+        for term in terms:
+            values = term[rows] if row_weights is None else term[rows] * row_weights[rows, None]
             total += values.masked_fill(rows[:, None] < 0, 0)
     out.copy_(total)
 
@@ -58,34 +65,67 @@ def clear_rows(expert_of_row: Tensor, out: Tensor) -> None:
     out.masked_fill_(expert_of_row[:, None] < 0, 0)
 
 
-def swiglu(hidden: Hidden, row_weights: Tensor, out: Tensor, used: Tensor | None = None) -> None:
-    gate, up = (part.float() for part in gate_and_up(hidden))
-    out.copy_(gate * gate.sigmoid() * up * row_weights[:, None])
+def activate(
+    preact: Preact, row_weights: Tensor, activation: Activation, out: Operand, rule: str, used: Tensor | None
+) -> None:
+    f, u, _, _ = _factors(preact, activation)
+    if out.is_blockwise:
+        cast_fp8(f * u * row_weights[:, None], out, None, backend="reference", rule=rule)
+    else:
+        out.data.copy_(f * u * row_weights[:, None])
 
 
-def swiglu_fp8(hidden: Hidden, row_weights: Tensor, out: Operand, rule: str, used: Tensor | None) -> None:
-    activations = empty_activations(hidden).float()
-    swiglu(hidden, row_weights, activations)
-    cast_fp8(activations, out, None, backend="reference", rule=rule)
-
-
-def swiglu_backward(
+def activate_backward(
     grad: Tensor,
-    hidden: Hidden,
+    preact: Preact,
     row_weights: Tensor,
-    grad_hidden: Hidden,
-    out: Tensor | None,
-    used: Tensor | None = None,
-) -> Tensor:
-    gate, up = (part.float() for part in gate_and_up(hidden))
-    sigmoid, weighted = gate.sigmoid(), grad * row_weights[:, None]
-    silu = gate * sigmoid
-    grad_gate, grad_up = gate_and_up(grad_hidden)
-    grad_gate.copy_(weighted * up * (sigmoid + silu * (1 - sigmoid)))
-    grad_up.copy_(weighted * silu)
-    if out is not None:
-        out.copy_(silu * up * row_weights[:, None])
-    return (grad * (silu * up)).sum(1)
+    activation: Activation,
+    dpreact: Preact,
+    act: Tensor | None,
+    weight_terms: Tensor,
+    used: Tensor | None,
+) -> None:
+    (f, u, slope, by_up), weighted = _factors(preact, activation), grad * row_weights[:, None]
+    dgate, dup = split(activation, dpreact)
+    dgate.copy_(weighted * u * slope)
+    if dup is not None:
+        dup.copy_(weighted * by_up)
+    if act is not None:
+        act.copy_(f * u * row_weights[:, None])
+    _as_terms((grad * (f * u)).sum(1), weight_terms[: ceil_div(grad.shape[1], BLOCK)])
 
 
-swiglu_backward_fp8 = functools.partial(two_passes.swiglu_backward_fp8, "reference")
+def bias_backward(
+    dy: Operand,
+    row_weights: Tensor,
+    bias: Tensor,
+    blocks: RowBlocks,
+    block_sums: Tensor,
+    weight_terms: Tensor,
+) -> None:
+    values = (
+        (dy.data.float() * dy.scale[..., None])[:, 0].transpose(0, 1).flatten(1)
+        if dy.is_blockwise
+        else dy.data
+    )
+    values, totals = values[:, : bias.shape[1]].float(), torch.zeros_like(row_weights)
+    block_sums.zero_()
+    for group, (rows, span) in enumerate(zip(blocks.row_slices(), blocks.block_slices(), strict=True)):
+        totals[rows] = (values[rows] * bias[group]).sum(1)
+        block_sums[span][:1] = (values[rows] * row_weights[rows, None]).sum(0)
+    _as_terms(totals, weight_terms)
+
+
+def add_terms(terms: Tensor, out: Tensor) -> None:
+    torch.sum(terms, 0, out=out)
+
+
+def _factors(preact: Preact, activation: Activation) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    gate, up = split(activation, [part.float() for part in preact])
+    return gated(
+        gate, up, FUNCTIONS[activation.function], activation.limit, activation.alpha, activation.up_offset
+    )
+
+
+def _as_terms(totals: Tensor, terms: Tensor) -> None:
+    terms.zero_()[:1] = totals

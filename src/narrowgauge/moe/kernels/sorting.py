@@ -63,11 +63,10 @@ def order_slots(
     ids: tl.tensor,
     running: tl.tensor,
     remaining: tl.tensor,
-    slot_of_row: tl.tensor,
-    in_tail: tl.tensor,
-    token_of_row: tl.tensor,
-    row_of_slot: tl.tensor,
     offs: tl.tensor,
+    row_of_slot: tl.tensor,
+    token_of_row: tl.tensor,
+    slot_of_row: tl.tensor,
     slots: tl.tensor,
     slots_per_token: tl.tensor,
     experts: tl.tensor,
@@ -76,7 +75,6 @@ def order_slots(
     exists, programs = slot < slots, tl.num_programs(0)
     row = tl.load(in_column(running, expert)) - tl.load(remaining + slot, exists)
     tl.store(slot_of_row + row, slot, exists)
-    tl.store(in_tail + row, expert == experts, exists)
     tl.store(token_of_row + row, slot // slots_per_token, exists)
     tl.store(row_of_slot + slot, row, exists)
     for first in range(tl.program_id(0) * CHUNK, experts, programs * CHUNK):
@@ -105,7 +103,9 @@ def move_weights(
     if TO_ROWS:
         tl.store(by_row + row, tl.load(by_slot, has_expert, other=0.0).to(tl.float32), slot < slots)
     else:
-        tl.store(by_slot, tl.load(by_row + row, has_expert, other=0.0), slot < slots)
+        tl.store(
+            by_slot, tl.load(by_row + row, has_expert, other=0.0).to(by_slot.dtype.element_ty), slot < slots
+        )
 
 
 def count_by_expert(ids: Tensor, experts: int) -> tuple[Tensor, Tensor]:

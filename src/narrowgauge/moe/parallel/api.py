@@ -77,4 +77,4 @@ def combine(rows: Tensor, dispatched: Dispatched, *, weigh: bool = True) -> Tens
     check_shape("rows", rows, capacity=dispatched.rows.shape[0], N=None)
     check_device("rows", rows, dispatched.rows.device)
     row_weights = dispatched.expert_weights if weigh else None
-    return ops.collect(rows, dispatched._plan, dispatched.expert_ids, dispatched._wire, row_weights)
+    return ops.combine(rows, dispatched._plan, dispatched.expert_ids, dispatched._wire, row_weights)

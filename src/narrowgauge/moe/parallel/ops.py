@@ -1,4 +1,4 @@
-"""A plan's exchanges as differentiable operations. Spreading and collecting are each other's gradients."""
+"""A dispatcher's methods as differentiable operations. Dispatch and combine are each other's gradients."""
 
 from typing import Any
 
@@ -7,10 +7,10 @@ from torch import Tensor
 
 from narrowgauge.comm import ops
 from narrowgauge.comm.calls import Call
-from narrowgauge.core.tracing import needs_op
+from narrowgauge.moe.dispatcher import open_dispatcher
 from narrowgauge.moe.kernels import kernels
-from narrowgauge.moe.parallel.exchange import open_exchange
 from narrowgauge.moe.parallel.plan import Plan
+from narrowgauge.runtime.tracing import needs_op
 
 
 def send(
@@ -18,17 +18,17 @@ def send(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The rows that arrive, the experts' offsets, and each row's expert and weight."""
     offs, expert_of_row = _lay_out(plan.tensors[0], plan.capacity, is_padded)
-    row_weights = spread(expert_weights.float(), plan, None)
-    return spread(x, plan, expert_of_row, wire), offs, expert_of_row, row_weights
+    row_weights = dispatch(expert_weights.float(), plan, None)
+    return dispatch(x, plan, expert_of_row, wire), offs, expert_of_row, row_weights
 
 
-def spread(x: Tensor, plan: Plan, expert_of_row: Tensor | None, wire: str | None = None) -> Tensor:
+def dispatch(x: Tensor, plan: Plan, expert_of_row: Tensor | None, wire: str | None = None) -> Tensor:
     """Tokens to rows, or without `expert_of_row` a float32 for each slot to one for each row."""
-    run = _spread_op if needs_op("moe.dispatch", x, *plan.tensors) else _spread
+    run = _dispatch_op if needs_op("moe.dispatch", x, *plan.tensors) else _dispatch
     return run(x, plan.tensors, expert_of_row, wire, plan.capacity, *plan.where)
 
 
-def collect(
+def combine(
     rows: Tensor,
     plan: Plan,
     expert_of_row: Tensor | None,
@@ -36,7 +36,7 @@ def collect(
     row_weights: Tensor | None = None,
 ) -> Tensor:
     """The other way. The wire is for the gradient: sums never cross one."""
-    run = _collect_op if needs_op("moe.combine", rows, row_weights, *plan.tensors) else _collect
+    run = _combine_op if needs_op("moe.combine", rows, row_weights, *plan.tensors) else _combine
     return run(rows, row_weights, plan.tensors, expert_of_row, wire, plan.capacity, *plan.where)
 
 
@@ -70,51 +70,55 @@ class _SumGradient(torch.autograd.Function):
         return ops.dense(grad, Call(op="sum"), ops.Where(*ctx.where)), None, None, None
 
 
-def _spread(
+def _dispatch(
     x: Tensor,
     plan: list[Tensor],
     expert_of_row: Tensor | None,
     wire: str | None,
     capacity: int,
-    group: str,
+    group: str | None,
     ranks: int,
     backend: str,
 ) -> Tensor:
-    exchange = open_exchange(plan, capacity, group, backend)
+    dispatcher = open_dispatcher([each.contiguous() for each in plan], capacity, group, backend)
+    rows = _dispatch_shape(x, plan, expert_of_row, wire, capacity)
     if expert_of_row is None:
-        return exchange.spread_slots(x.contiguous())
-    rows = x.new_empty((capacity, x.shape[1]))
-    exchange.spread(x.contiguous(), rows, wire)
-    kernels(backend).clear_rows(expert_of_row, rows)
+        dispatcher.dispatch_weights(x, rows)
+    else:
+        dispatcher.dispatch(x, rows, wire)
+        kernels(backend).clear_rows(expert_of_row.contiguous(), rows)
     return rows
 
 
-def _collect(
+def _combine(
     rows: Tensor,
     row_weights: Tensor | None,
     plan: list[Tensor],
     expert_of_row: Tensor | None,
     wire: str | None,
     capacity: int,
-    group: str,
+    group: str | None,
     ranks: int,
     backend: str,
 ) -> Tensor:
-    exchange = open_exchange(plan, capacity, group, backend)
+    dispatcher = open_dispatcher([each.contiguous() for each in plan], capacity, group, backend)
+    out = _combined_shape(rows, row_weights, plan, expert_of_row)
     if expert_of_row is None:
-        return exchange.collect_slots(rows.contiguous())
-    out = _collected_shape(rows, row_weights, plan, expert_of_row)
-    exchange.collect([rows.contiguous()], None if row_weights is None else row_weights.contiguous(), out)
+        dispatcher.combine_weights(rows.contiguous(), out)
+    else:
+        dispatcher.combine(
+            [rows.contiguous()], None if row_weights is None else row_weights.contiguous(), out
+        )
     return out
 
 
-def _spread_shape(
+def _dispatch_shape(
     x: Tensor, plan: list[Tensor], expert_of_row: Tensor | None, wire: str | None, capacity: int, *_: Any
 ) -> Tensor:
     return x.new_empty(capacity if expert_of_row is None else (capacity, x.shape[1]))
 
 
-def _collected_shape(
+def _combined_shape(
     rows: Tensor, _: Any, plan: list[Tensor], expert_of_row: Tensor | None, *__: Any
 ) -> Tensor:
     tokens, slots = plan[1].shape
@@ -128,15 +132,18 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(rows, row_weights, expert_of_row, *plan)
 
 
-def _differentiate_spread(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+def _differentiate_dispatch(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
     _, _, expert_of_row, *plan = ctx.saved_tensors
-    dx = collect(grad, Plan(plan, ctx.capacity, ctx.where), expert_of_row, ctx.wire)
+    dx = combine(grad, Plan(plan, ctx.capacity, ctx.where), expert_of_row, ctx.wire)
     return dx, [None] * len(plan), *[None] * 6
 
 
-def _differentiate_collect(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+def _differentiate_combine(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
     rows, row_weights, expert_of_row, *plan = ctx.saved_tensors
-    grad_rows, grad_weights = spread(grad, Plan(plan, ctx.capacity, ctx.where), expert_of_row, ctx.wire), None
+    grad_rows, grad_weights = (
+        dispatch(grad, Plan(plan, ctx.capacity, ctx.where), expert_of_row, ctx.wire),
+        None,
+    )
     if rows is not None:
         # A product of two float16s may overflow it, and unused rows may hold anything.
         terms = grad_rows * (rows.float() if rows.dtype == torch.float16 else rows)
@@ -146,8 +153,8 @@ def _differentiate_collect(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
     return grad_rows, grad_weights, [None] * len(plan), *[None] * 6
 
 
-_spread_op, _collect_op = ops.define("spread", _spread), ops.define("collect", _collect)
-_spread_op.register_fake(_spread_shape)
-_collect_op.register_fake(_collected_shape)
-_spread_op.register_autograd(_differentiate_spread, setup_context=_save)
-_collect_op.register_autograd(_differentiate_collect, setup_context=_save)
+_dispatch_op, _combine_op = ops.define("dispatch", _dispatch), ops.define("combine", _combine)
+_dispatch_op.register_fake(_dispatch_shape)
+_combine_op.register_fake(_combined_shape)
+_dispatch_op.register_autograd(_differentiate_dispatch, setup_context=_save)
+_combine_op.register_autograd(_differentiate_combine, setup_context=_save)

@@ -10,18 +10,17 @@ from narrowgauge.comm.members import find_member
 from narrowgauge.comm.ops import Where, define, locate
 from narrowgauge.core.errors import check_integer
 from narrowgauge.core.formats import BLOCK
-from narrowgauge.core.tracing import is_observed
-from narrowgauge.moe.parallel.distributed.planning import empty_messages
-from narrowgauge.moe.parallel.exchange import Sizes, make_plan
-from narrowgauge.moe.routing import check_ids
+from narrowgauge.moe.parallel.distributed.planning import empty_messages, plan_on_hosts
+from narrowgauge.moe.routing import Sizes, check_ids, sort_slots
 from narrowgauge.runtime.compat.compiler import size_hint
 from narrowgauge.runtime.compat.eager import without_modes
+from narrowgauge.runtime.tracing import is_observed
 
 _MAX_CAPACITY, _MAX_SLOTS = 2**28, 256
 
 
 class Plan(NamedTuple):
-    tensors: list[Tensor]  # from `make_plan`
+    tensors: list[Tensor]  # the local experts' ends, were they not padded; then the dispatcher's own
     capacity: int
     where: Where
 
@@ -37,6 +36,11 @@ def describe_call(x: Tensor, how: str | None, *leaves: Tensor) -> str:
     """Ranks that differed in their gradients would part ways only in backward, long after the cause."""
     wanted = "".join(["1" if torch.is_grad_enabled() and leaf.requires_grad else "0" for leaf in leaves])
     return f"{x.dtype} {how} {wanted}"
+
+
+def plan_locally(expert_ids: Tensor, experts: int, backend: str) -> Plan:
+    order, alone = sort_slots(expert_ids, experts), Where(None, 1, backend)  # type: ignore[arg-type]
+    return Plan([order.offs, order.row_of_slot, order.token_of_row], expert_ids.numel(), alone)
 
 
 def plan_dispatch(
@@ -112,7 +116,12 @@ def _plan(
 ) -> list[Tensor]:
     check_ids(expert_ids, experts)
     sizes = Sizes(experts, capacity, is_static, is_padded)
-    return make_plan(expert_ids, sizes, (sizes, expert_ids.shape[1], about, *shapes), group, backend)
+    member, agreed = find_member(group), (sizes, expert_ids.shape[1], about, *shapes)
+    if (transport := member.kernels(expert_ids.device, backend)) is None:
+        return plan_on_hosts(member, expert_ids, sizes, agreed)
+    from narrowgauge.moe.parallel.symmetric.planning import plan_on_device
+
+    return plan_on_device(transport, expert_ids, sizes, agreed)
 
 
 def _plan_shapes(expert_ids: Tensor, *others: Any) -> list[Tensor]:

@@ -17,9 +17,9 @@ from narrowgauge.core.errors import (
     check_number,
     check_tensor,
 )
-from narrowgauge.core.tracing import is_observed
 from narrowgauge.optim.adam.settings import Settings
 from narrowgauge.optim.adamw import check_betas
+from narrowgauge.runtime.tracing import is_observed
 
 _GATHER = Call(gather_dim=0, part_of="adam_all_gather")
 _SCALAR_DTYPES = (torch.float32, torch.float64, torch.int32, torch.int64)

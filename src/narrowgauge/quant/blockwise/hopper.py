@@ -132,6 +132,9 @@ def hopper_fp8_cast(
     row_span, column_span, readable = locate(
         table, groups, matrices, height, width, row_tiles, gather is not None
     )
+    # No GEMM reads a block without rows, and a gathered cast is never saved.
+    if gather is not None and row_span.count == 0:
+        return
     if gather is None:
         corner = x + row_span.matrix * matrix_stride + row_span.first * row_stride
         tile = staging.request(corner, row_stride, readable, column_span.first, width)

@@ -5,11 +5,12 @@ from typing import Any
 import torch
 
 from narrowgauge.core.formats import BLOCK, E4M3, ceil_div
-from narrowgauge.core.groups import RowBlocks, empty_blocks, plan_blocks
+from narrowgauge.core.groups import RowBlocks, empty_blocks
 from narrowgauge.core.operand import as_blockwise
-from narrowgauge.core.tracing import is_observed
+from narrowgauge.core.row_blocks import plan_blocks
 from narrowgauge.quant.blockwise.cast import cast_fp8
 from narrowgauge.quant.stacks import as_stack
+from narrowgauge.runtime.tracing import is_observed
 
 
 def quantize(x: torch.Tensor, offs: torch.Tensor | None, *options: Any) -> tuple[torch.Tensor, ...]:

@@ -74,6 +74,9 @@ def portable_fp8_cast(
     row_span, column_span, readable = locate(
         table, groups, matrices, height, width, row_tiles, gather is not None
     )
+    # No GEMM reads a block without rows, and a gathered cast is never saved.
+    if gather is not None and row_span.count == 0:
+        return
     row, column = tl.arange(0, BLOCK)[:, None], column_span.first + tl.arange(0, BLOCK)[None, :]
     source = row_span.first + row
     if gather is not None:

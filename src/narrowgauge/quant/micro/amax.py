@@ -1,4 +1,4 @@
-"""The reduction behind NVFP4's tensor-wide scales. Its atomics are on integers, so their order is moot."""
+"""The reductions behind NVFP4's second scales. Their atomics are on integers, so the order is moot."""
 
 import torch
 import triton
@@ -6,12 +6,14 @@ import triton.language as tl
 
 from narrowgauge.core import elements
 from narrowgauge.core.group_kernels import BLOCK
+from narrowgauge.quant.micro.cast import LEAST_BIASED_EXPONENT, ROW_EXPONENT
 from narrowgauge.quant.micro.row_groups import following, seek, starts_before
 from narrowgauge.quant.micro.strips import UNSPECIALIZED, Grid, locate, plan
 from narrowgauge.quant.stacks import stacking
 from narrowgauge.runtime.launch import TRITON_DTYPES, Launch, launch
 
-_WARPS = 4
+_WARPS, _ROW_CHUNK = 4, tl.constexpr(1024)
+_ROW_EXPONENT, _LEAST_EXPONENT = tl.constexpr(ROW_EXPONENT), tl.constexpr(LEAST_BIASED_EXPONENT)
 
 
 @triton.jit(do_not_specialize=UNSPECIALIZED)
@@ -48,6 +50,38 @@ def reduce_amax(
             largest = tl.max(tl.where((cursor.start <= own) & (own < after.start), by_row, -1), 0)
             tl.atomic_max(amax + cursor.group, largest, sem="relaxed")
             cursor = after
+
+
+@triton.jit
+def normalize_each_row(
+    x: tl.tensor,
+    row_stride: tl.tensor,
+    column_stride: tl.tensor,
+    out: tl.tensor,
+    row_scale: tl.tensor,
+    width: tl.tensor,
+) -> None:
+    """The second read of a row finds it in the cache."""
+    row, lane = tl.program_id(0).to(tl.int64), tl.arange(0, _ROW_CHUNK).to(tl.int64)
+    VIA: tl.constexpr = out.dtype.element_ty
+    x, largest = x + row * row_stride, tl.zeros([_ROW_CHUNK], tl.int32)
+    for first in range(0, width, _ROW_CHUNK):
+        values = tl.load(x + (first + lane) * column_stride, first + lane < width, other=0.0)
+        largest = tl.maximum(largest, elements.finite_magnitude_bits(values.to(VIA).to(tl.float32)))
+    exponent = tl.maximum(tl.max(largest, 0) >> 23, _LEAST_EXPONENT) - _ROW_EXPONENT
+    tl.store(row_scale + row, (exponent << 23).to(tl.float32, bitcast=True))
+    factor = (254 - exponent << 23).to(tl.float32, bitcast=True)
+    for first in range(0, width, _ROW_CHUNK):
+        values = tl.load(x + (first + lane) * column_stride, first + lane < width, other=0.0)
+        tl.store(
+            out + row * width + first + lane,
+            (values.to(VIA).to(tl.float32) * factor).to(VIA),
+            first + lane < width,
+        )
+
+
+def normalize_rows(x: torch.Tensor, out: torch.Tensor, row_scale: torch.Tensor) -> None:
+    launch(x.device, Launch(normalize_each_row, x.shape[0], (x, *x.stride(), out, row_scale, x.shape[1])))
 
 
 def find_amax(x: torch.Tensor, offs: torch.Tensor | None, via: torch.dtype, amax: torch.Tensor) -> None:

@@ -8,6 +8,7 @@ from torch import Tensor
 from narrowgauge.core.backend import implementation
 from narrowgauge.core.operand import Operand
 from narrowgauge.quant.stacks import is_column_major
+from narrowgauge.runtime.op import SHAPES_ONLY
 
 
 class Job(NamedTuple):
@@ -31,9 +32,13 @@ class Job(NamedTuple):
 
 # What a group without elements has for the bits of its largest magnitude.
 NO_AMAX = -1
+# `normalize_rows` gives each row's largest magnitude this exponent, unless it is less than 2^-107.
+ROW_EXPONENT, LEAST_BIASED_EXPONENT = 10, 20
 
 
 def cast_micro(job: Job, backend: str) -> None:
+    if backend == SHAPES_ONLY:
+        return
     if job.offs is None and is_column_major(job.x):
         job = job._replace(x=job.x.mT, rows=job.columns, columns=job.rows)
     module = implementation("narrowgauge.quant.micro", backend if job.x.numel() else "reference")
@@ -42,6 +47,16 @@ def cast_micro(job: Job, backend: str) -> None:
         module.find_amax(job.x, job.offs, job.via, amax)
         job = job._replace(given=amax, given_as="amax")
     module.cast(job)
+
+
+def normalize_rows(x: Tensor, via: torch.dtype, groups: int, backend: str) -> tuple[Tensor, Tensor, Tensor]:
+    """Divide each row by a power of two, which rounds nothing, so that one NVFP4 second scale suits all.
+
+    Returns the rows, those powers, and a bound on the rows' magnitudes for each group, as `Job.given`'s amax.
+    """
+    out, row_scale = x.new_empty(x.shape, dtype=via), x.new_empty(x.shape[0], dtype=torch.float32)
+    implementation("narrowgauge.quant.micro", backend).normalize_rows(x, out, row_scale)
+    return out, row_scale, x.new_full((groups,), (127 + ROW_EXPONENT + 1) << 23, dtype=torch.int32)
 
 
 def decode_micro(
@@ -57,6 +72,7 @@ def decode_micro(
     They would not be with the tensor-wide scale in them. `row_scales` receives it, for each row.
     """
     out = cast.data.new_empty(shape, dtype=torch.bfloat16)
-    module = implementation("narrowgauge.quant.micro", backend if out.numel() else "reference")
-    module.decode(cast, dim, offs, out, row_scales)
+    if backend != SHAPES_ONLY:
+        module = implementation("narrowgauge.quant.micro", backend if out.numel() else "reference")
+        module.decode(cast, dim, offs, out, row_scales)
     return out

@@ -6,7 +6,7 @@ from triton.experimental.gluon import language as gl
 from narrowgauge.core.group_kernels import BLOCK
 from narrowgauge.quant import staging
 from narrowgauge.quant.micro import portable
-from narrowgauge.quant.micro.amax import find_amax
+from narrowgauge.quant.micro.amax import find_amax, normalize_rows
 from narrowgauge.quant.micro.cast import Job
 from narrowgauge.quant.micro.decoding import decode
 from narrowgauge.quant.micro.launching import (
@@ -23,7 +23,7 @@ from narrowgauge.quant.micro.spans import Span, along_columns, data_at, is_live,
 from narrowgauge.quant.micro.strips import Grid
 from narrowgauge.quant.stacks import has_aligned_rows
 
-__all__ = ["cast", "decode", "find_amax"]
+__all__ = ["cast", "decode", "find_amax", "normalize_rows"]
 
 _WARPS, _REGISTERS = 4, 128
 

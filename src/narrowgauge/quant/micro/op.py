@@ -9,9 +9,9 @@ from narrowgauge.core.formats import FORMATS
 from narrowgauge.core.groups import check_ends
 from narrowgauge.core.operand import Operand, empty_micro
 from narrowgauge.core.replay import replayable
-from narrowgauge.core.tracing import is_observed
 from narrowgauge.quant.micro.cast import Job, cast_micro
 from narrowgauge.quant.stacks import as_stack
+from narrowgauge.runtime.tracing import is_observed
 
 
 def quantize(x: Tensor, offs: Tensor | None, given: Tensor | None, *options: Any) -> list[Tensor]:

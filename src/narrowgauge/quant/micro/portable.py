@@ -5,7 +5,7 @@ import triton.language as tl
 
 from narrowgauge.core import elements
 from narrowgauge.core.group_kernels import BLOCK
-from narrowgauge.quant.micro.amax import find_amax
+from narrowgauge.quant.micro.amax import find_amax, normalize_rows
 from narrowgauge.quant.micro.cast import Job
 from narrowgauge.quant.micro.decoding import decode
 from narrowgauge.quant.micro.launching import (
@@ -21,7 +21,7 @@ from narrowgauge.quant.micro.rules import cast_blocks
 from narrowgauge.quant.micro.spans import Span, along_columns, data_at, is_live
 from narrowgauge.quant.micro.strips import WARP, Grid
 
-__all__ = ["cast", "decode", "find_amax"]
+__all__ = ["cast", "decode", "find_amax", "normalize_rows"]
 
 
 @triton.jit

@@ -9,7 +9,7 @@ from narrowgauge.core.formats import E4M3, ELEMENTS, FORMATS
 from narrowgauge.core.groups import group_bounds, group_of_each, pad_bounds
 from narrowgauge.core.operand import Operand
 from narrowgauge.quant import rounding
-from narrowgauge.quant.micro.cast import NO_AMAX, Job
+from narrowgauge.quant.micro.cast import LEAST_BIASED_EXPONENT, NO_AMAX, ROW_EXPONENT, Job
 
 _FLOAT32_MAX = torch.finfo(torch.float32).max
 
@@ -25,6 +25,13 @@ def find_amax(x: Tensor, offs: Tensor | None, via: torch.dtype, amax: Tensor) ->
         group, _ = group_of_each(group_bounds(offs, x.shape[-2]), x.shape[-2])
         with_tail = pad(amax, (0, 1)).scatter_reduce(0, group, bits.amax(-1).flatten(), "amax")
         amax.copy_(with_tail[:-1])
+
+
+def normalize_rows(x: Tensor, out: Tensor, row_scale: Tensor) -> None:
+    x = x.to(out.dtype).float()
+    exponent = pad(x.abs().nan_to_num(0, 0), (0, 1)).amax(1).view(torch.int32) >> 23
+    row_scale.view(torch.int32).copy_(exponent.clamp(min=LEAST_BIASED_EXPONENT) - ROW_EXPONENT << 23)
+    out.copy_(x / row_scale[:, None])
 
 
 def cast(job: Job) -> None:

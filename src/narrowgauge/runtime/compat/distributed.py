@@ -1,6 +1,7 @@
 """The private and renamed names of torch.distributed: groups by name, and symmetric memory."""
 
 import inspect
+import sys
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -56,6 +57,22 @@ WRAPPED_BY_TORCH = ("module", "_orig_mod", "_checkpoint_wrapped_module")
 WRAPPED_BY_FSDP1 = "_fsdp_wrapped_module"
 # Unpickling the index of a distributed checkpoint calls it.
 layout_named = find("torch.serialization:_get_layout")
+
+
+@torch.compiler.assume_constant_result
+def is_inside_fsdp() -> bool:
+    """Whether FSDP2 is running a forward or backward pass. No weight tells that it was gathered."""
+    if (module := sys.modules.get("torch.distributed._composable_state")) is None:
+        return False
+    try:
+        states = [reference() for reference in list(module._module_state_mapping.values())]
+    except AttributeError:
+        warn_once(
+            f"{module.__name__}:_module_state_mapping", 'FSDP needs cast_weights("recast") to save memory'
+        )
+        return False
+    phases = (getattr(state, "_training_state", None) for state in states)
+    return any(phase is not None and phase.name != "IDLE" for phase in phases)
 
 
 def is_fsdp1_managed(parameter: Tensor) -> bool:

@@ -109,6 +109,10 @@ current_stream = optional(
 version_of = optional(
     "torch:Tensor._version.__get__", instead=lambda _: object(), cost="weights are cast again in every call"
 )
+# The tensor that it is a view of, or None.
+base_of = optional(
+    "torch:Tensor._base.__get__", instead=lambda _: None, cost="views of weights are cast in every call"
+)
 
 
 def _assert_now(condition: Tensor, message: str) -> None:

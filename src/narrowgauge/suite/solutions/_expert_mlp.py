@@ -11,7 +11,9 @@ from narrowgauge import moe
 from narrowgauge.comm.members import resolve_group
 from narrowgauge.core.backend import choose_backend
 from narrowgauge.gemm import grouped_mm
+from narrowgauge.moe.activations import SWIGLU
 from narrowgauge.moe.kernels import kernels
+from narrowgauge.quant.operands import as_bf16
 
 
 def choose_experts(x: Tensor, weight: Tensor, bias: Tensor | None, top_k: int) -> tuple[Tensor, Tensor]:
@@ -31,7 +33,7 @@ def apply_mlp(rows: Tensor, layers: Sequence[nn.Linear], used: Tensor | None = N
 
     hidden = [project(rows, layer) for layer in layers[:2]]
     activations, ones = torch.empty_like(hidden[0]), rows.new_ones(len(rows), dtype=torch.float32)
-    kernels(choose_backend(rows.device)).swiglu(hidden, ones, activations)
+    kernels(choose_backend(rows.device)).activate(hidden, ones, SWIGLU, as_bf16(activations), "", None)
     del hidden
     return project(activations, layers[2])
 

@@ -11,8 +11,7 @@ from narrowgauge.comm import faults
 from narrowgauge.comm.calls import Call, make_tag
 from narrowgauge.comm.distributed import Distributed
 from narrowgauge.comm.members import Member, Process
-from narrowgauge.moe.parallel.exchange import Sizes
-from narrowgauge.moe.routing import sort_slots
+from narrowgauge.moe.routing import Sizes, sort_slots
 
 
 class Messages(NamedTuple):

@@ -12,8 +12,8 @@ from narrowgauge.comm.calls import Call
 from narrowgauge.comm.kernels import channels
 from narrowgauge.comm.symmetric.transport import Symmetric
 from narrowgauge.moe.kernels.sorting import CHUNK, count_by_expert, in_column, own_slots
-from narrowgauge.moe.parallel.exchange import Sizes
 from narrowgauge.moe.parallel.symmetric.tiles import ROW_BITS
+from narrowgauge.moe.routing import Sizes
 from narrowgauge.runtime.launch import Launch, launch
 
 _RANKS, _OVERFLOW = tl.constexpr(layout.MAX_RANKS), tl.constexpr(faults.OVERFLOW)

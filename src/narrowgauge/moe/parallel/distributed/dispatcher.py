@@ -1,4 +1,4 @@
-"""Each exchange as one all-to-all, whose splits the plan has. `Exchange` describes each method."""
+"""A `TokenDispatcher` whose every method is one all-to-all, with the splits of the plan."""
 
 from collections.abc import Hashable, Sequence
 
@@ -16,44 +16,42 @@ from narrowgauge.moe.parallel.distributed.planning import Messages, connect, sca
 from narrowgauge.quant.blockwise.cast import cast_fp8
 
 
-class DistributedExchange:
+class DistributedDispatcher:
     def __init__(self, member: Member, messages: Messages, backend: str) -> None:
         self._transport, self._messages, self._backend = connect(member), messages, backend
         self._sent, self._received = messages.splits.tolist()
         self._rows_of_arrival = messages.rows_of_arrival[: sum(self._received)]
 
-    def spread(self, tokens: Tensor, out: Tensor, wire: str | None) -> None:
+    def dispatch(self, tokens: Tensor, out: Tensor, wire: str | None) -> None:
         if wire is None:
             arrived = self._send(tokens.to(out.dtype), None)
         else:
             arrived = wires.decode(self._send(wires.encode(tokens, wire), wire), wire, out.shape[1])
         kernels(self._backend).gather_rows(arrived, self._messages.arrival_of_row, out)
 
-    def spread_fp8(self, tokens: Tensor, out: Operand, rule: str) -> None:
+    def dispatch_fp8(self, tokens: Tensor, out: Operand, rule: str) -> None:
         cast = empty_blockwise(tokens, 1, len(tokens), tokens.shape[1], 1)
         cast_fp8(tokens, cast, None, backend=self._backend, rule=rule)
-        # A message is each panel's codes and then its scale, in words.
+        # A message is each K-block's codes and then its scale, in words.
         words = [cast.data.view(torch.int32), cast.scale.view(torch.int32)[..., None]]
         arrived = self._send(torch.cat([part[:, 0].transpose(0, 1) for part in words], dim=2), rule)
         codes, scales = (part.contiguous() for part in arrived.transpose(0, 1)[:, None].split(BLOCK // 4, 3))
-        panels = blockwise(codes.view(E4M3), scales[..., 0].view(torch.float32), 1)
-        kernels(self._backend).gather_panels(panels, self._messages.arrival_of_row, out)
+        operand = blockwise(codes.view(E4M3), scales[..., 0].view(torch.float32), 1)
+        kernels(self._backend).gather_blockwise(operand, self._messages.arrival_of_row, out)
 
-    def collect(self, parts: Sequence[Tensor], row_weights: Tensor | None, out: Tensor) -> None:
-        sums = parts[0].new_empty((len(self._rows_of_arrival), out.shape[1]))
-        kernels(self._backend).sum_rows(parts, self._rows_of_arrival, sums, row_weights)
+    def combine(self, terms: Sequence[Tensor], row_weights: Tensor | None, out: Tensor) -> None:
+        sums = terms[0].new_empty((len(self._rows_of_arrival), out.shape[1]))
+        kernels(self._backend).sum_rows(terms, self._rows_of_arrival, sums, row_weights)
         returned = self._send_back(sums, row_weights is None)
         kernels(self._backend).sum_rows([returned], self._messages.messages_of_token, out)
 
-    def spread_slots(self, values: Tensor) -> Tensor:
-        arrived = self._send(values, "slots")[:-1]
-        return scatter_to_rows(arrived, self._rows_of_arrival, len(self._messages.arrival_of_row))
+    def dispatch_weights(self, weights: Tensor, out: Tensor) -> None:
+        out.copy_(scatter_to_rows(self._send(weights, "slots")[:-1], self._rows_of_arrival, len(out)))
 
-    def collect_slots(self, values: Tensor) -> Tensor:
-        returned = self._send_back(pad(values, (0, 1))[self._rows_of_arrival], "slots")
+    def combine_weights(self, row_values: Tensor, out: Tensor) -> None:
+        returned = self._send_back(pad(row_values, (0, 1))[self._rows_of_arrival], "slots")
         returned[-1].zero_()
-        slot = torch.arange(returned.shape[1], device=values.device)
-        return returned[self._messages.message_of_slot, slot]
+        out.copy_(returned[self._messages.message_of_slot, torch.arange(out.shape[1], device=out.device)])
 
     def _send(self, tokens: Tensor, about: Hashable) -> Tensor:
         if len(tokens):

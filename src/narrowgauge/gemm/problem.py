@@ -1,0 +1,37 @@
+"""What a grouped GEMM is asked to do, in the one form that every back end takes."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from narrowgauge.core.groups import RowBlocks
+from narrowgauge.core.operand import Operand
+
+
+class Epilogue(NamedTuple):
+    """`acc * row_scale * group_scale + bias * bias_scale`, all in float32. The scales are dense float32."""
+
+    bias: Tensor | None = None  # (groups, N)
+    bias_scale: Tensor | None = None  # (M,)
+    row_scale: Tensor | None = None  # (M,), with bfloat16 operands only
+    group_scale: Tensor | None = None  # (groups,), likewise
+
+
+class Gemm(NamedTuple):
+    """`a @ b.T`, accumulated in float32. `out` may be a slice of a dense tensor, and says what is grouped.
+
+    M-grouped, into (M, N):           out[rows of g] = a[rows of g] @ b[g].T, and zeros in the tail
+    K-grouped, into (groups, M, N):   out[g] = a[:, rows of g] @ b[:, rows of g].T
+
+    With blockwise operands, the matrices of a K-grouped `out` may be column-major.
+    """
+
+    a: Operand
+    b: Operand
+    blocks: RowBlocks
+    out: Tensor
+    epilogue: Epilogue
+
+    @property
+    def is_k_grouped(self) -> bool:
+        return self.out.dim() == 3

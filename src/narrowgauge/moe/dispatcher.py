@@ -1,0 +1,80 @@
+"""The token dispatcher: how tokens become their experts' rows, and back. On one rank, or across a group."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol, cast
+
+from torch import Tensor
+
+from narrowgauge.comm.members import find_member
+from narrowgauge.core.backend import implementation
+from narrowgauge.core.operand import Operand, empty_blockwise
+from narrowgauge.moe.kernels import kernels
+from narrowgauge.quant.blockwise.cast import cast_fp8
+from narrowgauge.runtime.op import SHAPES_ONLY
+from narrowgauge.runtime.plans import refuse
+
+
+class TokenDispatcher(Protocol):
+    """Rows that no slot became are never read, and may be left unwritten. Rows and outputs are dense."""
+
+    def dispatch(self, tokens: Tensor, out: Tensor, wire: str | None) -> None:
+        """Copy each token into its slots' rows. Without a wire it crosses a link in `out`'s dtype."""
+
+    def dispatch_fp8(self, tokens: Tensor, out: Operand, rule: str) -> None:
+        """The same, cast once on the source rank by one of `cast_fp8`'s rules, and never decoded."""
+
+    def combine(self, terms: Sequence[Tensor], row_weights: Tensor | None, out: Tensor) -> None:
+        """Add up each token's rows of one or two terms. Each expert rank's sum is rounded to their dtype."""
+
+    def dispatch_weights(self, weights: Tensor, out: Tensor) -> None:
+        """From a number for each slot to a float32 for each row, which is zero for unused rows."""
+
+    def combine_weights(self, row_values: Tensor, out: Tensor) -> None:
+        """The inverse, which is zero for slots without an expert."""
+
+
+def open_dispatcher(routing: Sequence[Tensor], rows: int, group: str | None, backend: str) -> TokenDispatcher:
+    """`routing` is a `Plan`'s tensors, which start with `offs` and a (T, k) table."""
+    if backend == SHAPES_ONLY:
+        return cast(TokenDispatcher, implementation(__name__, backend))
+    if group is None:
+        return LocalDispatcher(routing[0], routing[1], routing[2], backend)
+    member = find_member(group)
+    if (transport := member.kernels(routing[0].device, backend)) is None:
+        from narrowgauge.moe.parallel.distributed.dispatcher import DistributedDispatcher
+        from narrowgauge.moe.parallel.distributed.planning import Messages
+
+        refuse("the group uses torch.distributed")
+        return DistributedDispatcher(member, Messages(*routing[1:]), backend)
+    from narrowgauge.moe.parallel.symmetric.dispatcher import SymmetricDispatcher
+
+    return SymmetricDispatcher(transport, routing[1], rows)
+
+
+def used_rows(offs: Tensor) -> Tensor | None:
+    """How many rows have an expert, on the device. The kernels skip the rest."""
+    return offs[-1:] if offs.shape[0] else None
+
+
+class LocalDispatcher(NamedTuple):
+    offs: Tensor
+    row_of_slot: Tensor
+    token_of_row: Tensor
+    backend: str
+
+    def dispatch(self, tokens: Tensor, out: Tensor, wire: str | None) -> None:
+        kernels(self.backend).gather_rows(tokens, self.token_of_row, out, used_rows(self.offs))
+
+    def dispatch_fp8(self, tokens: Tensor, out: Operand, rule: str) -> None:
+        cast = empty_blockwise(tokens, 1, tokens.shape[0], tokens.shape[1], 1)
+        cast_fp8(tokens, cast, None, backend=self.backend, rule=rule)
+        kernels(self.backend).gather_blockwise(cast, self.token_of_row, out, used_rows(self.offs))
+
+    def combine(self, terms: Sequence[Tensor], row_weights: Tensor | None, out: Tensor) -> None:
+        kernels(self.backend).sum_rows(terms, self.row_of_slot, out, row_weights, used_rows(self.offs))
+
+    def dispatch_weights(self, weights: Tensor, out: Tensor) -> None:
+        kernels(self.backend).sort_weights(weights, self.row_of_slot, self.offs, out)
+
+    def combine_weights(self, row_values: Tensor, out: Tensor) -> None:
+        kernels(self.backend).unsort_weights(row_values, self.row_of_slot, self.offs, out)

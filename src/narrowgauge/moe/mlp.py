@@ -1,0 +1,256 @@
+"""The expert MLP, forward and backward, for every recipe, activation and dispatcher.
+
+    x --dispatch--> rows --fprop--> preact --activation * routing weight--> act --fprop--> y --combine--> out
+
+The routing weight comes before `down`, so y is never saved. Neither is act, which backward computes again.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from narrowgauge.comm import ordering
+from narrowgauge.core.groups import RowBlocks
+from narrowgauge.core.operand import Operand
+from narrowgauge.core.row_blocks import plan_blocks
+from narrowgauge.gemm import weights
+from narrowgauge.gemm.grouped_linear import dgrad, fprop, wgrad
+from narrowgauge.gemm.weights import WeightCasts, cast_weight
+from narrowgauge.moe import passes
+from narrowgauge.moe.activations import Activation
+from narrowgauge.moe.dispatcher import TokenDispatcher, open_dispatcher, used_rows
+from narrowgauge.quant.blockwise.cast import recast_fp8
+from narrowgauge.quant.operands import Buffers, Operands, cast, empty_operand, restore, save
+from narrowgauge.quant.recipe import RECIPES, Formats
+from narrowgauge.runtime.op import operation
+
+
+class Inputs(NamedTuple):
+    x: Tensor
+    routing_weights: Tensor
+    gate_up: Tensor  # or only the gate, if `up` is given
+    up: Tensor | None
+    down: Tensor
+    gate_up_bias: Tensor | None
+    down_bias: Tensor | None
+    routing: list[Tensor]  # `open_dispatcher`'s
+
+
+class Options(NamedTuple):
+    recipe: str
+    via: torch.dtype  # x's. The weights count as rounded to it
+    activation: Activation
+    is_pair: bool
+    # 2 if gate and up are a pair, or are cast apart because a block of scales would span both.
+    parts: int
+    keeps_gate_up_cast: bool
+    keeps_down_cast: bool
+    keeps_rows: bool  # across ranks, for wgrad. One rank gathers them from x again
+    group: str | None
+    capacity: int  # the rows, if there is a group
+    backend: str
+
+
+class Saved(NamedTuple):
+    table: Tensor  # of row blocks
+    preact: Tensor  # (rows, 2I) bfloat16, laid out like gate_up's outputs
+    row_weights: Tensor
+    rows: Buffers
+    # dgrad's operands
+    gate_up: Buffers
+    up: Buffers
+    down: Buffers
+
+
+class _Reused(NamedTuple):
+    gate_up: WeightCasts | None = None
+    down: WeightCasts | None = None
+
+
+class _Layer(NamedTuple):
+    """What forward and backward both need to move rows."""
+
+    dispatcher: TokenDispatcher
+    blocks: RowBlocks
+    token_of_row: Tensor | None  # on one rank
+    options: Options
+
+
+def _read_in_backward(inputs: Inputs, options: Options) -> Inputs:
+    needs_gate_up = inputs.x.requires_grad and not options.keeps_gate_up_cast
+    return Inputs(
+        inputs.x if options.group is None else None,
+        None,
+        inputs.gate_up if needs_gate_up else None,
+        inputs.up if needs_gate_up else None,
+        None if options.keeps_down_cast else inputs.down,
+        None,
+        inputs.down_bias,
+        inputs.routing,
+    )
+
+
+def _look_up_casts(inputs: Inputs, options: Options) -> _Reused | None:
+    if not weights.is_reusing():
+        return None
+    how = (RECIPES[options.recipe], options.via, options.backend)
+    return _Reused(
+        None if inputs.gate_up is None else weights.reused(_gate_up_parts(inputs, options), *how),
+        None if inputs.down is None else weights.reused([inputs.down], *how),
+    )
+
+
+@operation("moe.experts", keeps=_read_in_backward, cached=_look_up_casts)
+def expert_mlp(inputs: Inputs, options: Options, reused: _Reused | None) -> tuple[Tensor, Saved]:
+    x, offs, recipe, backend = inputs.x, inputs.routing[0], RECIPES[options.recipe], options.backend
+    gate_up, down = reused or _Reused()
+    gate_up = gate_up or _cast(_gate_up_parts(inputs, options), options, True, options.keeps_gate_up_cast)
+    down = down or _cast([inputs.down], options, True, options.keeps_down_cast)
+
+    rows = inputs.routing_weights.numel() if options.group is None else options.capacity
+    layer = _open(inputs.routing, plan_blocks(offs, rows, backend, used_rows(offs)), options)
+    row_weights = x.new_empty(rows, dtype=torch.float32)
+    layer.dispatcher.dispatch_weights(inputs.routing_weights, row_weights)
+
+    # Blockwise rows are transposed in backward, which needs no padding until then.
+    tokens = _dispatch(
+        layer, x, recipe.x, rowwise=True, colwise=options.keeps_rows and not recipe.x.is_blockwise
+    )
+    width = inputs.down.shape[2]
+    preact = _empty_rows(x, rows, 2 * width if options.activation.gated else width)
+    fprop(tokens.rowwise, gate_up.fprop, layer.blocks, preact, backend, inputs.gate_up_bias)
+    kept_rows = save((tokens.colwise or tokens.rowwise) if options.keeps_rows else None)
+    del tokens
+
+    act = passes.activate(
+        preact, row_weights, options.activation, recipe, layer.blocks, used_rows(offs), backend
+    )
+    y = _empty_rows(x, rows, x.shape[1])
+    fprop(act, down.fprop, layer.blocks, y, backend, inputs.down_bias, bias_scale=row_weights)
+    del act
+    out = x.new_empty(x.shape)
+    layer.dispatcher.combine([y], None, out)
+
+    kept_gate, kept_up, *_ = (*gate_up.dgrad, None) if options.keeps_gate_up_cast else (None, None)
+    kept_down = down.dgrad[0] if options.keeps_down_cast else None
+    return out, Saved(
+        layer.blocks.table, preact, row_weights, kept_rows, *map(save, (kept_gate, kept_up, kept_down))
+    )
+
+
+@expert_mlp.derivative
+def _backward(
+    grad: Tensor, inputs: Inputs, saved: Saved, grads: Inputs, options: Options, reused: _Reused | None
+) -> None:
+    offs, recipe, backend = inputs.routing[0], RECIPES[options.recipe], options.backend
+    (rows, preact_width), hidden = saved.preact.shape, grad.shape[1]
+    layer = _open(inputs.routing, RowBlocks(saved.table, rows, offs.shape[0]), options)
+    blocks, width = layer.blocks, preact_width // 2 if options.activation.gated else preact_width
+    gate_up, down = reused or _Reused()
+
+    # Through down. Each pass that meets a row's routing weight adds its terms to that weight's gradient.
+    dy = _dispatch(layer, grad, recipe.dy, rowwise=True, colwise=grads.down is not None)
+    dact = _empty_rows(grad, rows, width)
+    if options.keeps_down_cast:
+        down = WeightCasts([], [restore(saved.down, recipe.w, colwise=True)])
+    dgrad([dy.rowwise], (down or _cast([inputs.down], options, False, True)).dgrad, blocks, [dact], backend)
+    terms = passes.empty_weight_terms(dact, 0 if inputs.down_bias is None else hidden)
+    if inputs.down_bias is not None:
+        passes.bias_backward(
+            dy.rowwise, saved.row_weights, inputs.down_bias, blocks, grads.down_bias, terms, backend
+        )
+    dy_colwise = dy.colwise
+    del dy, down
+
+    # Through the activation.
+    wanted = passes.Wanted(
+        grads.x is not None, grads.gate_up is not None or grads.up is not None, grads.down is not None
+    )
+    dpreact = passes.activate_backward(
+        *(dact, saved.preact, saved.row_weights, options.activation, options.parts, recipe, blocks),
+        *(used_rows(offs), wanted, grads.gate_up_bias, terms, backend),
+    )
+    del dact
+    if grads.down is not None:
+        wgrad([dy_colwise], dpreact.act_colwise, blocks, [grads.down], backend)
+    dpreact_rowwise, dpreact_colwise = dpreact.rowwise, dpreact.colwise
+    del dy_colwise, dpreact
+
+    # Through gate and up.
+    if wanted.gate_up:
+        tokens = _rows_for_wgrad(layer, inputs.x, saved.rows, hidden)
+        outs = (
+            [grads.gate_up, grads.up] if options.is_pair else grads.gate_up.tensor_split(options.parts, dim=1)
+        )
+        for part, out in zip(dpreact_colwise, outs, strict=True):
+            if out is not None:
+                wgrad([part], tokens, blocks, [out], backend)
+        del tokens, part
+    del dpreact_colwise
+    if grads.x is not None:
+        if options.keeps_gate_up_cast:
+            kept = [restore(each, recipe.w, colwise=True) for each in (saved.gate_up, saved.up)]
+            gate_up = WeightCasts([], [each for each in kept if each is not None])
+        operands = (gate_up or _cast(_gate_up_parts(inputs, options), options, False, True)).dgrad
+        dx_terms = [_empty_rows(grad, rows, hidden) for _ in operands]
+        dgrad(dpreact_rowwise, operands, blocks, dx_terms, backend)
+        layer.dispatcher.combine(dx_terms, None, grads.x)
+    if grads.routing_weights is not None:
+        layer.dispatcher.combine_weights(passes.add_weight_terms(terms, backend), grads.routing_weights)
+
+
+for _overload in expert_mlp.overloads:
+    ordering.protect(_overload)
+
+
+def _open(routing: Sequence[Tensor], blocks: RowBlocks, options: Options) -> _Layer:
+    dispatcher = open_dispatcher(routing, blocks.rows, options.group, options.backend)
+    return _Layer(dispatcher, blocks, routing[2] if options.group is None else None, options)
+
+
+def _gate_up_parts(inputs: Inputs, options: Options) -> Sequence[Tensor]:
+    if inputs.up is not None:
+        return [inputs.gate_up, inputs.up]
+    return [inputs.gate_up] if options.parts == 1 else inputs.gate_up.tensor_split(2, dim=1)
+
+
+def _cast(parts: Sequence[Tensor], options: Options, fprop: bool, dgrad: bool) -> WeightCasts:
+    return cast_weight(parts, RECIPES[options.recipe], options.via, options.backend, fprop=fprop, dgrad=dgrad)
+
+
+def _empty_rows(like: Tensor, rows: int, width: int) -> Tensor:
+    """Values between GEMMs are bfloat16 whatever x is: float16 would lose small gradients."""
+    return like.new_empty((rows, width), dtype=torch.bfloat16)
+
+
+def _dispatch(layer: _Layer, tokens: Tensor, formats: Formats, *, rowwise: bool, colwise: bool) -> Operands:
+    """Tokens to their experts' rows. Colwise blocks span one expert's tokens, so they are cast last."""
+    dispatcher, blocks, token_of_row, options = layer
+    recipe, backend = RECIPES[options.recipe], options.backend
+    wanted = {"rowwise": rowwise, "colwise": colwise, "blocks": blocks}
+    if not formats.is_blockwise:
+        rows = _empty_rows(tokens, blocks.rows, tokens.shape[1])
+        dispatcher.dispatch(tokens, rows, recipe.wire)
+        return cast(rows, formats, recipe.rule, backend, **wanted)
+    if colwise and token_of_row is not None:
+        return cast(tokens, formats, recipe.rule, backend, **wanted, gather=token_of_row)
+    arrived = empty_operand(tokens, tokens.shape, formats, blocks)
+    dispatcher.dispatch_fp8(tokens, arrived, recipe.rule)
+    return Operands(arrived, _transpose(layer, arrived, formats, tokens.shape[1]) if colwise else None)
+
+
+def _rows_for_wgrad(layer: _Layer, x: Tensor, kept: Buffers, hidden: int) -> Operand:
+    formats = RECIPES[layer.options.recipe].x
+    if layer.options.group is None:
+        return _dispatch(layer, x, formats, rowwise=False, colwise=True).colwise
+    rows = restore(kept, formats, colwise=not formats.is_blockwise)
+    return _transpose(layer, rows, formats, hidden) if formats.is_blockwise else rows
+
+
+def _transpose(layer: _Layer, rowwise: Operand, formats: Formats, width: int) -> Operand:
+    """Only narrow rows arrive from other ranks, so the colwise operand is cast from those."""
+    colwise = empty_operand(rowwise.scale, (layer.blocks.rows, width), formats, layer.blocks, colwise=True)
+    recast_fp8(rowwise, colwise, layer.blocks, RECIPES[layer.options.recipe].rule, layer.options.backend)
+    return colwise

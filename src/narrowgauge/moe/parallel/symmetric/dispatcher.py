@@ -1,0 +1,70 @@
+"""From tensors to launches of the dispatch and combine kernels. `TokenDispatcher` describes each method."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import triton
+from torch import Tensor
+
+from narrowgauge.comm.symmetric.transport import Symmetric
+from narrowgauge.core.backend import capability
+from narrowgauge.core.elements import writes_fp8
+from narrowgauge.core.operand import Operand
+from narrowgauge.moe.parallel.symmetric import tiles
+from narrowgauge.moe.parallel.symmetric.combine import portable_combine
+from narrowgauge.moe.parallel.symmetric.dispatch import portable_dispatch
+
+
+class SymmetricDispatcher(NamedTuple):
+    transport: Symmetric
+    places: Tensor
+    capacity: int
+
+    def dispatch(self, tokens: Tensor, out: Tensor, wire: str | None) -> None:
+        self._dispatch(tokens, out, None, wire, None)
+
+    def dispatch_fp8(self, tokens: Tensor, out: Operand, rule: str) -> None:
+        self._dispatch(tokens, out.data.view(torch.uint8), out.scale, None, rule)
+
+    def combine(self, terms: Sequence[Tensor], row_weights: Tensor | None, out: Tensor) -> None:
+        slots, width, ranks = self.places.shape[1], out.shape[1], self.transport.workspace.ranks
+        configs, span = tiles.for_combine(slots, width, terms[0].itemsize, len(terms), ranks)
+        tag = self.transport.make_tag("moe.combine", terms[0].dtype, slots, width, row_weights is None)
+        arguments = (terms[0], terms[1] if len(terms) > 1 else None, row_weights, self.places, out)
+        self._launch(portable_combine, arguments, width, span, tag, *configs, capability(out.device) > 0)
+
+    def dispatch_weights(self, weights: Tensor, out: Tensor) -> None:
+        self._by_slot().dispatch(weights.contiguous().view(-1, 1), out.zero_().view(-1, 1), None)
+
+    def combine_weights(self, row_values: Tensor, out: Tensor) -> None:
+        self._by_slot().combine([row_values.view(-1, 1)], None, out.view(-1, 1))
+
+    def _by_slot(self) -> "SymmetricDispatcher":
+        """As if each slot were a token of its own."""
+        return self._replace(places=self.places.view(-1, 1))
+
+    def _dispatch(
+        self, tokens: Tensor, out: Tensor, out_scales: Tensor | None, wire: str | None, rule: str | None
+    ) -> None:
+        slots, width = self.places.shape[1], tokens.shape[1]
+        config, span = tiles.for_dispatch(slots, width, out.itemsize, wire, rule, writes_fp8(out.device))
+        tag = self.transport.make_tag("moe.dispatch", out.dtype, slots, width, wire, rule)
+        self._launch(
+            portable_dispatch, (tokens.contiguous(), self.places, out, out_scales), width, span, tag, config
+        )
+
+    def _launch(
+        self,
+        kernel: triton.KernelInterface,
+        tensors: tuple[Any, ...],
+        width: int,
+        span: int,
+        tag: int,
+        *configs: object,
+    ) -> None:
+        """No host knows the others' tokens, so the grid is always full."""
+        space, sizes = self.transport.workspace, (self.places.shape[0], self.capacity)
+        for first in range(0, max(width, 1), span):
+            arguments = (*tensors, *sizes, first, min(span, width - first), width, space.state, tag)
+            self.transport.launch_tiles(kernel, space.blocks, arguments, *configs)

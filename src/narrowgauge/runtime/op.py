@@ -1,0 +1,290 @@
+"""One decorator, which makes a function of named records into an operation that all of torch can take.
+
+A plain eager call replays a launch plan. Under a compiler, a mode or a tensor subclass it is a custom op.
+Its schema comes from the records' annotations, and its fake is the function itself, with no kernels.
+"""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, get_args, get_origin, get_type_hints
+
+import torch
+from torch import Tensor
+
+from narrowgauge.runtime.plans import planned
+from narrowgauge.runtime.tracing import is_observed, refuse_transforms
+
+# The back end of a fake: it allocates as the others do, and launches nothing.
+SHAPES_ONLY = "shapes only"
+_SCHEMA_TYPES = {
+    **{Tensor: "Tensor", Tensor | None: "Tensor?", list[Tensor]: "Tensor[]", torch.dtype: "ScalarType"},
+    **{int: "SymInt", bool: "bool", float: "float", float | None: "float?", str: "str", str | None: "str?"},
+}
+
+
+class _Record:
+    """A NamedTuple or a dataclass, which may hold others, as a flat list."""
+
+    def __init__(self, kind: Any) -> None:
+        self._kind = kind
+        self._fields: list[tuple[str, _Record | None]] = []
+        self.types: dict[str, Any] = {}
+        for name, hint in get_type_hints(kind).items():
+            if hint is dataclasses.KW_ONLY:
+                continue
+            inner = _Record(hint) if hasattr(hint, "_fields") or dataclasses.is_dataclass(hint) else None
+            self._fields.append((name, inner))
+            self.types |= (
+                {f"{name}_{key}": each for key, each in inner.types.items()} if inner else {name: hint}
+            )
+
+    def flatten(self, record: Any) -> list[Any]:
+        values = []
+        for name, inner in self._fields:
+            values += [getattr(record, name)] if inner is None else inner.flatten(getattr(record, name))
+        return values
+
+    def build(self, values: Iterator[Any]) -> Any:
+        return self._kind(
+            **{name: inner.build(values) if inner else next(values) for name, inner in self._fields}
+        )
+
+    def schema(self, prefix: str = "", *, is_optional: bool = False) -> list[str]:
+        hints = {
+            name: Tensor | None if is_optional and hint is Tensor else hint
+            for name, hint in self.types.items()
+        }
+        return [f"{_SCHEMA_TYPES[hint]} {prefix}{name}" for name, hint in hints.items()]
+
+
+class _Gradient(NamedTuple):
+    """A stack's gradient is in the stack's own layout, or autograd would copy it."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    is_transposed: bool
+
+    def allocate(self, like: Tensor) -> Tensor:
+        if not self.is_transposed:
+            return like.new_empty(self.shape, dtype=self.dtype)
+        return like.new_empty((self.shape[0], self.shape[2], self.shape[1]), dtype=self.dtype).mT
+
+
+class Operation:
+    """`forward(inputs, options)`, for a flat record of tensors and a record of options that has a `backend`.
+
+    Only the last of the inputs may be a list. An operation without a derivative returns a record of tensors.
+    One with a derivative returns its output and a record of dense tensors to save, and has
+    `backward(grad, inputs, saved, grads, options)`, which fills those of `grads` that are not None.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        forward: Callable[..., Any],
+        keeps: Callable[..., Any],
+        cached: Callable[..., Any] | None,
+    ) -> None:
+        self._name, self._forward, self._keeps, self._cached = name, forward, keeps, cached
+        hints = get_type_hints(forward)
+        self._kind, self._inputs, self._options = (
+            hints["inputs"],
+            _Record(hints["inputs"]),
+            _Record(hints["options"]),
+        )
+        self._is_differentiable = get_origin(hints["return"]) is tuple
+        self._results = _Record(get_args(hints["return"])[1] if self._is_differentiable else hints["return"])
+        self._has_list = list[Tensor] in self._inputs.types.values()
+        self._planned_forward, self._planned_backward = (
+            planned(self._run_forward),
+            planned(self._run_backward),
+        )
+        self.overloads: list[Any] = []
+        schema = [*self._inputs.schema(), *self._options.schema()]
+        self._op = self._define(name.rpartition(".")[2], schema, self._forward_op)
+
+    def __call__(self, inputs: Any, options: Any) -> Any:
+        tensors = self._tensors(inputs)
+        if is_observed(*tensors):
+            if self._is_differentiable:
+                refuse_transforms(self._name, *tensors)
+            results = self._op(*inputs, *self._options.flatten(options))
+        elif self._is_differentiable:
+            return _apply_eagerly((self, inputs, options), *inputs)
+        else:
+            results = self._planned_forward(inputs, options, ())
+        return results[0] if self._is_differentiable else self._results.build(iter(results))
+
+    def derivative(self, backward: Callable[..., None]) -> Callable[..., None]:
+        self._backward = backward
+        kept = [*self._inputs.schema(is_optional=True), *self._results.schema("saved_", is_optional=True)]
+        schema = ["Tensor grad", *kept, *self._options.schema(), "SymInt[] sizes", "str layouts"]
+        self._backward_op = self._define(
+            f"{self._name.rpartition('.')[2]}_backward", schema, self._run_backward_op
+        )
+        self._op.register_autograd(self._differentiate_op, setup_context=self._set_up_op)
+        return backward
+
+    # What both paths run.
+
+    def _tensors(self, inputs: Sequence[Any]) -> Sequence[Tensor | None]:
+        return (*inputs[:-1], *inputs[-1]) if self._has_list else inputs
+
+    def _look_up(self, inputs: Any, options: Any) -> tuple[Any, ...]:
+        if self._cached is None:
+            return ()
+        return (None if options.backend == SHAPES_ONLY else self._cached(inputs, options),)
+
+    def _run_forward(self, inputs: Any, options: Any, cached: tuple[Any, ...]) -> list[Any]:
+        result = self._forward(inputs, options, *cached)
+        return [result[0], *self._results.flatten(result[1])] if self._is_differentiable else list(result)
+
+    def _run_backward(
+        self,
+        grad: Tensor,
+        inputs: Any,
+        saved: Sequence[Any],
+        wanted: Sequence[Any],
+        options: Any,
+        cached: Any,
+    ) -> list[Tensor | None]:
+        if options.backend != SHAPES_ONLY:
+            saved = [*map(_as_allocated, saved)]
+            inputs = self._kind(*inputs[:-1], [*map(_as_allocated, inputs[-1])]) if self._has_list else inputs
+        grads = [None if each is None else _Gradient(*each).allocate(grad) for each in wanted]
+        self._backward(grad, inputs, self._results.build(iter(saved)), self._kind(*grads), options, *cached)
+        return grads
+
+    def _save(self, ctx: Any, inputs: Any, options: Any, saved: Sequence[Tensor | None]) -> None:
+        ctx.save_for_backward(*saved, *self._tensors(self._keeps(inputs, options)))
+        ctx.options, ctx.wanted = options, [*map(_describe_gradient, inputs)]
+
+    def _differentiate(self, ctx: Any, grad: Tensor | None) -> Sequence[Tensor | None]:
+        if grad is None:
+            return [None] * len(ctx.wanted)
+        if torch.is_grad_enabled():
+            raise RuntimeError(
+                f"{self._name} has no second derivative, so its backward needs create_graph=False"
+            )
+        tensors, first, fields = ctx.saved_tensors, len(self._results.types), len(ctx.wanted)
+        saved, kept = tensors[:first], tensors[first:]
+        inputs = (
+            self._kind(*kept[: fields - 1], list(kept[fields - 1 :])) if self._has_list else self._kind(*kept)
+        )
+        grad = grad if grad.layout == torch.strided else grad.to_dense()
+        if not is_observed(grad):
+            cached = self._look_up(inputs, ctx.options)
+            return self._planned_backward(grad, inputs, saved, ctx.wanted, ctx.options, cached)
+        sizes = [size for each in ctx.wanted if each is not None for size in each[0]]
+        layouts = ",".join(
+            ["" if each is None else f"{len(each[0])} {each[1]} {each[2]}" for each in ctx.wanted]
+        )
+        grads = iter(
+            self._backward_op(grad, *inputs, *saved, *self._options.flatten(ctx.options), sizes, layouts)
+        )
+        return [None if each is None else next(grads) for each in ctx.wanted]
+
+    # The custom ops.
+
+    def _define(self, name: str, parameters: list[str], run: Callable[..., list[Tensor]]) -> Any:
+        op = torch.library.custom_op(
+            f"narrowgauge::{name}",
+            lambda *arguments: run(iter(arguments), is_fake=False),
+            mutates_args=(),
+            schema=f"({', '.join(parameters)}) -> Tensor[]",
+        )
+        op.register_fake(lambda *arguments: run(iter(arguments), is_fake=True))
+        self.overloads.append(getattr(torch.ops.narrowgauge, name).default)
+        return op
+
+    def _read_options(self, arguments: Iterator[Any], is_fake: bool) -> Any:
+        options = self._options.build(arguments)
+        return options._replace(backend=SHAPES_ONLY) if is_fake else options
+
+    def _forward_op(self, arguments: Iterator[Any], *, is_fake: bool) -> list[Tensor]:
+        inputs, options = self._inputs.build(arguments), self._read_options(arguments, is_fake)
+        run = self._run_forward if is_fake else self._planned_forward
+        results = run(inputs, options, self._look_up(inputs, options))
+        # An op cannot return None. No operation has a result of bools.
+        return [results[0].new_empty(0, dtype=torch.bool) if each is None else each for each in results]
+
+    def _run_backward_op(self, arguments: Iterator[Any], *, is_fake: bool) -> list[Tensor]:
+        grad, inputs = next(arguments), self._inputs.build(arguments)
+        saved, options = (
+            [next(arguments) for _ in self._results.types],
+            self._read_options(arguments, is_fake),
+        )
+        sizes, layouts = iter(next(arguments)), next(arguments).split(",")
+        wanted = [_read_layout(layout, sizes) if layout else None for layout in layouts]
+        run = self._run_backward if is_fake else self._planned_backward
+        grads = run(grad, inputs, saved, wanted, options, self._look_up(inputs, options))
+        return [each for each in grads if each is not None]
+
+    def _set_up_op(self, ctx: Any, inputs: Sequence[Any], output: list[Tensor]) -> None:
+        arguments = iter(inputs)
+        record, options = self._inputs.build(arguments), self._options.build(arguments)
+        self._save(ctx, record, options, [None if each.dtype == torch.bool else each for each in output[1:]])
+        ctx.listed = len(record[-1]) if self._has_list else 0
+        ctx.mark_non_differentiable(*output[1:])
+        # Otherwise autograd would fill a gradient of zeros for each of those.
+        ctx.set_materialize_grads(False)
+
+    def _differentiate_op(self, ctx: Any, grads: list[Tensor | None]) -> tuple[Any, ...]:
+        results: list[Any] = list(self._differentiate(ctx, grads[0]))
+        if self._has_list:
+            results[-1] = [None] * ctx.listed
+        return *results, *[None] * len(self._options.types)
+
+
+def operation(
+    name: str,
+    *,
+    keeps: Callable[..., Any] = lambda inputs, _: inputs,
+    cached: Callable[..., Any] | None = None,
+) -> Callable[[Callable[..., Any]], Operation]:
+    """Both keywords are functions of the inputs and the options.
+
+    Args:
+        keeps: Returns the inputs, with None for those that backward does not read.
+        cached: Runs outside any plan. What it returns is one more argument of forward and of backward.
+    """
+    return lambda forward: Operation(name, forward, keeps, cached)
+
+
+class _Eager(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: tuple[Operation, Any, Any], *_: Any) -> Tensor:
+        ctx.operation, inputs, options = call
+        out, *saved = ctx.operation._planned_forward(inputs, options, ctx.operation._look_up(inputs, options))
+        ctx.operation._save(ctx, inputs, options, saved)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        return None, *ctx.operation._differentiate(ctx, grad)
+
+
+# `Function.apply` adds only what transforms need, and those are observers.
+_apply_eagerly = super(torch.autograd.Function, _Eager).apply
+
+
+def _describe_gradient(value: Any) -> tuple[torch.Size, torch.dtype, bool] | None:
+    """A `_Gradient`'s fields. Making the record itself would double the time."""
+    if not getattr(value, "requires_grad", False):
+        return None
+    strides = value.stride()
+    return value.shape, value.dtype, len(strides) == 3 and bool(strides[1] < strides[2])
+
+
+def _read_layout(layout: str, sizes: Iterator[int]) -> _Gradient:
+    dims, dtype, is_transposed = layout.split()
+    shape = torch.Size(itertools.islice(sizes, int(dims)))
+    return _Gradient(shape, getattr(torch, dtype.removeprefix("torch.")), is_transposed == "True")
+
+
+def _as_allocated(saved: Tensor | None) -> Any:
+    """Hooks that offload or pack saved tensors may hand them back with other strides, or unaligned."""
+    if saved is None or (saved.is_contiguous() and saved.data_ptr() % 16 == 0):
+        return saved
+    return saved.clone(memory_format=torch.contiguous_format)
