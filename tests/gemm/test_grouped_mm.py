@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 import narrowgauge as ng
 from narrowgauge.gemm import tiles
 from support.compare import assert_all_same, assert_near, assert_same_bits
-from support.problems import RECIPES, TOLERANCE, Problem, ends_of, gaussian
+from support.problems import RECIPES, TOLERANCE, Problem, ends_of, gaussian, nvfp4_by_row
 
 each_recipe = pytest.mark.parametrize("recipe", RECIPES)
 
@@ -94,7 +94,7 @@ def test_float32_output_is_not_rounded_on_the_way(recipe, backend, device):
     if recipe == "fp8":
         x, w = ng.quantize(x, "fp8_1x128").dequantize(), ng.quantize(w, "fp8_128x128").dequantize()
     elif recipe == "nvfp4":
-        x, w = ng.quantize(x, "nvfp4").dequantize(), ng.quantize(w, "nvfp4", dim=-2).dequantize()
+        x, w = nvfp4_by_row(x).to(device), ng.quantize(w, "nvfp4", dim=-2).dequantize()
     # Rounding to bfloat16 would cost 1.7e-3. Within a panel, FP8 tensor cores cost about 1e-4.
     assert_near(out, x.double() @ w[0].double(), 4e-4)
 
@@ -156,14 +156,14 @@ def test_fp8_keeps_only_narrow_copies_for_backward(rows, groups, outputs, inputs
     x = torch.empty(rows, inputs, dtype=torch.bfloat16, device="meta", requires_grad=True)
     w = torch.empty(groups, inputs, outputs, dtype=torch.bfloat16, device="meta", requires_grad=True)
     out = ng.grouped_mm(x, w, x.new_empty(groups, dtype=torch.int32))
-    kept = out.grad_fn.saved_tensors
+    kept = [tensor for tensor in out.grad_fn.saved_tensors if tensor is not None]
     assert 1 <= sum(tensor.untyped_storage().nbytes() for tensor in kept) / (x.numel() + w.numel()) <= 1.1
 
 
 def test_fp8_keeps_nothing_for_a_gradient_that_nobody_wants():
     x, w = torch.ones(1024, 256, requires_grad=True), torch.ones(1, 256, 128)
     out = ng.grouped_mm(x, w, ends_of([1024], "cpu"))
-    kept = out.grad_fn.saved_tensors
+    kept = [tensor for tensor in out.grad_fn.saved_tensors if tensor is not None]
     assert sum(tensor.numel() for tensor in kept if tensor.dtype == torch.uint8) == w.numel()
 
 

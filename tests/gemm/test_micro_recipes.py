@@ -12,7 +12,7 @@ import narrowgauge as ng
 from narrowgauge.core.operand import empty_blockwise
 from narrowgauge.quant.blockwise.cast import cast_fp8
 from support.compare import assert_near, assert_same_bits
-from support.problems import TOLERANCE, Problem, ends_of, gaussian
+from support.problems import TOLERANCE, Problem, ends_of, gaussian, nvfp4_by_row
 
 each_path = pytest.mark.parametrize("exact", [False, True], ids=["folded", "exact"])
 
@@ -28,13 +28,6 @@ def rounded(x, format, dim):
 def by_group(x, offs, format, dim):
     bounds = [0, *offs.tolist(), len(x)]
     return torch.cat([rounded(x[start:end], format, dim) for start, end in itertools.pairwise(bounds)])
-
-
-def by_row(x):
-    """In NVFP4, with a second scale that follows the power of two above each row's amax."""
-    scale = 2.0 ** (x.cpu().float().abs().amax(1, keepdim=True).frexp().exponent - 11)
-    with ng.backend("reference"):
-        return ng.quantize(x.cpu() / scale, "nvfp4", encode_scale=2688 / 2048).dequantize() * scale
 
 
 def mxfp8_products(problem):
@@ -151,7 +144,7 @@ def test_nvfp4_passes_gradients_straight_through_to_its_own_operands(transposed,
     problem = Problem.draw([70, 0, 131], 208, 144, device, tail=9, bias=True, transposed=transposed)
     problem.x[70:] *= 1e4
     problem.w[2] *= 1e-4
-    x, w = by_row(problem.x), rounded(problem.w, "nvfp4", 1)
+    x, w = nvfp4_by_row(problem.x), rounded(problem.w, "nvfp4", 1)
     wanted = problem._replace(x=x.to(device), w=w.to(device)).exact()
     for got, want in zip(problem.run(recipe="nvfp4"), wanted, strict=True):
         for part in (slice(0, 1), slice(2, 3)) if len(got) == 3 else (slice(0, 70), slice(70, None)):

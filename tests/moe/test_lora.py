@@ -48,7 +48,9 @@ def test_a_modules_adapters_start_without_effect_and_learn(device):
     plain = ng.moe.MoE(48, 32, 4, 2, recipe="nvfp4", device=device)
     plain.load_state_dict(layer.state_dict(), strict=False)
     x = gaussian(20, 48, device=device, dtype=torch.float32)
-    assert_all_same([out := layer(x)], [plain(x)])
+    # In float32, values between the GEMMs are rounded to bfloat16 only where nothing is added to them.
+    with torch.autocast(device.type, torch.bfloat16):
+        assert_all_same([out := layer(x)], [plain(x)])
     out.sum().backward()
     assert (layer.gate_lora_a.shape, layer.gate_lora_b.shape) == ((4, 48), (4, 32, 4))
     assert all(weight.grad.any() for name, weight in layer.named_parameters() if name.endswith("lora_b"))

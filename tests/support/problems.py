@@ -75,3 +75,10 @@ def break_fp8_wgrad(monkeypatch, spoil):
         spoil(problem.out) if problem.is_k_grouped and problem.a.is_blockwise else run(problem)
 
     monkeypatch.setattr(reference, "gemm", gemm)
+
+
+def nvfp4_by_row(x):
+    """In NVFP4, with a second scale that follows the power of two above each row's amax."""
+    scale = 2.0 ** (x.cpu().float().abs().amax(1, keepdim=True).frexp().exponent - 11)
+    with ng.backend("reference"):
+        return ng.quantize(x.cpu() / scale, "nvfp4", encode_scale=2688 / 2048).dequantize() * scale

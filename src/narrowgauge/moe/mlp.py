@@ -6,6 +6,7 @@ The routing weight comes before `down`, so y is never saved. Neither is act, whi
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -80,16 +81,13 @@ class _Layer(NamedTuple):
 
 def _read_in_backward(inputs: Inputs, options: Options) -> Inputs:
     needs_gate_up = inputs.x.requires_grad and not options.keeps_gate_up_cast
-    return Inputs(
-        inputs.x if options.group is None else None,
-        None,
-        inputs.gate_up if needs_gate_up else None,
-        inputs.up if needs_gate_up else None,
-        None if options.keeps_down_cast else inputs.down,
-        None,
-        inputs.down_bias,
-        inputs.routing,
-    )
+    unread = [
+        *("routing_weights", "gate_up_bias"),
+        *(() if options.group is None else ("x",)),
+        *(() if needs_gate_up else ("gate_up", "up")),
+        *(("down",) if options.keeps_down_cast else ()),
+    ]
+    return inputs._replace(**dict.fromkeys(unread))  # type: ignore[arg-type]
 
 
 def _look_up_casts(inputs: Inputs, options: Options) -> _Reused | None:
@@ -191,8 +189,8 @@ def _backward(
     del dpreact_colwise
     if grads.x is not None:
         if options.keeps_gate_up_cast:
-            kept = [restore(each, recipe.w, colwise=True) for each in (saved.gate_up, saved.up)]
-            gate_up = WeightCasts([], [each for each in kept if each is not None])
+            kept = [each for each in (saved.gate_up, saved.up) if each.data is not None]
+            gate_up = WeightCasts([], [restore(each, recipe.w, colwise=True) for each in kept])
         operands = (gate_up or _cast(_gate_up_parts(inputs, options), options, False, True)).dgrad
         dx_terms = [_empty_rows(grad, rows, hidden) for _ in operands]
         dgrad(dpreact_rowwise, operands, blocks, dx_terms, backend)
@@ -229,13 +227,13 @@ def _dispatch(layer: _Layer, tokens: Tensor, formats: Formats, *, rowwise: bool,
     """Tokens to their experts' rows. Colwise blocks span one expert's tokens, so they are cast last."""
     dispatcher, blocks, token_of_row, options = layer
     recipe, backend = RECIPES[options.recipe], options.backend
-    wanted = {"rowwise": rowwise, "colwise": colwise, "blocks": blocks}
+    to_operands = partial(cast, rowwise=rowwise, colwise=colwise, blocks=blocks)
     if not formats.is_blockwise:
         rows = _empty_rows(tokens, blocks.rows, tokens.shape[1])
         dispatcher.dispatch(tokens, rows, recipe.wire)
-        return cast(rows, formats, recipe.rule, backend, **wanted)
+        return to_operands(rows, formats, recipe.rule, backend)
     if colwise and token_of_row is not None:
-        return cast(tokens, formats, recipe.rule, backend, **wanted, gather=token_of_row)
+        return to_operands(tokens, formats, recipe.rule, backend, gather=token_of_row)
     arrived = empty_operand(tokens, tokens.shape, formats, blocks)
     dispatcher.dispatch_fp8(tokens, arrived, recipe.rule)
     return Operands(arrived, _transpose(layer, arrived, formats, tokens.shape[1]) if colwise else None)

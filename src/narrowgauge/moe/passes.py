@@ -1,5 +1,6 @@
 """The passes between an expert MLP's GEMMs. Each ends in operands: from its own kernel, or else by a cast."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -90,14 +91,11 @@ def activate_backward(
     )
     if dbias is not None:
         sum_groups(dpreact, blocks, dbias, backend)
-    targets = zip(
-        out.rowwise[0].split(parts) if out.rowwise else [wanted.x] * parts,
-        out.colwise or [wanted.gate_up] * parts,
-        strict=True,
-    )
+    rowwise: Sequence[Operand | bool] = out.rowwise[0].split(parts) if out.rowwise else [wanted.x] * parts
+    colwise: Sequence[Operand | bool] = out.colwise or [wanted.gate_up] * parts
     casts = [
-        cast(part, recipe.dy, rule, backend, rowwise=rowwise, colwise=colwise, blocks=blocks)
-        for part, (rowwise, colwise) in zip(dpreact.tensor_split(parts, dim=1), targets, strict=True)
+        cast(part, recipe.dy, rule, backend, rowwise=rowwise[i], colwise=colwise[i], blocks=blocks)
+        for i, part in enumerate(dpreact.tensor_split(parts, dim=1))
     ]
     act_target = out.act_colwise or wanted.down
     return BackwardOperands(

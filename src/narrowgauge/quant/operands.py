@@ -1,6 +1,6 @@
 """Casting a tensor to its rowwise and colwise operands in one read, in any format."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,8 +14,10 @@ from narrowgauge.quant.recipe import Formats
 
 
 class Operands(NamedTuple):
-    rowwise: Operand | None
-    colwise: Operand | None
+    """Each is None unless it was asked for. Callers know which, so Any spares them a check."""
+
+    rowwise: Operand | Any
+    colwise: Operand | Any
 
 
 class Buffers(NamedTuple):
@@ -60,7 +62,7 @@ def cast(
             x.to(torch.bfloat16, memory_format=torch.contiguous_format) if x.dtype != torch.bfloat16 else x
         )
     else:
-        only = _cast_micro(x, formats, rule, backend, True, False, blocks, via or x.dtype).rowwise  # type: ignore[assignment]
+        only = _cast_micro(x, formats, rule, backend, True, False, blocks, via or x.dtype).rowwise
     return Operands(only if rowwise else None, only._replace(transposed=True) if colwise else None)
 
 
@@ -89,9 +91,8 @@ def save(operand: Operand | None) -> Buffers:
     return Buffers(data, operand.scale, operand.decode_scale, operand.row_scale)
 
 
-def restore(saved: Buffers, formats: Formats, *, colwise: bool) -> Operand | None:
-    if saved.data is None:
-        return None
+def restore(saved: Buffers, formats: Formats, *, colwise: bool) -> Operand:
+    assert saved.data is not None
     format = formats.colwise if colwise and formats.colwise is not None else formats.rowwise
     data = saved.data.view(E4M3) if formats.is_blockwise else saved.data
     transposed = colwise and formats.colwise is None

@@ -12,7 +12,7 @@ from narrowgauge.bench.comm import peers
 from narrowgauge.bench.comm.worlds import OneGpu, Work, World
 from narrowgauge.comm.control import member_of
 from narrowgauge.core.backend import choose_backend
-from narrowgauge.fused import plans
+from narrowgauge.fused import heuristics
 from narrowgauge.gemm import linear
 from narrowgauge.gemm.tiles import hopper_tiles
 from narrowgauge.runtime.launch import Launch, launch
@@ -169,7 +169,7 @@ def _on_own_sms(a: Tensor, b: Tensor, group: Any) -> Tensor:
     out, blocks, side = torch.empty_like(a), member_of(group).workspaces()[0].blocks, len(a)
     tensors = (*launchers.bf16_operands(a, b), launchers.ragged(out, side, side, 64, 128))
     arguments = (*tensors, side, *[None] * 6, 1, side, side, 0, 2**30)
-    constants = (hopper_tiles(out.itemsize).stages, plans.group_m(blocks), False)
+    constants = (hopper_tiles(out.itemsize).stages, heuristics.group_m(blocks), False)
     call = Launch(
         launchers.hopper_bf16_gemm, blocks, arguments, constants, registers=launchers.LAUNCH_REGISTERS
     )

@@ -197,11 +197,10 @@ def activate_backward_fp8(
 ) -> None:
     height, width = grad.shape
     rowwise, colwise = [*out.rowwise], [*out.colwise]
+    gate, up = (preact, preact) if activation.interleaved else pointers(activation, [preact])
     if activation.interleaved:
-        gate, up, rowwise, colwise = preact, preact, 2 * rowwise, 2 * colwise
-    else:
-        gate, up = pointers(activation, [preact])
-    if activation.gated and not activation.interleaved:
+        rowwise, colwise = 2 * rowwise, 2 * colwise
+    elif activation.gated:
         rowwise = rowwise[0].split(2) if rowwise else []
         if len(colwise) == 1:
             joined = colwise[0]
