@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
-from narrowgauge.core import micro_values, operand
+from narrowgauge.core import micro_values, operand, quantized_files
 from narrowgauge.core.errors import (
     FLOAT_DTYPES,
     check_choice,
@@ -120,9 +120,8 @@ class Quantized:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a safetensors file. It replaces any file at `path`, atomically."""
-        from narrowgauge.core import quantized_files
-
-        quantized_files.save(self, path)
+        tensors = (oriented_data(self), self.scale, self.offs, self.decode_scale)
+        quantized_files.save(quantized_files.Stored(*tensors, self.format, self.dim, self.swizzled), path)
 
     @staticmethod
     def load(
@@ -132,9 +131,7 @@ class Quantized:
 
         A checkpoint is a safetensors file, or a model's folder with or without shards.
         """
-        from narrowgauge.core import quantized_files
-
-        return quantized_files.load(path, name, torch.device(device))
+        return quantized_files.load(Quantized, path, name, torch.device(device))
 
 
 def _stack(parts: list[torch.Tensor]) -> torch.Tensor:

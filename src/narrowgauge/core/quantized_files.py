@@ -4,9 +4,9 @@ import contextlib
 import json
 import os
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from safetensors import SafetensorError
@@ -15,7 +15,6 @@ from torch import Tensor
 
 from narrowgauge.core.files import atomically
 from narrowgauge.core.formats import E4M3, FORMATS
-from narrowgauge.core.quantized import Quantized, oriented_data
 from narrowgauge.core.tensor_files import checksum, open_tensors
 
 VERSION = "1"
@@ -24,8 +23,23 @@ _SCALE_SUFFIX = "_scale_inv"
 _WHOLE_MODEL, _SHARD_INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
-def save(q: Quantized, path: str | os.PathLike[str]) -> None:
-    data, scale = oriented_data(q), q.scale
+Built = TypeVar("Built")
+
+
+class Stored(NamedTuple):
+    """A `Quantized`'s fields, with the dimension that was cast last in `data`."""
+
+    data: Tensor
+    scale: Tensor
+    offs: Tensor | None
+    decode_scale: Tensor | None
+    format: str
+    dim: int
+    swizzled: bool
+
+
+def save(q: Stored, path: str | os.PathLike[str]) -> None:
+    data, scale = q.data, q.scale
     if FORMATS[q.format].is_micro:
         # Older safetensors know neither FP4 nor e8m0.
         data, scale = data.view(torch.uint8), scale.view(torch.uint8)
@@ -46,7 +60,10 @@ def save(q: Quantized, path: str | os.PathLike[str]) -> None:
         raise OSError(error.errno, error.strerror, os.fspath(path)) from None
 
 
-def load(path: str | os.PathLike[str], name: str | None, device: torch.device) -> Quantized:
+def load(
+    build: Callable[..., Built], path: str | os.PathLike[str], name: str | None, device: torch.device
+) -> Built:
+    """`build` takes the fields by name, and checks them."""
     path = Path(path)
     if path.name == _SHARD_INDEX:
         path = path.parent
@@ -54,8 +71,8 @@ def load(path: str | os.PathLike[str], name: str | None, device: torch.device) -
         if not path.is_dir() and _VERSION_KEY in files.header(path):
             if name is not None:
                 raise ValueError(f"{str(path)!r} holds one Quantized, so name must be None; got {name!r}")
-            return _load_ours(files, path, device)
-        return _load_weight(files, path, "weight" if name is None else name, device)
+            return build(**_read_ours(files, path, device))
+        return _load_weight(build, files, path, "weight" if name is None else name, device)
 
 
 class _Files(contextlib.ExitStack):
@@ -96,7 +113,7 @@ def _checksum(layout: str, tensors: dict[str, Tensor]) -> str:
     return str(zlib.crc32(json.dumps([layout, sums]).encode()))
 
 
-def _load_ours(files: _Files, path: Path, device: torch.device) -> Quantized:
+def _read_ours(files: _Files, path: Path, device: torch.device) -> dict[str, Any]:
     header = files.header(path)
     if header[_VERSION_KEY] != VERSION:
         raise ValueError(
@@ -112,10 +129,12 @@ def _load_ours(files: _Files, path: Path, device: torch.device) -> Quantized:
     data, scale = parts.pop("data").view(spec.element.dtype), parts.pop("scale").view(spec.scale)
     if layout["swizzled"] and not spec.is_micro and scale.dim() > 1:
         scale = scale.mT.contiguous().mT
-    return Quantized(data=data if layout["dim"] == -1 else data.mT, scale=scale, **layout, **parts)
+    return {"data": data if layout["dim"] == -1 else data.mT, "scale": scale, **layout, **parts}
 
 
-def _load_weight(files: _Files, path: Path, name: str, device: torch.device) -> Quantized:
+def _load_weight(
+    build: Callable[..., Built], files: _Files, path: Path, name: str, device: torch.device
+) -> Built:
     weight = _find_tensor(files, path, name)
     if weight.dtype != E4M3:
         raise ValueError(f"{name!r} in {str(path)!r} must be {E4M3}; got {weight.dtype}")
@@ -127,7 +146,7 @@ def _load_weight(files: _Files, path: Path, name: str, device: torch.device) -> 
         )
     _check_block_size(path)
     try:
-        return Quantized(data=weight.to(device), scale=scale.float().to(device), format="fp8_128x128")
+        return build(data=weight.to(device), scale=scale.float().to(device), format="fp8_128x128")
     except ValueError as error:
         raise ValueError(f"{name!r} in {str(path)!r} is not in 128x128 blocks: {error}") from None
 

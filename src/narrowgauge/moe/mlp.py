@@ -171,7 +171,7 @@ def _backward(
         *(used_rows(offs), wanted, grads.gate_up_bias, terms, backend),
     )
     del dact
-    if grads.down is not None:
+    if dpreact.act_colwise is not None:
         wgrad([dy_colwise], dpreact.act_colwise, blocks, [grads.down], backend)
     dpreact_rowwise, dpreact_colwise = dpreact.rowwise, dpreact.colwise
     del dy_colwise, dpreact
