@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from narrowgauge.moe import routing
-from narrowgauge.moe.dispatcher import LocalDispatcher
 from narrowgauge.moe.kernels import sorting
+from narrowgauge.moe.parallel.dispatcher import LocalDispatcher
 from support.problems import gaussian
 
 pytestmark = pytest.mark.any_kernel

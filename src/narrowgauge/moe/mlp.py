@@ -21,7 +21,7 @@ from narrowgauge.gemm.grouped_linear import dgrad, fprop, wgrad
 from narrowgauge.gemm.weights import WeightCasts, cast_weight
 from narrowgauge.moe import passes
 from narrowgauge.moe.activations import Activation
-from narrowgauge.moe.dispatcher import TokenDispatcher, open_dispatcher, used_rows
+from narrowgauge.moe.parallel.dispatcher import TokenDispatcher, open_dispatcher, used_rows
 from narrowgauge.quant.blockwise.cast import recast_fp8
 from narrowgauge.quant.operands import Buffers, Operands, cast, empty_operand, restore, save
 from narrowgauge.quant.recipe import RECIPES, Formats

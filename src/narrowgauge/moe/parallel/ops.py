@@ -7,8 +7,8 @@ from torch import Tensor
 
 from narrowgauge.comm import ops
 from narrowgauge.comm.calls import Call
-from narrowgauge.moe.dispatcher import open_dispatcher
 from narrowgauge.moe.kernels import kernels
+from narrowgauge.moe.parallel.dispatcher import open_dispatcher
 from narrowgauge.moe.parallel.plan import Plan
 from narrowgauge.runtime.tracing import needs_op
 
