@@ -123,7 +123,7 @@ def comm(
         int, typer.Option(min=1, max=8, help="Streams of one GPU, when not under torchrun.")
     ] = 8,
     mib: Annotated[int, typer.Option(min=1, max=4096, help="Each rank's input to a collective.")] = 64,
-    side: Annotated[int, typer.Option(min=64, max=32768, help="M, N and K of each rank's product.")] = 4096,
+    side: Annotated[int, typer.Option(min=64, max=32768, help="M, N and K of each rank's GEMM.")] = 4096,
     rounds: Rounds = 3,
     json: Json = None,
     plot: Plot = None,

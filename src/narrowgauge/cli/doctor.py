@@ -69,7 +69,7 @@ def _paths(device: torch.device) -> list[tuple[str, str, str]]:
         )
     ]
     if backend == "hopper":
-        paths.append(("vocab", "triton", "its kernels have no products for Gluon to speed up"))
+        paths.append(("vocab", "triton", "its kernels have no GEMMs for Gluon to speed up"))
     else:
         paths.append(("vocab", backend, reason))
     if backend == "reference":

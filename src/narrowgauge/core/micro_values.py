@@ -61,7 +61,9 @@ def block_scales(cast: Operand, dim: int, offs: torch.Tensor | None) -> torch.Te
     return bits.view(torch.float32)
 
 
-def spread(per_group: torch.Tensor, shape: torch.Size, dim: int, ends: torch.Tensor | None) -> torch.Tensor:
+def broadcast_by_group(
+    per_group: torch.Tensor, shape: torch.Size, dim: int, ends: torch.Tensor | None
+) -> torch.Tensor:
     """One value for each matrix or group, made to broadcast against scales of `shape`. The tail gets 1."""
     if ends is None:
         return per_group.view(*shape[:-2], *[1] * len(shape[-2:]))
@@ -75,7 +77,7 @@ def dequantize(cast: Operand, dim: int, offs: torch.Tensor | None) -> torch.Tens
     """float32, with the cast dimension last."""
     scale = block_scales(cast, dim, offs)
     if cast.decode_scale is not None:
-        scale = scale * spread(cast.decode_scale, scale.shape, dim, _counted(offs, cast, dim))
+        scale = scale * broadcast_by_group(cast.decode_scale, scale.shape, dim, _counted(offs, cast, dim))
     return (element_values(cast) * scale[..., None]).flatten(-2)
 
 

@@ -1,4 +1,4 @@
-"""Grouped matrix products."""
+"""Grouped GEMMs."""
 
 from narrowgauge.gemm.api import RECIPES, grouped_mm, linear, scaled_grouped_mm, warm_up
 

@@ -1,4 +1,4 @@
-"""The public grouped products: their checks, and how they follow autocast."""
+"""The public grouped GEMMs: their checks, and how they follow autocast."""
 
 import math
 
@@ -38,7 +38,7 @@ def grouped_mm(
         x: (M, K), bfloat16, float16 or float32, with any strides.
         w: (G, K, N), in x's dtype unless autocast is on. Pass `weight.mT` for a (G, N, K) parameter.
         offs: (G,) int32 group ends on x's device. Groups may have any size, zero included.
-        recipe: "fp8", "mxfp8" or "bf16": the format of the operands in all three products. "nvfp4" rounds
+        recipe: "fp8", "mxfp8" or "bf16": the format of the operands in all three GEMMs. "nvfp4" rounds
             x and w, and passes gradients straight through.
         bias: (G, N), added in float32.
         out_dtype: Defaults to x's dtype, or to autocast's.

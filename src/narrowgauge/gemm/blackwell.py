@@ -1,4 +1,4 @@
-"""Microscaled products through torch's own grouped GEMM, on compute capability 10.x. Never run on one."""
+"""Microscaled GEMMs through torch's own grouped GEMM, on compute capability 10.x. Never run on one."""
 
 import torch
 from torch import Tensor

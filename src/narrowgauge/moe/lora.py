@@ -38,7 +38,7 @@ def with_summed_gradients(lora: Adapters, group: Any) -> Adapters:
 
 
 def add_adapter(base: Tensor, rows: Tensor, offs: Tensor, lora: Adapters, name: str, scale: float) -> Tensor:
-    """The products are in bfloat16 whatever the recipe: a rank is too thin to gain from less."""
+    """The GEMMs are in bfloat16 whatever the recipe: a rank is too thin to gain from less."""
     if name not in lora:
         return base
     a, b = lora[name]

@@ -9,54 +9,54 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
 from narrowgauge.core.group_kernels import BLOCK
-from narrowgauge.runtime.compat import gluon as copies
+from narrowgauge.runtime.compat import gluon as compat
 
 # Swizzled by row bits 4 and 5, which are what differs between the rows of one transposing load.
 _SHARED = gl.constexpr(gl.SwizzledSharedLayout(vec=16, per_phase=16, max_phase=4, order=[1, 0]))
 
 
 @gluon.jit
-def request(
-    corner: gl.tensor,
+def load_async(
+    base: gl.tensor,
     row_stride: gl.tensor,
     rows: gl.tensor,
     first_column: gl.tensor,
     width: gl.tensor,
     gather: gl.tensor = None,
 ) -> gl.shared_memory_descriptor:
-    """The 128x128 tile at `first_column` of the rows from `corner`, with zeros past `rows` and `width`.
+    """The 128x128 tile at `first_column` of the rows from `base`, with zeros past `rows` and `width`.
 
     `gather` points to the rows' numbers. The tile has arrived once `wait` returns.
     """
-    tile = gl.allocate_shared_memory(corner.dtype.element_ty, [BLOCK, BLOCK], _SHARED)
-    refill(tile, corner, row_stride, rows, first_column, width, gather)
+    tile = gl.allocate_shared_memory(base.dtype.element_ty, [BLOCK, BLOCK], _SHARED)
+    reload_async(tile, base, row_stride, rows, first_column, width, gather)
     return tile
 
 
 @gluon.jit
-def hold(values: gl.tensor) -> gl.shared_memory_descriptor:
+def from_registers(values: gl.tensor) -> gl.shared_memory_descriptor:
     """A tile that is in registers already."""
     return gl.allocate_shared_memory(values.dtype, [BLOCK, BLOCK], _SHARED, values)
 
 
 @gluon.jit
-def refill(
+def reload_async(
     tile: gl.shared_memory_descriptor,
-    corner: gl.tensor,
+    base: gl.tensor,
     row_stride: gl.tensor,
     rows: gl.tensor,
     first_column: gl.tensor,
     width: gl.tensor,
     gather: gl.tensor = None,
 ) -> None:
-    VECTOR: gl.constexpr = 128 // corner.dtype.element_ty.primitive_bitwidth
+    VECTOR: gl.constexpr = 128 // base.dtype.element_ty.primitive_bitwidth
     layout: gl.constexpr = gl.BlockedLayout([1, VECTOR], [2, 16], [gl.num_warps(), 1], [1, 0])
     row = gl.arange(0, BLOCK, gl.SliceLayout(1, layout))[:, None]
     column = gl.arange(0, BLOCK, gl.SliceLayout(0, layout))[None, :]
     source_row = row if gather is None else gl.load(gather + row, row < rows, other=0)
-    source = corner + first_column + (source_row * row_stride + column)
+    source = base + first_column + (source_row * row_stride + column)
     columns = gl.minimum(width - first_column, BLOCK).to(gl.int32)
-    copies.async_load(tile, source, (row < rows) & (column < columns))
+    compat.async_load(tile, source, (row < rows) & (column < columns))
 
 
 @gluon.jit
@@ -69,7 +69,7 @@ def wait() -> None:
 def read_half(
     tile: gl.shared_memory_descriptor, HALF: gl.constexpr, TRANSPOSED: gl.constexpr, VIA: gl.constexpr
 ) -> gl.tensor:
-    """64 rows, with four threads to a row and 16 neighbours, one store's worth, in each thread."""
+    """64 rows, with four threads to a row and 16 contiguous elements, one store's worth, in each thread."""
     layout: gl.constexpr = gl.BlockedLayout([1, 16], [8, 4], [gl.num_warps(), 1], [1, 0])
     if TRANSPOSED:
         half = tile.slice(HALF * 64, 64, dim=1).permute((1, 0)).load(layout)
@@ -79,5 +79,5 @@ def read_half(
 
 
 @gluon.jit
-def larger(a: gl.tensor, b: gl.tensor) -> gl.tensor:
+def max_with_nan(a: gl.tensor, b: gl.tensor) -> gl.tensor:
     return gl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)

@@ -101,7 +101,7 @@ def _read(pointers: tl.tensor, inside: tl.tensor) -> tl.tensor:
 @triton.jit
 def _pairs(span: Span, row: tl.tensor, stride: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The offsets of a tile's interleaved gates and ups, and which exist. They move as whole vectors."""
-    column = 2 * span.panel * BLOCK + tl.arange(0, 2 * BLOCK)[None, :]
+    column = 2 * span.k_block * BLOCK + tl.arange(0, 2 * BLOCK)[None, :]
     return row * stride + column, (row < span.rows) & (column < stride)
 
 
@@ -190,7 +190,7 @@ def weighted_activation_backward(
         tl.store(dgates + wide, dgate.to(DTYPE), inside)
         if dups is not None:
             tl.store(dups + wide, dup.to(DTYPE), inside)
-    tl.store(weight_terms + span.panel.to(tl.int64) * rows + row, tl.sum(terms, 1)[:, None], row < rows)
+    tl.store(weight_terms + span.k_block.to(tl.int64) * rows + row, tl.sum(terms, 1)[:, None], row < rows)
     if out is not None:
         tl.store(out + narrow, values.to(DTYPE), inside)
 

@@ -149,9 +149,9 @@ def hopper_activation_backward_cast(
         gate_rows_span, up_rows_span = rows, rows
         gate_left, up_left, up_offset, limit, up_count = left, left, width, width, gate_count
 
-    grad = staging.request(grads + top * width, width, readable, left, width)
-    gate = staging.request(gates + top * stride, stride, readable, gate_left, limit)
-    up = None if ups is None else staging.request(ups + top * stride, stride, readable, up_left, limit)
+    grad = staging.load_async(grads + top * width, width, readable, left, width)
+    gate = staging.load_async(gates + top * stride, stride, readable, gate_left, limit)
+    up = None if ups is None else staging.load_async(ups + top * stride, stride, readable, up_left, limit)
     staging.wait()
     weight_terms += k_block.to(gl.int64) * height + top
     _differentiate_in_place(
@@ -170,15 +170,15 @@ def hopper_activation_backward_cast(
     )
 
     _cast(gate, gate_rows, gate_row_scales, gate_rows_span, 1, False, RULE)
-    channels = Span(matrix, matrices, row_block, row_blocks, gate_left, gate_count, part_width)
-    _cast(gate, gate_columns, gate_column_scales, channels, 1, True, RULE)
+    colwise_span = Span(matrix, matrices, row_block, row_blocks, gate_left, gate_count, part_width)
+    _cast(gate, gate_columns, gate_column_scales, colwise_span, 1, True, RULE)
     if block_sums is not None:
         block_sums += row_block.to(gl.int64) * stride
         _sum_columns(gate, block_sums + gate_left, gate_count)
     if ups is not None and (not INTERLEAVED or up_count > 0):
         _cast(up, up_rows, up_row_scales, up_rows_span, 1, False, RULE)
-        up_channels = Span(matrix, matrices, row_block, row_blocks, up_left, up_count, part_width)
-        _cast(up, up_columns, up_column_scales, up_channels, 1, True, RULE)
+        up_colwise_span = Span(matrix, matrices, row_block, row_blocks, up_left, up_count, part_width)
+        _cast(up, up_columns, up_column_scales, up_colwise_span, 1, True, RULE)
         if block_sums is not None:
             _sum_columns(up, block_sums + up_offset + up_left, up_count)
     _cast(grad, act_columns, act_scales, columns, BLOCK, True, RULE)

@@ -65,7 +65,7 @@ def dispatch(
 
 
 def combine(rows: Tensor, dispatched: Dispatched, *, weigh: bool = True) -> Tensor:
-    """Send the experts' outputs home, and add up each token's. Differentiable.
+    """Return the experts' outputs to their source ranks, and sum each token's. Differentiable.
 
     Args:
         rows: (capacity, N), in the order of `dispatched.rows`. Unused rows are never read.

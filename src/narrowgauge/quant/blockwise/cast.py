@@ -10,8 +10,8 @@ from narrowgauge.quant.stacks import is_column_major
 
 def cast_fp8(
     x: torch.Tensor,
-    rows: Operand | None,
-    columns: Operand | None,
+    rowwise: Operand | None,
+    colwise: Operand | None,
     *,
     backend: str,
     blocks: RowBlocks | None = None,
@@ -19,26 +19,26 @@ def cast_fp8(
     via: torch.dtype | None = None,
     gather: torch.Tensor | None = None,
 ) -> None:
-    """Read a matrix, or a stack of them, once, and cast it into `rows` and its transpose into `columns`.
+    """Read a matrix, or a stack of them, once, and cast it into `rowwise` and its transpose into `colwise`.
 
-    With `blocks`, x is one matrix, `columns` has one panel for each block, and the tail counts
+    With `blocks`, x is one matrix, `colwise` has one K-block for each row block, and the tail counts
     as zeros. `via` is a dtype to round to first, which stands in for autocast's copy. With `gather`, which
     needs `blocks`, what is cast is `x[gather]`.
 
     Besides the public rules there is "mxfp8": MXFP8's scales, folded into the largest one of each block.
-    There a NaN or inf becomes a NaN element and leaves the scale alone, so it spreads no further in a product
+    There a NaN or inf becomes a NaN element and leaves the scale alone, so it spreads no further in a GEMM
     than it would in MXFP8.
     """
     if blocks is None and is_column_major(x):
-        x, rows, columns = x.mT, columns, rows
+        x, rowwise, colwise = x.mT, colwise, rowwise
     implementation("narrowgauge.quant.blockwise", backend).cast_fp8(
-        x, rows, columns, blocks, rule, via or x.dtype, gather
+        x, rowwise, colwise, blocks, rule, via or x.dtype, gather
     )
 
 
-def recast_fp8(rows: Operand, columns: Operand, blocks: RowBlocks, rule: str, backend: str) -> None:
-    """`cast_fp8`'s `columns` of a matrix that is already cast by rows, and read as bfloat16.
+def recast_fp8(rowwise: Operand, colwise: Operand, blocks: RowBlocks, rule: str, backend: str) -> None:
+    """`cast_fp8`'s `colwise` of a matrix that is already cast rowwise, and read as bfloat16.
 
-    The panels of blocks without rows may be left unwritten.
+    The K-blocks of empty row blocks may be left unwritten.
     """
-    implementation("narrowgauge.quant.blockwise", backend).recast_fp8(rows, columns, blocks, rule)
+    implementation("narrowgauge.quant.blockwise", backend).recast_fp8(rowwise, colwise, blocks, rule)

@@ -15,11 +15,11 @@ from narrowgauge.quant.blockwise.tiling import (
     UNSPECIALIZED,
     Span,
     Target,
-    decode_lines,
+    decode_tile,
     launch_cast,
     launch_recast,
-    line_index,
     locate,
+    row_index,
 )
 from narrowgauge.quant.stacks import has_aligned_rows
 
@@ -40,21 +40,21 @@ def _read_half(
 
 
 @gluon.jit
-def _larger_number(a: gl.tensor, b: gl.tensor) -> gl.tensor:
+def _max_ignoring_nan(a: gl.tensor, b: gl.tensor) -> gl.tensor:
     return gl.maximum(a, b)
 
 
 @gluon.jit
 def _row_amax(values: gl.tensor, RULE: gl.constexpr) -> gl.tensor:
-    return gl.reduce(gl.abs(values), 1, _larger_number if RULE == "mxfp8" else staging.larger)
+    return gl.reduce(gl.abs(values), 1, _max_ignoring_nan if RULE == "mxfp8" else staging.max_with_nan)
 
 
 @gluon.jit
 def _tile_amax(top: gl.tensor, bottom: gl.tensor, RULE: gl.constexpr) -> gl.tensor:
     if RULE == "mxfp8":
-        amax = gl.reduce(_larger_number(top, bottom), 0, _larger_number)
+        amax = gl.reduce(_max_ignoring_nan(top, bottom), 0, _max_ignoring_nan)
     else:
-        amax = gl.reduce(staging.larger(top, bottom), 0, staging.larger)
+        amax = gl.reduce(staging.max_with_nan(top, bottom), 0, staging.max_with_nan)
     return amax
 
 
@@ -66,14 +66,14 @@ def _cast_half(
     row = HALF * 64 + gl.arange(0, 64, gl.SliceLayout(1, values.type.layout))
     scale, factor = choose_scale(amax, RULE)
     if target.HEIGHT == 1:
-        gl.store(target.scale + line_index(target, span, row, 1), scale, row < span.count)
+        gl.store(target.scale + row_index(target, span, row, 1), scale, row < span.count)
         factor = factor[:, None]
     elif HALF == 0:
-        gl.store(target.scale + line_index(target, span, 0, BLOCK), scale)
-    lines = target.data + line_index(target, span, row[:, None], 1) * BLOCK
+        gl.store(target.scale + row_index(target, span, 0, BLOCK), scale)
+    row_pointers = target.data + row_index(target, span, row[:, None], 1) * BLOCK
     element = gl.arange(0, BLOCK, gl.SliceLayout(0, values.type.layout))
     codes = elements.encode(apply_factor(values, factor, RULE), "e4m3", True).to(gl.float8e4nv, bitcast=True)
-    gl.store(lines + element[None, :], codes, row[:, None] < span.count)
+    gl.store(row_pointers + element[None, :], codes, row[:, None] < span.count)
 
 
 @gluon.jit
@@ -113,47 +113,55 @@ def hopper_fp8_cast(
     row_stride: gl.tensor,
     column_stride: gl.tensor,
     gather: gl.tensor,
-    rows: gl.tensor,
-    row_scales: gl.tensor,
-    columns: gl.tensor,
-    column_scales: gl.tensor,
+    rowwise: gl.tensor,
+    rowwise_scales: gl.tensor,
+    colwise: gl.tensor,
+    colwise_scales: gl.tensor,
     table: gl.tensor,
     groups: gl.tensor,
     matrices: gl.tensor,
     height: gl.tensor,
     width: gl.tensor,
     row_tiles: gl.tensor,
-    ROW_HEIGHT: gl.constexpr,
-    COLUMN_HEIGHT: gl.constexpr,
-    PANEL_MAJOR: gl.constexpr,
+    ROWWISE_HEIGHT: gl.constexpr,
+    COLWISE_HEIGHT: gl.constexpr,
+    K_BLOCK_MAJOR: gl.constexpr,
     RULE: gl.constexpr,
     VIA: gl.constexpr,
 ) -> None:
-    row_span, column_span, readable = locate(
+    rowwise_span, colwise_span, valid_rows = locate(
         table, groups, matrices, height, width, row_tiles, gather is not None
     )
     # No GEMM reads a block without rows, and a gathered cast is never saved.
-    if gather is not None and row_span.count == 0:
+    if gather is not None and rowwise_span.count == 0:
         return
     if gather is None:
-        corner = x + row_span.matrix * matrix_stride + row_span.first * row_stride
-        tile = staging.request(corner, row_stride, readable, column_span.first, width)
+        base = x + rowwise_span.matrix * matrix_stride + rowwise_span.first * row_stride
+        tile = staging.load_async(base, row_stride, valid_rows, colwise_span.first, width)
     else:
-        tile = staging.request(x, row_stride, readable, column_span.first, width, gather + row_span.first)
+        tile = staging.load_async(
+            x, row_stride, valid_rows, colwise_span.first, width, gather + rowwise_span.first
+        )
     staging.wait()
     amax = (
         None
-        if rows is None
+        if rowwise is None
         else cast_staged(
-            tile, None, Target(rows, row_scales, ROW_HEIGHT, PANEL_MAJOR), row_span, False, RULE, VIA
+            tile,
+            None,
+            Target(rowwise, rowwise_scales, ROWWISE_HEIGHT, K_BLOCK_MAJOR),
+            rowwise_span,
+            False,
+            RULE,
+            VIA,
         )
     )
-    if columns is not None:
+    if colwise is not None:
         cast_staged(
             tile,
             amax,
-            Target(columns, column_scales, COLUMN_HEIGHT, PANEL_MAJOR),
-            column_span,
+            Target(colwise, colwise_scales, COLWISE_HEIGHT, K_BLOCK_MAJOR),
+            colwise_span,
             True,
             RULE,
             VIA,
@@ -164,47 +172,47 @@ def hopper_fp8_cast(
 def hopper_fp8_recast(
     codes: gl.tensor,
     scales: gl.tensor,
-    columns: gl.tensor,
-    column_scales: gl.tensor,
+    colwise: gl.tensor,
+    colwise_scales: gl.tensor,
     table: gl.tensor,
     groups: gl.tensor,
     height: gl.tensor,
     width: gl.tensor,
     row_tiles: gl.tensor,
-    COLUMN_HEIGHT: gl.constexpr,
+    COLWISE_HEIGHT: gl.constexpr,
     RULE: gl.constexpr,
 ) -> None:
-    row_span, column_span, readable = locate(table, groups, groups * 0 + 1, height, width, row_tiles)
-    if row_span.count > 0:
+    rowwise_span, colwise_span, valid_rows = locate(table, groups, groups * 0 + 1, height, width, row_tiles)
+    if rowwise_span.count > 0:
         layout: gl.constexpr = gl.BlockedLayout([1, 16], [4, 8], [gl.num_warps(), 1], [1, 0])
         row = gl.arange(0, BLOCK, gl.SliceLayout(1, layout))[:, None]
         element = gl.arange(0, BLOCK, gl.SliceLayout(0, layout))[None, :]
-        tile = staging.hold(decode_lines(codes, scales, row_span, readable, row, element))
+        tile = staging.from_registers(decode_tile(codes, scales, rowwise_span, valid_rows, row, element))
         cast_staged(
             tile,
             None,
-            Target(columns, column_scales, COLUMN_HEIGHT, True),
-            column_span,
+            Target(colwise, colwise_scales, COLWISE_HEIGHT, True),
+            colwise_span,
             True,
             RULE,
             gl.bfloat16,
         )
 
 
-def recast_fp8(rows: Operand, columns: Operand, blocks: RowBlocks, rule: str) -> None:
-    launch_recast(hopper_fp8_recast, rows, columns, blocks, rule, _WARPS, _REGISTERS)
+def recast_fp8(rowwise: Operand, colwise: Operand, blocks: RowBlocks, rule: str) -> None:
+    launch_recast(hopper_fp8_recast, rowwise, colwise, blocks, rule, _WARPS, _REGISTERS)
 
 
 def cast_fp8(
     x: torch.Tensor,
-    rows: Operand | None,
-    columns: Operand | None,
+    rowwise: Operand | None,
+    colwise: Operand | None,
     blocks: RowBlocks | None,
     rule: str,
     via: torch.dtype,
     gather: torch.Tensor | None,
 ) -> None:
     if has_aligned_rows(x):
-        launch_cast(hopper_fp8_cast, x, rows, columns, blocks, rule, via, gather, _WARPS, _REGISTERS)
+        launch_cast(hopper_fp8_cast, x, rowwise, colwise, blocks, rule, via, gather, _WARPS, _REGISTERS)
     else:
-        portable.cast_fp8(x, rows, columns, blocks, rule, via, gather)
+        portable.cast_fp8(x, rowwise, colwise, blocks, rule, via, gather)

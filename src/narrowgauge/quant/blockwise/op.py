@@ -24,10 +24,10 @@ def _quantize(
     blocks = None if offs is None else plan_blocks(offs, x.shape[0], backend)
     data_shape, scale_shape = _shapes(x, blocks, height, dim)
     stack = as_stack(x, by_rows=height == 1 and dim == -1)
-    matrices, rows, panels = stack.shape[0], stack.shape[1 if dim == -1 else 2], scale_shape[-1]
+    matrices, rows, k_blocks = stack.shape[0], stack.shape[1 if dim == -1 else 2], scale_shape[-1]
 
-    data = x.new_empty((matrices, rows, panels * BLOCK), dtype=E4M3)
-    scale = x.new_empty((matrices, ceil_div(rows, height), panels), dtype=torch.float32)
+    data = x.new_empty((matrices, rows, k_blocks * BLOCK), dtype=E4M3)
+    scale = x.new_empty((matrices, ceil_div(rows, height), k_blocks), dtype=torch.float32)
     out = as_blockwise(data, scale, height)
     targets = (out, None) if dim == -1 else (None, out)
     cast_fp8(stack, *targets, backend=backend, blocks=blocks, rule=rule)

@@ -13,11 +13,11 @@ from narrowgauge.quant.blockwise.tiling import (
     UNSPECIALIZED,
     Span,
     Target,
-    decode_lines,
+    decode_tile,
     launch_cast,
     launch_recast,
-    line_index,
     locate,
+    row_index,
 )
 
 
@@ -38,14 +38,14 @@ def cast_rows(tile: tl.tensor, target: Target, span: Span, RULE: tl.constexpr) -
     tile, amax = measure_rows(tile, RULE)
     if target.HEIGHT == 1:
         scale, factor = choose_scale(amax.to(tl.float32, bitcast=True)[:, None], RULE)
-        tl.store(target.scale + line_index(target, span, row, 1), scale, row < span.count)
+        tl.store(target.scale + row_index(target, span, row, 1), scale, row < span.count)
     else:
         scale, factor = choose_scale(tl.max(amax, 0).to(tl.float32, bitcast=True), RULE)
-        tl.store(target.scale + line_index(target, span, 0, BLOCK), scale)
-    lines = target.data + line_index(target, span, row, 1) * BLOCK
+        tl.store(target.scale + row_index(target, span, 0, BLOCK), scale)
+    row_pointers = target.data + row_index(target, span, row, 1) * BLOCK
     STORED: tl.constexpr = target.data.dtype.element_ty
     codes = elements.encode(apply_factor(tile, factor, RULE), "e4m3", STORED.is_fp8())
-    tl.store(lines + tl.arange(0, BLOCK)[None, :], codes.to(STORED, bitcast=True), row < span.count)
+    tl.store(row_pointers + tl.arange(0, BLOCK)[None, :], codes.to(STORED, bitcast=True), row < span.count)
 
 
 @triton.jit(do_not_specialize=UNSPECIALIZED)
@@ -55,39 +55,39 @@ def portable_fp8_cast(
     row_stride: tl.tensor,
     column_stride: tl.tensor,
     gather: tl.tensor,
-    rows: tl.tensor,
-    row_scales: tl.tensor,
-    columns: tl.tensor,
-    column_scales: tl.tensor,
+    rowwise: tl.tensor,
+    rowwise_scales: tl.tensor,
+    colwise: tl.tensor,
+    colwise_scales: tl.tensor,
     table: tl.tensor,
     groups: tl.tensor,
     matrices: tl.tensor,
     height: tl.tensor,
     width: tl.tensor,
     row_tiles: tl.tensor,
-    ROW_HEIGHT: tl.constexpr,
-    COLUMN_HEIGHT: tl.constexpr,
-    PANEL_MAJOR: tl.constexpr,
+    ROWWISE_HEIGHT: tl.constexpr,
+    COLWISE_HEIGHT: tl.constexpr,
+    K_BLOCK_MAJOR: tl.constexpr,
     RULE: tl.constexpr,
     VIA: tl.constexpr,
 ) -> None:
-    row_span, column_span, readable = locate(
+    rowwise_span, colwise_span, valid_rows = locate(
         table, groups, matrices, height, width, row_tiles, gather is not None
     )
     # No GEMM reads a block without rows, and a gathered cast is never saved.
-    if gather is not None and row_span.count == 0:
+    if gather is not None and rowwise_span.count == 0:
         return
-    row, column = tl.arange(0, BLOCK)[:, None], column_span.first + tl.arange(0, BLOCK)[None, :]
-    source = row_span.first + row
+    row, column = tl.arange(0, BLOCK)[:, None], colwise_span.first + tl.arange(0, BLOCK)[None, :]
+    source = rowwise_span.first + row
     if gather is not None:
-        source = tl.load(gather + source, row < readable, other=0)
-    x += row_span.matrix * matrix_stride + source * row_stride + column * column_stride
-    tile = tl.load(x, (row < readable) & (column < width), other=0.0).to(VIA).to(tl.float32)
-    if rows is not None:
-        cast_rows(tile, Target(rows, row_scales, ROW_HEIGHT, PANEL_MAJOR), row_span, RULE)
-    if columns is not None:
+        source = tl.load(gather + source, row < valid_rows, other=0)
+    x += rowwise_span.matrix * matrix_stride + source * row_stride + column * column_stride
+    tile = tl.load(x, (row < valid_rows) & (column < width), other=0.0).to(VIA).to(tl.float32)
+    if rowwise is not None:
+        cast_rows(tile, Target(rowwise, rowwise_scales, ROWWISE_HEIGHT, K_BLOCK_MAJOR), rowwise_span, RULE)
+    if colwise is not None:
         cast_rows(
-            tl.trans(tile), Target(columns, column_scales, COLUMN_HEIGHT, PANEL_MAJOR), column_span, RULE
+            tl.trans(tile), Target(colwise, colwise_scales, COLWISE_HEIGHT, K_BLOCK_MAJOR), colwise_span, RULE
         )
 
 
@@ -95,39 +95,39 @@ def portable_fp8_cast(
 def portable_fp8_recast(
     codes: tl.tensor,
     scales: tl.tensor,
-    columns: tl.tensor,
-    column_scales: tl.tensor,
+    colwise: tl.tensor,
+    colwise_scales: tl.tensor,
     table: tl.tensor,
     groups: tl.tensor,
     height: tl.tensor,
     width: tl.tensor,
     row_tiles: tl.tensor,
-    COLUMN_HEIGHT: tl.constexpr,
+    COLWISE_HEIGHT: tl.constexpr,
     RULE: tl.constexpr,
 ) -> None:
-    row_span, column_span, readable = locate(table, groups, groups * 0 + 1, height, width, row_tiles)
-    if row_span.count > 0:
+    rowwise_span, colwise_span, valid_rows = locate(table, groups, groups * 0 + 1, height, width, row_tiles)
+    if rowwise_span.count > 0:
         index = tl.arange(0, BLOCK)
-        tile = decode_lines(codes, scales, row_span, readable, index[:, None], index[None, :])
+        tile = decode_tile(codes, scales, rowwise_span, valid_rows, index[:, None], index[None, :])
         cast_rows(
             tl.trans(tile).to(tl.float32),
-            Target(columns, column_scales, COLUMN_HEIGHT, True),
-            column_span,
+            Target(colwise, colwise_scales, COLWISE_HEIGHT, True),
+            colwise_span,
             RULE,
         )
 
 
-def recast_fp8(rows: Operand, columns: Operand, blocks: RowBlocks, rule: str) -> None:
-    launch_recast(portable_fp8_recast, rows, columns, blocks, rule, warps=8)
+def recast_fp8(rowwise: Operand, colwise: Operand, blocks: RowBlocks, rule: str) -> None:
+    launch_recast(portable_fp8_recast, rowwise, colwise, blocks, rule, warps=8)
 
 
 def cast_fp8(
     x: torch.Tensor,
-    rows: Operand | None,
-    columns: Operand | None,
+    rowwise: Operand | None,
+    colwise: Operand | None,
     blocks: RowBlocks | None,
     rule: str,
     via: torch.dtype,
     gather: torch.Tensor | None,
 ) -> None:
-    launch_cast(portable_fp8_cast, x, rows, columns, blocks, rule, via, gather, warps=8)
+    launch_cast(portable_fp8_cast, x, rowwise, colwise, blocks, rule, via, gather, warps=8)

@@ -11,8 +11,8 @@ from narrowgauge.quant import rounding
 
 def cast_fp8(
     x: torch.Tensor,
-    rows: Operand | None,
-    columns: Operand | None,
+    rowwise: Operand | None,
+    colwise: Operand | None,
     blocks: RowBlocks | None,
     rule: str,
     via: torch.dtype,
@@ -22,15 +22,15 @@ def cast_fp8(
     x = padded = (x if x.dim() == 3 else x[None]).to(via).float()
     if blocks is not None:
         x, padded = _split_groups(x, blocks)
-    if rows is not None:
-        _cast_rows(x, rows, rule)
-    if columns is not None:
-        _cast_rows(padded.mT, columns, rule)
+    if rowwise is not None:
+        _cast_rows(x, rowwise, rule)
+    if colwise is not None:
+        _cast_rows(padded.mT, colwise, rule)
 
 
-def recast_fp8(rows: Operand, columns: Operand, blocks: RowBlocks, rule: str) -> None:
-    x = (rows.data.float() * rows.scale[..., None]).permute(1, 2, 0, 3).flatten(2)
-    cast_fp8(x[..., : columns.data.shape[2]], None, columns, blocks, rule, torch.bfloat16, None)
+def recast_fp8(rowwise: Operand, colwise: Operand, blocks: RowBlocks, rule: str) -> None:
+    x = (rowwise.data.float() * rowwise.scale[..., None]).permute(1, 2, 0, 3).flatten(2)
+    cast_fp8(x[..., : colwise.data.shape[2]], None, colwise, blocks, rule, torch.bfloat16, None)
 
 
 def _split_groups(x: torch.Tensor, blocks: RowBlocks) -> tuple[torch.Tensor, torch.Tensor]:
@@ -45,9 +45,9 @@ def _split_groups(x: torch.Tensor, blocks: RowBlocks) -> tuple[torch.Tensor, tor
 
 
 def _cast_rows(x: torch.Tensor, out: Operand, rule: str) -> None:
-    panels, matrices, rows, _ = out.data.shape
+    k_blocks, matrices, rows, _ = out.data.shape
     x = pad(x, (0, -x.shape[2] % BLOCK, 0, -rows % out.height))
-    tiles = x.reshape(matrices, out.scale.shape[2], out.height, panels, BLOCK)
+    tiles = x.reshape(matrices, out.scale.shape[2], out.height, k_blocks, BLOCK)
     magnitudes = tiles.abs().nan_to_num(0, 0) if rule == "mxfp8" else tiles.abs()
     scaled, scale = _apply_rule(tiles, magnitudes.amax((2, 4), keepdim=True), rule)
     codes = rounding.encode(scaled, ELEMENTS["e4m3"]).view(E4M3)

@@ -7,8 +7,8 @@ import triton.language as tl
 from narrowgauge.core import elements
 from narrowgauge.core.group_kernels import BLOCK
 from narrowgauge.quant.micro.cast import LEAST_BIASED_EXPONENT, ROW_EXPONENT
-from narrowgauge.quant.micro.row_groups import following, seek, starts_before
-from narrowgauge.quant.micro.strips import UNSPECIALIZED, Grid, locate, plan
+from narrowgauge.quant.micro.row_groups import next_group, seek, starts_before
+from narrowgauge.quant.micro.strips import UNSPECIALIZED, Grid, locate, plan_grid
 from narrowgauge.quant.stacks import stacking
 from narrowgauge.runtime.launch import TRITON_DTYPES, Launch, launch
 
@@ -44,10 +44,10 @@ def reduce_amax(
     if offs is None:
         tl.atomic_max(amax + strip.matrix, tl.max(bits), sem="relaxed")
     else:
-        by_row, own = tl.max(bits, 1), strip.index * BLOCK + lane
+        row_amax, own = tl.max(bits, 1), strip.index * BLOCK + lane
         while starts_before(grid, cursor, (strip.index + 1) * BLOCK):
-            after = following(grid, cursor)
-            largest = tl.max(tl.where((cursor.start <= own) & (own < after.start), by_row, -1), 0)
+            after = next_group(grid, cursor)
+            largest = tl.max(tl.where((cursor.start <= own) & (own < after.start), row_amax, -1), 0)
             tl.atomic_max(amax + cursor.group, largest, sem="relaxed")
             cursor = after
 
@@ -85,6 +85,6 @@ def normalize_rows(x: torch.Tensor, out: torch.Tensor, row_scale: torch.Tensor) 
 
 
 def find_amax(x: torch.Tensor, offs: torch.Tensor | None, via: torch.dtype, amax: torch.Tensor) -> None:
-    programs, grid = plan(x, offs, x.shape[-2], across_groups=True)
+    programs, grid = plan_grid(x, offs, x.shape[-2], across_groups=True)
     arguments = (x, stacking(x)[1], *x.stride()[-2:], amax, *grid)
     launch(x.device, Launch(reduce_amax, programs, arguments, (TRITON_DTYPES[via],), _WARPS))

@@ -12,22 +12,22 @@ from narrowgauge.runtime.op import SHAPES_ONLY
 
 
 class Job(NamedTuple):
-    """Read a matrix, or a stack of them, once, and cast it into `rows` and its transpose into `columns`."""
+    """Read a matrix or a stack once, and cast it into `rowwise` and its transpose into `colwise`."""
 
     x: Tensor
-    rows: Operand | None
-    columns: Operand | None
+    rowwise: Operand | None
+    colwise: Operand | None
     rule: str
     via: torch.dtype  # rounded to first, which stands in for autocast's copy
     offs: Tensor | None = None  # groups of rows in one matrix; the tail counts as zeros
-    padded_ends: Tensor | None = None  # receives the groups' ends in `columns`, or without those in `rows`
+    padded_ends: Tensor | None = None  # receives the groups' ends in `colwise`, or without those in `rowwise`
     given: Tensor | None = None  # NVFP4's scale for each matrix or group, unless it is to be computed
     given_as: str = "encode_scale"  # or "decode_scale", or "amax" once computed
 
     @property
     def target(self) -> Operand:
         """The two targets share a format and a layout. Only this one receives the decode scales."""
-        return self.rows or self.columns  # type: ignore[return-value]
+        return self.rowwise or self.colwise  # type: ignore[return-value]
 
 
 # What a group without elements has for the bits of its largest magnitude.
@@ -40,7 +40,7 @@ def cast_micro(job: Job, backend: str) -> None:
     if backend == SHAPES_ONLY:
         return
     if job.offs is None and is_column_major(job.x):
-        job = job._replace(x=job.x.mT, rows=job.columns, columns=job.rows)
+        job = job._replace(x=job.x.mT, rowwise=job.colwise, colwise=job.rowwise)
     module = implementation("narrowgauge.quant.micro", backend if job.x.numel() else "reference")
     if job.given is None and (decode_scale := job.target.decode_scale) is not None:
         amax = decode_scale.new_full((decode_scale.numel(),), NO_AMAX, dtype=torch.int32)

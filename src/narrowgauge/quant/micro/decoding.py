@@ -8,8 +8,8 @@ from narrowgauge.core import elements
 from narrowgauge.core.formats import FORMATS
 from narrowgauge.core.group_kernels import BLOCK
 from narrowgauge.core.operand import Operand
-from narrowgauge.quant.micro.spans import along_columns, along_rows, data_at, is_live, scales_at
-from narrowgauge.quant.micro.strips import UNSPECIALIZED, WARP, Grid, locate, plan
+from narrowgauge.quant.micro.spans import colwise_span, data_at, is_valid, rowwise_span, scales_at
+from narrowgauge.quant.micro.strips import UNSPECIALIZED, WARP, Grid, locate, plan_grid
 from narrowgauge.runtime.launch import Launch, launch
 
 _LINES, _WARPS = 128, 8
@@ -45,25 +45,25 @@ def decode_micro_tiles(
     byte = tl.arange(0, BLOCK // 2 if ELEMENT == "e2m1" else BLOCK)[None, :]
     block = tl.arange(0, BLOCK // LENGTH)[None, :]
     if TRANSPOSED:
-        span = along_columns(grid, strip, column_tile, column_blocks, LENGTH)
+        span = colwise_span(grid, strip, column_tile, column_blocks, LENGTH)
     else:
-        span = along_rows(grid, strip, column_tile, LENGTH)
+        span = rowwise_span(grid, strip, column_tile, LENGTH)
     for first in tl.static_range(0, BLOCK, LINES):
         line = first + tl.arange(0, LINES)[:, None]
-        pointers, inside = data_at(data, span, line, byte, LENGTH)
-        values = elements.decode(tl.load(pointers, inside, other=0), ELEMENT, NATIVE)
+        pointers, mask = data_at(data, span, line, byte, LENGTH)
+        values = elements.decode(tl.load(pointers, mask, other=0), ELEMENT, NATIVE)
         codes = tl.load(
-            scales_at(scales, span, line, block, SWIZZLED)[0], is_live(span, line, block), other=0
+            scales_at(scales, span, line, block, SWIZZLED)[0], is_valid(span, line, block), other=0
         )
         scale = elements.decode_e8m0(codes) if LENGTH == 32 else elements.decode(codes, "e4m3", NATIVE)
         values = tl.reshape(values, (LINES, BLOCK // LENGTH, LENGTH)) * scale[:, :, None]
         row, column = (lane[None, :], line) if TRANSPOSED else (line, lane[None, :])
         column = column_tile.to(tl.int64) * BLOCK + column
-        inside = (row < strip.count) & (column < width)
+        mask = (row < strip.count) & (column < width)
         tl.store(
             out + row.to(tl.int64) * width + column,
             tl.reshape(values, (LINES, BLOCK)).to(tl.bfloat16),
-            inside,
+            mask,
         )
 
 
@@ -71,7 +71,7 @@ def decode(
     cast: Operand, dim: int, offs: torch.Tensor | None, out: torch.Tensor, row_scales: torch.Tensor | None
 ) -> None:
     spec = FORMATS[cast.format]
-    programs, grid = plan(out, offs, out.shape[-2])
+    programs, grid = plan_grid(out, offs, out.shape[-2])
     decode_scale = None if row_scales is None else cast.decode_scale
     arguments = (cast.data, cast.scale, decode_scale, out, row_scales, *grid, cast.line_blocks)
     native = elements.reads_fp8(out.device)

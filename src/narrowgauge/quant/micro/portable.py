@@ -7,18 +7,18 @@ from narrowgauge.core import elements
 from narrowgauge.core.group_kernels import BLOCK
 from narrowgauge.quant.micro.amax import find_amax, normalize_rows
 from narrowgauge.quant.micro.cast import Job
-from narrowgauge.quant.micro.decoding import decode
-from narrowgauge.quant.micro.launching import (
+from narrowgauge.quant.micro.common import (
     UNSPECIALIZED,
     Tile,
     find_strip,
     launch_cast,
-    meet_groups,
+    resolve_groups,
     scales_for,
     write_group_results,
 )
+from narrowgauge.quant.micro.decoding import decode
 from narrowgauge.quant.micro.rules import cast_blocks
-from narrowgauge.quant.micro.spans import Span, along_columns, data_at, is_live
+from narrowgauge.quant.micro.spans import Span, colwise_span, data_at, is_valid
 from narrowgauge.quant.micro.strips import WARP, Grid
 
 __all__ = ["cast", "decode", "find_amax", "normalize_rows"]
@@ -33,10 +33,10 @@ def _read(
     column_stride: tl.tensor,
     rows: tl.tensor,
     width: tl.tensor,
-    METHOD: tl.constexpr,
+    CONFIG: tl.constexpr,
 ) -> tl.tensor:
     pointers = x + row.to(tl.int64) * row_stride + column * column_stride
-    return tl.load(pointers, (row < rows) & (column < width), other=0.0).to(METHOD.via).to(tl.float32)
+    return tl.load(pointers, (row < rows) & (column < width), other=0.0).to(CONFIG.via).to(tl.float32)
 
 
 @triton.jit
@@ -46,15 +46,15 @@ def _cast_lines(
     scales: tl.tensor,
     span: Span,
     tile: Tile,
-    METHOD: tl.constexpr,
+    CONFIG: tl.constexpr,
 ) -> None:
     amax = tl.max(elements.magnitude_bits(blocks), 2).to(tl.float32, bitcast=True)
     line, block = tl.arange(0, BLOCK)[:, None], tl.arange(0, blocks.shape[1])[None, :]
-    tensor_scales, targets, wanted = scales_for(tile, scales, span, line, block, BLOCK, METHOD)
-    codes, scale_codes = cast_blocks(blocks, amax, tensor_scales, METHOD)
-    tl.store(targets, tl.where(is_live(span, line, block), scale_codes, 0), wanted)
-    pointers, inside = data_at(data, span, line, tl.arange(0, codes.shape[1])[None, :], METHOD.length)
-    tl.store(pointers, codes, inside)
+    tensor_scales, targets, wanted = scales_for(tile, scales, span, line, block, BLOCK, CONFIG)
+    codes, scale_codes = cast_blocks(blocks, amax, tensor_scales, CONFIG)
+    tl.store(targets, tl.where(is_valid(span, line, block), scale_codes, 0), wanted)
+    pointers, mask = data_at(data, span, line, tl.arange(0, codes.shape[1])[None, :], CONFIG.length)
+    tl.store(pointers, codes, mask)
 
 
 @triton.jit(do_not_specialize=UNSPECIALIZED)
@@ -63,10 +63,10 @@ def portable_micro_cast(
     matrix_stride: tl.int64,
     row_stride: tl.tensor,
     column_stride: tl.tensor,
-    rows: tl.tensor,
-    row_scales: tl.tensor,
-    columns: tl.tensor,
-    column_scales: tl.tensor,
+    rowwise: tl.tensor,
+    rowwise_scales: tl.tensor,
+    colwise: tl.tensor,
+    colwise_scales: tl.tensor,
     given: tl.tensor,
     given_stride: tl.tensor,
     decode_scale: tl.tensor,
@@ -77,35 +77,35 @@ def portable_micro_cast(
     width: tl.tensor,
     strips: tl.tensor,
     column_blocks: tl.tensor,
-    METHOD: tl.constexpr,
+    CONFIG: tl.constexpr,
 ) -> None:
     grid = Grid(offs, groups, height, width, strips)
-    lane, word = tl.arange(0, BLOCK), tl.arange(0, BLOCK * 32 // METHOD.length)
-    ACROSS_GROUPS: tl.constexpr = offs is not None and columns is None
-    few = tl.arange(0, WARP)
-    strip, column_tile = find_strip(grid, few, ACROSS_GROUPS, METHOD)
-    strip, cursor, row_span = meet_groups(
-        grid, strip, column_tile, row_scales, few, word, ACROSS_GROUPS, METHOD
+    lane, word = tl.arange(0, BLOCK), tl.arange(0, BLOCK * 32 // CONFIG.length)
+    ACROSS_GROUPS: tl.constexpr = offs is not None and colwise is None
+    warp_lane = tl.arange(0, WARP)
+    strip, column_tile = find_strip(grid, warp_lane, ACROSS_GROUPS, CONFIG)
+    strip, cursor, row_span = resolve_groups(
+        grid, strip, column_tile, rowwise_scales, warp_lane, word, ACROSS_GROUPS, CONFIG
     )
     tile = Tile(grid, given, given_stride, strip, cursor if ACROSS_GROUPS else None)
-    write_group_results(tile, decode_scale, padded_ends, lane, METHOD)
+    write_group_results(tile, decode_scale, padded_ends, lane, CONFIG)
     x += strip.matrix * matrix_stride + strip.first * row_stride
     first_column = column_tile.to(tl.int64) * BLOCK
-    PER_TILE: tl.constexpr = BLOCK // METHOD.length
-    if rows is not None:
+    PER_TILE: tl.constexpr = BLOCK // CONFIG.length
+    if rowwise is not None:
         row, column = lane[:, None], first_column + lane[None, :]
-        values = _read(x, row, column, row_stride, column_stride, strip.live, width, METHOD)
-        blocks = tl.reshape(values, (BLOCK, PER_TILE, METHOD.length))
-        _cast_lines(blocks, rows, row_scales, row_span, tile, METHOD)
-    if columns is not None:
+        values = _read(x, row, column, row_stride, column_stride, strip.valid_rows, width, CONFIG)
+        blocks = tl.reshape(values, (BLOCK, PER_TILE, CONFIG.length))
+        _cast_lines(blocks, rowwise, rowwise_scales, row_span, tile, CONFIG)
+    if colwise is not None:
         # Read in this order, a block stays in few threads. After a mere transpose it would lie in all.
         row = (
-            tl.arange(0, PER_TILE)[None, :, None] * METHOD.length + tl.arange(0, METHOD.length)[None, None, :]
+            tl.arange(0, PER_TILE)[None, :, None] * CONFIG.length + tl.arange(0, CONFIG.length)[None, None, :]
         )
         column = first_column + lane[:, None, None]
-        values = _read(x, row, column, row_stride, column_stride, strip.live, width, METHOD)
-        span = along_columns(grid, strip, column_tile, column_blocks, METHOD.length)
-        _cast_lines(values, columns, column_scales, span, tile, METHOD)
+        values = _read(x, row, column, row_stride, column_stride, strip.valid_rows, width, CONFIG)
+        span = colwise_span(grid, strip, column_tile, column_blocks, CONFIG.length)
+        _cast_lines(values, colwise, colwise_scales, span, tile, CONFIG)
 
 
 def cast(job: Job) -> None:

@@ -49,16 +49,16 @@ def cast(job: Job) -> None:
         ends, (group, place) = bounds[1:-1], group_of_each(bounds, height)
         x = x.masked_fill((group == len(ends))[:, None], 0)
         if job.padded_ends is not None:
-            job.padded_ends.copy_(pad_bounds(bounds, 1 if job.columns is None else length)[1:-1])
-    if job.rows is not None:
-        _cast_lines(x, job.rows, job, scales, -1, ends)
-    if job.columns is not None:
+            job.padded_ends.copy_(pad_bounds(bounds, 1 if job.colwise is None else length)[1:-1])
+    if job.rowwise is not None:
+        _cast_lines(x, job.rowwise, job, scales, -1, ends)
+    if job.colwise is not None:
         if job.offs is not None:
             padded = pad_bounds(bounds, length)
-            columns = x.new_zeros(1, x.shape[2], job.columns.length)
+            columns = x.new_zeros(1, x.shape[2], job.colwise.length)
             columns[..., padded[group] + place] = x.mT
             ends = padded[1:-1] // length
-        _cast_lines(columns, job.columns, job, scales, -2, ends)
+        _cast_lines(columns, job.colwise, job, scales, -2, ends)
 
 
 def decode(cast: Operand, dim: int, offs: Tensor | None, out: Tensor, row_scales: Tensor | None) -> None:
@@ -72,7 +72,7 @@ def decode(cast: Operand, dim: int, offs: Tensor | None, out: Tensor, row_scales
     values = micro_values.dequantize(cast._replace(decode_scale=None), dim, own_ends)
     out.copy_((values if dim == -1 else values.mT)[..., row, :width])
     if row_scales is not None and cast.decode_scale is not None:
-        row_scales[:, None] = micro_values.spread(cast.decode_scale, out.shape, -1, offs)
+        row_scales[:, None] = micro_values.broadcast_by_group(cast.decode_scale, out.shape, -1, offs)
 
 
 def _tensor_scales(given: Tensor, given_as: str, rule: str) -> tuple[Tensor, Tensor]:
@@ -103,7 +103,7 @@ def _cast_lines(
     if scales is None:
         codes, factor = rounding.choose_power(amax, spec.element, job.rule)
     else:
-        encode, decode = (micro_values.spread(scale, shape, dim, ends) for scale in scales)
+        encode, decode = (micro_values.broadcast_by_group(scale, shape, dim, ends) for scale in scales)
         amax = amax.masked_fill(amax.isinf(), torch.nan) if job.given_as == "amax" else amax
         codes, factor = _choose_nvfp4(amax, encode, decode, job.rule)
     out.data.copy_(

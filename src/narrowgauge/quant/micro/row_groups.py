@@ -1,7 +1,7 @@
 """Groups, for programs that take 128 consecutive rows whatever groups those are in.
 
-Work along rows alone needs no strips, whose tiles are half empty when groups are short. A cursor steps
-through the groups that a tile meets. A band is 128 lines of swizzled scales, and each group starts a new one.
+A rowwise cast alone needs no strips, whose tiles are half empty when groups are short. A cursor steps
+through the groups that a tile overlaps. Each group's swizzled scales start a new row of atoms.
 """
 
 from typing import NamedTuple
@@ -16,14 +16,14 @@ from narrowgauge.quant.micro.strips import Grid, ceil_div_by
 class Cursor(NamedTuple):
     group: tl.tensor
     start: tl.tensor
-    band: tl.tensor
+    atom_row: tl.tensor
 
 
 @triton.jit
 def seek(grid: Grid, row: tl.tensor, lane: tl.tensor) -> tuple[Cursor, Cursor]:
     """The group that holds `row`, and the tail."""
     zero = row * 0
-    group, start, band, rows_seen, bands_seen = zero, zero, zero, zero, zero
+    group, start, atom_row, rows_seen, atom_rows_seen = zero, zero, zero, zero, zero
     for chunk in range(0, grid.groups, lane.shape[0]):
         index = chunk + lane
         starts, ends = clamped_bounds(grid.offs, 1, index, grid.groups, rows_seen, grid.height)
@@ -31,10 +31,10 @@ def seek(grid: Grid, row: tl.tensor, lane: tl.tensor) -> tuple[Cursor, Cursor]:
         before = (ends <= row) & (index < grid.groups)
         group += tl.sum(before.to(tl.int32), 0)
         start += tl.sum(tl.where(before, sizes, 0), 0)
-        band += tl.sum(tl.where(before, ceil_div_by(sizes, BLOCK), 0), 0)
+        atom_row += tl.sum(tl.where(before, ceil_div_by(sizes, BLOCK), 0), 0)
         rows_seen += tl.sum(sizes, 0)
-        bands_seen += tl.sum(ceil_div_by(sizes, BLOCK), 0)
-    return Cursor(group, start, band), Cursor(grid.groups, rows_seen, bands_seen)
+        atom_rows_seen += tl.sum(ceil_div_by(sizes, BLOCK), 0)
+    return Cursor(group, start, atom_row), Cursor(grid.groups, rows_seen, atom_rows_seen)
 
 
 @triton.jit
@@ -43,9 +43,9 @@ def starts_before(grid: Grid, cursor: Cursor, row: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def following(grid: Grid, cursor: Cursor) -> Cursor:
+def next_group(grid: Grid, cursor: Cursor) -> Cursor:
     end = tl.minimum(tl.maximum(tl.load(grid.offs + cursor.group), cursor.start), grid.height)
-    return Cursor(cursor.group + 1, end, cursor.band + ceil_div_by(end - cursor.start, BLOCK))
+    return Cursor(cursor.group + 1, end, cursor.atom_row + ceil_div_by(end - cursor.start, BLOCK))
 
 
 @triton.jit
@@ -54,8 +54,8 @@ def place_rows(grid: Grid, cursor: Cursor, row: tl.tensor, end: tl.tensor) -> tu
     group, line = row * 0, row
     while starts_before(grid, cursor, end):
         group = tl.where(row >= cursor.start, cursor.group, group)
-        line = tl.where(row >= cursor.start, row + (cursor.band * BLOCK - cursor.start), line)
-        cursor = following(grid, cursor)
+        line = tl.where(row >= cursor.start, row + (cursor.atom_row * BLOCK - cursor.start), line)
+        cursor = next_group(grid, cursor)
     return group, line
 
 
@@ -70,22 +70,22 @@ def zero_padding(
     word: tl.tensor,
     LENGTH: tl.constexpr,
 ) -> None:
-    """Fill up the last band of each group that ends in this tile, and a share of the bands that none uses.
+    """Zero the rest of the last atom row of each group that ends in this tile, and some unused atom rows.
 
     `word` counts through the four-byte words of one tile's scales.
     """
     words = scales.to(tl.pointer_type(tl.int32))
-    band_words = tl.cast(ceil_div_by(grid.width, 4 * LENGTH), tl.int64) * BLOCK
+    atom_row_words = tl.cast(ceil_div_by(grid.width, 4 * LENGTH), tl.int64) * BLOCK
     within = column_tile.to(tl.int64) * word.shape[0] + word
     line = word % BLOCK // 4 + word % 4 * 32
     end = (row_tile + 1) * BLOCK
     while starts_before(grid, cursor, end):
-        after = following(grid, cursor)
+        after = next_group(grid, cursor)
         filled = (after.start - cursor.start - 1) & (BLOCK - 1)
-        padding = (line > filled) & (within < band_words) & (after.start <= end)
-        tl.store(words + (after.band - 1) * band_words + within, 0, padding)
+        padding = (line > filled) & (within < atom_row_words) & (after.start <= end)
+        tl.store(words + (after.atom_row - 1) * atom_row_words + within, 0, padding)
         cursor = after
-    all_words = (grid.height + BLOCK * grid.groups) * (band_words // BLOCK)
-    for band in range(tail.band + row_tile, grid.strips + grid.groups, grid.strips):
-        index = band * band_words + within
-        tl.store(words + index, 0, (within < band_words) & (index < all_words))
+    all_words = (grid.height + BLOCK * grid.groups) * (atom_row_words // BLOCK)
+    for atom_row in range(tail.atom_row + row_tile, grid.strips + grid.groups, grid.strips):
+        index = atom_row * atom_row_words + within
+        tl.store(words + index, 0, (within < atom_row_words) & (index < all_words))

@@ -18,8 +18,8 @@ _FLOAT32_MAX = tl.constexpr(3.4028234663852886e38)
 
 
 @dataclass(frozen=True)
-class Method:
-    """All that a cast is compiled for."""
+class CastConfig:
+    """A cast's compile-time parameters."""
 
     element: str
     length: int
@@ -44,18 +44,18 @@ def _finite(factor: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def tensor_scales(given: tl.tensor, METHOD: tl.constexpr) -> TensorScales:
+def tensor_scales(given: tl.tensor, CONFIG: tl.constexpr) -> TensorScales:
     """Plain `/` is approximate, hence `div_rn`."""
-    if METHOD.given_as == "amax":
+    if CONFIG.given_as == "amax":
         amax = tl.where(given == 0, _ZERO_AMAX, tl.maximum(given.to(tl.float32, bitcast=True), _LEAST_AMAX))
-        if METHOD.rule == "mslk":
+        if CONFIG.rule == "mslk":
             scale = tl.where(given == _NO_AMAX, _FLOAT32_MAX, tl.div_rn(_RANGE, amax))
         else:
             scale = tl.where(given == _NO_AMAX, 1.0, tl.div_rn(amax, _RANGE))
     else:
         scale = given
     ENCODES: tl.constexpr = (
-        METHOD.rule == "mslk" if METHOD.given_as == "amax" else METHOD.given_as == "encode_scale"
+        CONFIG.rule == "mslk" if CONFIG.given_as == "amax" else CONFIG.given_as == "encode_scale"
     )
     inverse = _finite(tl.div_rn(1.0, scale))
     return TensorScales(scale, inverse) if ENCODES else TensorScales(inverse, scale)
@@ -63,25 +63,25 @@ def tensor_scales(given: tl.tensor, METHOD: tl.constexpr) -> TensorScales:
 
 @triton.jit
 def cast_blocks(
-    blocks: tl.tensor, amax: tl.tensor, scales: TensorScales, METHOD: tl.constexpr
+    blocks: tl.tensor, amax: tl.tensor, scales: TensorScales, CONFIG: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """From float32 (lines, blocks, elements): the bytes of each line, and the byte of each block's scale."""
-    if METHOD.length == 32:
-        code, factor = choose_power(amax, tl.constexpr(METHOD.element), tl.constexpr(METHOD.rule))
+    if CONFIG.length == 32:
+        code, factor = choose_power(amax, tl.constexpr(CONFIG.element), tl.constexpr(CONFIG.rule))
     else:
-        code, factor = _choose_nvfp4(amax, scales.encode, scales.decode, METHOD)
+        code, factor = _choose_nvfp4(amax, scales.encode, scales.decode, CONFIG)
     values = tl.reshape(blocks * factor[:, :, None], (blocks.shape[0], blocks.shape[1] * blocks.shape[2]))
-    return elements.encode(values, tl.constexpr(METHOD.element), METHOD.native), code.to(tl.uint8)
+    return elements.encode(values, tl.constexpr(CONFIG.element), CONFIG.native), code.to(tl.uint8)
 
 
 @triton.jit
 def _choose_nvfp4(
-    amax: tl.tensor, encode: tl.tensor, decode: tl.tensor, METHOD: tl.constexpr
+    amax: tl.tensor, encode: tl.tensor, decode: tl.tensor, CONFIG: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    if METHOD.given_as == "amax":
+    if CONFIG.given_as == "amax":
         amax = elements.inf_to_nan(amax)
     unit = tl.div_rn(amax, 6.0)
-    wanted = unit * encode if METHOD.rule == "mslk" else tl.div_rn(unit, decode)
-    LEAST: tl.constexpr = 2.0**-9 if METHOD.rule == "mslk" else 2.0**-6
-    code = elements.encode(tl.where(wanted < LEAST, LEAST, wanted), "e4m3", METHOD.native)
-    return code, _finite(tl.div_rn(encode, elements.decode(code, "e4m3", METHOD.native)))
+    wanted = unit * encode if CONFIG.rule == "mslk" else tl.div_rn(unit, decode)
+    LEAST: tl.constexpr = 2.0**-9 if CONFIG.rule == "mslk" else 2.0**-6
+    code = elements.encode(tl.where(wanted < LEAST, LEAST, wanted), "e4m3", CONFIG.native)
+    return code, _finite(tl.div_rn(encode, elements.decode(code, "e4m3", CONFIG.native)))

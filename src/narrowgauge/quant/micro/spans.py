@@ -1,6 +1,12 @@
-"""Where the bytes of one 128x128 tile lie in a cast, along its rows or along its columns.
+"""Where the bytes of one 128x128 tile lie in a rowwise or a colwise cast.
 
-Swizzled scales come in atoms of 512 bytes, each for 128 lines by 4 blocks.
+A line is what the blocks run along: a row of x in a rowwise cast, and a column in a colwise one. Swizzled
+scales come in atoms of 512 bytes, each for 128 lines by 4 blocks:
+
+    bytes 0-3     line 0, blocks 0-3
+    bytes 4-7     line 32
+    bytes 8-15    lines 64 and 96
+    bytes 16-19   line 1, and so on
 """
 
 from typing import NamedTuple
@@ -15,20 +21,20 @@ _ATOM = tl.constexpr(512)
 
 
 class Span(NamedTuple):
-    """`lines` lines of `blocks` blocks. Those that are not live are padding, and zero."""
+    """`lines` lines of `blocks` blocks. Those that are not valid are padding, and zero."""
 
     first_block: tl.tensor  # counting through all lines
     line_blocks: tl.tensor  # from one line to the next
     lines: tl.tensor
     blocks: tl.tensor
-    live_lines: tl.tensor
-    live_blocks: tl.tensor
+    valid_lines: tl.tensor
+    valid_blocks: tl.tensor
     swizzled_start: tl.tensor
     swizzled_bytes: tl.tensor
 
 
 @triton.jit
-def along_rows(grid: Grid, strip: Strip, column_tile: tl.tensor, LENGTH: tl.constexpr) -> Span:
+def rowwise_span(grid: Grid, strip: Strip, column_tile: tl.tensor, LENGTH: tl.constexpr) -> Span:
     PER_TILE: tl.constexpr = BLOCK // LENGTH
     line_blocks = tl.cast(ceil_div_by(grid.width, LENGTH), tl.int64)
     start, line_atoms = column_tile.to(tl.int64) * PER_TILE, ceil_div_by(line_blocks, 4)
@@ -40,12 +46,19 @@ def along_rows(grid: Grid, strip: Strip, column_tile: tl.tensor, LENGTH: tl.cons
         swizzled_bytes = tl.maximum(tl.minimum(left, swizzled_bytes), 0).to(tl.int32)
     first_block = (strip.matrix.to(tl.int64) * grid.height + strip.first) * line_blocks + start
     return Span(
-        first_block, line_blocks, strip.count, blocks, strip.live, blocks, swizzled_start, swizzled_bytes
+        first_block,
+        line_blocks,
+        strip.count,
+        blocks,
+        strip.valid_rows,
+        blocks,
+        swizzled_start,
+        swizzled_bytes,
     )
 
 
 @triton.jit
-def along_columns(
+def colwise_span(
     grid: Grid, strip: Strip, column_tile: tl.tensor, line_blocks: tl.tensor, LENGTH: tl.constexpr
 ) -> Span:
     PER_TILE: tl.constexpr = BLOCK // LENGTH
@@ -53,8 +66,8 @@ def along_columns(
     lines = tl.minimum(grid.width - column, BLOCK).to(tl.int32)
     within = strip.index.to(tl.int64) * PER_TILE
     start = strip.blocks_before + within
-    live_blocks = ceil_div_by(strip.live, LENGTH)
-    blocks, group_atoms = live_blocks, ceil_div_by(strip.size, 4 * LENGTH).to(tl.int64)
+    valid_blocks = ceil_div_by(strip.valid_rows, LENGTH)
+    blocks, group_atoms = valid_blocks, ceil_div_by(strip.size, 4 * LENGTH).to(tl.int64)
     if grid.offs is not None:
         in_tail = strip.group == grid.groups
         blocks = tl.where(in_tail, tl.minimum(line_blocks - start, PER_TILE).to(tl.int32), blocks)
@@ -69,7 +82,7 @@ def along_columns(
         lines,
         blocks,
         lines,
-        live_blocks,
+        valid_blocks,
         swizzled_start,
         tl.maximum(atoms, 0) * _ATOM,
     )
@@ -91,13 +104,13 @@ def scales_at(
 ) -> tuple[tl.tensor, tl.tensor]:
     if SWIZZLED:
         offset = (line % 32) * 16 + (line // 32) * 4 + ((block // 4) * _ATOM + block % 4)
-        pointers, inside = scales + span.swizzled_start + offset, offset < span.swizzled_bytes
+        pointers, mask = scales + span.swizzled_start + offset, offset < span.swizzled_bytes
     else:
         pointers = scales + span.first_block + line * span.line_blocks + block
-        inside = (line < span.lines) & (block < span.blocks)
-    return pointers, inside
+        mask = (line < span.lines) & (block < span.blocks)
+    return pointers, mask
 
 
 @triton.jit
-def is_live(span: Span, line: tl.tensor, block: tl.tensor) -> tl.tensor:
-    return (line < span.live_lines) & (block < span.live_blocks)
+def is_valid(span: Span, line: tl.tensor, block: tl.tensor) -> tl.tensor:
+    return (line < span.valid_lines) & (block < span.valid_blocks)

@@ -36,14 +36,14 @@ class Strip(NamedTuple):
     index: tl.tensor  # among its group's strips
     first: tl.tensor
     count: tl.tensor  # rows that exist
-    live: tl.tensor  # rows that are read: none in the tail
+    valid_rows: tl.tensor  # rows that are read: none in the tail
     size: tl.tensor  # of its group
     # What earlier groups take up once they are padded to blocks, and to atoms of four blocks.
     blocks_before: tl.tensor
     atoms_before: tl.tensor
 
 
-def plan(
+def plan_grid(
     x: torch.Tensor, offs: torch.Tensor | None, covered: int, *, across_groups: bool = False
 ) -> tuple[int, tuple[object, ...]]:
     """The number of programs and the fields of `Grid`, for strips that cover this many rows.
@@ -71,9 +71,9 @@ def ceil_div_by(size: tl.tensor, UNIT: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def with_live_rows(strip: Strip, live: tl.tensor) -> Strip:
+def with_valid_rows(strip: Strip, valid_rows: tl.tensor) -> Strip:
     number, matrix, group, index, first, count, _, size, blocks_before, atoms_before = strip
-    return Strip(number, matrix, group, index, first, count, live, size, blocks_before, atoms_before)
+    return Strip(number, matrix, group, index, first, count, valid_rows, size, blocks_before, atoms_before)
 
 
 @triton.jit
@@ -119,7 +119,7 @@ def _walk_groups(number: tl.tensor, grid: Grid, lane: tl.tensor, LENGTH: tl.cons
     index = number - strips_before
     first = start + index * BLOCK
     count = tl.maximum(tl.minimum(end - first, BLOCK), 0)
-    live = tl.where(group < grid.groups, count, 0)
+    valid_rows = tl.where(group < grid.groups, count, 0)
     return Strip(
         number,
         zero,
@@ -127,7 +127,7 @@ def _walk_groups(number: tl.tensor, grid: Grid, lane: tl.tensor, LENGTH: tl.cons
         index,
         first.to(tl.int64),
         count,
-        live,
+        valid_rows,
         end - start,
         blocks_before,
         atoms_before,

@@ -1,4 +1,4 @@
-"""Where each slot goes, and the messages that take it there. A message is one token, for one owner."""
+"""Where each slot goes, and the messages that take it there. A message is one token, for one rank."""
 
 from collections.abc import Hashable
 from typing import NamedTuple, cast
@@ -15,7 +15,7 @@ from narrowgauge.moe.routing import Sizes, sort_slots
 
 
 class Messages(NamedTuple):
-    """Those that a rank sends are in order of owner, and those that arrive in order of home. -1 is none."""
+    """Those sent are ordered by expert rank, and those that arrive by source rank. -1 is none."""
 
     message_of_slot: Tensor  # (T, k)
     messages_of_token: Tensor  # (T, k), rising, and each only once
@@ -26,9 +26,9 @@ class Messages(NamedTuple):
 
 
 def empty_messages(expert_ids: Tensor, sizes: Sizes, ranks: int) -> list[Tensor]:
-    tokens, slots = expert_ids.shape
-    sent = sizes.capacity if sizes.is_static else tokens * slots
-    shapes = ((tokens, slots), (tokens, slots), (sent,), (sizes.capacity, slots), (sizes.capacity,))
+    tokens, top_k = expert_ids.shape
+    sent = sizes.capacity if sizes.is_static else tokens * top_k
+    shapes = ((tokens, top_k), (tokens, top_k), (sent,), (sizes.capacity, top_k), (sizes.capacity,))
     splits = torch.empty((2, ranks), dtype=torch.int64, device="cpu")
     return [*(expert_ids.new_empty(shape, dtype=torch.int64) for shape in shapes), splits]
 
@@ -39,41 +39,44 @@ def connect(member: Member) -> Distributed:
 
 def plan_on_hosts(member: Member, expert_ids: Tensor, sizes: Sizes, about: Hashable) -> list[Tensor]:
     """This is the only step that waits for the device, and with static sizes it does not."""
-    ranks, slots, transport = member.size, expert_ids.shape[1], connect(member)
+    ranks, top_k, transport = member.size, expert_ids.shape[1], connect(member)
     has_expert = (expert_ids >= 0) & (expert_ids < sizes.experts)
     expert = expert_ids.long().where(has_expert, 0)
-    owner = (expert // (sizes.experts // ranks)).where(has_expert, -1)
-    # Of a token's slots for one owner, the first leads the message.
-    leader = ((owner[:, :, None] == owner[:, None, :]).cumsum(2) == 0).sum(2)
-    leads = has_expert & (leader == torch.arange(slots, device=owner.device))
-    by_expert, by_owner = sort_slots(expert_ids, sizes.experts), sort_slots(owner.where(leads, -1), ranks)
+    expert_rank = (expert // (sizes.experts // ranks)).where(has_expert, -1)
+    # Of a token's slots for one expert rank, the first leads the message.
+    leader = ((expert_rank[:, :, None] == expert_rank[:, None, :]).cumsum(2) == 0).sum(2)
+    leads = has_expert & (leader == torch.arange(top_k, device=expert_rank.device))
+    by_expert, by_rank = (
+        sort_slots(expert_ids, sizes.experts),
+        sort_slots(expert_rank.where(leads, -1), ranks),
+    )
 
-    own_counts = torch.cat([_sizes(by_expert.offs), _sizes(by_owner.offs)])
+    own_counts = torch.cat([_sizes(by_expert.offs), _sizes(by_rank.offs)])
     table = transport.dense(own_counts[None], Call(gather_dim=0, about=about, part_of="moe.dispatch")).long()
     counts, messages = table.split([sizes.experts, ranks], dim=1)
     totals = counts.sum(0).view(ranks, -1)
     rows = _first_rows(counts, totals, member.rank, sizes)[expert] + by_expert.row_of_slot
 
-    message_of_slot, slot_of_message = by_owner.row_of_slot.gather(1, leader), by_owner.slot_of_row
+    message_of_slot, slot_of_message = by_rank.row_of_slot.gather(1, leader), by_rank.slot_of_row
     if sizes.is_static:
         share = sizes.capacity // ranks
         splits = torch.full((2, ranks), share, device="cpu")
-        starts = by_owner.offs - messages[member.rank]
-        message_of_slot += owner * share - starts[owner]
+        starts = by_rank.offs - messages[member.rank]
+        message_of_slot += expert_rank * share - starts[expert_rank]
         slot_of_message = _pad_to_shares(slot_of_message, starts, messages[member.rank], share)
     else:
         splits = _read_splits(messages, totals.sum(1), member.rank, sizes.capacity)
 
     sent, received = splits.tolist()
-    notices = _notices(slot_of_message[: sum(sent)], owner, rows)
-    arrived = transport.swap_rows(notices, sent, received, make_tag("moe.dispatch", notices.dtype))[:-1]
+    routes = _routes(slot_of_message[: sum(sent)], expert_rank, rows)
+    arrived = transport.swap_rows(routes, sent, received, make_tag("moe.dispatch", routes.dtype))[:-1]
     rows_of_arrival = pad(arrived.long(), (0, 0, 0, sizes.capacity - len(arrived)), value=-1)
-    arrival = torch.arange(len(arrived), device=owner.device)[:, None].expand_as(arrived)
+    arrival = torch.arange(len(arrived), device=expert_rank.device)[:, None].expand_as(arrived)
     return [
         totals[member.rank].cumsum(0).int(),
         message_of_slot.where(has_expert, -1),
         message_of_slot.where(leads, -1).sort(dim=1).values,
-        (slot_of_message // slots).clamp(max=max(len(owner) - 1, 0)),
+        (slot_of_message // top_k).clamp(max=max(len(expert_rank) - 1, 0)),
         rows_of_arrival,
         scatter_to_rows(arrival, rows_of_arrival[: len(arrived)], sizes.capacity),
         splits,
@@ -101,7 +104,7 @@ def _first_rows(counts: Tensor, totals: Tensor, rank: int, sizes: Sizes) -> Tens
 
 
 def _pad_to_shares(slot_of_message: Tensor, starts: Tensor, counts: Tensor, share: int) -> Tensor:
-    """Make each owner's run of messages `share` long. Padding names one slot past the last."""
+    """Make each expert rank's run of messages `share` long. Padding names one slot past the last."""
     place, past_the_last = torch.arange(share, device=starts.device), len(slot_of_message)
     order = (starts[:, None] + place).where(place < counts[:, None], past_the_last)
     return pad(slot_of_message, (0, 1), value=past_the_last)[order.flatten()]
@@ -109,15 +112,15 @@ def _pad_to_shares(slot_of_message: Tensor, starts: Tensor, counts: Tensor, shar
 
 def _read_splits(messages: Tensor, needed: Tensor, rank: int, capacity: int) -> Tensor:
     table = torch.stack([messages[rank], messages[:, rank], needed]).cpu()
-    rows, fullest = max((rows, owner) for owner, rows in enumerate(table[2].tolist()))
+    rows, fullest = max((rows, expert_rank) for expert_rank, rows in enumerate(table[2].tolist()))
     if rows > capacity:
         raise faults.overflow(fullest, rows)
     return table[:2].clone()
 
 
-def _notices(slot_of_message: Tensor, owner: Tensor, rows: Tensor) -> Tensor:
-    """For each message, the row that each slot of its token becomes on its owner."""
-    token = slot_of_message // owner.shape[1]
-    owner, rows = (pad(table, (0, 0, 0, 1), value=-1) for table in (owner, rows))
-    receiver = owner.flatten()[slot_of_message]
-    return rows[token].where(owner[token] == receiver[:, None], -1).int()
+def _routes(slot_of_message: Tensor, expert_rank: Tensor, rows: Tensor) -> Tensor:
+    """For each message, the row that each slot of its token becomes on its expert rank."""
+    token = slot_of_message // expert_rank.shape[1]
+    expert_rank, rows = (pad(table, (0, 0, 0, 1), value=-1) for table in (expert_rank, rows))
+    receiver = expert_rank.flatten()[slot_of_message]
+    return rows[token].where(expert_rank[token] == receiver[:, None], -1).int()

@@ -18,7 +18,7 @@ from narrowgauge.moe.parallel.symmetric.dispatch import portable_dispatch
 
 class SymmetricDispatcher(NamedTuple):
     transport: Symmetric
-    places: Tensor
+    destinations: Tensor
     capacity: int
 
     def dispatch(self, tokens: Tensor, out: Tensor, wire: str | None) -> None:
@@ -28,10 +28,10 @@ class SymmetricDispatcher(NamedTuple):
         self._dispatch(tokens, out.data.view(torch.uint8), out.scale, None, rule)
 
     def combine(self, terms: Sequence[Tensor], row_weights: Tensor | None, out: Tensor) -> None:
-        slots, width, ranks = self.places.shape[1], out.shape[1], self.transport.workspace.ranks
-        configs, span = tiles.for_combine(slots, width, terms[0].itemsize, len(terms), ranks)
-        tag = self.transport.make_tag("moe.combine", terms[0].dtype, slots, width, row_weights is None)
-        arguments = (terms[0], terms[1] if len(terms) > 1 else None, row_weights, self.places, out)
+        top_k, width, ranks = self.destinations.shape[1], out.shape[1], self.transport.workspace.ranks
+        configs, span = tiles.for_combine(top_k, width, terms[0].itemsize, len(terms), ranks)
+        tag = self.transport.make_tag("moe.combine", terms[0].dtype, top_k, width, row_weights is None)
+        arguments = (terms[0], terms[1] if len(terms) > 1 else None, row_weights, self.destinations, out)
         self._launch(portable_combine, arguments, width, span, tag, *configs, capability(out.device) > 0)
 
     def dispatch_weights(self, weights: Tensor, out: Tensor) -> None:
@@ -42,16 +42,21 @@ class SymmetricDispatcher(NamedTuple):
 
     def _by_slot(self) -> "SymmetricDispatcher":
         """As if each slot were a token of its own."""
-        return self._replace(places=self.places.view(-1, 1))
+        return self._replace(destinations=self.destinations.view(-1, 1))
 
     def _dispatch(
         self, tokens: Tensor, out: Tensor, out_scales: Tensor | None, wire: str | None, rule: str | None
     ) -> None:
-        slots, width = self.places.shape[1], tokens.shape[1]
-        config, span = tiles.for_dispatch(slots, width, out.itemsize, wire, rule, writes_fp8(out.device))
-        tag = self.transport.make_tag("moe.dispatch", out.dtype, slots, width, wire, rule)
+        top_k, width = self.destinations.shape[1], tokens.shape[1]
+        config, span = tiles.for_dispatch(top_k, width, out.itemsize, wire, rule, writes_fp8(out.device))
+        tag = self.transport.make_tag("moe.dispatch", out.dtype, top_k, width, wire, rule)
         self._launch(
-            portable_dispatch, (tokens.contiguous(), self.places, out, out_scales), width, span, tag, config
+            portable_dispatch,
+            (tokens.contiguous(), self.destinations, out, out_scales),
+            width,
+            span,
+            tag,
+            config,
         )
 
     def _launch(
@@ -64,7 +69,7 @@ class SymmetricDispatcher(NamedTuple):
         *configs: object,
     ) -> None:
         """No host knows the others' tokens, so the grid is always full."""
-        space, sizes = self.transport.workspace, (self.places.shape[0], self.capacity)
+        space, sizes = self.transport.workspace, (self.destinations.shape[0], self.capacity)
         for first in range(0, max(width, 1), span):
             arguments = (*tensors, *sizes, first, min(span, width - first), width, space.state, tag)
             self.transport.launch_tiles(kernel, space.blocks, arguments, *configs)

@@ -21,17 +21,19 @@ _ROW_BITS = tl.constexpr(ROW_BITS)
 
 
 @triton.jit
-def _slots_before(ends: tl.tensor, expert: tl.tensor, experts: tl.tensor, homes: tl.tensor) -> tl.tensor:
-    """How many slots of each of the first `homes` ranks (across) go to experts before these (down)."""
-    home, last = tl.arange(0, _RANKS)[None, :], expert[:, None] - 1
-    return tl.load(ends + home * experts + last, (home < homes) & (last >= 0) & (last < experts), other=0)
+def _slots_before(ends: tl.tensor, expert: tl.tensor, experts: tl.tensor, sources: tl.tensor) -> tl.tensor:
+    """How many slots of each of the first `sources` ranks (across) go to experts before these (down)."""
+    source, last = tl.arange(0, _RANKS)[None, :], expert[:, None] - 1
+    return tl.load(
+        ends + source * experts + last, (source < sources) & (last >= 0) & (last < experts), other=0
+    )
 
 
 @triton.jit
 def _rows_between(
-    ends: tl.tensor, first: tl.tensor, end: tl.tensor, experts: tl.tensor, homes: tl.tensor
+    ends: tl.tensor, first: tl.tensor, end: tl.tensor, experts: tl.tensor, sources: tl.tensor
 ) -> tl.tensor:
-    counts = _slots_before(ends, end, experts, homes) - _slots_before(ends, first, experts, homes)
+    counts = _slots_before(ends, end, experts, sources) - _slots_before(ends, first, experts, sources)
     return tl.sum(counts.to(tl.int64), 1)
 
 
@@ -40,7 +42,7 @@ def place_slots(
     ids: tl.tensor,
     running: tl.tensor,
     ends: tl.tensor,
-    places: tl.tensor,
+    destinations: tl.tensor,
     offs: tl.tensor,
     state: tl.tensor,
     slots: tl.tensor,
@@ -48,15 +50,15 @@ def place_slots(
     capacity: tl.tensor,
     padded_rows: tl.tensor,
 ) -> None:
-    """`running` and `places` come from `count_by_expert`, and `ends` is each rank's last column of `running`.
+    """`running` and `destinations` come from `count_by_expert`. `ends` has each rank's last `running` column.
 
-    After any fault, no slot has a place and no expert a row.
+    After any fault, no slot has a destination and no expert a row.
     """
-    channel, owner = channels.observer(state, tl.arange(0, channels.LANES)), tl.arange(0, _RANKS)
+    channel, expert_rank = channels.observer(state, tl.arange(0, channels.LANES)), tl.arange(0, _RANKS)
     rank, size = channel.rank, channel.size
     local, is_sound = experts // size, channels.is_healthy(state)
-    needed = _rows_between(ends, owner * local, (owner + 1) * local, experts, size)
-    fullest = tl.max(tl.where(owner < size, needed * _RANKS + owner, 0), 0)
+    needed = _rows_between(ends, expert_rank * local, (expert_rank + 1) * local, experts, size)
+    fullest = tl.max(tl.where(expert_rank < size, needed * _RANKS + expert_rank, 0), 0)
     overflows = fullest // _RANKS > capacity
     is_first = tl.program_id(0) == 0
     channels.report(channel, is_sound & overflows & is_first, _OVERFLOW, fullest % _RANKS, fullest // _RANKS)
@@ -64,18 +66,18 @@ def place_slots(
 
     slot, expert = own_slots(ids, slots, experts)
     expert = tl.where(expert < experts, expert, -1)
-    has_place = is_sound & (expert >= 0)
+    is_routed = is_sound & (expert >= 0)
     first = expert // local * local
     if padded_rows > 0:
         row = ((expert - first) * padded_rows).to(tl.int64)
     else:
         row = _rows_between(ends, first, expert, experts, size)
     row += _rows_between(ends, expert, expert + 1, experts, rank)
-    row += tl.load(in_column(running, expert), has_place) - tl.load(places + slot, has_place)
+    row += tl.load(in_column(running, expert), is_routed) - tl.load(destinations + slot, is_routed)
     row -= tl.load(ends + rank * experts + expert - 1, expert > 0, other=0)
     # Threads that hold a copy of a slot must have read it before one of them writes.
     tl.debug_barrier()
-    tl.store(places + slot, tl.where(has_place, expert // local << _ROW_BITS | row, -1), slot < slots)
+    tl.store(destinations + slot, tl.where(is_routed, expert // local << _ROW_BITS | row, -1), slot < slots)
 
     for start in range(tl.program_id(0) * CHUNK, local, tl.num_programs(0) * CHUNK):
         own = start + tl.arange(0, CHUNK)
@@ -84,12 +86,15 @@ def place_slots(
 
 
 def plan_on_device(transport: Symmetric, expert_ids: Tensor, sizes: Sizes, about: Hashable) -> list[Tensor]:
-    """The experts' ends, and each slot's place: its owner above `ROW_BITS` bits of row, or -1."""
+    """The experts' ends, and each slot's destination: `expert_rank << ROW_BITS | row`, or -1."""
     space, ids = transport.workspace, expert_ids.contiguous()
     local = sizes.experts // space.ranks
-    (running, places), offs = count_by_expert(ids, sizes.experts), ids.new_empty(local, dtype=torch.int32)
+    (running, destinations), offs = (
+        count_by_expert(ids, sizes.experts),
+        ids.new_empty(local, dtype=torch.int32),
+    )
     ends = transport.dense(running[:-1, -1], Call(gather_dim=0, about=about, part_of="moe.dispatch"))
     padded_rows = sizes.capacity // local if sizes.is_padded else 0
-    arguments = (ids, running, ends, places, offs, space.state, ids.numel(), *sizes[:2], padded_rows)
+    arguments = (ids, running, ends, destinations, offs, space.state, ids.numel(), *sizes[:2], padded_rows)
     launch(ids.device, Launch(place_slots, running.shape[1], arguments))
-    return [offs, places]
+    return [offs, destinations]

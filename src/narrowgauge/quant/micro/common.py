@@ -11,14 +11,14 @@ from narrowgauge.core.group_kernels import BLOCK
 from narrowgauge.quant.micro import strips
 from narrowgauge.quant.micro.cast import Job
 from narrowgauge.quant.micro.row_groups import Cursor, place_rows, seek, zero_padding
-from narrowgauge.quant.micro.rules import Method, TensorScales, tensor_scales
-from narrowgauge.quant.micro.spans import Span, along_rows, scales_at
+from narrowgauge.quant.micro.rules import CastConfig, TensorScales, tensor_scales
+from narrowgauge.quant.micro.spans import Span, rowwise_span, scales_at
 from narrowgauge.quant.micro.strips import (
     Grid,
     Strip,
     ceil_div_by,
     locate,
-    with_live_rows,
+    with_valid_rows,
     write_padded_ends,
 )
 from narrowgauge.quant.stacks import stacking
@@ -38,70 +38,70 @@ class Tile(NamedTuple):
 
 
 def launch_cast(kernel: triton.KernelInterface, job: Job, warps: int, registers: int | None = None) -> None:
-    x, rows, columns, target = job.x, job.rows, job.columns, job.target
+    x, rowwise, colwise, target = job.x, job.rowwise, job.colwise, job.target
     spec = FORMATS[target.format]
-    column_blocks = 0 if columns is None else columns.line_blocks
+    column_blocks = 0 if colwise is None else colwise.line_blocks
     covered = max(x.shape[-2], column_blocks * spec.length)
-    programs, grid = strips.plan(x, job.offs, covered, across_groups=columns is None)
+    programs, grid = strips.plan_grid(x, job.offs, covered, across_groups=colwise is None)
     arguments = (
         *(x, stacking(x)[1], *x.stride()[-2:]),
-        *((None, None) if rows is None else rows[:2]),
-        *((None, None) if columns is None else columns[:2]),
+        *((None, None) if rowwise is None else rowwise[:2]),
+        *((None, None) if colwise is None else colwise[:2]),
         *((None, 0) if job.given is None else (job.given, job.given.stride(0))),
         *(target.decode_scale, job.padded_ends, *grid, column_blocks),
     )
     native, via = elements.writes_fp8(x.device), TRITON_DTYPES[job.via]
-    method = Method(spec.element.name, spec.length, job.rule, job.given_as, native, target.swizzled, via)
-    launch(x.device, Launch(kernel, programs, arguments, (method,), warps, registers=registers))
+    config = CastConfig(spec.element.name, spec.length, job.rule, job.given_as, native, target.swizzled, via)
+    launch(x.device, Launch(kernel, programs, arguments, (config,), warps, registers=registers))
 
 
 @triton.jit
 def find_strip(
-    grid: Grid, lane: tl.tensor, ACROSS_GROUPS: tl.constexpr, METHOD: tl.constexpr
+    grid: Grid, lane: tl.tensor, ACROSS_GROUPS: tl.constexpr, CONFIG: tl.constexpr
 ) -> tuple[Strip, tl.tensor]:
     """Also the tile of columns."""
     own = Grid(None, 1, grid.height, grid.width, grid.strips) if ACROSS_GROUPS else grid
-    return locate(tl.program_id(0), own, lane, METHOD.length)
+    return locate(tl.program_id(0), own, lane, CONFIG.length)
 
 
 @triton.jit
-def meet_groups(
+def resolve_groups(
     grid: Grid,
     strip: Strip,
     column_tile: tl.tensor,
-    row_scales: tl.tensor,
+    rowwise_scales: tl.tensor,
     lane: tl.tensor,
     word: tl.tensor,
     ACROSS_GROUPS: tl.constexpr,
-    METHOD: tl.constexpr,
+    CONFIG: tl.constexpr,
 ) -> tuple[Strip, Cursor, Span]:
     """The strip without the tail, its first group and its rows. Across groups, this pads the scales too."""
     if ACROSS_GROUPS:
         cursor, tail = seek(grid, strip.index * BLOCK, lane)
-        if METHOD.swizzled:
-            zero_padding(row_scales, grid, cursor, tail, strip.index, column_tile, word, METHOD.length)
-        strip = with_live_rows(strip, tl.minimum(tail.start - strip.index * BLOCK, strip.count))
-        span = along_rows(
-            Grid(None, 1, grid.height, grid.width, grid.strips), strip, column_tile, METHOD.length
+        if CONFIG.swizzled:
+            zero_padding(rowwise_scales, grid, cursor, tail, strip.index, column_tile, word, CONFIG.length)
+        strip = with_valid_rows(strip, tl.minimum(tail.start - strip.index * BLOCK, strip.count))
+        span = rowwise_span(
+            Grid(None, 1, grid.height, grid.width, grid.strips), strip, column_tile, CONFIG.length
         )
     else:
         cursor = Cursor(strip.group, strip.first, strip.number)
-        span = along_rows(grid, strip, column_tile, METHOD.length)
+        span = rowwise_span(grid, strip, column_tile, CONFIG.length)
     return strip, cursor, span
 
 
 @triton.jit
 def write_group_results(
-    tile: Tile, decode_scale: tl.tensor, padded_ends: tl.tensor, lane: tl.tensor, METHOD: tl.constexpr
+    tile: Tile, decode_scale: tl.tensor, padded_ends: tl.tensor, lane: tl.tensor, CONFIG: tl.constexpr
 ) -> None:
     if tl.program_id(0) == 0:
         if padded_ends is not None:
-            write_padded_ends(padded_ends, tile.grid, lane, METHOD.length if tile.cursor is None else 1)
+            write_padded_ends(padded_ends, tile.grid, lane, CONFIG.length if tile.cursor is None else 1)
         if tile.given is not None:
             for chunk in range(0, tile.grid.groups, lane.shape[0]):
                 group = chunk + lane
                 tl.store(
-                    decode_scale + group, _scales_of(tile, group, METHOD).decode, group < tile.grid.groups
+                    decode_scale + group, _scales_of(tile, group, CONFIG).decode, group < tile.grid.groups
                 )
 
 
@@ -113,32 +113,32 @@ def scales_for(
     line: tl.tensor,
     block: tl.tensor,
     END: tl.constexpr,
-    METHOD: tl.constexpr,
+    CONFIG: tl.constexpr,
 ) -> tuple[TensorScales, tl.tensor, tl.tensor]:
     """For a tile's lines below `END`: their tensor-wide scales, and where their blocks' scales go."""
     if tile.cursor is None:
         group = tile.strip.group
-        pointers, inside = scales_at(scales, span, line, block, METHOD.swizzled)
+        pointers, mask = scales_at(scales, span, line, block, CONFIG.swizzled)
     else:
         first = tile.strip.index * BLOCK
         group, padded = place_rows(tile.grid, tile.cursor, first + line, first + END)
-        group = tl.where(line < span.live_lines, group, tile.grid.groups)
-        if METHOD.swizzled:
-            band = scales + ((padded >> 7) - tile.strip.index) * (ceil_div_by(span.line_blocks, 4) * 512)
-            pointers, inside = scales_at(band, span, padded & (BLOCK - 1), block, True)
-            inside &= line < span.live_lines
+        group = tl.where(line < span.valid_lines, group, tile.grid.groups)
+        if CONFIG.swizzled:
+            atom_row = scales + ((padded >> 7) - tile.strip.index) * (ceil_div_by(span.line_blocks, 4) * 512)
+            pointers, mask = scales_at(atom_row, span, padded & (BLOCK - 1), block, True)
+            mask &= line < span.valid_lines
         else:
-            pointers, inside = scales_at(scales, span, line, block, False)
-    return _scales_of(tile, group, METHOD), pointers, inside
+            pointers, mask = scales_at(scales, span, line, block, False)
+    return _scales_of(tile, group, CONFIG), pointers, mask
 
 
 @triton.jit
-def _scales_of(tile: Tile, group: tl.tensor, METHOD: tl.constexpr) -> TensorScales:
+def _scales_of(tile: Tile, group: tl.tensor, CONFIG: tl.constexpr) -> TensorScales:
     if tile.given is None:
         scales = TensorScales(1.0, 1.0)
     else:
         given = tl.load(
             tile.given + group.to(tl.int64) * tile.given_stride, group < tile.grid.groups, other=1
         )
-        scales = tensor_scales(given, METHOD)
+        scales = tensor_scales(given, CONFIG)
     return scales
