@@ -31,21 +31,25 @@ def assert_near_float64(results, layer, name, recipe):
     for index, (got, want) in enumerate(zip(results, wanted, strict=True)):
         behind_clamp = is_clamped and index in (1, 3, 5)
         assert_near(got, want, TOLERANCE[recipe] ** 0.5 * 0.7 if behind_clamp else TOLERANCE[recipe])
+# The exact GELU is a series that is as good as the kernels' float32.
+AS_FLOAT32 = {"atol": 1e-6, "rtol": 1e-6}
 
 
 @pytest.mark.parametrize("name", activations.FUNCTIONS)
 def test_each_function_and_its_slope_are_torchs(name):
     x = torch.cat([torch.linspace(-12, 12, 97), torch.tensor([-1e4, 1e4])]).double().requires_grad_()
     value, slope = activations.FUNCTIONS[name](x.detach(), 1.0)
-    torch.testing.assert_close(value, TRUTHS[name](x))
-    torch.testing.assert_close(slope.double(), torch.autograd.grad(TRUTHS[name](x).sum(), x)[0])
+    bounds = AS_FLOAT32 if name == "gelu" else {}
+    torch.testing.assert_close(value, TRUTHS[name](x), **bounds)
+    torch.testing.assert_close(slope.double(), torch.autograd.grad(TRUTHS[name](x).sum(), x)[0], **bounds)
     assert activations.FUNCTIONS[name](torch.tensor(torch.nan), 1.0)[0].isnan()
 
 
 @pytest.mark.parametrize("name", FUSED)
 def test_calling_an_activation_gives_the_familys_formula(name):
     x = 2 * gaussian(9, 16, device=CPU).double()
-    torch.testing.assert_close(FUSED[name].activation(x), FUSED[name].truth(x))
+    bounds = AS_FLOAT32 if FUSED[name].activation.function == "gelu" else {}
+    torch.testing.assert_close(FUSED[name].activation(x), FUSED[name].truth(x), **bounds)
 
 
 @pytest.mark.any_kernel

@@ -30,8 +30,12 @@ def silu(x: Tensor, alpha: float) -> tuple[Tensor, Tensor]:
 
 @_entry
 def gelu(x: Tensor, alpha: float) -> tuple[Tensor, Tensor]:
-    cdf = 0.5 + 0.5 * ops.erf(0.7071067811865476 * x)
-    return x * cdf, cdf + 0.3989422804014327 * x * ops.exp2(-0.7213475204444817 * x * x)
+    # Abramowitz and Stegun 26.2.17, good to 7.5e-8. `erf` would branch, spill, and not share the density.
+    density = 0.3989422804014327 * ops.exp2(-0.7213475204444817 * x * x)
+    t = 1 / (1 + 0.2316419 * ops.abs(x))
+    series = 0.31938153 + t * (-0.356563782 + t * (1.781477937 + t * (-1.821255978 + t * 1.330274429)))
+    cdf = ops.where(x < 0, density * t * series, 1 - density * t * series)
+    return x * cdf, cdf + x * density
 
 
 @_entry
