@@ -145,6 +145,31 @@ def test_a_bad_moe_shape_is_refused(command, timed, shape, message):
     assert message in error
 
 
+EXPERTS = ("bench", "experts", "--shape", "128,136,4,2,96", "--rounds", "1")
+
+
+def test_each_family_is_reported_beside_swiglu(command, timed, monkeypatch):
+    monkeypatch.setattr("narrowgauge.bench.moe.lengths.STEPS", 2)
+    status, output, _ = command(*EXPERTS, "--json", "a.json", "--plot", "a.png")
+    assert status == 0
+    assert "gpt-oss" in output
+    assert Path("a.png").read_bytes().startswith(b"\x89PNG")
+    document = json.loads(Path("a.json").read_text())
+    assert (document["format"], document["version"]) == ("narrowgauge.bench.experts", 1)
+    rows = {row["family"]: row for row in document["families"] if row["recipe"] == "fp8"}
+    assert [row["over_swiglu"] for row in rows.values()] == [1, 2, 3, 4, 5]
+    assert {"gate_up_bias", "down_bias"} < set(rows["gpt-oss"]["errors"])
+    assert all(0.02 < max(row["errors"].values()) < 0.09 for row in rows.values())
+    assert len({(row["changing"], row["replayed"]) for row in document["lengths"]}) == 4
+
+
+def test_a_wrong_family_is_not_timed(command, timed, monkeypatch):
+    break_fp8_wgrad(monkeypatch, lambda out: out.zero_())
+    status, _, error = command(*EXPERTS)
+    assert (status, timed) == (1, [])
+    assert error.startswith("error: SwiGLU in fp8: gate_up is 100.00% from float64")
+
+
 MUON = ("bench", "muon", "--no-peers", "--rounds", "1", "--shape", "64,96", "--shape", "2,80,48")
 
 

@@ -31,6 +31,8 @@ def assert_near_float64(results, layer, name, recipe):
     for index, (got, want) in enumerate(zip(results, wanted, strict=True)):
         behind_clamp = is_clamped and index in (1, 3, 5)
         assert_near(got, want, TOLERANCE[recipe] ** 0.5 * 0.7 if behind_clamp else TOLERANCE[recipe])
+
+
 # The exact GELU is a series that is as good as the kernels' float32.
 AS_FLOAT32 = {"atol": 1e-6, "rtol": 1e-6}
 

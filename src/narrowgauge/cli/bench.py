@@ -97,6 +97,24 @@ def moe(
 
 
 @app.command()
+def experts(
+    shape: Annotated[
+        str, typer.Option(metavar="H,I,E,k,T", help="The shape, or fine or wide. By default gpt-oss-20b's.")
+    ] = "2880,2880,32,4,16384",
+    rounds: Rounds = 3,
+    json: Json = None,
+    plot: Plot = None,
+) -> None:
+    """Each model family's experts beside SwiGLU's, and the host's time when the token count changes."""
+    require_transformers("this benchmark")
+    from narrowgauge.bench.moe.cases import Shape
+    from narrowgauge.bench.moe.experts import run
+
+    with _finishing(json, plot):
+        run(Shape.parse(shape), _gpu(), rounds=rounds, json=json, plot=plot)
+
+
+@app.command()
 def muon(
     shape: Annotated[
         list[str] | None,

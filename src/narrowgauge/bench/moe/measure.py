@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from narrowgauge.bench import timing
-from narrowgauge.bench.moe.cases import Case, Shape
-from narrowgauge.core.errors import UserError
+from narrowgauge.bench.moe.cases import Case, Shape, check_errors
 from narrowgauge.integrations.transformers import IMPLEMENTATIONS
 from narrowgauge.moe import cast_weights
 
@@ -84,19 +83,8 @@ def _contenders(case: Case, with_compiled: bool) -> Iterator[Contender]:
 
 
 def _check(entrants: list[Contender], case: Case) -> dict[str, dict[str, float]]:
-    exact, errors = case.exact(), {}
-    for entrant in entrants:
-        errors[entrant.name] = {
-            name: float((got - exact[name]).norm() / exact[name].norm().clamp(min=1e-30))
-            for name, got in entrant.step().items()
-        }
-        for name, error in errors[entrant.name].items():
-            if not error <= entrant.tolerance:
-                raise UserError(
-                    f"{entrant.name}: {name} is {error:.2%} from float64, over {entrant.tolerance:.1%}, "
-                    "so it is not timed"
-                )
-    return errors
+    exact = case.exact()
+    return {each.name: check_errors(each.name, each.step(), exact, each.tolerance) for each in entrants}
 
 
 def _kept_bytes(entrant: Contender) -> tuple[int, int]:
