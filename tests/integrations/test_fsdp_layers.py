@@ -1,7 +1,9 @@
 """Our layers under `fully_shard`: their gradients, where their stacks are cut, and what they keep."""
 
+import contextlib
 import copy
 import functools
+import weakref
 
 import pytest
 import torch
@@ -12,12 +14,17 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Shard
 from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import checkpoint
 
 import narrowgauge as ng
 from narrowgauge.integrations.fsdp import placement, use_narrow_collectives
-from support.compare import assert_near, assert_same_bits
+from support.compare import assert_all_same, assert_near, assert_same_bits
 from support.problems import gaussian
 from support.ranks import own_device, worlds
+
+PLAIN = (torch.Tensor, nn.Parameter)
 
 
 def make_layer(**options):
@@ -110,6 +117,76 @@ def count_in_mixed_precision(group):
 @worlds(distributed=(2,))
 def test_mixed_precision_leaves_the_bias_and_the_counts_alone(world):
     world.run(count_in_mixed_precision, [()] * 2)
+
+
+class Block(nn.Module):
+    def __init__(self, is_checkpointed, **options):
+        super().__init__()
+        self.moe = ng.moe.MoE(256, 128, 16, 2, **options)
+        self.is_checkpointed = is_checkpointed
+
+    def forward(self, x):
+        return x + (checkpoint(self.moe, x, use_reentrant=False) if self.is_checkpointed else self.moe(x))
+
+
+class LiveMemory(TorchDispatchMode):
+    """All that was allocated under it and still lives, whoever holds it."""
+
+    def __init__(self):
+        super().__init__()
+        self.storages = weakref.WeakSet()
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **kwargs or {})
+        given = {each.untyped_storage() for each in tree_leaves((args, kwargs)) if type(each) in PLAIN}
+        self.storages |= {
+            each.untyped_storage() for each in tree_leaves(result) if type(each) in PLAIN
+        } - given
+        return result
+
+
+KINDS = {
+    "fp8": {},
+    "nvfp4": {"recipe": "nvfp4"},
+    "lora": {"lora_rank": 2},
+    "python": {"activation": nn.functional.glu},
+}
+
+
+def measure_four_layers(group, kind, is_checkpointed):
+    torch.manual_seed(0)
+    model = nn.Sequential(*(Block(is_checkpointed, device=own_device(), **KINDS[kind]) for _ in range(4)))
+    for module in (*model, model):
+        shard(module, group)
+    x = gaussian(4, 256, device=own_device(), dtype=torch.float32).requires_grad_()
+    # The first step also allocates what later ones reuse.
+    model(x).sum().backward()
+    kept, gradients = [], []
+    for mode in (contextlib.nullcontext(), ng.moe.cast_weights("keep")):
+        model.zero_grad()
+        with mode:
+            with LiveMemory() as memory:
+                out = model(x)
+            size = sum(storage.nbytes() for storage in memory.storages)
+            out.sum().backward()
+        kept.append(size / sum(block.moe.down.numel() * 3 for block in model))
+        gradients.append([weight.grad.to_local() for weight in model.parameters()])
+    assert_all_same(*gradients)
+    return kept
+
+
+@worlds(distributed=(2,))
+@pytest.mark.parametrize("is_checkpointed", [False, True])
+@pytest.mark.parametrize("kind", KINDS)
+def test_nothing_of_a_gathered_weight_is_kept_by_default(kind, is_checkpointed, world):
+    """In bytes for each weight. The casts of `down` alone would be 0.33 in FP8, and 0.19 in NVFP4."""
+    # Unfused, wgrad's activations are saved as cast, with 128 rows for each expert: 0.5 at these widths.
+    most = 0.75 if kind in ("lora", "python") and not is_checkpointed else 0.1
+    for default, on_request in world.run(
+        measure_four_layers, [()] * 2, kind=kind, is_checkpointed=is_checkpointed
+    ):
+        assert default < most
+        assert on_request < most if is_checkpointed else on_request > default + 0.5
 
 
 @pytest.fixture

@@ -347,8 +347,22 @@ def test_gpt_oss_is_refused():
 
 
 @since_0_4
+def test_clamped_swiglu_matches_stock():
+    from torchtitan.models.common.activation import ClampedSwiGLU
+
+    config = moe_config()
+    config.shared_experts = None
+    plain = build(overridden(config, "bf16"))(tokens())
+    # No bfloat16 value equals this limit. Exactly at one, the gradient depends on the release of torch.
+    config.routed_experts.activation_fn = ClampedSwiGLU.Config(swiglu_alpha=3.0, swiglu_limit=0.2499)
+    fused, stock = (results(build(each), tokens()) for each in (overridden(config, "bf16"), config))
+    assert_close(fused, stock, TOLERANCES["bf16"])
+    assert (fused["out"] - plain).norm() > plain.norm() / 2
+
+
+@since_0_4
 def test_another_activation_is_refused():
-    with pytest.raises(ValueError, match=r"needs SwiGLU\.Config, got SiTUGLU"):
+    with pytest.raises(ValueError, match=r"needs SwiGLU\.Config or ClampedSwiGLU\.Config, got SiTUGLU"):
         overridden(whole_model("kimi_k3"), "fp8")
 
 

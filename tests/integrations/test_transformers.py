@@ -9,6 +9,8 @@ import torch
 import torch.distributed as dist
 import transformers
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from transformers.integrations import moe as interface
 from transformers.models.deepseek_v4.modeling_deepseek_v4 import DeepseekV4Experts
@@ -19,8 +21,9 @@ from transformers.models.openai_privacy_filter.modeling_openai_privacy_filter im
 )
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
 
-from narrowgauge.integrations.transformers import split_experts
-from narrowgauge.moe import fused
+import narrowgauge as ng
+from narrowgauge.integrations.transformers import enable, layers, split_experts
+from support.paths import watching_paths
 from support.synchronization import forbidding_synchronization
 
 TOKENS, HIDDEN, WIDTH, EXPERTS, TOP_K = 75, 160, 96, 5, 3
@@ -76,7 +79,25 @@ class NormedExperts(Qwen3MoeExperts):
         return (normed * weights[..., None]).sum(1)
 
 
+class Swish(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.shift = torch.nn.Parameter(torch.empty(WIDTH))
+
+    def forward(self, x):
+        return x * torch.sigmoid(x + self.shift)
+
+
+class LearnedExperts(Qwen3MoeExperts):
+    """An activation with a parameter."""
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.act_fn = Swish()
+
+
 LAYOUTS["normed"] = (NormedExperts, LAYOUTS["default"][1])
+LAYOUTS["learned"] = (LearnedExperts, LAYOUTS["default"][1])
 
 
 def make_experts(layout, implementation, device):
@@ -132,11 +153,26 @@ def test_every_layout_matches_eager_experts(layout, implementation, device):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_only_plain_swiglu_is_fused(layout, monkeypatch):
-    calls, experts = [], fused.on_one_rank
-    monkeypatch.setattr(fused, "on_one_rank", lambda *args: calls.append(args) or experts(*args))
-    make_experts(layout, "narrowgauge", "cpu")(*make_inputs("cpu"))
-    assert len(calls) == (layout == "default")
+def test_all_but_norms_and_unknown_gates_are_fused_as_reported(layout):
+    experts = make_experts(layout, "eager", "cpu")
+    (report,) = enable(experts).layers
+    with watching_paths() as paths:
+        out = experts(*make_inputs("cpu"))
+    assert paths == [report.path] == ["unfused" if layout in ("normed", "learned") else "fused"]
+    assert out._base is None
+
+
+@pytest.mark.parametrize("exact", [False, True])
+def test_exact_reaches_the_layer(exact):
+    experts, inputs = make_experts("default", "eager", "cpu"), make_inputs("cpu")
+    enable(experts, recipe="mxfp8", exact=exact)
+    assert experts.config._experts_implementation == "narrowgauge_mxfp8" + "_exact" * exact
+    weights = experts.gate_up_proj, experts.down_proj
+    same, other = (
+        ng.moe.experts(*inputs, *weights, recipe="mxfp8", exact=each) for each in (exact, not exact)
+    )
+    assert torch.equal(experts(*inputs), same)
+    assert not torch.equal(same, other)
 
 
 def test_a_gate_set_on_one_module_is_obeyed():
@@ -185,7 +221,7 @@ def test_the_output_has_the_input_dtype(layout, precision, device):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("implementation", TOLERANCES)
 @pytest.mark.parametrize("sentinel", [EXPERTS, -1])
-@pytest.mark.parametrize("layout", ["default", "interleaved", "ungated", "normed"])
+@pytest.mark.parametrize("layout", ["default", "interleaved", "ungated", "normed", "learned"])
 def test_sentinel_slots_contribute_exact_zeros(layout, sentinel, implementation, device):
     x, ids, weights = make_inputs(device)
     unrouted = torch.zeros_like(ids, dtype=torch.bool)
@@ -214,8 +250,9 @@ def test_no_tokens(device):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("layout", ["default", "interleaved", "normed"])
+@pytest.mark.parametrize("layout", LAYOUTS)
 def test_compiles_as_one_graph(layout, device):
+    torch.compiler.reset()
     experts, inputs = make_experts(layout, "narrowgauge", device), make_inputs(device)
     compiled = torch.compile(experts, fullgraph=True, backend="aot_eager")
     assert_near(differentiate(compiled, *inputs), differentiate(experts, *inputs), 1e-3)
@@ -281,7 +318,7 @@ def test_one_call_switches_a_whole_model(config_class, sizes, implementation):
 
 @pytest.fixture
 def mesh():
-    """As the last of five ranks, which never communicates. The training tests run split experts."""
+    """As the last of five ranks, which never communicates. Split experts run in a file of their own."""
     dist.init_process_group("fake", store=FakeStore(), rank=EXPERTS - 1, world_size=EXPERTS)
     yield init_device_mesh("cpu", (EXPERTS,))
     dist.destroy_process_group()
@@ -300,18 +337,34 @@ def test_a_rank_keeps_only_its_own_experts(mesh):
         split_experts(experts, mesh)
 
 
-@pytest.mark.parametrize(
-    ("layout", "implementation", "message"),
-    [
-        *((layout, "narrowgauge", "only SwiGLU experts") for layout in LAYOUTS if layout != "default"),
-        ("default", "eager", "set_experts_implementation"),
-    ],
-)
-def test_experts_that_cannot_be_split_leave_the_model_whole(layout, implementation, message, mesh):
+def test_experts_that_are_not_switched_leave_the_model_whole(mesh):
     first = make_experts("default", "narrowgauge", "cpu")
-    with pytest.raises(ValueError, match=message):
-        split_experts(torch.nn.Sequential(first, make_experts(layout, implementation, "cpu")), mesh)
+    with pytest.raises(ValueError, match="set_experts_implementation"):
+        split_experts(torch.nn.Sequential(first, make_experts("default", "eager", "cpu")), mesh)
     assert type(first.down_proj) is torch.nn.Parameter
+
+
+def test_experts_with_adapters_leave_the_model_whole(mesh):
+    model = torch.nn.ModuleDict(
+        {name: make_experts("default", "narrowgauge", "cpu") for name in ("a", "experts")}
+    )
+    peft.inject_adapter_in_model(
+        peft.LoraConfig(target_modules=[], target_parameters=["experts.down_proj"]), model
+    )
+    with pytest.raises(ValueError, match=r"experts\.base_layer has adapters"):
+        split_experts(model, mesh)
+    assert type(model.a.down_proj) is torch.nn.Parameter
+
+
+@pytest.mark.parametrize("needs_grad", [False, True])
+@pytest.mark.parametrize("layout", ["default", "interleaved", "normed"])
+def test_adding_to_the_result_in_place_keeps_the_hooks_of_fsdp(layout, needs_grad, mesh):
+    experts, (x, ids, weights) = make_experts(layout, "narrowgauge_bf16", "cpu"), make_inputs("cpu")
+    fully_shard(experts, mesh=mesh, reshard_after_forward=True)
+    out = experts(x.requires_grad_(needs_grad), ids, weights)
+    out += x
+    out.sum().backward()
+    assert all(isinstance(weight.grad, DTensor) for weight in experts.parameters())
 
 
 def assert_refused_when_compiled(experts, message):
@@ -357,7 +410,7 @@ def test_a_new_keyword_of_the_decorator_is_refused_unless_at_its_default(monkeyp
     monkeypatch.setattr(interface, "use_experts_implementation", newer)
     functions = interface.ExpertsInterface
     monkeypatch.setattr(functions, "_global_mapping", dict(functions._global_mapping))
-    spec = importlib.util.spec_from_file_location("second_copy", inspect.getfile(split_experts))
+    spec = importlib.util.spec_from_file_location("second_copy", inspect.getfile(layers))
     monkeypatch.setitem(sys.modules, spec.name, importlib.util.module_from_spec(spec))
     spec.loader.exec_module(sys.modules[spec.name])
     experts, inputs = make_experts("default", "narrowgauge_bf16", "cpu"), make_inputs("cpu")

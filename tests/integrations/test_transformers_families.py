@@ -9,10 +9,12 @@ import pytest
 import torch
 import transformers
 
-import narrowgauge.integrations.transformers  # noqa: F401
+from narrowgauge.integrations.transformers import enable
+from support.paths import watching_paths
 
 TOKENS, HIDDEN, WIDTH, EXPERTS, TOP_K = 24, 64, 48, 4, 2
-LIMIT = 2.0
+# Between two points of the grid. Exactly at a limit, the gradient of `clamp` depends on the release of torch.
+LIMIT = 2.125
 
 
 def discover():
@@ -42,6 +44,25 @@ FIELDS = {
 }
 
 
+# All others are fused.
+UNFUSED = {
+    **dict.fromkeys(["ErgoExperts", "MuseSparkExperts"], "output has a norm"),
+    # They clamp after the SiLU, in the layers that have a limit.
+    **dict.fromkeys(["BailingHybridExperts", "Step3p7Experts"], "no ng.moe.Activation"),
+    # They cap with tanh.
+    **dict.fromkeys(["Inkling2Experts", "Inkling2LoopExperts"], "no ng.moe.Activation"),
+}
+SPECIAL_BUT_FUSED = [
+    "GptOss",
+    "DeepseekV4",
+    "Glm5NextText",
+    "MiniMaxM3VL",
+    "Gemma4Text",
+    "NemotronH",
+    "OpenAIPrivacyFilter",
+]
+
+
 def build(cls):
     config = transformers.PreTrainedConfig()
     vars(config).update(FIELDS)
@@ -67,7 +88,8 @@ def differentiate(experts, implementation, x, ids, weights, incoming):
 
 def test_the_families_are_found():
     assert len(CLASSES) >= 55
-    assert {"Qwen3MoeExperts", "GptOssExperts", "NemotronHExperts"} <= {each.id for each in CLASSES}
+    fused = {each.id for each in CLASSES} - UNFUSED.keys()
+    assert {f"{family}Experts" for family in ["Qwen3Moe", *SPECIAL_BUT_FUSED]} <= fused
 
 
 @pytest.mark.parametrize(("module", "name"), CLASSES)
@@ -83,7 +105,11 @@ def test_output_and_gradients_match_eager(module, name, device):
     incoming = torch.randn(TOKENS, HIDDEN, generator=generator)
     inputs = [each.to(device) for each in (x, ids, weights, incoming)]
     expected = differentiate(experts.to(device), "eager", *inputs)
-    actual = differentiate(experts, "narrowgauge_bf16", *inputs)
+    (report,) = enable(experts).layers
+    with watching_paths() as paths:
+        actual = differentiate(experts, "narrowgauge_bf16", *inputs)
+    assert paths == [report.path] == ["unfused" if name in UNFUSED else "fused"]
+    assert UNFUSED.get(name, "") in report.reason
     assert not torch.equal(actual["output"], expected["output"])
     for key, want in expected.items():
         assert (actual[key].shape, actual[key].dtype) == (want.shape, want.dtype), key

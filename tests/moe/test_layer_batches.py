@@ -11,6 +11,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision
 
 import narrowgauge as ng
 from support.compare import assert_all_near, assert_all_same, assert_near, assert_same_bits
+from support.paths import watching_paths
 from support.problems import gaussian
 from support.ranks import own_device, worlds
 from support.synchronization import forbidding_synchronization
@@ -105,6 +106,51 @@ def test_float32_logits_are_computed_in_float32(autocast, device):
     assert_near(logits, x.double() @ layer.router.double().T, 1e-6)
 
 
+def tanh_glu(preactivations):
+    gate, up = preactivations.chunk(2, -1)
+    return gate.tanh() * up
+
+
+@pytest.mark.parametrize("lora_rank", [0, 4])
+@pytest.mark.parametrize(
+    "activation",
+    [
+        "gelu",
+        ng.moe.Activation("relu2", gated=False),
+        ng.moe.Activation(interleaved=True, limit=0.5),
+        tanh_glu,
+    ],
+)
+def test_the_activation_is_that_of_the_routed_and_the_shared_experts(activation, lora_rank, device):
+    options = {"activation": activation, "shared_intermediate": 16, "lora_rank": lora_rank}
+    layer, x = make(device, recipe="bf16", **options), tokens(device, 30)
+    act = ng.moe.Activation(activation) if isinstance(activation, str) else activation
+    weights, ids = (x @ layer.router.T).softmax(1).topk(2)
+    hidden = act(torch.einsum("th,tknh->tkn", x, layer.gate_up[ids]))
+    want = torch.einsum("tki,tkhi,tk->th", hidden, layer.down[ids], weights / weights.sum(1, keepdim=True))
+    want += act(x @ layer.shared_gate_up[0].T) @ layer.shared_down[0].T
+    with watching_paths() as paths:
+        assert_near(copy.deepcopy(layer)(x), want, 0.015)
+    own = "unfused" if activation is tanh_glu else "fused"
+    assert paths == ["unfused" if lora_rank else own, own]
+    assert hasattr(layer, "gate_lora_a") == (lora_rank > 0 and getattr(act, "gated", True))
+
+
+def test_an_activation_that_is_a_module_is_copied_with_the_layer():
+    layer, x = make("cpu", activation=torch.nn.Sequential(torch.nn.PReLU(), torch.nn.GLU())), tokens("cpu", 5)
+    assert "activation.0.weight" in layer.state_dict()
+    assert_same_bits(copy.deepcopy(layer)(x), layer(x))
+    with pytest.raises(ValueError, match="with a group, the activation must have no parameters"):
+        make("cpu", activation=layer.activation, group=object())
+
+
+def test_an_unknown_activation_is_refused_when_the_layer_is_made():
+    with pytest.raises(ValueError, match=r"must be one of 'silu', .*; got 'tanh'"):
+        make("cpu", activation="tanh")
+    with pytest.raises(TypeError, match="a name or callable; got int"):
+        make("cpu", activation=3)
+
+
 def test_exact_reaches_the_routed_and_the_shared_experts(device, monkeypatch):
     seen, experts = [], ng.moe.experts
     monkeypatch.setattr(
@@ -179,7 +225,7 @@ def test_the_router_is_never_narrowed_on_request():
 def test_a_layer_pickled_without_the_newer_options_still_runs():
     layer, x = make("cpu", **EVERYTHING), tokens("cpu", 5)
     old = copy.deepcopy(layer)
-    for name in ("exact", "router_dtype", "_float32_bias"):
+    for name in ("activation", "exact", "router_dtype", "_float32_bias"):
         delattr(old, name)
     old = pickle.loads(pickle.dumps(old))
     assert_same_bits(old(x), layer(x))

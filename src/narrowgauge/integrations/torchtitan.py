@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor
 from torchtitan.config import derive, override
 from torchtitan.models.common.moe import RoutedExperts
 
-from narrowgauge.moe import experts
+from narrowgauge.moe import Activation, experts
 from narrowgauge.runtime.compat.views import reshape_result
 
 __all__ = ["bf16", "fp8", "mxfp8", "nvfp4"]
@@ -29,20 +29,20 @@ _HAS_GROUPED_LINEARS = "w13" in {field.name for field in dataclasses.fields(Rout
 # each with the fields of its config that we know of.
 if _HAS_GROUPED_LINEARS:
     import torch_remat
-    from torchtitan.models.common.activation import SwiGLU
+    from torchtitan.models.common.activation import ClampedSwiGLU, SwiGLU
     from torchtitan.models.common.linear import GroupedLinear
     from torchtitan.models.common.moe.token_dispatcher import AllToAllTokenDispatcher, LocalTokenDispatcher
 
-    _CHILDREN = {"w13": [GroupedLinear], "w2": [GroupedLinear], "activation_fn": [SwiGLU]}
-    _SIZES = ["group_size", "in_features", "out_features", "num_linears"]
+    _CHILDREN = {"w13": [GroupedLinear], "w2": [GroupedLinear], "activation_fn": [SwiGLU, ClampedSwiGLU]}
+    _SETTINGS = ["group_size", "in_features", "out_features", "num_linears", "swiglu_alpha", "swiglu_limit"]
 else:
     from torchtitan.models.common.moe import GroupedExperts
     from torchtitan.models.common.token_dispatcher import AllToAllTokenDispatcher, LocalTokenDispatcher
 
     _CHILDREN = {"inner_experts": [GroupedExperts]}
-    _SIZES = ["dim", "hidden_dim"]
+    _SETTINGS = ["dim", "hidden_dim"]
 _CHILDREN["token_dispatcher"] = [AllToAllTokenDispatcher, LocalTokenDispatcher]
-_KNOWN_FIELDS = {*_CHILDREN, *_SIZES, "num_experts", "top_k", "param_init", "sharding_config"}
+_KNOWN_FIELDS = {*_CHILDREN, *_SETTINGS, "num_experts", "top_k", "param_init", "sharding_config"}
 
 
 class _FusedRoutedExperts(RoutedExperts):
@@ -54,6 +54,9 @@ class _FusedRoutedExperts(RoutedExperts):
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         self.recipe, self.exact = config.recipe, config.exact
+        self.activation = Activation()
+        if _HAS_GROUPED_LINEARS and type(gate := config.activation_fn) is ClampedSwiGLU.Config:
+            self.activation = Activation(limit=gate.swiglu_limit, alpha=gate.swiglu_alpha, up_offset=1.0)
 
     if _HAS_GROUPED_LINEARS:
         # torchtitan finds each input's sharding by its name.
@@ -100,9 +103,10 @@ class _FusedRoutedExperts(RoutedExperts):
                 f"narrowgauge needs all {count} experts on each rank, got {down.shape[0]}. "
                 "Turn expert parallelism off, and apply FSDP to routed_experts or a module above it."
             )
+        options: dict[str, Any] = {"recipe": self.recipe, "exact": self.exact, "activation": self.activation}
         # Stock experts compute in bf16 whatever the dtype of the model.
         with torch.autocast(x.device.type, torch.bfloat16):
-            return experts(x, ids, scores, gate_up, down, recipe=self.recipe, exact=self.exact).to(x.dtype)
+            return experts(x, ids, scores, gate_up, down, **options).to(x.dtype)
 
 
 def _local(weight: Tensor) -> Tensor:

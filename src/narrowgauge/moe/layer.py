@@ -18,6 +18,7 @@ from narrowgauge.core.errors import (
     check_tensor,
 )
 from narrowgauge.gemm import RECIPES
+from narrowgauge.moe.activations import Activation
 from narrowgauge.moe.api import experts
 from narrowgauge.moe.balancing import count_tokens
 from narrowgauge.moe.lora import PROJECTIONS
@@ -28,7 +29,7 @@ from narrowgauge.runtime.tracing import autocast_dtype
 
 
 class MoE(nn.Module):
-    """A mixture of SwiGLU experts, from (..., hidden) to (..., hidden).
+    """A mixture of experts, from (..., hidden) to (..., hidden).
 
     Args:
         hidden: The width of a token.
@@ -36,6 +37,8 @@ class MoE(nn.Module):
         num_experts: How many experts there are.
         top_k: How many of them each token goes to.
         recipe: The experts' number format, as in `grouped_mm`. The router is never narrow.
+        activation: As in `experts`, for the shared expert too; SwiGLU by default. A function of your own
+            takes (rows, 2 * width), the gate first.
         exact: As in `grouped_mm`.
         router_dtype: torch.float32 computes the router's logits in that, whatever x's dtype or autocast's.
         score: "softmax" or "sigmoid", which turns the router's logits into weights.
@@ -47,7 +50,7 @@ class MoE(nn.Module):
         group: A ProcessGroup to split the experts over. All its ranks must build the layer, and call it.
         capacity: As in `experts`.
         expert_capacity: As in `experts`.
-        lora_rank: The rank of adapters on the routed experts' three projections; 0 for none.
+        lora_rank: The rank of adapters on the routed experts' projections; 0 for none.
         lora_scale: What their product is multiplied by.
         share_lora: All experts share the factors on the tokens' side: A of gate and up, and B of down.
     """
@@ -63,6 +66,7 @@ class MoE(nn.Module):
         top_k: int,
         *,
         recipe: str = "fp8",
+        activation: Activation | str | Callable[[Tensor], Tensor] | None = None,
         exact: bool = False,
         router_dtype: torch.dtype | None = None,
         score: str = "softmax",
@@ -92,22 +96,24 @@ class MoE(nn.Module):
         check_choice("score", score, ("softmax", "sigmoid"))
         if router_dtype is not None:
             check_dtype("router_dtype, unless None,", router_dtype, [torch.float32])
+        self.activation = _checked_activation(activation, is_split=group is not None)
+        is_gated = not isinstance(self.activation, Activation) or self.activation.gated
         self.top_k, self.recipe, self.score = top_k, recipe, score
         self.exact, self.router_dtype = exact, router_dtype
         self.renormalize, self.routed_scale = top_k > 1 if renormalize is None else renormalize, routed_scale
         self.capacity, self.expert_capacity, self.lora_scale = capacity, expert_capacity, lora_scale
         self._placement = Placement(group, num_experts)
-        local = self._placement.local_experts
+        local, parts = self._placement.local_experts, 2 if is_gated else 1
 
         def weight(*shape: int) -> nn.Parameter:
             return nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
 
         self.router = weight(num_experts, hidden)
-        self.gate_up = weight(local, 2 * intermediate, hidden)
+        self.gate_up = weight(local, parts * intermediate, hidden)
         self.down = weight(local, hidden, intermediate)
-        self.shared_gate_up = weight(1, 2 * shared_intermediate, hidden) if shared_intermediate else None
+        self.shared_gate_up = weight(1, parts * shared_intermediate, hidden) if shared_intermediate else None
         self.shared_down = weight(1, hidden, shared_intermediate) if shared_intermediate else None
-        self._adapted = PROJECTIONS if lora_rank else ()
+        self._adapted = [name for name in PROJECTIONS if lora_rank and (is_gated or name != "gate")]
         for name in self._adapted:
             own, outer = [local], [] if share_lora else [local]
             if name == "down":
@@ -183,7 +189,7 @@ class MoE(nn.Module):
         if self.shared_gate_up is not None and self.shared_down is not None:
             everyone = _fill(torch.zeros_like(ids[:, :1]), padding, -1), torch.ones_like(weights[:, :1])
             gate_up, down = (self._placement.copy_of(w) for w in (self.shared_gate_up, self.shared_down))
-            out = out + experts(narrow, *everyone, gate_up, down, recipe=self.recipe, exact=self.exact)
+            out = out + experts(narrow, *everyone, gate_up, down, **self._expert_options())
         if self.expert_bias is not None and self.training:
             # Slots without an expert go to one more count, which is left out.
             counted = ids.where((ids >= 0) & (ids < num_experts), num_experts)
@@ -240,8 +246,7 @@ class MoE(nn.Module):
         self._placement.check_distinct_once(local("gate_up"))
         result = experts(
             *(tokens, ids, weights, local("gate_up"), local("down")),
-            recipe=self.recipe,
-            exact=self.exact,
+            **self._expert_options(),
             group=self._placement.group,
             capacity=self.capacity,
             expert_capacity=self.expert_capacity,
@@ -250,6 +255,10 @@ class MoE(nn.Module):
             lora_scale=self.lora_scale,
         )
         return result if return_dropped else (result, None)
+
+    def _expert_options(self) -> dict[str, Any]:
+        """Those that the routed and the shared experts have in common."""
+        return {"recipe": self.recipe, "exact": self.exact, "activation": self.activation}
 
     def _weights(self) -> Iterator[tuple[str, Tensor, bool]]:
         """With whether each is split over the group, rather than copied."""
@@ -337,7 +346,23 @@ class MoE(nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A layer that an earlier release pickled lacks the newer options."""
-        super().__setstate__({"exact": False, "router_dtype": None, "_float32_bias": None} | state)
+        newer = {"activation": None, "exact": False, "router_dtype": None, "_float32_bias": None}
+        super().__setstate__(state if "exact" in state else newer | state)
+
+
+def _checked_activation(activation: Any, *, is_split: bool) -> Any:
+    if isinstance(activation, str):
+        return Activation(activation)
+    if activation is not None and not callable(activation):
+        raise TypeError(
+            f"activation must be an ng.moe.Activation, a name or callable; got {type(activation).__name__}"
+        )
+    if is_split and isinstance(activation, nn.Module) and list(activation.parameters()):
+        raise ValueError(
+            "with a group, the activation must have no parameters, as nothing would sum their gradients; "
+            f"got a {type(activation).__name__} that has"
+        )
+    return activation
 
 
 def _fill(rows: Tensor, padding: Tensor | None, value: int) -> Tensor:

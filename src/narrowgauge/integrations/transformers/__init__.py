@@ -1,0 +1,11 @@
+"""Run the experts of a transformers model through narrowgauge.
+
+`enable(model)` switches a model. Importing this also registers the names in `IMPLEMENTATIONS`, for
+`set_experts_implementation` and `from_pretrained`.
+"""
+
+from narrowgauge.integrations.transformers.layers import IMPLEMENTATIONS as IMPLEMENTATIONS
+from narrowgauge.integrations.transformers.splitting import split_experts
+from narrowgauge.integrations.transformers.switching import enable
+
+__all__ = ["enable", "split_experts"]

@@ -1,0 +1,190 @@
+"""One of transformers' experts modules as a call of `moe.experts`, and what we refuse to take."""
+
+import contextlib
+import functools
+import inspect
+import itertools
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.parametrize import type_before_parametrizations
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, use_experts_implementation
+
+from narrowgauge import moe
+from narrowgauge.gemm import RECIPES
+from narrowgauge.integrations.transformers import gates
+from narrowgauge.moe.parallel.ops import sum_gradient
+from narrowgauge.runtime.compat.modules import replacing_parameters
+from narrowgauge.runtime.tracing import autocast_dtype
+
+# The name that transformers knows each recipe by.
+IMPLEMENTATIONS = {
+    recipe: "narrowgauge" if recipe == "fp8" else f"narrowgauge_{recipe}" for recipe in RECIPES
+}
+
+
+class Layout(NamedTuple):
+    """The keywords of `use_experts_implementation`, but for the gate's order, which we find by trying it."""
+
+    has_gate: bool
+    has_bias: bool
+    has_post_expert_norm: bool
+    is_transposed: bool
+
+    @property
+    def weights(self) -> list[str]:
+        return ["gate_up_proj" if self.has_gate else "up_proj", "down_proj"]
+
+    @property
+    def stacks(self) -> list[str]:
+        """The parameters that go to the GEMMs."""
+        return self.weights + [f"{name}_bias" for name in self.weights if self.has_bias]
+
+
+class Split(NamedTuple):
+    """What `split_experts` leaves on a module. It also tells our DTensors from anyone else's."""
+
+    capacity: int | None
+    replicated: tuple[str, ...]  # the gate's and the norm's own parameters
+
+
+_FLAGS = (*Layout._fields, "is_concatenated")
+# The decorator stores each of its keywords on the module. At its default, a new one changes nothing.
+_NEW_FLAG_DEFAULTS = {
+    name: keyword.default
+    for name, keyword in inspect.signature(use_experts_implementation).parameters.items()
+    if name not in (*_FLAGS, "experts_class", "experts_interface")
+}
+# Where torch's parametrizations, and so PEFT, and FSDP1 keep what they compute the weights from.
+_WRAPPER_STATE = ("parametrizations", "_flat_param")
+
+
+def implementation_name(recipe: str, exact: bool) -> str:
+    return IMPLEMENTATIONS[recipe] + "_exact" * exact
+
+
+def is_on_interface(module: nn.Module) -> bool:
+    """`use_experts_implementation` leaves no other mark. Wrappers forward attributes, so look past those."""
+    return {"has_gate", "is_concatenated"} <= vars(module).keys()
+
+
+def layout_of(experts: Any) -> Layout:
+    # transformers 5.17 lacks the norm's flag.
+    has_norm = getattr(experts, "has_post_expert_norm", False)
+    return Layout(experts.has_gate, experts.has_bias, has_norm, experts.is_transposed)
+
+
+def fused_activation(experts: Any, layout: Layout, gate_up: Tensor) -> moe.Activation | None:
+    width = gate_up.shape[2 if layout.is_transposed else 1]
+    return gates.recognize(experts, gated=layout.has_gate, width=width)
+
+
+def run_experts(
+    experts: Any, layout: Layout, x: Tensor, ids: Tensor, weights: Tensor, *, recipe: str, exact: bool
+) -> Tensor:
+    """(T, H) -> (T, H), in x's dtype."""
+    refuse_unknown_features(experts, layout)
+    stacks = [getattr(experts, name) for name in layout.stacks]
+    group, capacity, first_expert, replicated = None, None, 0, {}
+    if (split := getattr(experts, "_narrowgauge_split", None)) is not None:
+        mesh, stacks = stacks[0].device_mesh, [stack.to_local() for stack in stacks]
+        group, capacity = mesh.get_group(), split.capacity
+        first_expert = mesh.get_local_rank() * stacks[0].shape[0]
+        for name in split.replicated:
+            replicated[name] = sum_gradient(getattr(*owner_of(experts, name)).to_local(), group)
+    gate_up, down, *biases = stacks
+    activation = fused_activation(experts, layout, gate_up)
+
+    def with_local_parameters() -> contextlib.AbstractContextManager[None]:
+        return replacing_parameters(experts, replicated) if replicated else contextlib.nullcontext()
+
+    def gate(preactivations: Tensor) -> Tensor:
+        with with_local_parameters():
+            return gates.apply_gate(experts, preactivations, gated=layout.has_gate)
+
+    def norm(rows: Tensor, local_ids: Tensor) -> Tensor:
+        # Its parameters are whole on every rank.
+        with with_local_parameters():
+            return experts._apply_post_expert_norm(rows, local_ids + first_expert)
+
+    out = moe.experts(
+        x.to(autocast_dtype(x.device) or x.dtype),
+        ids,
+        weights,
+        gate_up.mT if layout.is_transposed else gate_up,
+        down.mT if layout.is_transposed else down,
+        activation=gate if activation is None else activation,
+        gate_up_bias=biases[0] if biases else None,
+        down_bias=biases[1] if biases else None,
+        post_expert_norm=norm if layout.has_post_expert_norm else None,
+        recipe=recipe,
+        exact=exact,
+        group=group,
+        capacity=capacity,
+    )
+    return out.to(x.dtype)
+
+
+def owner_of(module: nn.Module, path: str) -> tuple[nn.Module, str]:
+    """The module that holds a parameter, and its name there."""
+    *parents, name = path.split(".")
+    for parent in parents:
+        module = getattr(module, parent)
+    return module, name
+
+
+def refuse_unknown_features(experts: Any, layout: Layout) -> None:
+    if unknown := unknown_features(experts, layout):
+        raise ValueError(
+            f"narrowgauge does not know what {type(experts).__name__} does with {', '.join(unknown)}. "
+            'Use another experts implementation, such as "grouped_mm".'
+        )
+
+
+def unknown_features(experts: Any, layout: Layout) -> list[str]:
+    """We replace the module's forward, so whatever we do not know of would be dropped silently."""
+    flags = [
+        name for name, default in _NEW_FLAG_DEFAULTS.items() if getattr(experts, name, default) != default
+    ]
+    # Flags that a model sets itself. Dynamo cannot list a module's attributes.
+    if not torch.compiler.is_compiling():
+        raised = [name for name, value in vars(experts).items() if value is True and name not in _FLAGS]
+        flags += [
+            name for name in raised if name.startswith(("has_", "is_")) and name not in _NEW_FLAG_DEFAULTS
+        ]
+    cls = type_before_parametrizations(experts)
+    known = [*layout.stacks, "act_fn", *_WRAPPER_STATE]
+    for hook in ["_apply_gate", *(["_apply_post_expert_norm"] if layout.has_post_expert_norm else [])]:
+        known += gates.names_in(cls, getattr(cls, hook, None))
+    state = [*experts.named_parameters(recurse=False), *experts.named_buffers(recurse=False)]
+    members = [*[name for name, _ in (*state, *experts.named_children())], *_other_hooks(cls)]
+    return flags + [name for name in members if name not in known]
+
+
+@torch.compiler.assume_constant_result
+def _other_hooks(cls: type) -> tuple[str, ...]:
+    own = [name for base in cls.__mro__ if base not in (nn.Module, object) for name in vars(base)]
+    ours = ("_apply_gate", "_apply_post_expert_norm")
+    return tuple(name for name in own if name.startswith("_apply_") and name not in ours)
+
+
+def _interface_forward(
+    experts: Any,
+    hidden_states: Tensor,
+    top_k_index: Tensor,
+    top_k_weights: Tensor,
+    *,
+    recipe: str,
+    exact: bool,
+) -> Tensor:
+    layout = layout_of(experts)
+    return run_experts(experts, layout, hidden_states, top_k_index, top_k_weights, recipe=recipe, exact=exact)
+
+
+FORWARDS = {
+    implementation_name(recipe, exact): functools.partial(_interface_forward, recipe=recipe, exact=exact)
+    for recipe, exact in itertools.product(RECIPES, (False, True))
+}
+for _name, _forward in FORWARDS.items():
+    ALL_EXPERTS_FUNCTIONS.register(_name, _forward)

@@ -1,0 +1,75 @@
+"""`split_experts`: expert parallelism for a model that has been switched."""
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Replicate, Shard
+
+from narrowgauge.core.errors import check_integer, printable
+from narrowgauge.integrations.transformers import layers, llama4
+from narrowgauge.integrations.transformers.switching import Found, find_experts
+
+
+def split_experts(model: nn.Module, mesh: DeviceMesh, *, capacity: int | None = None) -> None:
+    """Keep only this rank's experts, and from now on send each token to the ranks of its experts.
+
+    The experts' weights and biases become DTensors, cut along the experts, and any parameters of their gate
+    or norm become replicated ones. Their gradients are those of the sum of the mesh's losses. Call it on
+    every rank with the same weights, before `fully_shard` and the optimizer.
+
+    Args:
+        model: A transformers model, or part of one, whose experts have been switched to narrowgauge.
+        mesh: One-dimensional, of a size that divides the number of experts.
+        capacity: As in `ng.moe.experts`.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be an nn.Module; got {type(model).__name__}")
+    if not isinstance(mesh, DeviceMesh):
+        raise TypeError(f"mesh must be a DeviceMesh; got {type(mesh).__name__}")
+    if mesh.ndim != 1:
+        raise ValueError(f'mesh must have one dimension, as mesh["ep"] does; got shape {mesh.shape}')
+    if capacity is not None:
+        check_integer("capacity", capacity, 1)
+    known = [(found, found.layout) for found in find_experts(model) if found.layout is not None]
+    if not known:
+        raise ValueError(f"model must use transformers' experts interface; {type(model).__name__} does not")
+    # All are checked before any changes.
+    for found, layout in known:
+        _check_splittable(found, layout, mesh.size())
+    rank = mesh.get_local_rank()
+    for found, layout in known:
+        weights = dict(found.experts.named_parameters(remove_duplicate=False))
+        for name, whole in weights.items():
+            if name in layout.stacks:
+                own = whole.detach().chunk(mesh.size())[rank].clone(memory_format=torch.contiguous_format)
+                placed = DTensor.from_local(own, mesh, [Shard(0)])
+            elif isinstance(whole, DTensor):
+                continue  # An earlier layer has the same gate or norm.
+            else:
+                placed = DTensor.from_local(whole.detach(), mesh, [Replicate()])
+            setattr(*layers.owner_of(found.experts, name), nn.Parameter(placed, whole.requires_grad))
+        replicated = tuple(name for name in weights if name not in layout.stacks)
+        found.experts._narrowgauge_split = layers.Split(capacity, replicated)
+
+
+def _check_splittable(found: Found, layout: layers.Layout, ranks: int) -> None:
+    name, experts = printable(found.name), found.experts
+    layers.refuse_unknown_features(experts, layout)
+    if found.llama4_block is not None:
+        if not llama4.is_switched(experts):
+            raise ValueError(f"call enable(model) first; {name} has Llama 4's own forward")
+    elif (implementation := experts.config._experts_implementation) not in layers.FORWARDS:
+        raise ValueError(
+            'call enable(model) or model.set_experts_implementation("narrowgauge") first; '
+            f"{name} uses {implementation!r}"
+        )
+    if name.endswith("base_layer") or hasattr(experts, "parametrizations"):
+        raise ValueError(
+            f"experts must be plain parameters to be split; {name} has adapters or parametrizations"
+        )
+    if any(isinstance(weight, DTensor) for weight in experts.parameters()):
+        raise ValueError(f"split the experts once, and before fully_shard; {name} is already sharded")
+    if len(experts.down_proj) % ranks:
+        raise ValueError(
+            f"the mesh's {ranks} ranks must divide the {len(experts.down_proj)} experts of {name}"
+        )

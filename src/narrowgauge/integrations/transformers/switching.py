@@ -1,0 +1,162 @@
+"""`enable`: finding a model's experts, switching them, and saying what became of each."""
+
+import collections
+import inspect
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch import nn
+from transformers import PreTrainedConfig
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+
+from narrowgauge.core.errors import check_choice, printable
+from narrowgauge.gemm import RECIPES
+from narrowgauge.integrations.transformers import layers, llama4
+
+
+class LayerReport(NamedTuple):
+    name: str
+    path: str  # "fused", "unfused" or "unchanged"
+    reason: str  # empty if it is fused
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    recipe: str
+    exact: bool
+    layers: tuple[LayerReport, ...]
+
+    def __repr__(self) -> str:
+        counts = collections.Counter(layer.path for layer in self.layers)
+        totals = ", ".join(f"{count} {path}" for path, count in counts.items())
+        return f"narrowgauge experts in {self.recipe}{', exact' * self.exact}: {totals}{_table(self.layers)}"
+
+
+class Found(NamedTuple):
+    """A module that holds experts, or looks as if it does."""
+
+    name: str
+    experts: Any
+    layout: layers.Layout | None  # None if we know no way to run it
+    llama4_block: nn.Module | None = None
+
+
+def enable(model: nn.Module, *, recipe: str = "fp8", exact: bool = False) -> Report:
+    """Run the experts in `model` through narrowgauge, and return a report of each layer's path, to print.
+
+    If it can switch none, it raises and changes nothing.
+
+    Args:
+        model: Any module that holds transformers' experts, such as a model, a part of one, or PEFT's wrapper.
+        recipe: As in `ng.moe.experts`.
+        exact: The same.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be an nn.Module; got {type(model).__name__}")
+    check_choice("recipe", recipe, RECIPES)
+    if not isinstance(exact, bool):
+        raise TypeError(f"exact must be True or False; got {exact!r}")
+    reports = [(found, _report(found)) for found in find_experts(model)]
+    taken = [found for found, report in reports if report.path != "unchanged"]
+    if not taken:
+        listing = _table([report for _, report in reports])
+        raise ValueError(
+            "model must hold experts that are on transformers' experts interface, or Llama 4's; "
+            f"{printable(type(model).__name__)} has none that narrowgauge can take{listing}"
+        )
+    # The interface reads the implementation from a config, which layers share.
+    configs = _configs_around(model, [found.experts for found in taken if found.llama4_block is None])
+    for found, report in reports:
+        shares_config = id(vars(found.experts).get("config")) in configs
+        if report.path == "unchanged" and layers.is_on_interface(found.experts) and shares_config:
+            raise ValueError(
+                f"experts that share a config switch together, but one cannot be taken:{_table([report])}"
+            )
+
+    for config in configs.values():
+        # The public setter would also switch the sub-configs of experts that we cannot take.
+        config._experts_implementation_internal = layers.implementation_name(recipe, exact)
+    for found in taken:
+        if found.llama4_block is not None:
+            llama4.switch(found.llama4_block, found.experts, recipe=recipe, exact=exact)
+    return Report(recipe, exact, tuple(report for _, report in reports))
+
+
+def find_experts(model: nn.Module) -> Iterator[Found]:
+    blocks = {llama4.experts_of(block): block for block in model.modules()}
+    inside: set[nn.Module] = set()
+    for path, module in model.named_modules():
+        name = path or type(module).__name__
+        if module in inside:
+            continue
+        if layers.is_on_interface(module):
+            yield Found(name, module, layers.layout_of(module))
+        elif module in blocks:
+            yield Found(name, module, llama4.LAYOUT, blocks[module])
+        elif _looks_like_experts(name, module) and not any(
+            layers.is_on_interface(each) or each in blocks for each in module.modules()
+        ):
+            yield Found(name, module, None)
+        else:
+            continue
+        inside.update(module.modules())
+
+
+def _looks_like_experts(name: str, module: nn.Module) -> bool:
+    """Shared experts are dense layers."""
+    words = [name.rpartition(".")[2].lower(), type(module).__name__.lower()]
+    return any(word.endswith("experts") for word in words) and not any("shared" in word for word in words)
+
+
+def _report(found: Found) -> LayerReport:
+    name, experts, layout, block = found
+    kind = type(experts).__name__
+    if layout is None:
+        return LayerReport(name, "unchanged", f"{kind} is not on transformers' experts interface")
+    if unknown := layers.unknown_features(experts, layout):
+        reason = f"narrowgauge does not know what {kind} does with {', '.join(unknown)}"
+        return LayerReport(name, "unchanged", reason)
+    if block is None and not _calls_interface(type(experts)):
+        return LayerReport(
+            name, "unchanged", f"the forward of {kind} bypasses transformers' experts interface"
+        )
+    if block is not None and not (llama4.has_stock_forward(block) and llama4.has_stock_forward(experts)):
+        return LayerReport(name, "unchanged", "the forward of Llama 4's block or experts has been replaced")
+    reasons = ["each expert's output has a norm"] if layout.has_post_expert_norm else []
+    if layers.fused_activation(experts, layout, getattr(experts, layout.weights[0])) is None:
+        reasons.append(f"no ng.moe.Activation is known to equal the gate of {kind}")
+    return LayerReport(name, "unfused" if reasons else "fused", ", and ".join(reasons))
+
+
+def _calls_interface(cls: type) -> bool:
+    """A subclass inherits the interface's marks even if it has a forward of its own, or another registry."""
+    for forward in (vars(base)["forward"] for base in cls.__mro__ if "forward" in vars(base)):
+        if not inspect.isfunction(forward):
+            return False
+        if any(each is ALL_EXPERTS_FUNCTIONS for each in inspect.getclosurevars(forward).nonlocals.values()):
+            return True
+        if "forward" not in inspect.unwrap(forward).__code__.co_names:
+            return False
+    return False
+
+
+def _configs_around(model: nn.Module, experts: list[nn.Module]) -> dict[int, Any]:
+    """Theirs, and those of the models that hold them, from which `generate` would set theirs again."""
+    wanted, configs = set(experts), {}
+    for module in model.modules():
+        config = vars(module).get("config")
+        if module in wanted or (
+            isinstance(config, PreTrainedConfig) and not wanted.isdisjoint(module.modules())
+        ):
+            configs[id(config)] = config
+    return configs
+
+
+def _table(reports: list[LayerReport] | tuple[LayerReport, ...]) -> str:
+    names = [printable(report.name) for report in reports]
+    width = max(map(len, names), default=0)
+    return "".join(
+        f"\n  {name:{width}}  {report.path}{': ' * bool(report.reason)}{printable(report.reason)}"
+        for name, report in zip(names, reports, strict=True)
+    )

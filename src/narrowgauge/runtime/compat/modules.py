@@ -1,0 +1,31 @@
+"""Running any method of a module with other tensors for its parameters.
+
+The public `torch.func.functional_call` does that only for `forward`.
+"""
+
+import contextlib
+from collections.abc import Iterator
+
+from torch import Tensor, nn
+
+from narrowgauge.runtime.compat.lookup import optional
+
+
+@contextlib.contextmanager
+def _shadowing(module: nn.Module, tensors: dict[str, Tensor]) -> Iterator[None]:
+    """A module looks among its parameters only for what its own dictionary lacks."""
+    with contextlib.ExitStack() as stack:
+        for path, tensor in tensors.items():
+            parent, _, name = path.rpartition(".")
+            attributes = vars(module.get_submodule(parent))
+            attributes[name] = tensor
+            stack.callback(attributes.pop, name)
+        yield
+
+
+# (module, tensors by their dotted names), as a context.
+replacing_parameters = optional(
+    "torch.nn.utils.stateless:_reparametrize_module",
+    instead=_shadowing,
+    cost="split experts whose gate or norm has parameters cannot be compiled as one graph",
+)
