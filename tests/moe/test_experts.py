@@ -169,8 +169,8 @@ def test_the_kernels_of_an_fp8_step(layer, launches):
     assert launches == [
         *("count_slots", "accumulate_counts", "order_slots", cast, cast, "plan_row_blocks", "move_weights"),
         *(cast, "gather_token_blocks", gemm, "weighted_activation", gemm, total),
-        *(cast, gemm, "hopper_activation_backward_cast", "add_partial_sums"),
-        *(gemm, cast, gemm, gemm, total, "move_weights"),
+        *(cast, gemm, "hopper_activation_backward_cast"),
+        *(gemm, cast, gemm, gemm, total, "add_weight_terms", "move_weights"),
     ]
 
 

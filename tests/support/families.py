@@ -33,6 +33,11 @@ def thirds(x):
     return a * torch.tanh(b) + c / c.square().mean(1, keepdim=True).sqrt()
 
 
+def rms_norm(x):
+    """Without an epsilon, so that zeros make NaN."""
+    return x / x.double().square().mean(1, keepdim=True).sqrt().to(x.dtype)
+
+
 class Family(NamedTuple):
     activation: Activation | Callable
     truth: Callable
@@ -98,9 +103,7 @@ class Experts(NamedTuple):
         family, (x, weights, gate_up, down, up_bias, down_bias, gain) = FAMILIES[name], self._leaves()
         extras = {"gate_up_bias": up_bias, "down_bias": down_bias} if family.is_biased else {}
         if family.has_norm:
-            options["post_expert_norm"] = lambda rows, ids: (
-                F.rms_norm(rows, rows.shape[1:], eps=0) * gain[ids]
-            )
+            options["post_expert_norm"] = lambda rows, ids: rms_norm(rows) * gain[ids]
         out = experts(x, self.ids, weights, gate_up, down, activation=family.activation, **extras, **options)
         leaves = [x, weights, gate_up, down, *extras.values(), *[gain] * family.has_norm]
         return out.detach(), *torch.autograd.grad(out, leaves, self.grad.to(out.dtype))
