@@ -1,4 +1,3 @@
-import contextlib
 import gc
 import os
 
@@ -76,11 +75,11 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True)
-def no_tapes_from_other_tests():
+def no_plans_from_other_tests():
     """A test may change what a launch depends on."""
-    from narrowgauge.core import replay
+    from narrowgauge.runtime import plans
 
-    replay.forget()
+    plans.forget()
 
 
 @pytest.fixture
@@ -89,21 +88,13 @@ def device():
 
 
 @pytest.fixture
-def launches(monkeypatch):
-    """The name of every kernel launched during the test, from any thread."""
-    from narrowgauge.core import replay
-    from narrowgauge.runtime import launch
+def launches():
+    """The name of every kernel launched during the test, from any thread, replayed or not."""
+    from narrowgauge.runtime.context import watching_launches
 
     names = []
-    run = launch._run
-
-    def record(call, gpu):
-        names.append(call.kernel.fn.__name__)
-        run(call, gpu)
-
-    monkeypatch.setattr(launch, "_run", record)
-    monkeypatch.setattr(replay, "can_launch_on", lambda tensor: False)
-    return names
+    with watching_launches(lambda launched: names.append(launched.kernel)):
+        yield names
 
 
 @pytest.fixture(scope="session")
@@ -174,16 +165,14 @@ def _names(metafunc, argument):
 def backend(request, launches, dirty_memory, device):
     """Run the test on each back end, with dirty memory, and fail it if that back end did not do the work."""
     import narrowgauge as ng
-    from support.replaying import always_replaying
+    from support.replaying import always_replaying, never_replaying
 
     name, _, is_replayed = request.param.partition("_")
     if name == "triton" and not HAS_GPU and request.node.get_closest_marker("large"):
         pytest.skip("too large for Triton's interpreter")
-    with ng.backend(name), always_replaying(device) if is_replayed else contextlib.nullcontext() as played:
+    with ng.backend(name), always_replaying(device) if is_replayed else never_replaying() as replayed:
         yield name
-    # TMA needs copies of operands that are not aligned, and a call that copies is never replayed.
-    if is_replayed and not (name == "hopper" and request.node.get_closest_marker("replayed").kwargs):
-        assert any(tape.launches for tape in played)
+    assert replayed or not is_replayed
     families = {kernel.split("_")[0] for kernel in launches} & {"portable", "hopper"}
     if name == "reference":
         assert not launches

@@ -49,7 +49,7 @@ def test_ragged_groups_match_the_reference(recipe, sizes, tail, inputs, outputs,
     assert dw.stride() == problem.w.stride() or len(sizes) == 1
 
 
-@pytest.mark.replayed(unless_copied=True)
+@pytest.mark.replayed
 @each_recipe
 @pytest.mark.parametrize("transposed", [True, False])
 @pytest.mark.parametrize(("inputs", "outputs"), [(1, 1), (131, 7), (200, 259)])

@@ -67,7 +67,7 @@ def test_mxfp8_is_near_float64(exact, gradient_scale, backend, device):
         assert_near(got, want, TOLERANCE["mxfp8"])
 
 
-@pytest.mark.replayed(unless_copied=True)
+@pytest.mark.replayed
 @pytest.mark.any_kernel
 @each_path
 @pytest.mark.parametrize(

@@ -35,7 +35,7 @@ def column_major(tensor):
     return tensor.mT.contiguous().mT
 
 
-@pytest.mark.replayed(unless_copied=True)
+@pytest.mark.replayed
 @pytest.mark.parametrize("layout", [torch.clone, column_major], ids=["rows", "columns"])
 @given(
     stack=st.sampled_from([(), (2,)]), size=st.integers(1, 150), depth=st.integers(1, 140), adds=st.booleans()

@@ -31,7 +31,7 @@ def test_exact_mxfp8_is_near_float64_and_not_the_folded_path(layer):
     assert not torch.equal(results[0], layer.run(recipe="mxfp8")[0])
 
 
-@pytest.mark.replayed(unless_copied=True)
+@pytest.mark.replayed
 @pytest.mark.any_kernel
 @fused_recipes
 @given(
@@ -66,7 +66,7 @@ def test_many_tiles_and_experts(recipe, gradient_scale, backend, device):
     assert_all_near(layer.run(recipe=recipe), layer.exact(), TOLERANCE[recipe])
 
 
-@pytest.mark.replayed(unless_copied=True)
+@pytest.mark.replayed
 @pytest.mark.any_kernel
 @fused_recipes
 def test_odd_sizes_and_any_strides(recipe, backend, device):

@@ -197,18 +197,18 @@ def test_a_gradient_of_norm_1e_minus_10_gets_a_full_sized_result(device):
 
 
 @pytest.mark.parametrize(
-    ("shape", "use_syrk", "custom_update", "replayed", "runs"),
+    ("shape", "use_syrk", "custom_update", "runs"),
     [
-        ((1, 1024, 1024), True, True, True, ()),
-        ((1, 8192, 8192), True, True, False, ()),
-        ((1, 2048, 7168), True, False, True, (2, 3)),
-        ((64, 768, 2048), True, False, False, (2, 3)),
-        ((1, 16, 100_000), False, False, False, ()),
+        ((1, 1024, 1024), True, True, ()),
+        ((1, 8192, 8192), True, True, ()),
+        ((1, 2048, 7168), True, False, (2, 3)),
+        ((64, 768, 2048), True, False, (2, 3)),
+        ((1, 16, 100_000), False, False, ()),
     ],
 )
-def test_the_path_follows_the_shape(shape, use_syrk, custom_update, replayed, runs):
+def test_the_path_follows_the_shape(shape, use_syrk, custom_update, runs):
     config = heuristics.choose_config(*shape, tuple(FIVE_SIMPLE_STEPS), "hopper", None)
-    assert config[2:] == (use_syrk, custom_update, replayed, runs)
+    assert config[2:] == (use_syrk, custom_update, runs)
     assert not heuristics.choose_config(*shape, tuple(FIVE_SIMPLE_STEPS), "hopper", False).use_syrk
 
 

@@ -18,10 +18,6 @@ SUCCEEDS(cuCtxSetLimit, CUlimit limit, size_t value)
 SUCCEEDS(cuFuncSetAttribute, CUfunction function, CUfunction_attribute attribute, int value)
 SUCCEEDS(cuFuncSetCacheConfig, CUfunction function, CUfunc_cache config)
 SUCCEEDS(cuModuleUnload, CUmodule module)
-SUCCEEDS(cuGraphDestroy, CUgraph graph)
-SUCCEEDS(cuGraphExecDestroy, CUgraphExec graph)
-SUCCEEDS(cuGraphLaunch, CUgraphExec graph, CUstream stream)
-SUCCEEDS(cuThreadExchangeStreamCaptureMode, CUstreamCaptureMode *mode)
 GIVES(1, cuCtxGetCurrent, CUcontext)
 GIVES(0, cuCtxGetDevice, CUdevice)
 GIVES(0, cuCtxGetLimit, size_t, CUlimit limit)
@@ -34,8 +30,6 @@ GIVES(attribute == CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK ? 1024 : 0, cuFuncGet
       CUfunction_attribute attribute, CUfunction function)
 GIVES(++handles, cuModuleLoadData, CUmodule, const void *image)
 GIVES(++handles, cuModuleGetFunction, CUfunction, CUmodule module, const char *name)
-GIVES(++handles, cuGraphCreate, CUgraph, unsigned flags)
-GIVES(++handles, cuGraphInstantiateWithFlags, CUgraphExec, CUgraph graph, unsigned long long flags)
 
 CUresult cuGetErrorString(CUresult error, const char **text) {
     *text = "refused by the absent driver";
@@ -85,14 +79,5 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap *map, CUtensorMapDataType type, cuui
 
 CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, void **parameters, void **extra) {
     report(function, config->gridDimX, config->blockDimX, config->sharedMemBytes, parameters);
-    return CUDA_SUCCESS;
-}
-
-// The header would rename it to a later version than the one that narrowgauge calls.
-#undef cuGraphAddKernelNode
-CUresult cuGraphAddKernelNode(CUgraphNode *added, CUgraph graph, const CUgraphNode *after, size_t count,
-                              const CUDA_KERNEL_NODE_PARAMS_v1 *node) {
-    report(node->func, node->gridDimX, node->blockDimX, node->sharedMemBytes, node->kernelParams);
-    *added = (CUgraphNode)++handles;
     return CUDA_SUCCESS;
 }

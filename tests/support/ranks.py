@@ -21,6 +21,7 @@ import torch.distributed as dist
 from torch.utils._pytree import tree_map_only
 
 import narrowgauge as ng
+from narrowgauge.runtime.context import watching_launches
 from support import inductor
 
 _PATIENCE = 120
@@ -53,17 +54,16 @@ def _moved(tree, device):
 @contextlib.contextmanager
 def _watching(kind):
     """Force a transport, dirty all new memory, and gather the names of the kernels launched."""
-    from narrowgauge.runtime import launch
-
-    names, run = [], launch._run
-    launch._run = lambda call, gpu: names.append(call.kernel.fn.__name__) or run(call, gpu)
+    names = []
     torch.use_deterministic_algorithms(True, warn_only=True)
     fastest = contextlib.nullcontext() if torch.cuda.is_available() else ng.backend("triton")
     try:
-        with ng.backend("reference") if kind == "distributed" else fastest:
+        with (
+            ng.backend("reference") if kind == "distributed" else fastest,
+            watching_launches(lambda launched: names.append(launched.kernel)),
+        ):
             yield names
     finally:
-        launch._run = run
         torch.use_deterministic_algorithms(False)
 
 

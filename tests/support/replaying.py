@@ -1,68 +1,87 @@
-"""Every call as a user's third: its results come from replayed launches, into memory that starts as NaN."""
+"""Every call as a user's third: its results come from a launch plan, if possible one made for other sizes."""
 
 import contextlib
+import os
 from unittest import mock
 
 import torch
 
-from narrowgauge.core import replay, tape
-from narrowgauge.runtime import launch
+from narrowgauge.runtime import plans
+from narrowgauge.runtime.context import watching_launches
+from narrowgauge.runtime.plans import cache
+
+
+def planning_on(device):
+    """The interpreter's launches can be planned too."""
+    return mock.patch.object(cache, "DEVICE_TYPE", device.type)
+
+
+@contextlib.contextmanager
+def never_replaying():
+    plans.forget()
+    with mock.patch.dict(os.environ, NARROWGAUGE_REPLAY="0"):
+        yield
 
 
 @contextlib.contextmanager
 def always_replaying(device):
-    """Yields the tapes that were played. On a GPU, every other one is played as a graph."""
-    played = []
+    """Yields the launches that were replayed."""
+    replayed = []
 
-    def record_and_play(function, arguments):
-        if replay.this_thread.recorder is not None:
-            return function(*arguments), None
-        replay._describe(arguments, [], tensors := [])
-        _, recorded = tape.record(function, arguments, tensors)
-        if recorded is None:
-            return function(*arguments), None
-        played.append(recorded)
-        as_graph = device.type == "cuda" and len(played) % 2
-        with mock.patch.object(tape, "_VISITS_FOR_A_GRAPH", 1 if as_graph else 2):
-            return recorded.play(tensors), None
+    def search(self, arguments, tried):
+        if cache.find_device(arguments) is None or is_rehearsing:
+            return self.function(*arguments)
+        if device.type == "cuda":
+            # Only kernels that have been compiled go straight to the driver.
+            is_rehearsing.append(True)
+            try:
+                self.function(*_map(_copy, arguments))
+            finally:
+                is_rehearsing.clear()
+        for example in (_with_more_rows(arguments), arguments):
+            plan = cache.make_plan(self.function, example, device)
+            if not plan.refusal and (result := plan.replay(arguments)) is not cache.MISS:
+                return result
+        return self.function(*arguments)
 
-    def dirty(shape, strides, dtype):
-        buffer = torch.empty_strided(shape, strides, dtype=dtype, device=device)
-        # All ones are a NaN in every format.
-        buffer.untyped_storage().fill_(255)
-        return buffer
-
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.object(replay, "_run", record_and_play))
-        stack.enter_context(mock.patch.object(replay, "can_launch_on", return_value=True))
-        stack.enter_context(mock.patch.object(tape, "allocate", dirty))
-        if device.type == "cpu":
-            stack.enter_context(_in_the_interpreter())
-        yield played
-
-
-@contextlib.contextmanager
-def _in_the_interpreter():
-    """A launch stands in for its compiled kernel. It is slow, so it runs only when it is played."""
-    run = launch._run
-
-    def record(call, gpu):
-        if (recorder := replay.this_thread.recorder) is None:
-            return run(call, gpu)
-        recorder.add_launch(call, call.programs, call.arguments)
-
-    def pointer(like, address):
-        if not torch.is_tensor(like) or not like.numel():
-            return like
-        storage = torch._C._construct_storage_from_data_pointer(address, like.device, like.itemsize)
-        return like.new_empty(0).set_(storage)
-
-    def play(call, programs, stream, arguments):
-        run(call._replace(arguments=tuple(map(pointer, call.arguments, arguments))), None)
-
+    is_rehearsing = []
+    plans.forget()
     with (
-        mock.patch.object(launch, "_run", record),
-        mock.patch.object(launch, "run_compiled", play),
-        mock.patch.object(launch, "current_stream", return_value=0),
+        planning_on(device),
+        mock.patch.object(cache.Cache, "search", search),
+        watching_launches(lambda launched: launched.is_replayed and replayed.append(launched)),
     ):
-        yield
+        yield replayed
+
+
+def _map(function, arguments):
+    """A tensor that is passed twice stays one tensor."""
+    done = {}
+
+    def once(x):
+        if id(x) not in done:
+            done[id(x)] = function(x).requires_grad_(x.requires_grad)
+        return done[id(x)]
+
+    def walk(value):
+        if isinstance(value, tuple | list) and type(value) is not torch.Size:
+            return getattr(value, "_make", type(value))(map(walk, value))
+        return once(value) if torch.is_tensor(value) else value
+
+    return walk(arguments)
+
+
+def _copy(x):
+    return x.new_empty(0).set_(x.untyped_storage().clone(), x.storage_offset(), x.shape, x.stride())
+
+
+def _with_more_rows(arguments):
+    first = next(x for x in cache.leaves(arguments) if torch.is_tensor(x))
+    rows = first.shape[0] if first.dim() else None
+
+    def grow(x):
+        if not x.dim() or x.shape[0] != rows or not x.is_contiguous():
+            return x.detach()
+        return x.new_empty((rows + 48, *x.shape[1:]))
+
+    return _map(grow, arguments)

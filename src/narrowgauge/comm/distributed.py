@@ -16,6 +16,7 @@ from narrowgauge.comm.hosts import Hosts
 from narrowgauge.comm.views import as_flat
 from narrowgauge.core.formats import ceil_div, round_up
 from narrowgauge.runtime.compat.distributed import all_gather_single, reduce_scatter_single
+from narrowgauge.runtime.plans import refuse
 
 
 class GroupState(Protocol):
@@ -35,6 +36,7 @@ class Distributed:
     """The hosts compare each call's tag first: NCCL and gloo hang or return garbage on a mismatch."""
 
     def __init__(self, member: GroupState) -> None:
+        refuse("its group uses torch.distributed")
         self._member = member
 
     def dense(self, x: Tensor, call: Call) -> Tensor:

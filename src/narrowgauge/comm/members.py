@@ -19,6 +19,7 @@ from narrowgauge.comm.hosts import Hosts
 from narrowgauge.comm.symmetric import memory, topology
 from narrowgauge.comm.symmetric.workspace import Workspace
 from narrowgauge.core.backend import multiprocessors
+from narrowgauge.runtime import plans
 from narrowgauge.runtime.compat.distributed import group_named, remember_group
 
 if TYPE_CHECKING:
@@ -44,6 +45,8 @@ class Member:
         self.max_sms: int | None = None
         self.max_tokens: int | None = None
         self.pending = Pending()
+        # Launch plans would keep its workspaces.
+        weakref.finalize(self, plans.forget).atexit = False
         # By device, once the ranks have agreed. None where they cannot map each other.
         self.symmetric: dict[torch.device, Symmetric | None] = {}
 
@@ -191,9 +194,14 @@ def resolve_group(group: Any) -> Any:
 
 
 def find_member(name: Any) -> Member:
+    # A destroyed group's name may be given to another, which a launch plan must notice.
+    return plans.assume(_refer_to_member, name)()
+
+
+def _refer_to_member(name: Any) -> Any:
     if (member := virtual_members.get(name)) is not None:
-        return member
+        return weakref.ref(member)
     group = group_named(name)
     if (process := _processes.get(group)) is None:
         process = _processes[group] = Process(group)
-    return process
+    return weakref.ref(process)

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from narrowgauge.core.formats import ceil_div
+from narrowgauge.runtime.plans import maximum
 
 HOPPER_SHARED_BYTES = 227 * 1024
 HOPPER_STAGE_BYTES = (128 + 256) * 128
@@ -38,11 +39,13 @@ def hopper_tile_ranges(tiles: int, programs: int, k_blocks: int) -> list[tuple[i
 
     In a long launch the programs drift apart, until they no longer find each other's operands in L2.
     """
-    waves = ceil_div(tiles, max(programs, 1))
+    waves = ceil_div(tiles, maximum(programs, 1))
     if waves * k_blocks <= 3 * _K_BLOCKS_PER_LAUNCH:
         return [(0, tiles)]
-    per_launch = programs * max(_K_BLOCKS_PER_LAUNCH // k_blocks, 1)
-    return [(first, min(first + per_launch, tiles)) for first in range(0, tiles, per_launch)]
+    per_launch = programs * maximum(_K_BLOCKS_PER_LAUNCH // k_blocks, 1)
+    # Only the number of launches is a guard of a launch plan.
+    firsts = [index * per_launch for index in range(ceil_div(tiles, per_launch))]
+    return list(zip(firsts, [*firsts[1:], tiles], strict=True))
 
 
 def portable_tiles(arch: int) -> PortableTiles:

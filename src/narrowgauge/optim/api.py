@@ -11,10 +11,10 @@ from narrowgauge.comm.ops import define
 from narrowgauge.core.backend import choose_backend, fastest_backend
 from narrowgauge.core.dtensors import is_dtensor
 from narrowgauge.core.errors import FLOAT_DTYPES, check_integer, check_tensor
-from narrowgauge.core.replay import replayable
 from narrowgauge.optim.batching import Options, Stack, orthogonalize
 from narrowgauge.optim.coefficients import Coefficients, Triple, for_each_step
 from narrowgauge.optim.sharded.parallel import orthogonalize_shards
+from narrowgauge.runtime.plans import planned
 from narrowgauge.runtime.tracing import is_observed
 
 DTYPES = (*FLOAT_DTYPES, torch.float64)
@@ -59,7 +59,7 @@ def newton_schulz(
     stack = x.detach().reshape(math.prod(x.shape[:-2]), *x.shape[-2:])
     arguments = (stack, flat, choose_backend(x.device), use_syrk)
     if dim is None:
-        return (_op if is_observed(x) else _replayed)(*arguments)[0].view(x.shape)
+        return (_op if is_observed(x) else _planned)(*arguments)[0].view(x.shape)
     check_integer("dim", dim, -x.dim(), x.dim() - 1)
     if (from_end := int(dim) % x.dim() - x.dim()) < -2:
         raise ValueError(f"dim must be one of the last two of x, of shape {tuple(x.shape)}; got {dim}")
@@ -92,7 +92,7 @@ def _triples(flat: list[float]) -> tuple[Triple, ...]:
     return tuple(zip(flat[0::3], flat[1::3], flat[2::3], strict=True))
 
 
-_replayed = replayable(_newton_schulz)
+_planned = planned(_newton_schulz)
 _op = torch.library.custom_op("narrowgauge::newton_schulz", _newton_schulz, mutates_args=())
 _op.register_fake(lambda x, *_: [x.new_empty(x.shape)])
 _sharded_op = define("sharded_newton_schulz", _sharded)

@@ -12,10 +12,6 @@ WORKSPACE_BYTES = 2**30
 _ALIGNMENT = 16
 # Multiply-adds of one GEMM, below which launching it takes longer than running it.
 _SMALL = 2**31
-# Below this, a GEMM on Hopper still takes less than our Python around it.
-_QUICK = 2**36
-# Elements in a batch. A tape holds its result from the start, and must still fit the workspace.
-_MAX_REPLAYED = 2**25
 # Between restarts, the product of the steps' `a`. It is how much rounding errors can grow.
 _MAX_GROWTH = 48
 
@@ -25,7 +21,6 @@ class IterationConfig(NamedTuple):
     backend: str
     use_syrk: bool  # or else torch's own matmuls
     custom_update: bool  # the standard iteration's third GEMM is a kernel of ours too
-    replayed: bool
     # For the Gram iteration, the number of steps from each restart to the next. Empty for the standard one.
     runs: tuple[int, ...] = ()
 
@@ -66,14 +61,11 @@ def choose_config(
         is_thin = columns > 4096 and matrices * ceil_div(rows, 64) ** 2 < 128
         use_syrk = backend != "reference" and not is_thin
     if not use_syrk:
-        return IterationConfig(steps, backend, use_syrk=False, custom_update=False, replayed=False)
+        return IterationConfig(steps, backend, use_syrk=False, custom_update=False)
     work = matrices * rows * rows * columns
     runs = gram_runs(steps) if not standard and work > _SMALL and 2 * columns >= 3 * rows else ()
     custom_update = not runs and (work <= _SMALL or backend == "hopper")
-    replayed = (custom_update or bool(runs)) and work <= _QUICK and matrices * rows * columns <= _MAX_REPLAYED
-    return IterationConfig(
-        steps, backend, use_syrk=True, custom_update=custom_update, replayed=replayed, runs=runs
-    )
+    return IterationConfig(steps, backend, use_syrk=True, custom_update=custom_update, runs=runs)
 
 
 def gram_runs(steps: Sequence[Triple]) -> tuple[int, ...]:

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from narrowgauge.core.replay import replayable
 from narrowgauge.gemm.syrk import SyrkArgs, full_gemm, triangular_gemm
 from narrowgauge.optim.coefficients import Triple
 from narrowgauge.optim.heuristics import IterationConfig
 from narrowgauge.optim.kernels import kernels
+from narrowgauge.runtime.plans import planned
 
 # The Gram iteration needs float16's precision. X is held times this, and its Gram matrix times the square,
 # which keeps their small elements out of the subnormals.
@@ -30,20 +30,25 @@ def iterate(
     If the result is `out`, a dense stack that is offered for it, then it needs no scale.
     """
     with torch.autocast(staged.device.type, enabled=False):
-        if not config.runs:
-            return (_replayed_steps if config.replayed else _take_steps)(
-                staged, sum_squares, config, in_place
-            )[0]
-        x, steps = _normalize(staged, sum_squares, config, in_place), iter(config.steps)
-        run = _replayed_run if config.replayed else _run_on_gram_matrix
-        for index, length in enumerate(config.runs, start=1):
-            (factor,) = run(x, tuple(itertools.islice(steps, length)), config.backend)
-            if index == len(config.runs) and out is not None and config.backend == "hopper":
-                update = SyrkArgs(factor.mT, x.mT, alpha=result_scale(config), backwards=True)
-                return full_gemm(update, config.backend, out)
-            x = factor @ x
-            del factor
-        return x
+        return _iterate(staged, sum_squares, config, in_place, out)
+
+
+@planned
+def _iterate(
+    staged: Tensor, sum_squares: Tensor, config: IterationConfig, in_place: bool, out: Tensor | None
+) -> Tensor:
+    x, steps = _normalize(staged, sum_squares, config, in_place), iter(config.steps)
+    if not config.runs:
+        for step in steps:
+            x = finish_step(x, gram_matrix(x, config), step, config)
+    for index, length in enumerate(config.runs, start=1):
+        factor = _run_on_gram_matrix(x, tuple(itertools.islice(steps, length)), config.backend)
+        if index == len(config.runs) and out is not None and config.backend == "hopper":
+            update = SyrkArgs(factor.mT, x.mT, alpha=result_scale(config), backwards=True)
+            return full_gemm(update, config.backend, out)
+        x = factor @ x
+        del factor
+    return x
 
 
 def _normalize(staged: Tensor, sum_squares: Tensor, config: IterationConfig, in_place: bool) -> Tensor:
@@ -51,13 +56,6 @@ def _normalize(staged: Tensor, sum_squares: Tensor, config: IterationConfig, in_
     x = x.view(torch.float16) if config.runs else x
     kernels(config.backend).normalize(staged, sum_squares, 1 / result_scale(config), x)
     return x
-
-
-def _take_steps(staged: Tensor, sum_squares: Tensor, config: IterationConfig, in_place: bool) -> list[Tensor]:
-    x = _normalize(staged, sum_squares, config, in_place)
-    for step in config.steps:
-        x = finish_step(x, gram_matrix(x, config), step, config)
-    return [x]
 
 
 def gram_matrix(x: Tensor, config: IterationConfig) -> Tensor:
@@ -77,7 +75,7 @@ def finish_step(x: Tensor, gram: Tensor, step: Triple, config: IterationConfig) 
     return torch.baddbmm(x, factor, x, beta=a, alpha=alpha)
 
 
-def _run_on_gram_matrix(x: Tensor, steps: tuple[Triple, ...], backend: str) -> list[Tensor]:
+def _run_on_gram_matrix(x: Tensor, steps: tuple[Triple, ...], backend: str) -> Tensor:
     """The one matrix that these steps multiply x by.
 
     It and all that leads to it are polynomials in the Gram matrix, so their products are symmetric.
@@ -97,7 +95,4 @@ def _run_on_gram_matrix(x: Tensor, steps: tuple[Triple, ...], backend: str) -> l
         if not is_last:
             gram = gemm(gram, factor)
             gram = gemm(gram, factor)
-    return [total]  # type: ignore[list-item]
-
-
-_replayed_steps, _replayed_run = replayable(_take_steps), replayable(_run_on_gram_matrix)
+    return total  # type: ignore[return-value]

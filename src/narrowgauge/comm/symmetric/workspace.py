@@ -10,6 +10,7 @@ from torch import Tensor
 
 from narrowgauge.comm import faults, layout
 from narrowgauge.comm.symmetric.memory import Mapping
+from narrowgauge.runtime import plans
 
 
 class Allocation(NamedTuple):
@@ -50,13 +51,17 @@ class Workspace:
         self._mirrored[0] = 0
 
     def configure(self, timeout: float, max_sms: int | None) -> None:
-        self.blocks = min(self.channels, max_sms or self.channels)
+        if (blocks := min(self.channels, max_sms or self.channels)) != self.blocks:
+            self.blocks = blocks
+            plans.forget()
         if timeout != self.timeout:
             self.timeout = timeout
             self.state[layout.TIMEOUT].fill_(int(timeout * 1e9))
 
     def enter(self) -> None:
         """Before each kernel: raise a known fault, and order it after the group's last on any stream."""
+        if plans.defer(lambda: self.enter()):
+            return
         if self._mirrored[0]:
             raise faults.from_word(int(self._mirrored[0]), self.timeout)
         if not self.state.is_cuda:
@@ -97,6 +102,9 @@ class Workspace:
 
     def find(self, x: Tensor) -> tuple[Allocation | None, tuple[int, int] | None]:
         """If x is symmetric: its allocation, and what must be equal on all ranks."""
+        if plans.is_temporary(x):
+            return None, None
+        plans.refuse("it passes a collective a tensor that may be symmetric")
         if self._allocations and (allocation := self._allocations.get(x.untyped_storage().data_ptr())):
             return allocation, (allocation.number, int(x.storage_offset()) * x.itemsize)
         return None, None

@@ -1,15 +1,13 @@
 """TMA descriptors. All are made on the host, so Triton's scratch allocator is never needed or touched."""
 
-import functools
-
 import torch
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
-from triton.tools.ragged_tma import create_ragged_descriptor
 
 from narrowgauge.core.formats import round_up
 
 ALIGNMENT = 16
+_ANY = 0x7FFF0000  # the size of a dimension that only moves the address
 _LAYOUTS = {size: gl.NVMMASharedLayout(128, element_bitwidth=8 * size, rank=4) for size in (1, 2, 4)}
 
 
@@ -43,12 +41,6 @@ def tiled(tensor: torch.Tensor, rows: int, columns: int, matrices: int = 1) -> T
 
 def ragged(base: torch.Tensor, width: int, row_stride: int, rows: int, columns: int) -> TensorDescriptor:
     """A descriptor whose boxes TMA clips to any row range that the kernel names, and to `width` columns."""
-    shape, strides = _ragged_geometry(width, row_stride)
+    # As create_ragged_descriptor's, whose indices the kernels use. That takes only plain sizes, and slowly.
+    shape, strides = [_ANY, _ANY, 2**30, width], [2**34 - row_stride, row_stride, row_stride, 1]
     return _Descriptor(base, shape, strides, [1, 1, rows, columns], _LAYOUTS[base.element_size()])
-
-
-@functools.lru_cache(maxsize=1024)
-def _ragged_geometry(width: int, row_stride: int) -> tuple[list[int], list[int]]:
-    row = torch.empty_strided((1, width), (row_stride, 1), dtype=torch.float32, device="meta")
-    descriptor = create_ragged_descriptor(row, [1, 1])
-    return descriptor.shape, descriptor.strides

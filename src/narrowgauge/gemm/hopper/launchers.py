@@ -22,6 +22,7 @@ from narrowgauge.gemm.hopper.fp8 import hopper_fp8_gemm
 from narrowgauge.gemm.hopper.pipeline import BLOCK_N, LAUNCH_REGISTERS
 from narrowgauge.gemm.problem import Gemm
 from narrowgauge.runtime.launch import Launch, launch
+from narrowgauge.runtime.plans import minimum
 
 _BLOCK_N, _BLOCK_K = BLOCK_N.value, BLOCK_K.value
 
@@ -92,7 +93,7 @@ def _launch(
     matrix_rows = target.stride(0) // target.stride(1) if has_gaps else None
     row_tiles = blocks.groups * ceil_div(rows, BLOCK) if k_grouped else blocks.capacity
     count = row_tiles * ceil_div(columns, _BLOCK_N)
-    programs = min(count, multiprocessors(out.device))
+    programs = minimum(count, multiprocessors(out.device))
     arguments = (
         *(*operands, boxes, *arguments, None if bias is None else bias.contiguous(), bias_scale, matrix_rows),
         *(blocks.table, blocks.groups, rows, columns),

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from narrowgauge.core.backend import choose_backend
 from narrowgauge.core.errors import check_device, check_number, check_tensor
-from narrowgauge.core.replay import replayable
 from narrowgauge.gemm.syrk import SyrkArgs, triangular_gemm
+from narrowgauge.runtime.plans import planned
 from narrowgauge.runtime.tracing import needs_op
 
 
@@ -39,7 +39,7 @@ def syrk(a: Tensor, c: Tensor | None = None, *, alpha: float = 1.0, beta: float 
     a = a.reshape(matrices, *a.shape[-2:])
     c = None if c is None or beta == 0 else c.reshape(matrices, *shape[-2:])
     arguments = (a, c, float(alpha), float(beta), choose_backend(a.device))
-    return (_op if needs_op("syrk", a, c) else _replayed)(*arguments)[0].view(shape)
+    return (_op if needs_op("syrk", a, c) else _planned)(*arguments)[0].view(shape)
 
 
 def _syrk(a: Tensor, c: Tensor | None, alpha: float, beta: float, backend: str) -> list[Tensor]:
@@ -57,7 +57,7 @@ def _differentiate(ctx: Any, grads: list[Tensor]) -> tuple[Tensor | None, ...]:
     return da, grad * ctx.beta if ctx.needs_input_grad[1] else None, None, None, None
 
 
-_replayed = replayable(_syrk)
+_planned = planned(_syrk)
 _op = torch.library.custom_op("narrowgauge::syrk", _syrk, mutates_args=())
 _op.register_fake(lambda a, *_: [SyrkArgs(a, a).empty_result()])
 _op.register_autograd(_differentiate, setup_context=_save)

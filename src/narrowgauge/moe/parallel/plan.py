@@ -14,6 +14,7 @@ from narrowgauge.moe.parallel.distributed.planning import empty_messages, plan_o
 from narrowgauge.moe.routing import Sizes, check_ids, sort_slots
 from narrowgauge.runtime.compat.compiler import size_hint
 from narrowgauge.runtime.compat.eager import without_modes
+from narrowgauge.runtime.plans import planned
 from narrowgauge.runtime.tracing import is_observed
 
 _MAX_CAPACITY, _MAX_SLOTS = 2**28, 256
@@ -101,6 +102,7 @@ def _has_kernels(group: str, device: torch.device, backend: str) -> bool:
         return member.kernels(device, backend) is not None
 
 
+@planned
 def _plan(
     expert_ids: Tensor,
     experts: int,

@@ -119,7 +119,7 @@ def launch_recast(
         ),
         *(blocks.table, blocks.groups, blocks.rows, colwise.data.shape[2], blocks.capacity),
     )
-    call = Launch(kernel, blocks.capacity * len(rowwise.data), arguments, (colwise.height, rule), warps)
+    call = Launch(kernel, blocks.capacity * rowwise.data.shape[0], arguments, (colwise.height, rule), warps)
     launch(rowwise.data.device, call._replace(registers=registers))
 
 
@@ -136,7 +136,7 @@ def launch_cast(
     registers: int | None = None,
 ) -> None:
     matrices, matrix_stride = stacking(x)
-    height, width = x.shape[-2] if gather is None else len(gather), x.shape[-1]
+    height, width = x.shape[-2] if gather is None else gather.shape[0], x.shape[-1]
     row_tiles = formats.ceil_div(height, formats.BLOCK) if blocks is None else blocks.capacity
     arguments = (
         *(x, matrix_stride, *x.stride()[-2:], gather),

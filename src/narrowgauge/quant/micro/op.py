@@ -8,14 +8,14 @@ from torch import Tensor
 from narrowgauge.core.formats import FORMATS
 from narrowgauge.core.groups import check_ends
 from narrowgauge.core.operand import Operand, empty_micro
-from narrowgauge.core.replay import replayable
 from narrowgauge.quant.micro.cast import Job, cast_micro
 from narrowgauge.quant.stacks import as_stack
+from narrowgauge.runtime.plans import planned
 from narrowgauge.runtime.tracing import is_observed
 
 
 def quantize(x: Tensor, offs: Tensor | None, given: Tensor | None, *options: Any) -> list[Tensor]:
-    return (_op if is_observed(x, offs, given) else _replayed)(x, offs, given, *options)
+    return (_op if is_observed(x, offs, given) else _planned)(x, offs, given, *options)
 
 
 def _quantize(
@@ -59,6 +59,6 @@ def _results(out: Operand, padded_ends: Tensor | None) -> list[Tensor]:
     return [out.data, out.scale, *(out.data.new_empty(0) if t is None else t for t in optional)]
 
 
-_replayed = replayable(_quantize)
+_planned = planned(_quantize)
 _op = torch.library.custom_op("narrowgauge::quantize_micro", _quantize, mutates_args=())
 _op.register_fake(_shapes)

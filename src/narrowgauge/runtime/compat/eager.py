@@ -4,7 +4,6 @@ They are bound on import, so the hot path pays nothing for coming through here.
 """
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -44,35 +43,11 @@ def is_under_transform(tensors: Iterable[Tensor | None]) -> bool:
     return answer
 
 
-_dispatch_mode_class = required("torch.utils._python_dispatch:TorchDispatchMode", cost=_UNCACHED)
 without_modes = optional(
     "torch.utils._python_dispatch:_disable_current_modes",
     instead=contextlib.nullcontext,
     cost="a group's first call must be made outside torch.compile and selective checkpointing",
 )
-
-
-def watching_operations(watch: Callable[[Any, Any, Any], None]) -> Any:
-    """A context in which `watch` is shown each operation, its arguments and its result.
-
-    Raises MissingName if torch cannot do that.
-    """
-    return _watcher_class()(watch)
-
-
-@functools.cache
-def _watcher_class() -> Any:
-    class Watcher(_dispatch_mode_class()):  # type: ignore[misc]
-        def __init__(self, watch: Callable[[Any, Any, Any], None]) -> None:
-            super().__init__()
-            self._watch = watch
-
-        def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            result = op(*args, **kwargs or {})
-            self._watch(op, args, result)
-            return result
-
-    return Watcher
 
 
 class _NeverMatches:
@@ -85,15 +60,19 @@ class _NeverMatches:
 _TensorGuards = optional("torch._C:_dynamo.guards.TensorGuards", instead=_NeverMatches, cost=_UNCACHED)
 
 
-def guard_layouts(tensors: Sequence[Tensor]) -> Any:
-    """What torch.compile guards with. It keeps no tensor, and its `check` takes as many.
+def guard_kinds(tensors: Sequence[Tensor]) -> Any:
+    """What torch.compile guards with. It keeps no tensor, and its `check` takes as many, all different.
 
-    That compares their types, devices, dtypes, shapes, strides and need of gradients, and most of what else
-    would change their dispatch: transforms, tracing and autocast.
+    That compares their types, devices, dtypes, ranks and need of gradients, and most of what else would
+    change their dispatch: transforms, tracing and autocast.
     """
-    return _TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    anything = [[None] * tensor.dim() for tensor in tensors]
+    return _TensorGuards(*tensors, dynamic_dims_sizes=anything, dynamic_dims_strides=anything)
 
 
+current_gpu = optional(
+    "torch._C:_cuda_getDevice", instead=torch.cuda.current_device, cost="each launch costs the host more time"
+)
 # (shape, strides, dtype), on the current GPU. Inductor's own code allocates so, past the dispatcher.
 empty_on_gpu = optional(
     "torch._C:_dynamo.guards._empty_strided_cuda",

@@ -22,7 +22,6 @@ reinterpret = _either(":shared_memory_descriptor.", "reinterpret", "_reinterpret
 # The kernels import these themselves.
 _getters += [
     required("triton.experimental.gluon.nvidia.hopper:TensorDescriptor", cost=_COST),
-    required("triton.tools.ragged_tma:create_ragged_descriptor", cost=_COST),
     required("triton.tools.ragged_tma:to_ragged_indices", cost=_COST),
 ]
 

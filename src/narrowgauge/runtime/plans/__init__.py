@@ -1,15 +1,12 @@
-"""Launch plans: repeating a function's allocations and launches without the Python that worked them out."""
+"""Launch plans: repeating a function's allocations and launches without the Python that worked them out.
 
-from collections.abc import Callable
-from typing import Any, TypeVar
+That Python takes longer than a mid-sized GEMM's kernels. So a call that comes again is traced with symbols
+for its sizes, and later calls run what was written from the trace, whatever their number of tokens.
+"""
 
-F = TypeVar("F", bound=Callable[..., Any])
+from narrowgauge.runtime.plans.cache import forget, planned
+from narrowgauge.runtime.plans.symbols import maximum, minimum
+from narrowgauge.runtime.plans.tensors import is_temporary
+from narrowgauge.runtime.plans.trace import assume, defer, refuse
 
-
-def planned(function: F) -> F:
-    """For a function of positional arguments: tensors, sizes, constants, and lists and tuples of them."""
-    return function
-
-
-def refuse(reason: str) -> None:
-    """The call that is being traced, if any, gets no plan."""
+__all__ = ["assume", "defer", "forget", "is_temporary", "maximum", "minimum", "planned", "refuse"]

@@ -17,6 +17,8 @@ from narrowgauge.comm.wire import WIRES
 from narrowgauge.core.backend import choose_backend, implementation
 from narrowgauge.core.formats import ceil_div
 from narrowgauge.fused import gather_matmul, norm
+from narrowgauge.runtime import plans
+from narrowgauge.runtime.context import watching_launches
 from narrowgauge.suite.judge.usage import Usage, bytes_leaving
 
 # Of the kernels that stage what they compute, those whose payload is the size of their staged tiles.
@@ -24,6 +26,9 @@ _FILL_THEIR_TILES = ("portable_adam_gather", "portable_fp8_exchange")
 
 
 def watch(device: torch.device, usage: Usage, stack: contextlib.ExitStack) -> None:
+    # A launch plan would go past the wrappers, and those that they refuse must not be timed later.
+    plans.forget()
+    stack.callback(plans.forget)
     _watch_transport(Distributed, usage, stack)
     if importlib.util.find_spec("triton") is not None:
         _watch_kernels(usage, stack)
@@ -53,20 +58,15 @@ def _watch_transport(transport: type, usage: Usage, stack: contextlib.ExitStack)
 
 def _watch_kernels(usage: Usage, stack: contextlib.ExitStack) -> None:
     from narrowgauge.comm.symmetric.transport import Symmetric
-    from narrowgauge.runtime import launch
 
-    run, enter = launch._run, Workspace.enter
-
-    def name_kernel(call: launch.Launch, gpu: int | None) -> None:
-        usage.kernels.add(call.kernel.fn.__name__)
-        run(call, gpu)
+    enter = Workspace.enter
 
     def notice_kernel(workspace: Workspace) -> None:
         """Every kernel that can reach a peer comes through here first."""
         usage.is_partial |= not usage.is_inside
         enter(workspace)
 
-    stack.enter_context(mock.patch.object(launch, "_run", name_kernel))
+    stack.enter_context(watching_launches(lambda launched: usage.kernels.add(launched.kernel)))
     stack.enter_context(mock.patch.object(Workspace, "enter", notice_kernel))
     _watch_transport(Symmetric, usage, stack)
 
@@ -112,6 +112,7 @@ def _count(
     function = getattr(owner, name)
 
     def counting(*arguments: Any, **options: Any) -> Any:
+        plans.refuse("the judge counts its bytes")
         if usage.is_inside or (size := measure(*arguments, **options)) is None:
             return function(*arguments, **options)
         usage.add(size)

@@ -1,0 +1,161 @@
+"""Each planned function's plans: finding the one that serves a call, and deciding when to make another."""
+
+import functools
+import os
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from narrowgauge.runtime.compat import eager
+from narrowgauge.runtime.compat.eager import count_dispatch_modes, has_function_mode
+from narrowgauge.runtime.context import log
+from narrowgauge.runtime.plans.source import MISS, write
+from narrowgauge.runtime.plans.trace import Trace, leaves
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+DEVICE_TYPE = "cuda"
+_MAX_PLANS, _MAX_SEEN = 64, 1024
+# Traces are paid for by the calls that plans serve, so a function whose plans are not reused stops tracing.
+# In units of such calls: what a trace costs, the most that can be saved up, and what any other call earns.
+_TRACE_COST, _MAX_CREDIT, _PITTANCE = 32, 32 * _MAX_PLANS, 1 / 64
+
+
+class Plan:
+    """`replay` takes a call's arguments, and returns its result or MISS."""
+
+    __slots__ = ("next", "refusal", "replay", "source")
+
+    def __init__(self, replay: Callable[..., Any], source: str = "", refusal: str | None = None) -> None:
+        self.replay, self.source, self.refusal = replay, source, refusal
+        self.next = self  # the plan that the following call took, last time
+
+
+def make_plan(function: Callable[..., Any], arguments: tuple[Any, ...], device: torch.device) -> Plan:
+    """Nothing is allocated or launched. A refused plan has guards too, and then calls the function."""
+    trace = Trace(function, arguments, device)
+    source, name = write(trace, function), getattr(function, "__qualname__", function)
+    exec(compile(source, f"<launch plan of {name}>", "exec"), trace.namespace)
+    if trace.refusal is None:
+        log.debug("made a plan of %d steps for %s", len(trace.steps), name)
+    else:
+        log.debug("refused a plan for %s: %s", name, trace.refusal)
+    plan = Plan(trace.namespace.pop("replay"), source, trace.refusal)
+    # The trace is garbage with cycles, which must not keep the caller's memory.
+    trace.tensors.clear()
+    return plan
+
+
+class Cache:
+    """Threads share it without a lock: a race can only lose a plan, or make one twice."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+        self.clear()
+
+    def clear(self) -> None:
+        self.plans: list[Plan] = []  # the most recently found first
+        self.last = Plan(lambda arguments: MISS)
+        self.credit: float = _MAX_CREDIT
+        self._seen: set[int] = set()
+
+    def search(self, arguments: tuple[Any, ...], tried: Plan) -> Any:
+        for plan in self.plans:
+            if plan is not tried and (result := plan.replay(arguments)) is not MISS:
+                self._promote(plan)
+                self.credit += 1
+                return result
+        # The real call comes first. It raises the real errors, compiles the kernels and sets groups up.
+        result = self.function(*arguments)
+        if (device := find_device(arguments)) is not None and self._is_worth_tracing(arguments):
+            self._promote(make_plan(self.function, arguments, device))
+        return result
+
+    def _promote(self, plan: Plan) -> None:
+        plans = self.plans.copy()
+        if plan in plans:
+            plans.remove(plan)
+        elif len(plans) >= _MAX_PLANS:
+            plans.pop()
+            for other in plans:
+                other.next = other
+        self.plans, self.last.next, self.last = [plan, *plans], plan, plan
+
+    def _is_worth_tracing(self, arguments: tuple[Any, ...]) -> bool:
+        """On the second sight of a call, sizes aside."""
+        self.credit = min(self.credit + _PITTANCE, _MAX_CREDIT)
+        try:
+            sight = hash(_outline(arguments))
+        except TypeError:
+            return False
+        if sight not in self._seen:
+            self._seen = {sight, *self._seen} if len(self._seen) < _MAX_SEEN else {sight}
+            return False
+        if self.credit < _TRACE_COST:
+            return False
+        self.credit -= _TRACE_COST
+        if self.credit < _TRACE_COST:
+            log.debug("stopped tracing %s, whose plans are not reused", self.function)
+        return True
+
+
+caches: weakref.WeakSet[Cache] = weakref.WeakSet()
+
+
+def planned(function: F) -> F:
+    """For a function of positional arguments: tensors, `torch.Size`s, constants, and sequences of them.
+
+    It returns any such tree. What it does may depend on the constants, on all of the tensors but their
+    values, on grad mode and autocast, and on what it reads through `assume`. It may be run again on
+    stand-ins, so any other effect on the host must go through `defer`.
+    """
+    caches.add(cache := Cache(function))
+
+    @functools.wraps(function)
+    def call(*arguments: Any) -> Any:
+        # A trace is a function mode, so inside one this is inlined.
+        if is_compiling() or has_function_mode() or count_dispatch_modes():
+            return function(*arguments)
+        plan = cache.last.next
+        if (result := plan.replay(arguments)) is MISS:
+            return cache.search(arguments, plan)
+        cache.last = plan
+        cache.credit += 1
+        return result
+
+    return cast(F, call)
+
+
+def forget() -> None:
+    for cache in list(caches):
+        cache.clear()
+
+
+def find_device(arguments: tuple[Any, ...]) -> torch.device | None:
+    """Where a plan of this call would run, if it can have one."""
+    tensors = [x for x in leaves(arguments) if isinstance(x, Tensor)]
+    if not tensors or os.environ.get("NARROWGAUGE_REPLAY") == "0":
+        return None
+    if not all(_is_plain(x) and x.device.type == DEVICE_TYPE for x in tensors):
+        return None
+    return None if torch.jit.is_tracing() or eager.is_under_transform(tensors) else tensors[0].device
+
+
+def _is_plain(x: Tensor) -> bool:
+    if type(x) not in (Tensor, torch.nn.Parameter) or x.layout != torch.strided or x.is_nested:
+        return False
+    return not (x.is_neg() or x.is_conj() or eager.is_lazily_zero(x) or eager.is_wrapped(x))
+
+
+def _outline(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.dtype, value.dim()
+    if isinstance(value, tuple | list):
+        return len(value) if type(value) is torch.Size else tuple(map(_outline, value))
+    if any(isinstance(x, Tensor) for x in leaves(value)):
+        raise TypeError("a constant holds a tensor")
+    return value
