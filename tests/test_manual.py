@@ -1,9 +1,11 @@
 """The README and the manual: every example runs as it is written there, and every name and link is live."""
 
+import itertools
 import json
 import re
 import shlex
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -13,9 +15,15 @@ from safetensors.torch import save_file
 
 import narrowgauge as ng
 from narrowgauge.cli import app
+from narrowgauge.core.groups import START_ROW
+from narrowgauge.core.row_blocks import plan_blocks
 from narrowgauge.gemm import RECIPES
+from narrowgauge.moe import activations
+from narrowgauge.moe.routing import sort_slots
+from narrowgauge.quant import recipe as recipes
+from narrowgauge.quant.operands import cast
 from narrowgauge.train import loop
-from support import judging, manual_commands, manual_ranks
+from support import families, judging, manual_commands, manual_ranks
 from support.compare import assert_all_near, assert_near, assert_same_bits
 from support.layers import Layer, loop_over_experts
 from support.manual import PAGES, ROOT, blocks, code_in, read, table
@@ -67,7 +75,9 @@ def narrowgauge(*arguments):
 
 
 def test_every_block_is_a_shell_example_or_has_a_test_here():
-    assert {block.language for path in PAGES.values() for _, block in read(path).blocks} == {"python", "sh"}
+    languages = {block.language for path in PAGES.values() for _, block in read(path).blocks}
+    assert languages == {"python", "sh", "text"}
+    assert all(name.startswith("architecture.md") for name in blocks("text"))
     assert set(blocks("python")) == TESTED
 
 
@@ -258,6 +268,39 @@ def test_a_router_of_ones_own(example, small_layer):
     routing = names["expert_ids"], names["expert_weights"]
     want = loop_over_experts(names["x"], *routing, layer.gate_up, layer.down)
     assert_near(names["out"], want, bounds("fp8")[1])
+
+
+@runs("moe.md#activations-and-biases")
+def test_gpt_osss_experts(example, small_layer):
+    names = blocks("python")["moe.md#experts"].run(ng=ng, **small_layer)
+    names, layer = example.run(**names), small_layer["layer"]
+    x, ids, weights = (names[name].detach() for name in ("x", "expert_ids", "expert_weights"))
+    experts = families.Experts(x, ids, weights, x, layer.gate_up, layer.down, *names["biases"].values(), x)
+    with mock.patch.object(families, "LIMIT", 7):
+        assert_near(names["out"], experts.exact("gpt-oss")[0], bounds("fp8")[1])
+
+
+@runs("architecture.md#adding-things")
+def test_the_activation_is_shown_as_it_is_written(example):
+    assert example.text in Path(activations.__file__).read_text()
+
+
+def test_the_worked_layouts_are_the_codes():
+    slots, row_blocks, operands = (
+        blocks("text")[f"architecture.md#layouts{n}"].text for n in ("", "/2", "/3")
+    )
+    shown = {name: json.loads(value) for name, value in re.findall(r"(\w+) +(\[.*\])", slots)}
+    order = sort_slots(torch.tensor(shown.pop("expert_ids")), 3)
+    assert shown == {name: getattr(order, name).tolist() for name in ("offs", "token_of_row", "row_of_slot")}
+
+    cut = plan_blocks(torch.tensor([130, 130, 290], dtype=torch.int32), 300, "reference")
+    spans = [(int(first), int(last) + 1) for first, last in re.findall(r"(\d+)-(\d+)", row_blocks)]
+    assert spans == [*itertools.pairwise(cut.table[:6, START_ROW].tolist())]
+    formats = recipes.RECIPES["fp8"].x
+    casts = cast(
+        torch.ones(300, 200), formats, "torchao", "reference", rowwise=True, colwise=True, blocks=cut
+    )
+    assert re.findall(r"\(.*?\)", operands) == [str(tuple(each.data.shape)) for each in casts]
 
 
 @runs("moe.md#cast-weights")
