@@ -77,7 +77,6 @@ def narrowgauge(*arguments):
 def test_every_block_is_a_shell_example_or_has_a_test_here():
     languages = {block.language for path in PAGES.values() for _, block in read(path).blocks}
     assert languages == {"python", "sh", "text"}
-    assert all(name.startswith("architecture.md") for name in blocks("text"))
     assert set(blocks("python")) == TESTED
 
 

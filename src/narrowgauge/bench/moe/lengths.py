@@ -12,6 +12,7 @@ import torch
 
 from narrowgauge.bench.moe.cases import Shape
 from narrowgauge.bench.moe.parallel import Inputs
+from narrowgauge.runtime import plans
 
 STEPS = 60
 
@@ -31,6 +32,7 @@ def measure(shape: Shape, device: torch.device, rounds: int) -> list[Row]:
     for index in range(rounds):
         changing = [next(counts) for _ in range(STEPS)]
         for is_changing, is_replayed in reversed(cases) if index % 2 else cases:
+            plans.forget()
             with mock.patch.dict(os.environ, NARROWGAUGE_REPLAY=str(int(is_replayed))):
                 runs[is_changing, is_replayed].append(
                     _run(inputs, changing if is_changing else [shape.T] * STEPS)
