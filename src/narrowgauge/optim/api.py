@@ -15,7 +15,7 @@ from narrowgauge.optim.batching import Options, Stack, orthogonalize
 from narrowgauge.optim.coefficients import Coefficients, Triple, for_each_step
 from narrowgauge.optim.sharded.parallel import orthogonalize_shards
 from narrowgauge.runtime.plans import planned
-from narrowgauge.runtime.tracing import is_observed
+from narrowgauge.runtime.tracing import is_traced
 
 DTYPES = (*FLOAT_DTYPES, torch.float64)
 
@@ -59,11 +59,11 @@ def newton_schulz(
     stack = x.detach().reshape(math.prod(x.shape[:-2]), *x.shape[-2:])
     arguments = (stack, flat, choose_backend(x.device), use_syrk)
     if dim is None:
-        return (_op if is_observed(x) else _planned)(*arguments)[0].view(x.shape)
+        return (_op if is_traced(x) else _planned)(*arguments)[0].view(x.shape)
     check_integer("dim", dim, -x.dim(), x.dim() - 1)
     if (from_end := int(dim) % x.dim() - x.dim()) < -2:
         raise ValueError(f"dim must be one of the last two of x, of shape {tuple(x.shape)}; got {dim}")
-    run = _sharded_op if is_observed(x) else _sharded
+    run = _sharded_op if is_traced(x) else _sharded
     return run(*arguments, resolve_group(group).group_name, from_end).view(x.shape)
 
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from narrowgauge.runtime.plans import planned
-from narrowgauge.runtime.tracing import is_observed, refuse_transforms
+from narrowgauge.runtime.tracing import is_traced, refuse_transforms
 
 # The back end of a fake: it allocates as the others do, and launches nothing.
 SHAPES_ONLY = "shapes only"
@@ -106,7 +106,7 @@ class Operation:
 
     def __call__(self, inputs: Any, options: Any) -> Any:
         tensors = self._tensors(inputs)
-        if is_observed(*tensors):
+        if is_traced(*tensors):
             if self._is_differentiable:
                 refuse_transforms(self._name, *tensors)
             results = self._op(*inputs, *self._options.flatten(options))
@@ -173,7 +173,7 @@ class Operation:
             self._kind(*kept[: fields - 1], list(kept[fields - 1 :])) if self._has_list else self._kind(*kept)
         )
         grad = grad if grad.layout == torch.strided else grad.to_dense()
-        if not is_observed(grad):
+        if not is_traced(grad):
             cached = self._look_up(inputs, ctx.options)
             return self._planned_backward(grad, inputs, saved, ctx.wanted, ctx.options, cached)
         sizes = [size for each in ctx.wanted if each is not None for size in each[0]]

@@ -14,7 +14,7 @@ from narrowgauge.runtime.compat import eager
 PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
-def is_observed(*tensors: torch.Tensor | None) -> bool:
+def is_traced(*tensors: torch.Tensor | None) -> bool:
     """Whether a compiler, mode, transform or subclass needs to see the operation as one op."""
     return (
         torch.compiler.is_compiling()
@@ -39,10 +39,10 @@ def refuse_transforms(name: str, *tensors: torch.Tensor | None) -> None:
 
 
 def needs_op(name: str, *tensors: torch.Tensor | None) -> bool:
-    """Whether autograd or an observer must see the call. Raises under transforms."""
+    """Whether autograd or a tracer must see the call. Raises under transforms."""
     refuse_transforms(name, *tensors)
     is_tracked = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
-    return is_tracked or is_observed(*tensors)
+    return is_tracked or is_traced(*tensors)
 
 
 def differentiate_first_result(

@@ -15,7 +15,7 @@ from narrowgauge.moe.routing import Sizes, check_ids, sort_slots
 from narrowgauge.runtime.compat.compiler import size_hint
 from narrowgauge.runtime.compat.eager import without_modes
 from narrowgauge.runtime.plans import planned
-from narrowgauge.runtime.tracing import is_observed
+from narrowgauge.runtime.tracing import is_traced
 
 _MAX_CAPACITY, _MAX_SLOTS = 2**28, 256
 
@@ -74,7 +74,7 @@ def plan_dispatch(
     experts, capacity = torch.sym_int(experts), torch.sym_int(capacity)
     sizes = Sizes(experts, capacity, expert_capacity is not None, is_padded)
     on_device = _has_kernels(where.group, expert_ids.device, where.backend)
-    run = _plan_op if is_observed(expert_ids) else _plan
+    run = _plan_op if is_traced(expert_ids) else _plan
     return Plan(run(expert_ids, *sizes, about, list(shapes), on_device, *where), capacity, where)
 
 

@@ -19,7 +19,7 @@ from narrowgauge.core.errors import (
 )
 from narrowgauge.optim.adam.settings import Settings
 from narrowgauge.optim.adamw import check_betas
-from narrowgauge.runtime.tracing import is_observed
+from narrowgauge.runtime.tracing import is_traced
 
 _GATHER = Call(gather_dim=0, part_of="adam_all_gather")
 _SCALAR_DTYPES = (torch.float32, torch.float64, torch.int32, torch.int64)
@@ -65,7 +65,7 @@ def adam_all_gather(
     tensors = [_on_device("step", step, shard.device), _on_device("lr", lr, shard.device)]
     numbers = (0 if isinstance(step, Tensor) else step, 0.0 if isinstance(lr, Tensor) else float(lr))
     others = [*map(float, betas), float(eps), float(weight_decay)]
-    run: Any = _op if is_observed(*state, *tensors) else _adam_all_gather
+    run: Any = _op if is_traced(*state, *tensors) else _adam_all_gather
     return run(*state, *tensors, *numbers, others, dtype, *ops.locate(group, shard))
 
 

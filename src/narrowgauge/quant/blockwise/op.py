@@ -10,11 +10,11 @@ from narrowgauge.core.operand import as_blockwise
 from narrowgauge.core.row_blocks import plan_blocks
 from narrowgauge.quant.blockwise.cast import cast_fp8
 from narrowgauge.quant.stacks import as_stack
-from narrowgauge.runtime.tracing import is_observed
+from narrowgauge.runtime.tracing import is_traced
 
 
 def quantize(x: torch.Tensor, offs: torch.Tensor | None, *options: Any) -> tuple[torch.Tensor, ...]:
-    return (_op if is_observed(x, offs) else _quantize)(x, offs, *options)
+    return (_op if is_traced(x, offs) else _quantize)(x, offs, *options)
 
 
 def _quantize(

@@ -11,11 +11,11 @@ from narrowgauge.core.operand import Operand, empty_micro
 from narrowgauge.quant.micro.cast import Job, cast_micro
 from narrowgauge.quant.stacks import as_stack
 from narrowgauge.runtime.plans import planned
-from narrowgauge.runtime.tracing import is_observed
+from narrowgauge.runtime.tracing import is_traced
 
 
 def quantize(x: Tensor, offs: Tensor | None, given: Tensor | None, *options: Any) -> list[Tensor]:
-    return (_op if is_observed(x, offs, given) else _planned)(x, offs, given, *options)
+    return (_op if is_traced(x, offs, given) else _planned)(x, offs, given, *options)
 
 
 def _quantize(

@@ -16,15 +16,15 @@ _AS_OPS = "every call takes its custom op, which costs the host more time"
 _UNCACHED = "repeated calls cost the host more time"
 
 
-def _assume_observed(*_: Any) -> bool:
+def _assume_traced(*_: Any) -> bool:
     return True
 
 
-count_dispatch_modes = optional("torch._C:_len_torch_dispatch_stack", instead=_assume_observed, cost=_AS_OPS)
+count_dispatch_modes = optional("torch._C:_len_torch_dispatch_stack", instead=_assume_traced, cost=_AS_OPS)
 has_function_mode = optional(
-    "torch._C:_is_torch_function_mode_enabled", instead=_assume_observed, cost=_UNCACHED
+    "torch._C:_is_torch_function_mode_enabled", instead=_assume_traced, cost=_UNCACHED
 )
-is_lazily_zero = optional("torch:Tensor._is_zerotensor", instead=_assume_observed, cost=_AS_OPS)
+is_lazily_zero = optional("torch:Tensor._is_zerotensor", instead=_assume_traced, cost=_AS_OPS)
 is_wrapped = optional(
     "torch._C:_functorch.is_functorch_wrapped_tensor",
     instead=lambda tensor: torch.func.debug_unwrap(tensor, recurse=False) is not tensor,
