@@ -15,7 +15,7 @@ from narrowgauge.moe.activations import SWIGLU, Activation, split
 from narrowgauge.moe.kernels import kernels
 from narrowgauge.moe.lora import Adapters, add_adapter
 from narrowgauge.moe.parallel import ops
-from narrowgauge.moe.parallel.plan import Plan
+from narrowgauge.moe.parallel.plan import DispatchPlan
 from narrowgauge.quant.operands import as_bf16
 from narrowgauge.quant.recipe import RECIPES
 from narrowgauge.runtime.op import operation
@@ -34,7 +34,9 @@ class Experts(NamedTuple):
     lora_scale: float
 
 
-def run(x: Tensor, routing_weights: Tensor, plan: Plan, experts: Experts, recipe: str, exact: bool) -> Tensor:
+def run(
+    x: Tensor, routing_weights: Tensor, plan: DispatchPlan, experts: Experts, recipe: str, exact: bool
+) -> Tensor:
     wire = None if plan.where.group is None else RECIPES[recipe].wire
     rows, offs, expert_of_row, row_weights = ops.send(x, routing_weights, plan, wire)
 

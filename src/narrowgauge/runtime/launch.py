@@ -17,7 +17,7 @@ from narrowgauge.runtime.compat.eager import current_stream
 from narrowgauge.runtime.compat.launcher import Specializes, is_hooked, run_compiled
 from narrowgauge.runtime.context import Launched, enter_gpu, is_watched, log, report, this_thread
 from narrowgauge.runtime.plans.symbols import Refused, Symbol, is_late, pin
-from narrowgauge.runtime.plans.trace import Call, Send, Trace, assume
+from narrowgauge.runtime.plans.trace import HostCall, Send, Trace, assume
 
 TRITON_DTYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
 
@@ -108,7 +108,7 @@ def _record(trace: Trace, device: torch.device, call: Launch) -> None:
         direct = launcher.driver_call(compiled, (*call.arguments, *call.constants))
     except launcher.Unsupported as reason:
         log.debug("a plan leaves the launch of %s to Triton: %s", call.kernel.fn.__name__, reason)
-        trace.add(Call(launch, (device, call, True)))
+        trace.add(HostCall(launch, (device, call, True)))
     else:
         trace.add(Send(direct, _describe(call, is_replayed=True), call.arguments))
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from narrowgauge.comm.wire import WIRES
 from narrowgauge.core.errors import check_choice, check_device, check_integer, check_shape, check_tensor
 from narrowgauge.moe.parallel import ops
-from narrowgauge.moe.parallel.plan import Plan, describe_call, plan_dispatch
+from narrowgauge.moe.parallel.plan import DispatchPlan, describe_call, plan_dispatch
 from narrowgauge.moe.routing import check_capacities, check_slots, drop_excess
 
 
@@ -21,7 +21,7 @@ class Dispatched:
     expert_ids: Tensor  # (capacity,) int32: each row's local expert, or -1 if it is unused
     expert_weights: Tensor  # (capacity,) float32; unused rows have zero
     dropped: Tensor  # how many of this rank's own slots were beyond `expert_capacity`
-    _plan: Plan = field(repr=False)
+    _plan: DispatchPlan = field(repr=False)
     _wire: str | None = field(repr=False)
 
 

@@ -34,7 +34,7 @@ class TokenDispatcher(Protocol):
 
 
 def open_dispatcher(routing: Sequence[Tensor], rows: int, group: str | None, backend: str) -> TokenDispatcher:
-    """`routing` is a `Plan`'s tensors, which start with `offs` and a (T, k) table."""
+    """`routing` is a `DispatchPlan`'s tensors, which start with `offs` and a (T, k) table."""
     if backend == SHAPES_ONLY:
         return cast(TokenDispatcher, implementation(__name__, backend))
     if group is None:

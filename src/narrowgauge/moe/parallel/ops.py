@@ -9,12 +9,12 @@ from narrowgauge.comm import ops
 from narrowgauge.comm.calls import Call
 from narrowgauge.moe.kernels import kernels
 from narrowgauge.moe.parallel.dispatcher import open_dispatcher
-from narrowgauge.moe.parallel.plan import Plan
+from narrowgauge.moe.parallel.plan import DispatchPlan
 from narrowgauge.runtime.tracing import needs_op
 
 
 def send(
-    x: Tensor, expert_weights: Tensor, plan: Plan, wire: str | None, *, is_padded: bool = False
+    x: Tensor, expert_weights: Tensor, plan: DispatchPlan, wire: str | None, *, is_padded: bool = False
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The rows that arrive, the experts' offsets, and each row's expert and weight."""
     offs, expert_of_row = _lay_out(plan.tensors[0], plan.capacity, is_padded)
@@ -22,7 +22,7 @@ def send(
     return dispatch(x, plan, expert_of_row, wire), offs, expert_of_row, row_weights
 
 
-def dispatch(x: Tensor, plan: Plan, expert_of_row: Tensor | None, wire: str | None = None) -> Tensor:
+def dispatch(x: Tensor, plan: DispatchPlan, expert_of_row: Tensor | None, wire: str | None = None) -> Tensor:
     """Tokens to rows, or without `expert_of_row` a float32 for each slot to one for each row."""
     run = _dispatch_op if needs_op("moe.dispatch", x, *plan.tensors) else _dispatch
     return run(x, plan.tensors, expert_of_row, wire, plan.capacity, *plan.where)
@@ -30,7 +30,7 @@ def dispatch(x: Tensor, plan: Plan, expert_of_row: Tensor | None, wire: str | No
 
 def combine(
     rows: Tensor,
-    plan: Plan,
+    plan: DispatchPlan,
     expert_of_row: Tensor | None,
     wire: str | None = None,
     row_weights: Tensor | None = None,
@@ -134,14 +134,14 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 def _differentiate_dispatch(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
     _, _, expert_of_row, *plan = ctx.saved_tensors
-    dx = combine(grad, Plan(plan, ctx.capacity, ctx.where), expert_of_row, ctx.wire)
+    dx = combine(grad, DispatchPlan(plan, ctx.capacity, ctx.where), expert_of_row, ctx.wire)
     return dx, [None] * len(plan), *[None] * 6
 
 
 def _differentiate_combine(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
     rows, row_weights, expert_of_row, *plan = ctx.saved_tensors
     grad_rows, grad_weights = (
-        dispatch(grad, Plan(plan, ctx.capacity, ctx.where), expert_of_row, ctx.wire),
+        dispatch(grad, DispatchPlan(plan, ctx.capacity, ctx.where), expert_of_row, ctx.wire),
         None,
     )
     if rows is not None:

@@ -20,7 +20,7 @@ from narrowgauge.runtime.tracing import is_traced
 _MAX_CAPACITY, _MAX_SLOTS = 2**28, 256
 
 
-class Plan(NamedTuple):
+class DispatchPlan(NamedTuple):
     tensors: list[Tensor]  # the local experts' ends, were they not padded; then the dispatcher's own
     capacity: int
     where: Where
@@ -39,9 +39,9 @@ def describe_call(x: Tensor, how: str | None, *leaves: Tensor) -> str:
     return f"{x.dtype} {how} {wanted}"
 
 
-def plan_locally(expert_ids: Tensor, experts: int, backend: str) -> Plan:
+def plan_locally(expert_ids: Tensor, experts: int, backend: str) -> DispatchPlan:
     order, alone = sort_slots(expert_ids, experts), Where(None, 1, backend)  # type: ignore[arg-type]
-    return Plan([order.offs, order.row_of_slot, order.token_of_row], expert_ids.numel(), alone)
+    return DispatchPlan([order.offs, order.row_of_slot, order.token_of_row], expert_ids.numel(), alone)
 
 
 def plan_dispatch(
@@ -54,7 +54,7 @@ def plan_dispatch(
     about: str,
     shapes: Sequence[int] = (),
     is_padded: bool = False,
-) -> Plan:
+) -> DispatchPlan:
     """Ranks must agree on `about` and `shapes`.
 
     With `expert_capacity`, which `is_padded` needs, the ids must have no excess.
@@ -75,7 +75,7 @@ def plan_dispatch(
     sizes = Sizes(experts, capacity, expert_capacity is not None, is_padded)
     on_device = _has_kernels(where.group, expert_ids.device, where.backend)
     run = _plan_op if is_traced(expert_ids) else _plan
-    return Plan(run(expert_ids, *sizes, about, list(shapes), on_device, *where), capacity, where)
+    return DispatchPlan(run(expert_ids, *sizes, about, list(shapes), on_device, *where), capacity, where)
 
 
 def _as_of_now(size: int) -> int:

@@ -11,7 +11,7 @@ from narrowgauge.runtime import context
 from narrowgauge.runtime.compat import eager
 from narrowgauge.runtime.plans.symbols import OPERATIONS, Guard, Refused, Symbol
 from narrowgauge.runtime.plans.tensors import Buffer, Shape, StandIn
-from narrowgauge.runtime.plans.trace import Call, Send, Trace, leaves
+from narrowgauge.runtime.plans.trace import HostCall, Send, Trace, leaves
 
 MISS = object()  # what a plan returns, having done nothing, for a call that fails its guards
 _OPPOSITES = {"<": ">=", ">=": "<", "==": "!=", "!=": "=="}
@@ -141,7 +141,7 @@ class _Writer:
             f"{kind}(({items}))" if type(x) is Shape else f"{self._constant(_new_tuple)}({kind}, ({items}))"
         )
 
-    def _call(self, call: Call) -> str:
+    def _call(self, call: HostCall) -> str:
         return f"{self._constant(call.function)}({', '.join(map(self._value, call.arguments))})"
 
     def _send(self, step: Send) -> list[str]:
@@ -149,7 +149,9 @@ class _Writer:
         for x in leaves(step.arguments):
             if isinstance(x, Tensor) and type(x) is not StandIn:
                 self._constant(x)  # which keeps it at its address
-        values = [self._call(Call(*x)) if isinstance(x, tuple) else self._value(x) for x in call.parameters]
+        values = [
+            self._call(HostCall(*x)) if isinstance(x, tuple) else self._value(x) for x in call.parameters
+        ]
         grid = f"{self._value(step.launched.programs)}, {self._constant(call.block)}, stream"
         return [
             f"{self._constant(call.send)}({self._constant(call.pack)}({grid}, {', '.join(values)}))",

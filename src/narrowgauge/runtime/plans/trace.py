@@ -19,7 +19,7 @@ _MAX_STEPS = 2048
 _READS = {"__get__", "__len__", "data_ptr", "dim", "element_size", "is_contiguous", "numel", "size", "stride"}
 
 
-class Call(NamedTuple):
+class HostCall(NamedTuple):
     """A step whose stand-ins and symbols are made real for it."""
 
     function: Callable[..., Any]
@@ -44,14 +44,14 @@ def assume(read: Callable[..., T], *arguments: Any) -> T:
     """`read(*arguments)`, for state that may change. A plan serves only while the answer is the same."""
     answer = read(*arguments)
     if not torch.compiler.is_compiling() and this_thread.trace is not None:
-        this_thread.trace.assumptions[Call(read, arguments)] = answer
+        this_thread.trace.assumptions[HostCall(read, arguments)] = answer
     return answer
 
 
 def defer(effect: Callable[[], object]) -> bool:
     """In a trace, make `effect` a step of the plan, and return True: the caller must then not do it now."""
     if this_thread.trace is not None:
-        this_thread.trace.add(Call(effect, ()))
+        this_thread.trace.add(HostCall(effect, ()))
     return this_thread.trace is not None
 
 
@@ -77,12 +77,12 @@ class Trace(TorchFunctionMode):
         self.inputs: dict[int, StandIn] = {}
         self.tensors: list[Tensor] = []
         self.sizes: list[str] = []
-        self.assumptions: dict[Call, Any] = {Call(torch.is_grad_enabled, ()): torch.is_grad_enabled()}
+        self.assumptions: dict[HostCall, Any] = {HostCall(torch.is_grad_enabled, ()): torch.is_grad_enabled()}
         if torch.is_autocast_enabled(device.type):
-            self.assumptions[Call(torch.get_autocast_dtype, (device.type,))] = torch.get_autocast_dtype(
+            self.assumptions[HostCall(torch.get_autocast_dtype, (device.type,))] = torch.get_autocast_dtype(
                 device.type
             )
-        self.steps: list[Call | Send] = []
+        self.steps: list[HostCall | Send] = []
         self.result: Any = None
         self.refusal: str | None = None
         self._stream = self._current_stream()
@@ -125,15 +125,15 @@ class Trace(TorchFunctionMode):
 
     def operate(self, function: Callable[..., Any], *arguments: Any) -> None:
         self._check_gradients(arguments)
-        self.add(Call(function, arguments))
+        self.add(HostCall(function, arguments))
 
-    def add(self, step: Call | Send) -> None:
+    def add(self, step: HostCall | Send) -> None:
         if len(self.steps) == _MAX_STEPS:
             raise Refused(f"it has more than {_MAX_STEPS} steps")
         if self._current_stream() != self._stream:
             raise Refused("it changes streams")
         # A temporary is freed after the last step that takes it as a tensor.
-        if type(step) is Call and any(map(is_late, leaves(step.arguments))):
+        if type(step) is HostCall and any(map(is_late, leaves(step.arguments))):
             raise Refused("it passes the address of a new tensor as a number")
         self.steps.append(step)
 
