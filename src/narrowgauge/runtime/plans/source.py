@@ -155,7 +155,7 @@ class _Writer:
         grid = f"{self._value(step.launched.programs)}, {self._constant(call.block)}, stream"
         return [
             f"{self._constant(call.send)}({self._constant(call.pack)}({grid}, {', '.join(values)}))",
-            f"if is_watched: {self._call(Call(context.report, (step.launched,)))}",
+            f"if is_watched: {self._call(HostCall(context.report, (step.launched,)))}",
         ]
 
     def _allocate(self, buffer: Buffer) -> None:
@@ -166,7 +166,7 @@ class _Writer:
         if x.device.type != "cuda" or torch.are_deterministic_algorithms_enabled():
             allocate = functools.partial(_empty, x.device)
         self._lines.append(
-            f"{buffer.name} = {self._call(Call(allocate, (tuple(x.shape), x.strides, x.dtype)))}"
+            f"{buffer.name} = {self._call(HostCall(allocate, (tuple(x.shape), x.strides, x.dtype)))}"
         )
         self._allocated[buffer] = [buffer.name]
 
