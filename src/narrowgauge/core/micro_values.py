@@ -83,7 +83,9 @@ def dequantize(cast: Operand, dim: int, offs: torch.Tensor | None) -> torch.Tens
 
 def dequantize_as_one_op(cast: Operand, dim: int, offs: torch.Tensor | None) -> torch.Tensor:
     """Kept from Inductor, whose kernels cannot read FP4 or e8m0, even through a view."""
-    return _op(*cast, dim, offs) if torch.compiler.is_compiling() else dequantize(cast, dim, offs)
+    if not torch.compiler.is_compiling():
+        return dequantize(cast, dim, offs)
+    return _op(cast.data, cast.scale, cast.decode_scale, cast.format, cast.swizzled, dim, offs)
 
 
 @torch.library.custom_op("narrowgauge::dequantize_micro", mutates_args=())

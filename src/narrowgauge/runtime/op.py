@@ -17,7 +17,7 @@ from narrowgauge.runtime.tracing import is_traced, refuse_transforms
 
 # The back end of a fake: it allocates as the others do, and launches nothing.
 SHAPES_ONLY = "shapes only"
-_SCHEMA_TYPES = {
+_SCHEMA_TYPES: dict[Any, str] = {
     **{Tensor: "Tensor", Tensor | None: "Tensor?", list[Tensor]: "Tensor[]", torch.dtype: "ScalarType"},
     **{int: "SymInt", bool: "bool", float: "float", float | None: "float?", str: "str", str | None: "str?"},
 }

@@ -20,8 +20,10 @@ def run(shape: Shape, device: torch.device, *, rounds: int, json: Path | None, p
         by_length = lengths.measure(shape, device, rounds)
         console.print(_lengths_table(by_length))
     if json is not None:
-        results = {"families": by_family, "lengths": by_length}
-        rows = {name: [row._asdict() for row in own] for name, own in results.items()}
+        rows = {
+            "families": [row._asdict() for row in by_family],
+            "lengths": [row._asdict() for row in by_length],
+        }
         output.write_json(json, FORMAT, VERSION, setup, shape=shape._asdict(), **rows)
     if plot is not None:
         ratios = {f"{row.family}, {row.recipe}": row.over_swiglu for row in by_family}
