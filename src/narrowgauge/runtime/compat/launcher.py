@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import itertools
 import struct
 import threading
 from collections.abc import Callable, Sequence
@@ -92,9 +91,13 @@ def driver_call(kernel: Any, arguments: Sequence[Any]) -> DriverCall:
     # Triton may one day pass its parameters in another way, and the driver would take ours on trust.
     if sizes != _parameter_sizes(function):
         raise Unsupported("the driver does not confirm its parameters")
-    return DriverCall(
-        _sender(function, sizes), struct.Struct(_CONFIG + "".join(formats)).pack, block, parameters
-    )
+    layout, starts = _CONFIG, []
+    for code, size in zip(formats, sizes, strict=True):
+        layout += f"{-struct.calcsize(layout) % min(size, 16)}x"
+        starts.append(struct.calcsize(layout))
+        layout += code
+    packer = struct.Struct(layout)
+    return DriverCall(_sender(function, _Frame(packer.size, starts)), packer.pack, block, parameters)
 
 
 def _flatten(kernel: Any, arguments: Sequence[Any]) -> tuple[list[str], list[Any]]:
@@ -137,14 +140,13 @@ def _encoder(descriptor: Any, metadata: Any) -> Callable[..., bytes]:
 class _Frame(threading.local):
     """A launch's bytes, and a pointer to each parameter. Other threads run while the driver reads them."""
 
-    def __init__(self, sizes: list[int]) -> None:
-        *starts, end = itertools.accumulate(sizes, initial=struct.calcsize(_CONFIG))
-        buffer = (c_char * end)()
+    def __init__(self, size: int, starts: list[int]) -> None:
+        buffer = (c_char * size)()
         self.parts = buffer, (c_void_p * len(starts))(*[ctypes.addressof(buffer) + at for at in starts])
 
 
-def _sender(function: int, sizes: list[int]) -> Callable[[bytes], None]:
-    frame, handle, launch = _Frame(sizes), c_void_p(function), _driver().cuLaunchKernelEx
+def _sender(function: int, frame: _Frame) -> Callable[[bytes], None]:
+    handle, launch = c_void_p(function), _driver().cuLaunchKernelEx
 
     def send(packed: bytes) -> None:
         buffer, pointers = frame.parts

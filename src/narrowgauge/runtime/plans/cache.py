@@ -55,11 +55,14 @@ class Cache:
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
+        self.plans: list[Plan] = []  # the most recently found first
         self.clear()
 
     def clear(self) -> None:
-        self.plans: list[Plan] = []  # the most recently found first
-        self.last = Plan(lambda arguments: MISS)
+        forgotten, self.plans, self.last = self.plans, [], Plan(lambda arguments: MISS)
+        # Without cycles, what they keep alive is freed now.
+        for plan in forgotten:
+            plan.next = self.last
         self.credit: float = _MAX_CREDIT
         self._seen: set[int] = set()
 

@@ -59,7 +59,7 @@ class _Empty(torch.Tensor):
 
     # These hide torch's properties, so that an instance can have its own.
     shape = dtype = device = itemsize = ndim = requires_grad = None  # type: ignore[assignment]
-    layout, is_nested, is_cpu, is_meta, is_cuda = torch.strided, False, False, False, True
+    layout, is_nested, is_cpu, is_meta = torch.strided, False, False, False
 
 
 _Base: Any = _Empty
@@ -112,6 +112,7 @@ class StandIn(_Base):
         expected = zip(self.shape, self.strides, dense_strides(self.shape), strict=True)
         return not self.numel() or all(stride == dense or size == 1 for size, stride, dense in expected)
 
+    is_cuda = property(lambda self: self.device.type == "cuda")
     nbytes = property(lambda self: self.numel() * self.itemsize)
     mT = property(lambda self: self.transpose(-2, -1))
     T = property(lambda self: self.permute(*reversed(range(self.ndim))))
