@@ -2,6 +2,7 @@ import copy
 import importlib.util
 import inspect
 import sys
+import types
 
 import peft
 import pytest
@@ -11,6 +12,7 @@ import transformers
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
+from torch.nn.utils import prune
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from transformers.integrations import moe as interface
 from transformers.models.deepseek_v4.modeling_deepseek_v4 import DeepseekV4Experts
@@ -385,6 +387,32 @@ ADDITIONS = {
     "pre_norm": lambda experts: experts.add_module("pre_norm", torch.nn.RMSNorm(HIDDEN)),
     "_apply_shift": with_hook,
 }
+
+
+def with_own_gate(experts):
+    def gate(self, preactivations):
+        return Qwen3MoeExperts._apply_gate(self, preactivations) * self.gain
+
+    experts.gain = torch.nn.Parameter(torch.linspace(0, 2, WIDTH))
+    experts._apply_gate = types.MethodType(gate, experts)
+
+
+HARMLESS = {
+    "pruned": lambda experts: prune.l1_unstructured(experts, "down_proj", 0.5),
+    "own gate": with_own_gate,
+    "statistic": lambda experts: experts.register_buffer("load", torch.zeros(EXPERTS), persistent=False),
+}
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.parametrize("name", HARMLESS)
+def test_what_we_would_not_drop_is_taken(name, is_compiled):
+    ours, theirs = (make_experts("default", each, "cpu") for each in ("narrowgauge_bf16", "batched_mm"))
+    for experts in (ours, theirs):
+        HARMLESS[name](experts)
+    torch.compiler.reset()
+    ours, inputs = torch.compile(ours, backend="eager") if is_compiled else ours, make_inputs("cpu")
+    assert_near(differentiate(ours, *inputs), differentiate(theirs, *inputs), TOLERANCES["narrowgauge_bf16"])
 
 
 @pytest.mark.parametrize("name", ADDITIONS)

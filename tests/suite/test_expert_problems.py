@@ -150,10 +150,10 @@ def test_loads_are_summed_for_any_sizes(dtype, experts, top_k):
 
 
 def test_slots_are_counted_across_tiles():
-    from narrowgauge.suite.solutions._expert_rows import assign_slots
+    from narrowgauge.suite.solutions._expert_rows import assign_rows
 
     logits = torch.randn(2100, 3, device=own_device()) + torch.tensor([1, 0, -1], device=own_device())
-    slots = assign_slots(logits, 2, 1200)
+    slots = assign_rows(logits, 2, 1200)
     for expert in range(3):
         kept = (logits.argmin(1) != expert).nonzero().flatten()[:1200]
         places = expert * 1200 + torch.arange(len(kept), device=kept.device)

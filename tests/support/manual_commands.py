@@ -51,7 +51,8 @@ def _torchrun(arguments):
 
 
 def _make(arguments):
-    recipes = dict(re.findall(r"^([\w-]+):.*\n((?:\t.*\n)*)", (ROOT / "Makefile").read_text(), re.MULTILINE))
+    rules = re.findall(r"^([\w -]+):.*\n((?:\t.*\n)*)", (ROOT / "Makefile").read_text(), re.MULTILINE)
+    recipes = {target: recipe for targets, recipe in rules for target in targets.split()}
     variables = dict(each.split("=", 1) for each in arguments if "=" in each)
     for target in (each for each in arguments if "=" not in each):
         for command in re.findall(r"\$\(BIN\)/narrowgauge (.*)", recipes[target]):

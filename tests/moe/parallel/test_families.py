@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from support.compare import assert_all_near
+from support.compare import assert_all_near, assert_near
 from support.families import Experts
 from support.layers import TOLERANCE
 from support.ranks import worlds
@@ -17,10 +17,11 @@ def check(world, name, tokens, device, **options):
     layer = Experts.draw(name, sum(tokens), 144, 48, 2 * world.size, 2, device)
     results = world.run(run, [tuple(own) for own in layer.split(tokens)], name=name, **options)
     joined, wanted = [torch.cat(parts) for parts in zip(*results, strict=True)], layer.exact(name)
-    # Behind a clamp, a rounding can change an element's whole gradient.
     bound = TOLERANCE[options["recipe"]]
-    assert_all_near(joined[:1], wanted[:1], bound)
-    assert_all_near(joined, wanted, 0.7 * bound**0.5 if name in ("gpt-oss", "normed") else 1.2 * bound)
+    assert_all_near(joined, layer.run(name, **options), bound)
+    # Behind a clamp, a rounding can change an element's whole gradient, on one rank too.
+    for index in (0, 2, 4, 6) if name in ("gpt-oss", "normed") else range(len(wanted)):
+        assert_near(joined[index], wanted[index], bound)
 
 
 @worlds(distributed=(2,))

@@ -122,7 +122,7 @@ def _rebuild(snapshot: Any, numbers: list[float]) -> Any:
     """Also gathers the numbers that it meets, in attributes and in code."""
     match snapshot:
         case ("object", cls, entry, members):
-            stand_in = object.__new__(cls) if entry else types.SimpleNamespace()
+            stand_in: Any = object.__new__(cls) if entry else types.SimpleNamespace()
             if entry:
                 nn.Module.__init__(stand_in)
                 _rebuild(entry, numbers)
@@ -173,7 +173,7 @@ def _search(snapshot: tuple[Any, ...], gated: bool, width: int) -> Activation | 
         return None
     for candidate in _candidates(numbers, gated) if width and not (gated and width % 2) else ():
         ours = candidate(probe)
-        if _agree(ours, values) and _agree(*torch.autograd.grad(ours, probe, incoming), gradient):
+        if _agree(ours, values) and _agree(torch.autograd.grad(ours, probe, incoming)[0], gradient):
             return candidate
     return None
 

@@ -15,7 +15,7 @@ from narrowgauge import moe
 from narrowgauge.gemm import RECIPES
 from narrowgauge.integrations.transformers import gates
 from narrowgauge.moe.parallel.ops import sum_gradient
-from narrowgauge.runtime.compat.modules import replacing_parameters
+from narrowgauge.runtime.compat.modules import replacing_parameters, unsaved_buffers
 from narrowgauge.runtime.tracing import autocast_dtype
 
 # The name that transformers knows each recipe by.
@@ -157,6 +157,13 @@ def unknown_features(experts: Any, layout: Layout) -> list[str]:
     known = [*layout.stacks, "act_fn", *_WRAPPER_STATE]
     for hook in ["_apply_gate", *(["_apply_post_expert_norm"] if layout.has_post_expert_norm else [])]:
         known += gates.names_in(cls, getattr(cls, hook, None))
+    # torch's pruning and weight norm compute a stack from these before each forward.
+    known += [stack + suffix for stack in layout.stacks for suffix in ("_orig", "_mask", "_g", "_v")]
+    if "_apply_gate" in experts.__dict__:
+        known += gates.names_in(cls, getattr(experts._apply_gate, "__func__", experts._apply_gate))
+    # A buffer that is neither saved nor named by the forward that we replace is someone's statistic.
+    read = gates.names_in(cls, cls.forward)
+    known += [name for name in unsaved_buffers(experts) if name not in read]
     state = [*experts.named_parameters(recurse=False), *experts.named_buffers(recurse=False)]
     members = [*[name for name, _ in (*state, *experts.named_children())], *_other_hooks(cls)]
     return flags + [name for name in members if name not in known]

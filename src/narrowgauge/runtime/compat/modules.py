@@ -1,7 +1,4 @@
-"""Running any method of a module with other tensors for its parameters.
-
-The public `torch.func.functional_call` does that only for `forward`.
-"""
+"""What `nn.Module` has no public way to do."""
 
 import contextlib
 from collections.abc import Iterator
@@ -23,9 +20,14 @@ def _shadowing(module: nn.Module, tensors: dict[str, Tensor]) -> Iterator[None]:
         yield
 
 
-# (module, tensors by their dotted names), as a context.
+# (module, tensors by their dotted names), as a context. `torch.func.functional_call` serves only `forward`.
 replacing_parameters = optional(
     "torch.nn.utils.stateless:_reparametrize_module",
     instead=_shadowing,
     cost="split experts whose gate or norm has parameters cannot be compiled as one graph",
 )
+
+
+def unsaved_buffers(module: nn.Module) -> list[str]:
+    """The names of those that were registered with `persistent=False`."""
+    return list(getattr(module, "_non_persistent_buffers_set", ()))
