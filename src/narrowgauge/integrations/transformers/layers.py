@@ -159,14 +159,13 @@ def unknown_features(experts: Any, layout: Layout) -> list[str]:
         known += gates.names_in(cls, getattr(cls, hook, None))
     # torch's pruning and weight norm compute a stack from these before each forward.
     known += [stack + suffix for stack in layout.stacks for suffix in ("_orig", "_mask", "_g", "_v")]
-    if "_apply_gate" in experts.__dict__:
-        known += gates.names_in(cls, getattr(experts._apply_gate, "__func__", experts._apply_gate))
-    # A buffer that is neither saved nor named by the forward that we replace is someone's statistic.
-    read = gates.names_in(cls, cls.forward)
-    known += [name for name in unsaved_buffers(experts) if name not in read]
     state = [*experts.named_parameters(recurse=False), *experts.named_buffers(recurse=False)]
-    members = [*[name for name, _ in (*state, *experts.named_children())], *_other_hooks(cls)]
-    return flags + [name for name in members if name not in known]
+    members = [name for name, _ in (*state, *experts.named_children())]
+    # A gate that is set on the module may use any member, and an unsaved buffer may be someone's statistic.
+    # Those count only if the forward that we replace names them.
+    excused = members if "_apply_gate" in experts.__dict__ else unsaved_buffers(experts)
+    known += [name for name in excused if name not in gates.names_in(cls, cls.forward)]
+    return flags + [name for name in (*members, *_other_hooks(cls)) if name not in known]
 
 
 @torch.compiler.assume_constant_result
