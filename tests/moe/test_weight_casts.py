@@ -1,3 +1,4 @@
+import functools
 import gc
 import weakref
 
@@ -7,6 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 import narrowgauge as ng
 from narrowgauge.gemm import weights
+from narrowgauge.runtime import plans
 from narrowgauge.runtime.op import SHAPES_ONLY
 from support.compare import assert_all_same
 from support.layers import Layer
@@ -28,7 +30,9 @@ def casts(monkeypatch, launches):
     def record(part, formats, rule, backend, *, rowwise, colwise, **options):
         # Adapters have a rank of 4.
         if backend != SHAPES_ONLY and 4 not in part.shape:
-            made.append((bool(rowwise), bool(colwise)))
+            note = functools.partial(made.append, (bool(rowwise), bool(colwise)))
+            if not plans.defer(note):
+                note()
         return cast(part, formats, rule, backend, rowwise=rowwise, colwise=colwise, **options)
 
     monkeypatch.setattr(weights, "cast", record)

@@ -187,10 +187,13 @@ def test_other_surroundings_miss(surroundings, ones):
     assert function.replays(x)
 
 
+TRANSFORMS = [torch.func.vmap]
+if hasattr(torch.jit, "trace"):  # newer releases have dropped it
+    TRANSFORMS.append(lambda f: lambda x: torch.jit.trace(f, x, check_trace=False))
+
+
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize(
-    "transform", [torch.func.vmap, lambda f: lambda x: torch.jit.trace(f, x, check_trace=False)]
-)
+@pytest.mark.parametrize("transform", TRANSFORMS)
 def test_calls_under_a_transform_are_never_replayed(transform, ones):
     function, replays = Counted(lambda x: None).warm(x := ones(2)), []
     for _ in range(3):

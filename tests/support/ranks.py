@@ -21,6 +21,7 @@ import torch.distributed as dist
 from torch.utils._pytree import tree_map_only
 
 import narrowgauge as ng
+from narrowgauge.runtime import plans
 from narrowgauge.runtime.context import watching_launches
 from support import inductor
 
@@ -54,6 +55,8 @@ def _moved(tree, device):
 @contextlib.contextmanager
 def _watching(kind):
     """Force a transport, dirty all new memory, and gather the names of the kernels launched."""
+    # A process runs one test after another, and each may change what a launch depends on.
+    plans.forget()
     names = []
     torch.use_deterministic_algorithms(True, warn_only=True)
     fastest = contextlib.nullcontext() if torch.cuda.is_available() else ng.backend("triton")
