@@ -20,9 +20,7 @@ def path(request, monkeypatch):
     def choose_config(matrices, rows, columns, steps, backend, use_syrk):
         small = request.param == "small" and backend != "reference"
         runs = heuristics.gram_runs(steps) if request.param == "gram" else ()
-        return heuristics.IterationConfig(
-            steps, backend, request.param != "plain", small, small or bool(runs), runs
-        )
+        return heuristics.IterationConfig(steps, backend, request.param != "plain", small, runs)
 
     monkeypatch.setattr(heuristics, "choose_config", choose_config)
     return request.param
