@@ -6,9 +6,11 @@ import io
 import peft
 import pytest
 import torch
+import torch.distributed as dist
 import transformers
 from accelerate.hooks import ModelHook, add_hook_to_module, remove_hook_from_module
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 from transformers.integrations.finegrained_fp8 import replace_with_fp8_linear
 from transformers.models.llama4.modeling_llama4 import Llama4TextMoe
 
@@ -208,6 +210,31 @@ def test_llama4_keeps_the_hooks_of_accelerate():
     assert (paths_of(model), calls) == (["fused"], [block.experts, block])
     remove_hook_from_module(model, recurse=True)
     assert paths_of(model) == ["fused"]
+
+
+@pytest.mark.parametrize("is_switched_first", [False, True])
+def test_a_llama4_block_under_fsdp_takes_an_addition_in_place(is_switched_first):
+    stock, block = (llama4().model.layers[0].feed_forward for _ in range(2))
+    x = gaussian(9, 32, device="cpu", dtype=torch.float32)
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        steps = [
+            lambda: fully_shard(block, mesh=dist.init_device_mesh("cpu", (1,))),
+            lambda: enable(block, recipe="bf16"),
+        ]
+        for each in reversed(steps) if is_switched_first else steps:
+            each()
+        with watching_paths() as paths:
+            for each in (stock, block):
+                out, _ = each(x)
+                out += x
+                out.square().sum().backward()
+        assert paths == ["fused"]
+        assert_all_near(
+            [w.grad.to_local() for w in block.parameters()], [w.grad for w in stock.parameters()], 0.02
+        )
+    finally:
+        dist.destroy_process_group()
 
 
 def test_a_llama4_block_with_another_forward_is_refused():

@@ -92,6 +92,26 @@ def test_the_families_are_found():
     assert {f"{family}Experts" for family in ["Qwen3Moe", *SPECIAL_BUT_FUSED]} <= fused
 
 
+@pytest.mark.parametrize(
+    ("module", "name"), [each for each in CLASSES if each.id.removesuffix("Experts") in SPECIAL_BUT_FUSED]
+)
+def test_the_compiler_reaches_the_same_verdict_with_dynamic_sizes(module, name):
+    experts = build(getattr(importlib.import_module(module), name))
+    generator, graphs = torch.Generator().manual_seed(0), []
+    for weight in experts.parameters():
+        weight.data = grid(*weight.shape, steps=1, generator=generator)
+    enable(experts, recipe="bf16")
+    torch.compiler.reset()
+    compiled = torch.compile(
+        experts, fullgraph=True, dynamic=True, backend=lambda graph, _: graphs.append(graph) or graph
+    )
+    ids = torch.rand(TOKENS, EXPERTS, generator=generator).topk(TOP_K).indices
+    inputs = grid(TOKENS, HIDDEN, steps=2, generator=generator), ids, torch.ones(TOKENS, TOP_K)
+    assert torch.equal(compiled(*inputs), experts(*inputs))
+    # Only the unfused path has operations on the pre-activations.
+    assert "masked_fill" not in graphs[0].code
+
+
 @pytest.mark.parametrize(("module", "name"), CLASSES)
 def test_output_and_gradients_match_eager(module, name, device):
     experts = build(getattr(importlib.import_module(module), name))

@@ -8,15 +8,19 @@ from unittest import mock
 import pytest
 import torch
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate, Shard
 
+import narrowgauge as ng
+from narrowgauge.integrations.fsdp import placement
 from narrowgauge.runtime.compat import modules
 from support.compare import assert_near
 from support.problems import gaussian
 from support.ranks import own_device, worlds
 
 HIDDEN, WIDTH, EXPERTS, TOP_K = 64, 48, 4, 2
+POOL = 4 if torch.cuda.is_available() else 6
 FIELDS = {
     **dict.fromkeys(["hidden_size", "moe_hidden_size"], HIDDEN),
     **dict.fromkeys(["intermediate_size", "moe_intermediate_size"], WIDTH),
@@ -68,6 +72,15 @@ def run(module, family, x, ids, weights, grad):
     return out, x.grad
 
 
+def draw_inputs(ranks):
+    x, scores, grad = (
+        gaussian(ranks, 11, size, device=own_device(), dtype=torch.float32, seed=100 + seed)
+        for seed, size in enumerate([HIDDEN, EXPERTS, HIDDEN])
+    )
+    weights, ids = scores.sigmoid().topk(TOP_K)
+    return x, ids, weights, grad
+
+
 def compare_with_one_rank(group, family, compiled=False):
     from narrowgauge.integrations.transformers import enable, split_experts
 
@@ -78,12 +91,7 @@ def compare_with_one_rank(group, family, compiled=False):
     assert list(split.state_dict()) == list(whole.state_dict())
     if compiled:
         split.compile(fullgraph=True, backend="aot_eager")
-    x, scores, grad = (
-        gaussian(ranks, 11, size, device=own_device(), dtype=torch.float32, seed=100 + seed)
-        for seed, size in enumerate([HIDDEN, EXPERTS, HIDDEN])
-    )
-    weights, ids = scores.sigmoid().topk(TOP_K)
-    inputs = x, ids, weights, grad
+    inputs = draw_inputs(ranks)
     wanted = run(whole, family, *(each.flatten(0, 1) for each in inputs))
     for got, want in zip(run(split, family, *(each[rank] for each in inputs)), wanted, strict=True):
         assert_near(got, want.chunk(ranks)[rank], 0.01)
@@ -100,6 +108,40 @@ def test_every_gradient_is_that_of_one_rank(family, world):
     if importlib.util.find_spec(f"transformers.models.{family}") is None:
         pytest.skip("needs a newer transformers")
     world.run(compare_with_one_rank, [()] * 2, family=family)
+
+
+def compare_under_fsdp(group, family):
+    """As the manual's example, where each pair of ranks splits the experts."""
+    from narrowgauge.integrations.transformers import enable, split_experts
+
+    whole, rank, ranks = build(family), group.rank(), group.size()
+    enable(whole, recipe="bf16")
+    split = copy.deepcopy(whole)
+    grid = init_device_mesh(own_device().type, (ranks // 2, 2), mesh_dim_names=("dp", "ep"))
+    split_experts(split, grid["ep"], capacity=2 * 11 * TOP_K)
+    own, theirs = (getattr(each, "experts", each) for each in (split, whole))
+    fully_shard(own, mesh=grid["dp"], shard_placement_fn=placement)
+    own.set_gradient_divide_factor(1.0)
+    own.set_force_sum_reduction_for_comms(True)
+    inputs = draw_inputs(ranks)
+    run(whole, family, *(each.flatten(0, 1) for each in inputs))
+    run(split, family, *(each[rank] for each in inputs))
+    assert_near(
+        ng.optim.clip_grad_norm_(own.parameters(), 1e9),
+        ng.optim.clip_grad_norm_(theirs.parameters(), 1e9),
+        0.01,
+    )
+    for got, want in zip(own.parameters(), theirs.parameters(), strict=True):
+        part = want.grad.chunk(2)[rank % 2] if got.placements[1] == Shard(0) else want.grad
+        dim, local = got.placements[0].dim, got.grad.to_local()
+        step = -(-part.shape[dim] // (ranks // 2))
+        assert_near(local, part.narrow(dim, min(rank // 2 * step, part.shape[dim]), local.shape[dim]), 0.01)
+
+
+@worlds(**{"kernels" if torch.cuda.is_available() else "distributed": (POOL,)})
+@pytest.mark.parametrize("family", ["gpt_oss", "qwen3_moe", "llama4"])
+def test_fsdp_shards_what_was_split(family, world):
+    world.run(compare_under_fsdp, [()] * POOL, family=family)
 
 
 def compare_without_the_private_name(group):
