@@ -27,7 +27,7 @@ _OPAQUE = ("opaque",)
 # The probe has a band of Gaussian rows at each scale, so it reaches any clamp and any curve near zero.
 _SCALES = [2.0**power for power in (*range(-4, 8), *range(8, 25, 2))]
 _BAND_ELEMENTS = 1024
-# Well over float32's rounding, and a tenth of what parts GELU from its tanh approximation.
+# Well over the rounding of a gate in float32, and far under what parts GELU from its tanh approximation.
 _TOLERANCE = 5e-6
 
 
@@ -158,7 +158,8 @@ def _cached_verdict(snapshot: tuple[Any, ...], gated: bool, width: int) -> Activ
 
 
 def _search(snapshot: tuple[Any, ...], gated: bool, width: int) -> Activation | None:
-    options: dict[str, Any] = {"dtype": torch.float32, "device": "cpu"}
+    # In float32, cancellation in a curve's tail is all that is left of a band whose other values are clamped.
+    options: dict[str, Any] = {"dtype": torch.float64, "device": "cpu"}
     rows, generator = -(-_BAND_ELEMENTS // max(width, 1)), torch.Generator().manual_seed(0)
     scales = torch.tensor(_SCALES, **options).repeat_interleave(rows)[:, None]
     probe = (torch.randn(len(scales), width, generator=generator, **options) * scales).requires_grad_()
@@ -197,4 +198,4 @@ def _agree(ours: Tensor, theirs: Tensor) -> bool:
     if ours.shape != theirs.shape:
         return False
     ours, theirs = (each.detach().double().reshape(len(_SCALES), -1) for each in (ours, theirs))
-    return bool(((ours - theirs).norm(dim=1) <= _TOLERANCE * (ours.norm(dim=1) + 0.01)).all())
+    return bool(((ours - theirs).norm(dim=1) <= _TOLERANCE * (ours.norm(dim=1) + 1)).all())

@@ -153,7 +153,7 @@ def unknown_features(experts: Any, layout: Layout) -> list[str]:
         flags += [
             name for name in raised if name.startswith(("has_", "is_")) and name not in _NEW_FLAG_DEFAULTS
         ]
-    cls = type_before_parametrizations(experts)
+    cls: Any = type_before_parametrizations(experts)
     known = [*layout.stacks, "act_fn", *_WRAPPER_STATE]
     for hook in ["_apply_gate", *(["_apply_post_expert_norm"] if layout.has_post_expert_norm else [])]:
         known += gates.names_in(cls, getattr(cls, hook, None))
