@@ -51,15 +51,7 @@ settings.load_profile("seeded")
 # Before xdist reads the groups.
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    items[:] = [item for item in items if not _is_never_replayed(item)]
     (workers.arrange_for_a_gpu if HAS_GPU else workers.arrange_for_a_cpu)(items)
-
-
-def _is_never_replayed(item):
-    """These call torch between their kernels."""
-    given = item.callspec.params if hasattr(item, "callspec") else {}
-    calls_torch = "nvfp4" in (given.get("recipe"), given.get("format")) or given.get("exact")
-    return str(given.get("backend")).endswith("_replayed") and calls_torch
 
 
 def pytest_collection_finish():

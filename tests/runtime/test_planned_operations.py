@@ -21,7 +21,7 @@ from support.problems import Problem, gaussian
 from support.replaying import never_replaying, planning_on
 
 each_backend = pytest.mark.parametrize("name", ["triton", pytest.param("hopper", marks=pytest.mark.hopper)])
-each_recipe = pytest.mark.parametrize("recipe", ["fp8", "mxfp8", "bf16"])
+each_recipe = pytest.mark.parametrize("recipe", ["fp8", "mxfp8", "nvfp4", "bf16"])
 
 
 @contextlib.contextmanager
@@ -61,10 +61,9 @@ def test_grouped_mm(name, recipe, device):
 @pytest.mark.parametrize("width", [128, 40])
 def test_the_layer(width, name, recipe, device):
     layers = [Layer.draw(tokens, 144, width, 5, 2, device) for tokens in (300, 301, 3, 128, 257, 2000)]
-    even, odd, *others = (functools.partial(layer.run, recipe=recipe) for layer in layers)
+    first, *others = (functools.partial(layer.run, recipe=recipe) for layer in layers)
     with ng.backend(name):
-        # At a width of 40, the count decides whether the scales of up's gradient are aligned.
-        assert_replays_match(even if width == 128 else lambda: (even(), odd()), others, device)
+        assert_replays_match(first, others, device)
 
 
 @pytest.mark.gpu

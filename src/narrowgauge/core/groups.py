@@ -54,7 +54,7 @@ class RowBlocks(NamedTuple):
 
     def ends(self) -> torch.Tensor:
         """The offsets, once clamped."""
-        return self.table[self.table[1 : self.groups + 1, FIRST_BLOCK], START_ROW]
+        return self.table[:, START_ROW].index_select(0, self.table[1 : self.groups + 1, FIRST_BLOCK])
 
     def padded_ends(self) -> torch.Tensor:
         """Where each group would end if every block were full."""

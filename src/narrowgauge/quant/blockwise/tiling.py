@@ -14,7 +14,7 @@ from narrowgauge.quant.stacks import stacking
 from narrowgauge.runtime.launch import TRITON_DTYPES, Launch, launch
 
 # Sizes that follow the token count, which must not pick the kernel.
-UNSPECIALIZED = ["gather", "groups", "matrices", "height", "row_tiles"]
+UNSPECIALIZED = ["rowwise_scales", "gather", "groups", "matrices", "height", "row_tiles"]
 
 
 class Target(NamedTuple):

@@ -251,6 +251,13 @@ class StandIn(_Base):
     def float(self) -> "StandIn":
         return self.to(torch.float32)
 
+    def index_select(self, dim: int, index: "StandIn") -> "StandIn":
+        out = self.new_empty(
+            [index.numel() if at == dim % self.ndim else n for at, n in enumerate(self.shape)]
+        )
+        this_thread.trace.operate(lambda x, i, out: torch.index_select(x, dim, i, out=out), self, index, out)
+        return out
+
     def __matmul__(self, other: "StandIn") -> "StandIn":
         if (
             self.ndim < 2
