@@ -174,6 +174,7 @@ def test_linear_follows_torchs(recipe, leading, backend, device):
     leaves = [gaussian(*shape, device=device, seed=i).requires_grad_() for i, shape in enumerate(shapes)]
     doubles = [leaf.detach().double().requires_grad_() for leaf in leaves]
     out, want = ng.linear(*leaves, recipe=recipe), torch.nn.functional.linear(*doubles)
+    assert out._base is None
     grad = gaussian(*out.shape, device=device, seed=3)
     out.backward(grad)
     want.backward(grad.double())

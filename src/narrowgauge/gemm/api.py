@@ -13,6 +13,7 @@ from narrowgauge.gemm import scaled
 from narrowgauge.gemm.grouped_linear import Inputs, Options, grouped_linear, resolve_recipe
 from narrowgauge.gemm.weights import keeps_casts
 from narrowgauge.quant.recipe import NAMES
+from narrowgauge.runtime.compat.views import reshape_result
 from narrowgauge.runtime.plans import planned
 from narrowgauge.runtime.tracing import autocast_dtype
 
@@ -138,7 +139,7 @@ def linear(
     # Capped so that too many rows get grouped_mm's error, not an overflow here.
     offs = x.new_full((1,), min(rows, MAX_ROWS), dtype=torch.int32)
     out = grouped_mm(x.reshape(rows, inputs), weight.mT[None], offs, recipe=recipe, bias=bias, exact=exact)
-    return out.view(*x.shape[:-1], outputs)
+    return reshape_result(out, (*x.shape[:-1], outputs))
 
 
 def scaled_grouped_mm(
