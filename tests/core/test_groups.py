@@ -5,7 +5,7 @@ import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from narrowgauge.core import group_kernels, groups
+from narrowgauge.core import group_kernels, groups, row_blocks
 from narrowgauge.core.groups import FIRST_BLOCK, GROUP, START_ROW
 
 
@@ -20,7 +20,7 @@ def expected_blocks(ends, rows):
 
 
 @pytest.mark.parametrize(
-    "fill_table", [groups.fill_table, group_kernels.fill_table], ids=["reference", "kernel"]
+    "fill_table", [row_blocks.fill_table, group_kernels.fill_table], ids=["reference", "kernel"]
 )
 @settings(max_examples=25)
 @given(ends=st.lists(st.integers(-50, 900), max_size=7), rows=st.integers(0, 800), ordered=st.booleans())
@@ -47,5 +47,5 @@ def test_any_offsets_give_a_table_that_covers_each_row_once(
 
 
 def test_capacity_is_reached_by_the_worst_offsets():
-    blocks = groups.plan_blocks(torch.tensor([1, 130, 131], dtype=torch.int32), 132, "reference")
+    blocks = row_blocks.plan_blocks(torch.tensor([1, 130, 131], dtype=torch.int32), 132, "reference")
     assert blocks.table[4, FIRST_BLOCK] == blocks.capacity == 5
