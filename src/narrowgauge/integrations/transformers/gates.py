@@ -1,7 +1,7 @@
 """Finding the `Activation` that equals a module's own gate, by trying the gate out.
 
 The gate runs on a stand-in, rebuilt from a snapshot of the attributes that its code names. So the snapshot
-is all that the verdict depends on: it is the cache's key, and torch.compile guards on what it reads.
+is all that the match depends on: it is the cache's key, and torch.compile guards on what it reads.
 """
 
 import functools
@@ -37,7 +37,7 @@ def recognize(experts: Any, *, gated: bool, width: int) -> Activation | None:
     if "_apply_gate" in experts.__dict__:
         return None
     entry = getattr(cls, "_apply_gate", _glu) if gated else _ungated
-    return _verdict(_snapshot_members(experts, cls, entry, names_in(cls, entry)), gated, int(width))
+    return _match(_snapshot_members(experts, cls, entry, names_in(cls, entry)), gated, int(width))
 
 
 def apply_gate(experts: Any, preactivations: Tensor, *, gated: bool) -> Tensor:
@@ -146,12 +146,12 @@ def _rebuild(snapshot: Any, numbers: list[float]) -> Any:
 
 
 @torch.compiler.assume_constant_result
-def _verdict(snapshot: tuple[Any, ...], gated: bool, width: int) -> Activation | None:
-    return _cached_verdict(snapshot, gated, width)
+def _match(snapshot: tuple[Any, ...], gated: bool, width: int) -> Activation | None:
+    return _cached_match(snapshot, gated, width)
 
 
 @functools.lru_cache(1024)
-def _cached_verdict(snapshot: tuple[Any, ...], gated: bool, width: int) -> Activation | None:
+def _cached_match(snapshot: tuple[Any, ...], gated: bool, width: int) -> Activation | None:
     # A new thread is free of the caller's autocast, grad mode, default device, and checkpointing's hooks.
     with ThreadPoolExecutor(1) as thread, torch.random.fork_rng(devices=[]):
         return thread.submit(_search, snapshot, gated, width).result()
