@@ -88,9 +88,9 @@ def test_later_changes_are_noticed_and_repeats_are_not_probed():
     del module.act_fn
     module.act_fn = F.relu
     assert recognize(module) == Activation("relu", limit=1e4, up_offset=0.5)
-    probes = gates._cached_verdict.cache_info().misses
+    probes = gates._cached_match.cache_info().misses
     recognize(module)
-    assert gates._cached_verdict.cache_info().misses == probes
+    assert gates._cached_match.cache_info().misses == probes
     type(module)._apply_gate = lambda self, hidden: swiglu(hidden)
     assert recognize(module) == Activation()
 
@@ -108,7 +108,7 @@ def make_gpt_oss(device):
 
 
 def test_the_probe_is_free_of_the_callers_modes():
-    gates._cached_verdict.cache_clear()
+    gates._cached_match.cache_clear()
     experts, _ = make_gpt_oss("meta")
     with torch.device("meta"), torch.inference_mode(), torch.autocast("cpu"):
         assert enable(experts).layers[0].path == "fused"
@@ -116,7 +116,7 @@ def test_the_probe_is_free_of_the_callers_modes():
 
 
 def test_a_first_call_under_checkpointing_saves_nothing_of_the_probe(device):
-    gates._cached_verdict.cache_clear()
+    gates._cached_match.cache_clear()
     experts, inputs = make_gpt_oss(device)
     experts.config._experts_implementation = "narrowgauge_bf16"
     outputs = checkpoint(experts, *inputs, use_reentrant=False), experts(*inputs)
@@ -125,7 +125,7 @@ def test_a_first_call_under_checkpointing_saves_nothing_of_the_probe(device):
 
 def test_a_compiled_layer_is_fused_follows_changes_and_serves_its_like(device):
     torch.compiler.reset()
-    gates._cached_verdict.cache_clear()
+    gates._cached_match.cache_clear()
     graphs = []
     run = torch.compile(
         lambda experts, inputs: experts(*inputs),
