@@ -189,6 +189,42 @@ def test_nothing_of_a_gathered_weight_is_kept_by_default(kind, is_checkpointed, 
         assert on_request < most if is_checkpointed else on_request > default + 0.5
 
 
+def checkpoint_before_a_sharded_head(group):
+    layer, whole = (ng.moe.MoE(48, 32, 4, 2, device=own_device()) for _ in range(2))
+    whole.load_state_dict(layer.state_dict())
+    head = nn.Linear(48, 48, device=own_device())
+    x = gaussian(9, 48, device=own_device(), dtype=torch.float32).requires_grad_()
+    head(whole(x)).sum().backward()
+    shard(head, group)(checkpoint(layer, x, use_reentrant=False)).sum().backward()
+    assert_all_same(*([weight.grad for weight in each.parameters()] for each in (layer, whole)))
+
+
+@worlds(distributed=(2,))
+def test_a_checkpointed_layer_outside_fsdp_may_feed_a_module_inside(world):
+    world.run(checkpoint_before_a_sharded_head, [()] * 2)
+
+
+class NarrowLinear(nn.Linear):
+    def forward(self, x):
+        return ng.linear(x, self.weight)
+
+
+def count_kept_codes(group):
+    def kept(module):
+        saved = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+            module(torch.ones(4, 128, device=own_device(), requires_grad=True)).sum().backward()
+        return sum(x.numel() for x in saved if x.dtype == torch.uint8)
+
+    linear = NarrowLinear(128, 1024, bias=False, device=own_device())
+    assert kept(linear) - kept(shard(linear, group)) == 128 * 1024
+
+
+@worlds(distributed=(2,))
+def test_linear_keeps_no_cast_of_a_gathered_weight(world):
+    world.run(count_kept_codes, [()] * 2)
+
+
 @pytest.fixture
 def eight_ranks():
     """As the first of them. Collectives move no data."""

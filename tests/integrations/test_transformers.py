@@ -415,6 +415,27 @@ def test_what_we_would_not_drop_is_taken(name, is_compiled):
     assert_near(differentiate(ours, *inputs), differentiate(theirs, *inputs), TOLERANCES["narrowgauge_bf16"])
 
 
+def with_own_forward(experts):
+    experts.forward = types.MethodType(Qwen3MoeExperts.forward.__wrapped__, experts)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"), [(HARMLESS["pruned"], "must be plain parameters"), (with_own_forward, "bypasses")]
+)
+def test_what_could_not_run_split_is_left_whole(change, message, mesh):
+    change(experts := make_experts("default", "narrowgauge_bf16", "cpu"))
+    with pytest.raises(ValueError, match=message):
+        split_experts(experts, mesh)
+    assert not any(isinstance(weight, DTensor) for weight in experts.parameters())
+
+
+@pytest.mark.filterwarnings("error:cast_weights")
+def test_reuse_warns_that_it_does_not_serve_split_experts(mesh):
+    split_experts(experts := make_experts("default", "narrowgauge", "cpu"), mesh)
+    with ng.moe.cast_weights("reuse"), pytest.raises(UserWarning, match="does not remember DTensors"):
+        experts(*make_inputs("cpu"))
+
+
 @pytest.mark.parametrize("name", ADDITIONS)
 def test_what_we_do_not_know_is_refused(name, mesh):
     first, experts = (make_experts("default", "narrowgauge_bf16", "cpu") for _ in range(2))

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import types
 
 import peft
 import pytest
@@ -256,3 +257,20 @@ def test_a_llama4_block_compiles_as_one_graph_and_returns_no_view(device):
         assert (out.dtype, out._base) == (torch.bfloat16, None)
         results.append([out, *torch.autograd.grad(out.sum(), block.parameters())])
     assert_all_near(*results, 0.01)
+
+
+def test_a_part_of_a_model_switches_alone():
+    model = qwen(layers=3)
+    enable(model.model.layers[1])
+    assert paths_of(model) == ["fused"]
+    enable(model)
+    enable(model.model.layers[0], recipe="bf16")
+    names = [layer.mlp.experts.config._experts_implementation for layer in model.model.layers]
+    assert names == ["narrowgauge_bf16", "narrowgauge", "narrowgauge"]
+
+
+def test_a_forward_that_is_set_on_the_module_is_not_called_fused():
+    experts = qwen().model.layers[0].mlp.experts
+    experts.forward = types.MethodType(type(experts).forward.__wrapped__, experts)
+    with pytest.raises(ValueError, match="bypasses transformers' experts interface"):
+        enable(experts)

@@ -197,6 +197,7 @@ def test_padding_and_replay_do_not_wait_for_the_gpu(device):
             ValueError,
             r"shape \(2, 3\), a value for each .*; got \(3, 2\)",
         ),
+        ({"attention_mask": torch.zeros(2, 3)}, TypeError, "must be bool or integer, with 0 for padding"),
         ({"attention_mask": [1, 1]}, TypeError, "attention_mask must be a tensor; got list"),
         ({"attention_mask": torch.ones(2, 3, device="meta")}, ValueError, "attention_mask must be on cpu"),
         (
@@ -320,3 +321,15 @@ def test_ddp_leaves_each_rank_its_own_counts(world):
     assert totals == (20, 24)
     assert biases[0].any()
     assert_same_bits(*biases)
+
+
+def test_an_activations_parameters_follow_the_layers_dtype(device):
+    activation = torch.nn.Sequential(torch.nn.PReLU(), torch.nn.GLU())
+    layer = ng.moe.MoE(16, 8, 2, 1, activation=activation, device=device, dtype=torch.bfloat16)
+    layer(torch.ones(3, 16, device=device, dtype=torch.bfloat16)).sum().backward()
+    assert activation[0].weight.grad.dtype == torch.bfloat16
+
+
+def test_exact_must_be_a_bool():
+    with pytest.raises(TypeError, match="exact must be True or False; got 'False'"):
+        ng.moe.MoE(16, 8, 2, 1, exact="False")

@@ -56,6 +56,18 @@ def test_a_modules_adapters_start_without_effect_and_learn(device):
     assert all(weight.grad.any() for name, weight in layer.named_parameters() if name.endswith("lora_b"))
 
 
+def test_an_adapter_before_a_function_without_a_gate(device):
+    x, ids, weights, gate_up, down, _ = Layer.draw(20, 48, 32, 4, 2, device)
+    options = {"lora": draw_adapters((False, False), device, ["up"]), "recipe": "bf16"}
+    own, known = (
+        ng.moe.experts(x, ids, weights, gate_up[:, :32], down, activation=activation, **options)
+        for activation in (torch.relu, ng.moe.Activation("relu", gated=False))
+    )
+    assert_all_near([own], [known], TOLERANCE["bf16"])
+    with pytest.raises(ValueError, match="need a gate_up with I=32 or 2I outputs; got 48"):
+        ng.moe.experts(x, ids, weights, gate_up[:, :48], down, activation=torch.relu, **options)
+
+
 def test_bad_adapters_are_named(device):
     layer, (a, b) = Layer.draw(4, 48, 32, 4, 2, device), draw_adapters((False, True), device)["gate"]
     for lora, error, words in [

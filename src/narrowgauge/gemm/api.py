@@ -63,7 +63,7 @@ def multiply(
     """`in_layer` makes w's casts follow `cast_weights`."""
     check_tensor("x", x)
     autocast, backend = autocast_dtype(x.device), choose_backend(x.device)
-    keeps_w = not in_layer or keeps_casts()
+    keeps_w = keeps_casts(w, in_layer=in_layer)
     state = (autocast, torch.is_grad_enabled(), in_layer, keeps_w, backend)
     options = _check(x, w, offs, bias, recipe, out_dtype, exact, *state)
     if recipe == "bf16":

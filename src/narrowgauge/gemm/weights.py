@@ -4,7 +4,7 @@ import contextlib
 import warnings
 import weakref
 from collections.abc import Hashable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,7 +16,7 @@ from narrowgauge.core.operand import BF16, Operand
 from narrowgauge.core.switch import Switch
 from narrowgauge.quant.operands import cast, empty_operand
 from narrowgauge.quant.recipe import Recipe
-from narrowgauge.runtime.compat.distributed import is_inside_fsdp
+from narrowgauge.runtime.compat.distributed import is_gathered
 from narrowgauge.runtime.compat.eager import assert_async, base_of, version_of
 
 _MODES = ("keep", "recast", "reuse")
@@ -76,7 +76,7 @@ def cast_weights(mode: str) -> Iterator[None]:
     """Choose, for every thread, what expert layers do with their cast weights. Call backward inside.
 
     Args:
-        mode: "keep" holds them from forward until backward, and is the default outside FSDP. "recast" holds
+        mode: "keep" holds them from forward until backward, and is the default outside FSDP2. "recast" holds
             nothing, and casts again in backward. "reuse" casts each parameter once for all the micro-batches
             in the block, and again after an optimizer step or any other change in place. Do not write
             through `.data`.
@@ -91,13 +91,23 @@ def cast_weights(mode: str) -> Iterator[None]:
         yield
 
 
-def keeps_casts() -> bool:
-    """Under FSDP a kept cast would outlive its gathered weight, so each rank would hold the whole model's."""
-    return not is_inside_fsdp() if _mode.value is None else _mode.value == "keep"
+def keeps_casts(weight: Tensor, *, in_layer: bool = True) -> bool:
+    """Under FSDP2 a kept cast outlives its gathered weight, so each rank would hold the whole model's."""
+    return _mode.value == "keep" if in_layer and _mode.value is not None else not is_gathered(weight)
 
 
 def is_reusing() -> bool:
     return _mode.value == "reuse"
+
+
+def local_part(weight: Any) -> Tensor:
+    """This rank's experts, of a DTensor."""
+    if not torch.compiler.is_compiling() and is_reusing():
+        warnings.warn(
+            'cast_weights("reuse") does not remember DTensors, so split experts are cast as under "recast"',
+            stacklevel=1,
+        )
+    return weight.to_local()
 
 
 def reused(parts: Sequence[Tensor], recipe: Recipe, via: torch.dtype, backend: str) -> WeightCasts | None:

@@ -93,13 +93,13 @@ def experts(
         ranks,
         autocast,
         training,
-        training and keeps_casts(),
+        training and keeps_casts(down),
         backend,
     )
     options = _check(Inputs(x, expert_weights, gate, up, down, gate_up_bias, down_bias, []), expert_ids, call)
     check_capacities(capacity, expert_capacity)
     check_number("lora_scale", lora_scale)
-    check_adapters(lora, down, is_gated=gate.shape[1] != down.shape[2] or up is not None or not down.shape[2])
+    check_adapters(lora, down, outputs=gate.shape[1] * (1 if up is None else 2))
     if post_expert_norm is not None and not callable(post_expert_norm):
         raise TypeError(f"post_expert_norm must be callable; got {type(post_expert_norm).__name__}")
     # Once, rather than in each of the k gathers.

@@ -97,6 +97,10 @@ class MoE(nn.Module):
         if router_dtype is not None:
             check_dtype("router_dtype, unless None,", router_dtype, [torch.float32])
         self.activation = _checked_activation(activation, is_split=group is not None)
+        if isinstance(self.activation, nn.Module):
+            self.activation.to(device=device, dtype=dtype)
+        if not isinstance(exact, bool):
+            raise TypeError(f"exact must be True or False; got {exact!r}")
         is_gated = not isinstance(self.activation, Activation) or self.activation.gated
         self.top_k, self.recipe, self.score = top_k, recipe, score
         self.exact, self.router_dtype = exact, router_dtype
@@ -233,6 +237,11 @@ class MoE(nn.Module):
         if attention_mask is not None:
             check_tensor("attention_mask", attention_mask, None)
             _check_layout("attention_mask", attention_mask, x, (), "a value for each token of x")
+            if attention_mask.is_floating_point():
+                # An additive mask has its zeros at the real tokens, and only the device could tell.
+                raise TypeError(
+                    f"attention_mask must be bool or integer, with 0 for padding; got {attention_mask.dtype}"
+                )
         if expert_ids is not None:
             check_tensor("expert_ids", expert_ids, [torch.int32, torch.int64])
             _check_layout("expert_ids", expert_ids, x, (self.top_k,), "top_k ids for each token of x")

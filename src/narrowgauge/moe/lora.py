@@ -15,17 +15,21 @@ PROJECTIONS = ("gate", "up", "down")
 Adapters = Mapping[str, tuple[Tensor, Tensor]]
 
 
-def check_adapters(lora: Adapters, down: Tensor, *, is_gated: bool) -> None:
+def check_adapters(lora: Adapters, down: Tensor, *, outputs: int) -> None:
+    """`outputs` are gate_up's."""
     if not isinstance(lora, Mapping):
         raise TypeError(f"lora must map projections to (A, B) pairs; got {type(lora).__name__}")
     _, hidden, width = down.shape
+    is_gated = outputs == 2 * width
+    if not is_gated and outputs != width and lora.keys() & {"gate", "up"}:
+        raise ValueError(f"adapters on gate or up need a gate_up with I={width} or 2I outputs; got {outputs}")
     for name, pair in lora.items():
         check_choice("each key of lora", name, PROJECTIONS if is_gated else PROJECTIONS[1:])
         if not isinstance(pair, tuple | list) or len(pair) != 2:
             raise TypeError(f"lora[{name!r}] must be an (A, B) pair; got {type(pair).__name__}")
-        inputs, outputs = ({"I": width}, {"H": hidden}) if name == "down" else ({"H": hidden}, {"I": width})
-        _check_factor(f"A of lora[{name!r}]", pair[0], down, {"r": None, **inputs})
-        _check_factor(f"B of lora[{name!r}]", pair[1], down, {**outputs, "r": pair[0].shape[-2]})
+        columns, rows = ({"I": width}, {"H": hidden}) if name == "down" else ({"H": hidden}, {"I": width})
+        _check_factor(f"A of lora[{name!r}]", pair[0], down, {"r": None, **columns})
+        _check_factor(f"B of lora[{name!r}]", pair[1], down, {**rows, "r": pair[0].shape[-2]})
 
 
 def with_summed_gradients(lora: Adapters, group: Any) -> Adapters:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from narrowgauge.gemm.api import multiply
 from narrowgauge.moe import passes
-from narrowgauge.moe.activations import SWIGLU, Activation, split
+from narrowgauge.moe.activations import Activation, split
 from narrowgauge.moe.kernels import kernels
 from narrowgauge.moe.lora import Adapters, add_adapter
 from narrowgauge.moe.parallel import ops
@@ -51,7 +51,9 @@ def run(
     )
     preact = [project(rows, part, bias) for part, bias in zip(parts, biases, strict=True)]
     if "gate" in lora or "up" in lora:
-        gate, up = split(activation if isinstance(activation, Activation) else SWIGLU, preact)
+        # A function of the user's own takes the gate first, if there is room for one.
+        guess = Activation(gated=len(parts) == 2 or parts[0].shape[1] != experts.down.shape[2])
+        gate, up = split(activation if isinstance(activation, Activation) else guess, preact)
         halves = [("up", gate)] if up is None else [("gate", gate), ("up", up)]
         preact = [add_adapter(half, rows, offs, lora, name, scale).contiguous() for name, half in halves]
 

@@ -13,6 +13,7 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, use_experts_imp
 
 from narrowgauge import moe
 from narrowgauge.gemm import RECIPES
+from narrowgauge.gemm.weights import local_part
 from narrowgauge.integrations.transformers import gates
 from narrowgauge.moe.parallel.ops import sum_gradient
 from narrowgauge.runtime.compat.modules import replacing_parameters, unsaved_buffers
@@ -88,7 +89,7 @@ def run_experts(
     stacks = [getattr(experts, name) for name in layout.stacks]
     group, capacity, first_expert, replicated = None, None, 0, {}
     if (split := getattr(experts, "_narrowgauge_split", None)) is not None:
-        mesh, stacks = stacks[0].device_mesh, [stack.to_local() for stack in stacks]
+        mesh, stacks = stacks[0].device_mesh, [*map(local_part, stacks)]
         group, capacity = mesh.get_group(), split.capacity
         first_expert = mesh.get_local_rank() * stacks[0].shape[0]
         for name in split.replicated:

@@ -31,8 +31,12 @@ def has_stock_forward(module: nn.Module) -> bool:
     """Or ours. Any other does something that ours would drop."""
     if type(module).forward.__module__ != "transformers.models.llama4.modeling_llama4":
         return False
+    return is_switched(module) or runs_class_forward(module)
+
+
+def runs_class_forward(module: nn.Module) -> bool:
     own = vars(module).get(_forward_name(module))
-    return own is None or is_switched(module) or getattr(own, "__func__", None) is type(module).forward
+    return own is None or getattr(own, "__func__", None) is type(module).forward
 
 
 def is_switched(module: nn.Module) -> bool:

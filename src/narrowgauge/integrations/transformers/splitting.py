@@ -7,7 +7,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from narrowgauge.core.errors import check_integer, printable
 from narrowgauge.integrations.transformers import layers, llama4
-from narrowgauge.integrations.transformers.switching import Found, find_experts
+from narrowgauge.integrations.transformers.switching import Found, calls_interface, find_experts
 
 
 def split_experts(model: nn.Module, mesh: DeviceMesh, *, capacity: int | None = None) -> None:
@@ -63,7 +63,14 @@ def _check_splittable(found: Found, layout: layers.Layout, ranks: int) -> None:
             'call enable(model) or model.set_experts_implementation("narrowgauge") first; '
             f"{name} uses {implementation!r}"
         )
-    if name.endswith("base_layer") or hasattr(experts, "parametrizations"):
+    elif not calls_interface(experts):
+        raise ValueError(f"the forward of {name} bypasses transformers' experts interface")
+    own = dict(experts.named_parameters(recurse=False))
+    if (
+        name.endswith("base_layer")
+        or hasattr(experts, "parametrizations")
+        or not own.keys() >= {*layout.stacks}
+    ):
         raise ValueError(
             f"experts must be plain parameters to be split; {name} has adapters or parametrizations"
         )

@@ -1,13 +1,14 @@
 """`enable`: finding a model's experts, switching them, and saying what became of each."""
 
 import collections
+import copy
 import inspect
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch import nn
-from transformers import PreTrainedConfig
+from transformers import PreTrainedModel
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from narrowgauge.core.errors import check_choice, printable
@@ -66,7 +67,8 @@ def enable(model: nn.Module, *, recipe: str = "fp8", exact: bool = False) -> Rep
             f"{printable(type(model).__name__)} has none that narrowgauge can take{listing}"
         )
     # The interface reads the implementation from a config, which layers share.
-    configs = _configs_around(model, [found.experts for found in taken if found.llama4_block is None])
+    on_interface = [found.experts for found in taken if found.llama4_block is None]
+    configs = _configs_around(model, on_interface)
     for found, report in reports:
         shares_config = id(vars(found.experts).get("config")) in configs
         if report.path == "unchanged" and layers.is_on_interface(found.experts) and shares_config:
@@ -74,6 +76,11 @@ def enable(model: nn.Module, *, recipe: str = "fp8", exact: bool = False) -> Rep
                 f"experts that share a config switch together, but one cannot be taken:{_table([report])}"
             )
 
+    for experts in on_interface:
+        if id(experts.config) not in configs:
+            # A part of a model shares its config with layers that the caller did not name.
+            experts.config = copy.copy(experts.config)
+            configs[id(experts.config)] = experts.config
     for config in configs.values():
         # The public setter would also switch the sub-configs of experts that we cannot take.
         config._experts_implementation_internal = layers.implementation_name(recipe, exact)
@@ -117,7 +124,7 @@ def _report(found: Found) -> LayerReport:
     if unknown := layers.unknown_features(experts, layout):
         reason = f"narrowgauge does not know what {kind} does with {', '.join(unknown)}"
         return LayerReport(name, "unchanged", reason)
-    if block is None and not _calls_interface(type(experts)):
+    if block is None and not calls_interface(experts):
         return LayerReport(
             name, "unchanged", f"the forward of {kind} bypasses transformers' experts interface"
         )
@@ -129,9 +136,11 @@ def _report(found: Found) -> LayerReport:
     return LayerReport(name, "unfused" if reasons else "fused", ", and ".join(reasons))
 
 
-def _calls_interface(cls: type) -> bool:
+def calls_interface(experts: nn.Module) -> bool:
     """A subclass inherits the interface's marks even if it has a forward of its own, or another registry."""
-    for forward in (vars(base)["forward"] for base in cls.__mro__ if "forward" in vars(base)):
+    if not llama4.runs_class_forward(experts):
+        return False
+    for forward in (vars(base)["forward"] for base in type(experts).__mro__ if "forward" in vars(base)):
         if not inspect.isfunction(forward):
             return False
         if any(each is ALL_EXPERTS_FUNCTIONS for each in inspect.getclosurevars(forward).nonlocals.values()):
@@ -142,15 +151,11 @@ def _calls_interface(cls: type) -> bool:
 
 
 def _configs_around(model: nn.Module, experts: list[nn.Module]) -> dict[int, Any]:
-    """Theirs, and those of the models that hold them, from which `generate` would set theirs again."""
-    wanted, configs = set(experts), {}
-    for module in model.modules():
-        config = vars(module).get("config")
-        if module in wanted or (
-            isinstance(config, PreTrainedConfig) and not wanted.isdisjoint(module.modules())
-        ):
-            configs[id(config)] = config
-    return configs
+    """Those of the whole models that hold them, from which `generate` would set theirs again."""
+    wanted, models = set(experts), [each for each in model.modules() if isinstance(each, PreTrainedModel)]
+    holders = [each for each in models if not wanted.isdisjoint(each.modules())]
+    inside = [each for holder in holders for each in holder.modules() if each in wanted]
+    return {id(each.config): each.config for each in (*holders, *inside)}
 
 
 def _table(reports: list[LayerReport] | tuple[LayerReport, ...]) -> str:

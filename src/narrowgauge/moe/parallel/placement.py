@@ -9,6 +9,7 @@ from torch import Tensor
 from narrowgauge.comm.control import member_of
 from narrowgauge.comm.members import resolve_group
 from narrowgauge.core.dtensors import is_dtensor
+from narrowgauge.gemm.weights import local_part
 from narrowgauge.moe.parallel.ops import sum_gradient
 from narrowgauge.moe.parallel.plan import check_divides
 from narrowgauge.runtime.compat.eager import without_modes
@@ -32,7 +33,7 @@ class Placement:
         return weight if self.group is None else sum_gradient(self.part_of(weight), self.group)
 
     def part_of(self, weight: Any) -> Tensor:
-        return weight.to_local() if self.group is not None and is_dtensor(weight) else weight
+        return local_part(weight) if self.group is not None and is_dtensor(weight) else weight
 
     def select(self, saved: Tensor, weight: Any, is_split: bool) -> Tensor:
         """What `weight` can be loaded from, given all the experts or this rank's."""

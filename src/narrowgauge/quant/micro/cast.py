@@ -72,7 +72,8 @@ def decode_micro(
     They would not be with the tensor-wide scale in them. `row_scales` receives it, for each row.
     """
     out = cast.data.new_empty(shape, dtype=torch.bfloat16)
-    if backend != SHAPES_ONLY:
-        module = implementation("narrowgauge.quant.micro", backend if out.numel() else "reference")
-        module.decode(cast, dim, offs, out, row_scales)
+    if out.numel():
+        implementation("narrowgauge.quant.micro", backend).decode(cast, dim, offs, out, row_scales)
+    elif row_scales is not None:
+        row_scales.fill_(1)
     return out

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from narrowgauge.runtime.compat import eager
 from narrowgauge.runtime.compat.lookup import find, optional, required, warn_once
 
 _C10D = "torch._C._distributed_c10d"
@@ -59,20 +60,51 @@ WRAPPED_BY_FSDP1 = "_fsdp_wrapped_module"
 layout_named = find("torch.serialization:_get_layout")
 
 
-@torch.compiler.assume_constant_result
-def is_inside_fsdp() -> bool:
-    """Whether FSDP2 is running a forward or backward pass. No weight tells that it was gathered."""
+def is_gathered(weight: Tensor) -> bool:
+    """Whether it lies in memory that FSDP2 gathers and frees. A recomputation gets the same answer."""
+    if torch.compiler.is_compiling():
+        # A traced weight has no memory. The graph keeps its answer.
+        return _is_fsdp_running()
+    if type(weight) not in (Tensor, torch.nn.Parameter) or not _fsdp_registry():
+        return False
+    if weight.layout != torch.strided or eager.is_wrapped(weight):
+        return False
+    storage = weight.untyped_storage()
+    if (answer := _gathered.get(storage)) is None:
+        answer = _gathered[storage] = any(each.untyped_storage() is storage for each in _all_gather_outputs())
+    return answer
+
+
+_gathered: weakref.WeakKeyDictionary[torch.UntypedStorage, bool] = weakref.WeakKeyDictionary()
+
+
+def _fsdp_registry() -> Any:
     if (module := sys.modules.get("torch.distributed._composable_state")) is None:
-        return False
-    try:
-        states = [reference() for reference in list(module._module_state_mapping.values())]
-    except AttributeError:
+        return {}
+    if not hasattr(module, "_module_state_mapping"):
         warn_once(
-            f"{module.__name__}:_module_state_mapping", 'FSDP needs cast_weights("recast") to save memory'
+            f"{module.__name__}:_module_state_mapping", 'FSDP2 needs cast_weights("recast") to save memory'
         )
-        return False
-    phases = (getattr(state, "_training_state", None) for state in states)
+    return getattr(module, "_module_state_mapping", {})
+
+
+def _fsdp_states() -> list[Any]:
+    return [reference() for reference in list(_fsdp_registry().values())]
+
+
+@torch.compiler.assume_constant_result
+def _is_fsdp_running() -> bool:
+    phases = (getattr(state, "_training_state", None) for state in _fsdp_states())
     return any(phase is not None and phase.name != "IDLE" for phase in phases)
+
+
+def _all_gather_outputs() -> Iterator[Tensor]:
+    for state in _fsdp_states():
+        # torch 2.11 has one group for each state, and later versions a list.
+        groups = getattr(state, "_fsdp_param_groups", None) or [getattr(state, "_fsdp_param_group", None)]
+        for group in groups:
+            for parameter in getattr(group, "fsdp_params", ()):
+                yield from getattr(parameter, "all_gather_outputs", ())
 
 
 def is_fsdp1_managed(parameter: Tensor) -> bool:
