@@ -31,6 +31,13 @@ def test_exact_mxfp8_is_near_float64_and_not_the_folded_path(layer):
     assert not torch.equal(results[0], layer.run(recipe="mxfp8")[0])
 
 
+def uncancelled_norm(layer):
+    """Of the routing weights' gradients, for terms of random signs."""
+    ones = torch.ones_like(layer.weights[:, :1])
+    outputs = [layer._replace(ids=ids[:, None], weights=ones).exact()[0] for ids in layer.ids.T]
+    return (torch.stack(outputs) * layer.grad).norm().item()
+
+
 @pytest.mark.replayed
 @pytest.mark.any_kernel
 @fused_recipes
@@ -42,6 +49,7 @@ def test_exact_mxfp8_is_near_float64_and_not_the_folded_path(layer):
     slots=st.integers(1, 3),
     pair=st.booleans(),
 )
+@example(tokens=1, hidden=5, width=2, experts=1, slots=1, pair=False)
 @example(tokens=131, hidden=13, width=32, experts=2, slots=2, pair=False)
 def test_ragged_layers_match_the_reference(
     recipe, tokens, hidden, width, experts, slots, pair, backend, device
@@ -52,9 +60,10 @@ def test_ragged_layers_match_the_reference(
     with ng.backend("reference"):
         # A sum in another order moves a few values to the next narrow one.
         assert_all_near(results, layer.run(recipe=recipe, pair=pair), TOLERANCE[recipe] / 4)
-    for got, want in zip(results, layer.exact(), strict=True):
-        # The norm of a handful of routing weights' gradients is itself noisy.
-        assert_near(got, want, TOLERANCE[recipe] * max(1.5, 1 + 3 / got.numel() ** 0.5))
+    for index, (got, want) in enumerate(zip(results, layer.exact(), strict=True)):
+        # A routing weight's gradient is a dot product. A few of those may cancel, and their errors do not.
+        cancelled = max(1, uncancelled_norm(layer) / want.norm().item()) if index == 2 else 1
+        assert_near(got, want, TOLERANCE[recipe] * max(1.5, 1 + 3 / got.numel() ** 0.5) * cancelled)
 
 
 @pytest.mark.large

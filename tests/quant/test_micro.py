@@ -1,3 +1,4 @@
+import gc
 import itertools
 
 import pytest
@@ -154,6 +155,8 @@ def test_stacked_nvfp4_is_one_kernel_and_perhaps_a_reduction(backend, device, la
 @two_formats
 def test_no_temporary_is_allocated(format, dim, device):
     x, offs = gaussian(4096, 2080, device=device), ends_of([70, 0, 4000], device)
+    # Earlier tests' garbage would count, if it were freed during the call.
+    gc.collect()
     torch.cuda.reset_peak_memory_stats()
     q = ng.quantize(x, format, dim=dim, offs=offs, swizzle=True)
     assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < q.scale.nbytes / 16

@@ -138,7 +138,9 @@ def test_without_any_private_name_a_job_gets_the_same_results_and_one_warning_fo
         return json.loads(done.stdout)
 
     (wanted, _, refusal, silence), (losses, on_import, same_refusal, said) = run("with"), run("without")
-    assert [*map(pytest.approx, wanted)] == losses
+    assert [*map(pytest.approx, wanted[:2])] == losses[:2]
+    # On a GPU the stand-ins round otherwise, which in time moves a weight to the next FP8 value.
+    assert [pytest.approx(step, rel=1e-3 if torch.cuda.is_available() else 1e-6) for step in wanted] == losses
     assert (silence, on_import, same_refusal) == ([], 0, refusal)
     assert set(collections.Counter(said).values()) == {1}
     assert "the installed torch has no torch.Tensor._is_zerotensor, so every call" in "\n".join(said)
