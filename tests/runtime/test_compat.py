@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import narrowgauge
 from narrowgauge.runtime.compat.audit import audit

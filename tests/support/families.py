@@ -17,13 +17,18 @@ def halves(x):
     return x.tensor_split(2, dim=1)
 
 
+def clamp(x, *, below):
+    """At the limit itself the gradient passes, as in torch 2.11's clamp. That of 2.16 stops it."""
+    return x.where(x.abs() <= LIMIT if below else x <= LIMIT, x.detach().sign() * LIMIT)
+
+
 def clamped_silu(x):
     gate, up = halves(x)
-    return F.silu(gate.clamp(max=LIMIT)) * up.clamp(-LIMIT, LIMIT)
+    return F.silu(clamp(gate, below=False)) * clamp(up, below=True)
 
 
 def gpt_oss(x):
-    gate, up = x[:, ::2].clamp(max=LIMIT), x[:, 1::2].clamp(-LIMIT, LIMIT)
+    gate, up = clamp(x[:, ::2], below=False), clamp(x[:, 1::2], below=True)
     return (up + 1) * gate * torch.sigmoid(1.702 * gate)
 
 
