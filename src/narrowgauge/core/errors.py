@@ -29,6 +29,11 @@ def check_choice(name: str, value: object, choices: Collection[str]) -> None:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}")
 
 
+def check_flag(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False; got {value!r}")
+
+
 def check_dtype(name: str, dtype: object, dtypes: Collection[torch.dtype] = FLOAT_DTYPES) -> None:
     if dtype not in dtypes:
         raise TypeError(f"{name} must be {' or '.join(map(str, dtypes))}; got {dtype}")

@@ -10,7 +10,7 @@ from typing import Any
 import torch as ops
 from torch import Tensor, sigmoid
 
-from narrowgauge.core.errors import check_choice, check_number
+from narrowgauge.core.errors import check_choice, check_flag, check_number
 
 # Each takes x and `alpha`, and returns its value and its slope.
 FUNCTIONS: dict[str, Callable[[Tensor, float], tuple[Tensor, Tensor]]] = {}
@@ -102,8 +102,7 @@ class Activation:
     def __post_init__(self) -> None:
         check_choice("the activation's function", self.function, FUNCTIONS)
         for name in ("gated", "interleaved"):
-            if not isinstance(getattr(self, name), bool):
-                raise TypeError(f"{name} must be True or False; got {getattr(self, name)!r}")
+            check_flag(name, getattr(self, name))
         for name in ("alpha", "up_offset") if self.limit is None else ("limit", "alpha", "up_offset"):
             check_number(name, getattr(self, name), 0 if name == "limit" else -ops.inf)
             # A kernel is compiled for each, and cannot take NumPy's.
@@ -122,6 +121,19 @@ class Activation:
 
 
 SWIGLU = Activation()
+
+
+def as_activation(activation: object) -> Any:
+    """What a user passed, as an `Activation` or as a function of their own."""
+    if activation is None:
+        return SWIGLU
+    if isinstance(activation, str):
+        return Activation(activation)
+    if not callable(activation):
+        raise TypeError(
+            f"activation must be an ng.moe.Activation, a name or callable; got {type(activation).__name__}"
+        )
+    return activation
 
 
 def split(activation: Activation, preact: Sequence[Tensor]) -> tuple[Tensor, Any]:

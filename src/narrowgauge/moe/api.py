@@ -21,7 +21,7 @@ from narrowgauge.core.groups import MAX_ROWS
 from narrowgauge.gemm.grouped_linear import resolve_recipe
 from narrowgauge.gemm.weights import is_own_cast, keeps_casts
 from narrowgauge.moe import unfused
-from narrowgauge.moe.activations import SWIGLU, Activation
+from narrowgauge.moe.activations import SWIGLU, Activation, as_activation
 from narrowgauge.moe.lora import Adapters, check_adapters, with_summed_gradients
 from narrowgauge.moe.mlp import Inputs, Options, expert_mlp
 from narrowgauge.moe.parallel.plan import describe_call, plan_dispatch, plan_locally
@@ -80,7 +80,7 @@ def experts(
         post_expert_norm: Takes the experts' outputs, before their weights, and each row's local expert.
     """
     check_tensor("x", x)
-    activation, lora = _as_activation(activation), {} if lora is None else lora
+    activation, lora = as_activation(activation), {} if lora is None else lora
     gate, up = _as_parts(gate_up)
     known = activation if isinstance(activation, Activation) else None
     ranks, backend = 1 if group is None else resolve_group(group).size(), choose_backend(x.device)
@@ -148,18 +148,6 @@ class _Call(NamedTuple):
     training: bool
     keeps_casts: bool
     backend: str
-
-
-def _as_activation(activation: object) -> Any:
-    if activation is None:
-        return SWIGLU
-    if isinstance(activation, str):
-        return Activation(activation)
-    if not callable(activation):
-        raise TypeError(
-            f"activation must be an ng.moe.Activation, a name or callable; got {type(activation).__name__}"
-        )
-    return activation
 
 
 def _as_parts(gate_up: Any) -> tuple[Tensor, Tensor | None]:

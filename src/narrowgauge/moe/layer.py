@@ -13,12 +13,13 @@ from narrowgauge.core.errors import (
     check_choice,
     check_device,
     check_dtype,
+    check_flag,
     check_integer,
     check_number,
     check_tensor,
 )
 from narrowgauge.gemm import RECIPES
-from narrowgauge.moe.activations import Activation
+from narrowgauge.moe.activations import Activation, as_activation
 from narrowgauge.moe.api import experts
 from narrowgauge.moe.balancing import count_tokens
 from narrowgauge.moe.lora import PROJECTIONS
@@ -99,8 +100,7 @@ class MoE(nn.Module):
         self.activation = _checked_activation(activation, is_split=group is not None)
         if isinstance(self.activation, nn.Module):
             self.activation.to(device=device, dtype=dtype)
-        if not isinstance(exact, bool):
-            raise TypeError(f"exact must be True or False; got {exact!r}")
+        check_flag("exact", exact)
         is_gated = not isinstance(self.activation, Activation) or self.activation.gated
         self.top_k, self.recipe, self.score = top_k, recipe, score
         self.exact, self.router_dtype = exact, router_dtype
@@ -360,12 +360,7 @@ class MoE(nn.Module):
 
 
 def _checked_activation(activation: Any, *, is_split: bool) -> Any:
-    if isinstance(activation, str):
-        return Activation(activation)
-    if activation is not None and not callable(activation):
-        raise TypeError(
-            f"activation must be an ng.moe.Activation, a name or callable; got {type(activation).__name__}"
-        )
+    activation = None if activation is None else as_activation(activation)
     if is_split and isinstance(activation, nn.Module) and list(activation.parameters()):
         raise ValueError(
             "with a group, the activation must have no parameters, as nothing would sum their gradients; "

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from narrowgauge.runtime.plans import planned
-from narrowgauge.runtime.tracing import is_traced, refuse_transforms
+from narrowgauge.runtime.tracing import differentiate_first_result, is_traced, refuse_transforms
 
 # The back end of a fake: it allocates as the others do, and launches nothing.
 SHAPES_ONLY = "shapes only"
@@ -123,7 +123,7 @@ class Operation:
         self._backward_op = self._define(
             f"{self._name.rpartition('.')[2]}_backward", schema, self._run_backward_op
         )
-        self._op.register_autograd(self._differentiate_op, setup_context=self._set_up_op)
+        differentiate_first_result(self._op, self._set_up_op, self._differentiate_op)
         return backward
 
     # What both paths run.
@@ -226,12 +226,9 @@ class Operation:
         record, options = self._inputs.build(arguments), self._options.build(arguments)
         self._save(ctx, record, options, [None if each.dtype == torch.bool else each for each in output[1:]])
         ctx.listed = len(record[-1]) if self._has_list else 0
-        ctx.mark_non_differentiable(*output[1:])
-        # Otherwise autograd would fill a gradient of zeros for each of those.
-        ctx.set_materialize_grads(False)
 
-    def _differentiate_op(self, ctx: Any, grads: list[Tensor | None]) -> tuple[Any, ...]:
-        results: list[Any] = list(self._differentiate(ctx, grads[0]))
+    def _differentiate_op(self, ctx: Any, grad: Tensor | None) -> tuple[Any, ...]:
+        results: list[Any] = list(self._differentiate(ctx, grad))
         if self._has_list:
             results[-1] = [None] * ctx.listed
         return *results, *[None] * len(self._options.types)

@@ -11,7 +11,7 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
-from narrowgauge.core.errors import check_choice, printable
+from narrowgauge.core.errors import check_choice, check_flag, printable
 from narrowgauge.gemm import RECIPES
 from narrowgauge.integrations.transformers import layers, llama4
 
@@ -56,8 +56,7 @@ def enable(model: nn.Module, *, recipe: str = "fp8", exact: bool = False) -> Rep
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module; got {type(model).__name__}")
     check_choice("recipe", recipe, RECIPES)
-    if not isinstance(exact, bool):
-        raise TypeError(f"exact must be True or False; got {exact!r}")
+    check_flag("exact", exact)
     reports = [(found, _report(found)) for found in find_experts(model)]
     taken = [found for found, report in reports if report.path != "unchanged"]
     if not taken:
