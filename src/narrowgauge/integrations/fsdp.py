@@ -19,6 +19,7 @@ from torch.distributed.tensor import Shard as ShardPlacement
 from narrowgauge import comm
 from narrowgauge.comm.wire import WIRES
 from narrowgauge.core.errors import FLOAT_DTYPES, check_choice, check_integer, check_tensor
+from narrowgauge.integrations.frozen import is_frozen
 from narrowgauge.optim.groups import hidden_matrices
 from narrowgauge.runtime.compat.fsdp import ParamGroup, Shard, param_groups, premul_factor
 
@@ -29,7 +30,8 @@ def placement(parameter: Tensor, *, ranks: int | None = None) -> ShardPlacement:
     """For `fully_shard`'s `shard_placement_fn`: cut a stack of matrices along its first even dimension.
 
     FSDP2 pads dimension 0 to a multiple of the ranks, so each rank would store a whole stack of one.
-    Whole experts come first, as they save Muon an exchange. Other parameters are cut as by default.
+    Whole experts come first, as they save Muon an exchange. Other parameters, and frozen narrow ones, are
+    cut as by default.
 
     Args:
         ranks: How many shards FSDP2 makes. By default the world's ranks, less the factor that a DTensor's
@@ -43,7 +45,7 @@ def placement(parameter: Tensor, *, ranks: int | None = None) -> ShardPlacement:
     check_integer("ranks", ranks, 1)
     shape = (parameter.to_local() if isinstance(parameter, DTensor) else parameter).shape
     even = [dim for dim, size in enumerate(shape) if size % ranks == 0]
-    return ShardPlacement(even[0] if even and len(shape) == 3 else 0)
+    return ShardPlacement(even[0] if even and len(shape) == 3 and not is_frozen(parameter) else 0)
 
 
 def use_narrow_collectives(

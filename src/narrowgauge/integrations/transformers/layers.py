@@ -14,6 +14,7 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, use_experts_imp
 from narrowgauge import moe
 from narrowgauge.gemm import RECIPES
 from narrowgauge.gemm.weights import local_part
+from narrowgauge.integrations.frozen import FrozenWeight
 from narrowgauge.integrations.transformers import gates
 from narrowgauge.moe.parallel.ops import sum_gradient
 from narrowgauge.runtime.compat.modules import replacing_parameters, unsaved_buffers
@@ -113,8 +114,8 @@ def run_experts(
         x.to(autocast_dtype(x.device) or x.dtype),
         ids,
         weights,
-        gate_up.mT if layout.is_transposed else gate_up,
-        down.mT if layout.is_transposed else down,
+        _operand(gate_up, layout),
+        _operand(down, layout),
         activation=gate if activation is None else activation,
         gate_up_bias=biases[0] if biases else None,
         down_bias=biases[1] if biases else None,
@@ -125,6 +126,13 @@ def run_experts(
         capacity=capacity,
     )
     return out.to(x.dtype)
+
+
+def _operand(stack: Tensor, layout: Layout) -> Any:
+    """As (E, N, K)."""
+    if isinstance(stack, FrozenWeight):
+        return stack.quantized
+    return stack.mT if layout.is_transposed else stack
 
 
 def owner_of(module: nn.Module, path: str) -> tuple[nn.Module, str]:

@@ -6,6 +6,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from narrowgauge.core.errors import check_integer, printable
+from narrowgauge.integrations.frozen import FrozenWeight
 from narrowgauge.integrations.transformers import layers, llama4
 from narrowgauge.integrations.transformers.switching import Found, calls_interface, find_experts
 
@@ -41,8 +42,7 @@ def split_experts(model: nn.Module, mesh: DeviceMesh, *, capacity: int | None = 
         weights = dict(found.experts.named_parameters(remove_duplicate=False))
         for name, whole in weights.items():
             if name in layout.stacks:
-                own = whole.detach().chunk(mesh.size())[rank].clone(memory_format=torch.contiguous_format)
-                placed = DTensor.from_local(own, mesh, [Shard(0)])
+                placed = DTensor.from_local(_own_experts(whole, rank, mesh.size()), mesh, [Shard(0)])
             elif isinstance(whole, DTensor):
                 continue  # An earlier layer has the same gate or norm.
             else:
@@ -50,6 +50,13 @@ def split_experts(model: nn.Module, mesh: DeviceMesh, *, capacity: int | None = 
             setattr(*layers.owner_of(found.experts, name), nn.Parameter(placed, whole.requires_grad))
         replicated = tuple(name for name in weights if name not in layout.stacks)
         found.experts._narrowgauge_split = layers.Split(capacity, replicated)
+
+
+def _own_experts(stack: torch.Tensor, rank: int, ranks: int) -> torch.Tensor:
+    count = len(stack) // ranks
+    if isinstance(stack, FrozenWeight):
+        return stack.experts(rank * count, (rank + 1) * count)
+    return stack.detach().narrow(0, rank * count, count).clone(memory_format=torch.contiguous_format)
 
 
 def _check_splittable(found: Found, layout: layers.Layout, ranks: int) -> None:

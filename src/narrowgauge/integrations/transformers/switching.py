@@ -13,7 +13,7 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from narrowgauge.core.errors import check_choice, check_flag, printable
 from narrowgauge.gemm import RECIPES
-from narrowgauge.integrations.transformers import layers, llama4
+from narrowgauge.integrations.transformers import freezing, layers, llama4
 
 
 class LayerReport(NamedTuple):
@@ -43,7 +43,9 @@ class Found(NamedTuple):
     llama4_block: nn.Module | None = None
 
 
-def enable(model: nn.Module, *, recipe: str = "fp8", exact: bool = False) -> Report:
+def enable(
+    model: nn.Module, *, recipe: str = "fp8", frozen: str | None = None, exact: bool = False
+) -> Report:
     """Run the experts in `model` through narrowgauge, and return a report of each layer's path, to print.
 
     If it can switch none, it raises and changes nothing.
@@ -51,12 +53,15 @@ def enable(model: nn.Module, *, recipe: str = "fp8", exact: bool = False) -> Rep
     Args:
         model: Any module that holds transformers' experts, such as a model, a part of one, or PEFT's wrapper.
         recipe: As in `ng.moe.experts`.
-        exact: The same.
+        frozen: "fp8", "mxfp4" or "nvfp4": replace the experts' weights by frozen ones in that format.
+        exact: As in `ng.moe.experts`.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module; got {type(model).__name__}")
     check_choice("recipe", recipe, RECIPES)
     check_flag("exact", exact)
+    if frozen is not None:
+        check_choice("frozen", frozen, freezing.FROZEN)
     reports = [(found, _report(found)) for found in find_experts(model)]
     taken = [found for found, report in reports if report.path != "unchanged"]
     if not taken:
@@ -74,7 +79,17 @@ def enable(model: nn.Module, *, recipe: str = "fp8", exact: bool = False) -> Rep
             raise ValueError(
                 f"experts that share a config switch together, but one cannot be taken:{_table([report])}"
             )
+    plans = [
+        (experts, name, freezing.plan_freezing(path, experts, name, frozen, layout.is_transposed))
+        for path, experts, layout, _ in taken
+        if frozen is not None and layout is not None
+        for name in layout.weights
+    ]
 
+    for experts, name, packing in plans:
+        if packing is not None:
+            freezing.freeze(experts, name, packing)
+    freezing.announce(model, recipe=recipe, exact=exact)
     for experts in on_interface:
         if id(experts.config) not in configs:
             # A part of a model shares its config with layers that the caller did not name.

@@ -1,0 +1,19 @@
+"""What a wrapper subclass of Tensor needs."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# For `__torch_function__`: attributes then cost what they do on a plain tensor.
+no_torch_function: Any = torch._C._disabled_torch_function_impl
+
+
+def wrapper_tensor(cls: type, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Any:
+    """An instance of `cls` that has these properties, and no memory of its own."""
+    return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+
+
+def wait_for_collective(result: Tensor) -> Tensor:
+    """Of a functional collective, such as `DTensor.full_tensor` makes."""
+    return torch.ops._c10d_functional.wait_tensor(result)
