@@ -11,6 +11,7 @@ import triton
 import narrowgauge as ng
 from narrowgauge.runtime.compat.versions import TESTED
 from support import offline, suite_kernels
+from support.adapted import Adapted
 from support.families import FUSED, Experts
 from support.layers import Layer
 from support.problems import Problem, ends_of
@@ -40,6 +41,7 @@ def compile_training(arch):
             Problem.draw([70, 131], 256, 256, CPU, bias=True).run(recipe="bf16")
             Layer.draw(70, 256, 128, 2, 3, CPU).run()
             Experts.draw("gpt-oss", 70, 256, 128, 2, 3, CPU).run("gpt-oss")
+            Adapted.draw("gemma", 70, 256, 128, 2, 3, CPU, rank=64).run("gemma", "nvfp4")
             ng.optim.newton_schulz(x, steps=1)
             group = offline.lone_rank(3)
             ng.comm.all_reduce(x, group=group, wire="fp8")
@@ -71,6 +73,8 @@ def call_every_hopper_variant(ranks):
         Layer.draw(70, 256, 128, 2, 3, CPU).run(recipe=recipe)
         for family in FUSED if recipe == "fp8" else ["gpt-oss", "transposed"]:
             Experts.draw(family, 70, 256, 192, 2, 3, CPU).run(family, recipe=recipe)
+    for format, recipe, rank in (("mxfp4", "fp8", 16), ("fp8_128x128", "fp8", 72), ("nvfp4", "bf16", 20)):
+        Adapted.draw("biased", 70, 256, 128, 2, 3, CPU, rank=rank).run("biased", format, recipe=recipe)
     a = torch.ones(8, 512, 512, dtype=torch.bfloat16)
     ng.syrk(a.repeat(2, 1, 1).mT, a.repeat(2, 1, 1), beta=1)
     ng.optim.newton_schulz(a.repeat(3, 1, 1), steps=1)
@@ -175,6 +179,7 @@ def count_layer_compiles():
         for tokens in (70, 1, 16, 128, 333):
             for recipe in ("bf16", "fp8"):
                 Layer.draw(tokens, 256, 128, 2, 3, CPU).run(recipe=recipe)
+                Adapted.draw("gemma", tokens, 256, 128, 2, 3, CPU).run("gemma", "mxfp4", recipe=recipe)
             counts.append(len(kernels))
     return counts
 
@@ -232,7 +237,7 @@ def test_every_kernel_compiles_for_hopper_and_no_gemm_spills():
     for report in reports:
         name, _, stack_bytes, shared_bytes, *_ = report
         assert shared_bytes <= SHARED_MEMORY_KIB[90] * 1024, name
-        if IS_TUNED_TRITON and ("gemm" in name or "activation" in name):
+        if IS_TUNED_TRITON and re.search("gemm|activation|lora|frozen", name):
             # The communication warps may spill a few scalars.
             assert stack_bytes <= (96 if name in ("hopper_gather_gemm", "hopper_gemm_reduce") else 0), name
     gemms = [report for report in reports if report.name.startswith("hopper") and "gemm" in report.name]

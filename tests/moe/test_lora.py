@@ -72,7 +72,8 @@ def test_bad_adapters_are_named(device):
     layer, (a, b) = Layer.draw(4, 48, 32, 4, 2, device), draw_adapters((False, True), device)["gate"]
     for lora, error, words in [
         ([a, b], TypeError, "lora must map projections"),
-        ({"gate_up": (a, b)}, ValueError, "must be one of 'gate', 'up', 'down'"),
+        ({"w1": (a, b)}, ValueError, "must be one of 'gate', 'up', 'down', 'gate_up'"),
+        ({"gate_up": (a, b)}, ValueError, r"B of lora\['gate_up'\] must have shape \(2I=64, r=5\)"),
         ({"gate": a}, TypeError, r"must be an \(A, B\) pair"),
         ({"gate": (a[:3], b)}, ValueError, r"A of lora\['gate'\] must have shape \(E=4, r, H=48\)"),
         (

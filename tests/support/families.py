@@ -51,6 +51,16 @@ class Family(NamedTuple):
     is_transposed: bool = False
     has_norm: bool = False
 
+    def loop(self, x, ids, weights, gate_up, down, *, activation, post_expert_norm=None, **biases):
+        out = x * 0
+        for expert in range(len(down)):
+            token, slot = (ids == expert).nonzero(as_tuple=True)
+            first, second = [bias[expert] for bias in biases.values()] or [None, None]
+            y = F.linear(self.truth(F.linear(x[token], gate_up[expert], first)), down[expert], second)
+            y = y if post_expert_norm is None else post_expert_norm(y, torch.full_like(token, expert))
+            out = out.index_add(0, token, y * weights[token, slot, None])
+        return out
+
 
 FUSED = {
     "biased": Family(Activation(), lambda x: F.silu(halves(x)[0]) * halves(x)[1], is_biased=True),
@@ -103,30 +113,22 @@ class Experts(NamedTuple):
         pieces = (*(t.split(tokens) for t in self[:4]), *(t.chunk(len(tokens)) for t in self[4:]))
         return [Experts(*(t.clone() for t in own)) for own in zip(*pieces, strict=True)]
 
-    def run(self, name, experts=ng.moe.experts, **options):
+    def run(self, name, experts=ng.moe.experts, *, trains_weights=True, others=(), **options):
         """The output, then the gradients of x, the routing weights, and all that the family has."""
         family, (x, weights, gate_up, down, up_bias, down_bias, gain) = FAMILIES[name], self._leaves()
         extras = {"gate_up_bias": up_bias, "down_bias": down_bias} if family.is_biased else {}
         if family.has_norm:
             options["post_expert_norm"] = lambda rows, ids: rms_norm(rows) * gain[ids]
         out = experts(x, self.ids, weights, gate_up, down, activation=family.activation, **extras, **options)
-        leaves = [x, weights, gate_up, down, *extras.values(), *[gain] * family.has_norm]
+        leaves = [x, weights, *[gate_up, down] * trains_weights, *extras.values(), *[gain] * family.has_norm]
+        leaves += others
         return out.detach(), *torch.autograd.grad(out, leaves, self.grad.to(out.dtype))
 
     def exact(self, name):
-        def loop(x, ids, weights, gate_up, down, *, activation, post_expert_norm=None, **biases):
-            out = x * 0
-            for expert in range(len(down)):
-                token, slot = (ids == expert).nonzero(as_tuple=True)
-                first, second = [bias[expert] for bias in biases.values()] or [None, None]
-                y = F.linear(
-                    FAMILIES[name].truth(F.linear(x[token], gate_up[expert], first)), down[expert], second
-                )
-                y = y if post_expert_norm is None else post_expert_norm(y, torch.full_like(token, expert))
-                out = out.index_add(0, token, y * weights[token, slot, None])
-            return out
+        return self.double().run(name, FAMILIES[name].loop)
 
-        return Experts(*(t.double() if t.is_floating_point() else t for t in self)).run(name, loop)
+    def double(self):
+        return Experts(*(t.double() if t.is_floating_point() else t for t in self))
 
     def _leaves(self):
         return [t.detach().requires_grad_() for t in (self.x, self.weights, *self[4:])]

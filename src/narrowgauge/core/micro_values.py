@@ -46,16 +46,22 @@ def element_values(cast: Operand) -> torch.Tensor:
     return values.unflatten(-1, (cast.line_blocks, spec.length))
 
 
-def block_scales(cast: Operand, dim: int, offs: torch.Tensor | None) -> torch.Tensor:
-    """float32, shaped (..., lines, blocks), without the tensor-wide scale. `offs` are the data's own ends."""
-    spec, codes = FORMATS[cast.format], cast.scale
+def plain_scale_codes(cast: Operand, dim: int, offs: torch.Tensor | None) -> torch.Tensor:
+    """Bytes, shaped (..., lines, blocks). `offs` are the data's own ends."""
+    codes = cast.scale
     if cast.swizzled:
         (*stack, lines, _), blocks = torch.atleast_2d(cast.data).shape, cast.line_blocks
         index = swizzled_index(lines, blocks, codes.device, dim, _counted(offs, cast, dim))
         flat = codes.reshape(*stack, codes.numel() // max(math.prod(stack), 1))
         # Index -1 finds the zero that the padding adds.
         codes = torch.nn.functional.pad(flat, (0, 1))[..., index].view(*cast.data.shape[:-1], blocks)
-    if spec.scale == E4M3:
+    return codes
+
+
+def block_scales(cast: Operand, dim: int, offs: torch.Tensor | None) -> torch.Tensor:
+    """Those as float32, without the tensor-wide scale."""
+    codes = plain_scale_codes(cast, dim, offs)
+    if FORMATS[cast.format].scale == E4M3:
         return codes.view(E4M3).float()
     bits = (codes.int() << 23).clamp(min=0x400000).masked_fill(codes == 255, 0x7FC00000)
     return bits.view(torch.float32)

@@ -5,24 +5,33 @@ import math
 import torch
 
 from narrowgauge.core.backend import choose_backend
-from narrowgauge.core.errors import check_choice, check_device, check_dtype, check_shape, check_tensor
+from narrowgauge.core.errors import Shaped, check_choice, check_device, check_dtype, check_shape, check_tensor
 from narrowgauge.core.formats import FORMATS
 from narrowgauge.core.groups import MAX_ROWS, check_offs
 from narrowgauge.core.quantized import Quantized
 from narrowgauge.gemm import scaled
 from narrowgauge.gemm.grouped_linear import Inputs, Options, grouped_linear, resolve_recipe
-from narrowgauge.gemm.weights import keeps_casts
-from narrowgauge.quant.recipe import NAMES
+from narrowgauge.gemm.weights import (
+    Weight,
+    as_weight,
+    check_weight,
+    is_own_cast,
+    keeps_casts,
+    storage_of,
+    to_tensors,
+)
+from narrowgauge.quant import recipe as recipes
+from narrowgauge.quant.frozen import Frozen
 from narrowgauge.runtime.compat.views import reshape_result
 from narrowgauge.runtime.plans import planned
 from narrowgauge.runtime.tracing import autocast_dtype
 
-RECIPES = NAMES
+RECIPES = recipes.NAMES
 
 
 def grouped_mm(
     x: torch.Tensor,
-    w: torch.Tensor,
+    w: torch.Tensor | Quantized,
     offs: torch.Tensor,
     *,
     recipe: str = "fp8",
@@ -38,20 +47,21 @@ def grouped_mm(
     Args:
         x: (M, K), bfloat16, float16 or float32, with any strides.
         w: (G, K, N), in x's dtype unless autocast is on. Pass `weight.mT` for a (G, N, K) parameter.
+            A `Quantized` is frozen, and only its own bytes are held.
         offs: (G,) int32 group ends on x's device. Groups may have any size, zero included.
         recipe: "fp8", "mxfp8" or "bf16": the format of the operands in all three GEMMs. "nvfp4" rounds
             x and w, and passes gradients straight through.
         bias: (G, N), added in float32.
         out_dtype: Defaults to x's dtype, or to autocast's.
         exact: Multiply MXFP8's own values, in bfloat16, rather than fold its scales for FP8 tensor cores.
-            No other recipe folds.
+            Likewise for a frozen w that is not in 128x128 blocks. Nothing else is folded.
     """
-    return multiply(x, w, offs, recipe, bias, out_dtype, exact, in_layer=False)
+    return multiply(x, as_weight("w", w), offs, recipe, bias, out_dtype, exact, in_layer=False)
 
 
 def multiply(
     x: torch.Tensor,
-    w: torch.Tensor,
+    w: Weight,
     offs: torch.Tensor,
     recipe: str,
     bias: torch.Tensor | None,
@@ -66,17 +76,18 @@ def multiply(
     keeps_w = keeps_casts(w, in_layer=in_layer)
     state = (autocast, torch.is_grad_enabled(), in_layer, keeps_w, backend)
     options = _check(x, w, offs, bias, recipe, out_dtype, exact, *state)
-    if recipe == "bf16":
-        x, w = x.bfloat16(), w if in_layer else w.bfloat16()
+    data, scale, decode_scale = to_tensors(w)
+    if options.recipe == "bf16":
+        x, data = x.bfloat16(), data if in_layer or scale is not None else data.bfloat16()
     if bias is not None and autocast is not None:
         bias = bias.to(autocast)
-    return grouped_linear(Inputs(x, w, bias, offs), options)
+    return grouped_linear(Inputs(x, data, bias, offs, scale, decode_scale), options)
 
 
 @planned
 def _check(
     x: torch.Tensor,
-    w: torch.Tensor,
+    w: Weight,
     offs: torch.Tensor,
     bias: torch.Tensor | None,
     recipe: str,
@@ -89,33 +100,35 @@ def _check(
     backend: str,
 ) -> Options:
     check_choice("recipe", recipe, RECIPES)
-    check_tensor("w", w)
+    check_weight("w", w)
     _check_operands(x, w, offs)
     if bias is not None:
         check_tensor("bias", bias)
         check_shape("bias", bias, G=w.shape[0], N=w.shape[2])
         check_device("bias", bias, x.device)
-    if autocast is None:
+    if autocast is None and not isinstance(w, Frozen):
         check_dtype("w, like x outside autocast,", w.dtype, [x.dtype])
     dtype = autocast or x.dtype
     out_dtype = dtype if out_dtype is None else out_dtype
     check_dtype("out_dtype", out_dtype)
-    is_w_cast = recipe != "bf16" or (in_layer and w.dtype != torch.bfloat16)
+    is_w_cast = recipe != "bf16" or (in_layer and not is_own_cast(w, recipes.RECIPES[recipe]))
+    storage = storage_of(w)
     return Options(
-        resolve_recipe(recipe, exact, x.device, backend),
+        resolve_recipe(recipe, exact, x.device, backend, [storage]),
         via=dtype,
         out_dtype=out_dtype,
         groups=w.shape[0],
         keeps_x_cast=training and w.requires_grad and recipe != "bf16",
         keeps_w_cast=training and x.requires_grad and is_w_cast and keeps_w,
         may_reuse=in_layer,
+        storage=storage,
         backend=backend,
     )
 
 
 def linear(
     x: torch.Tensor,
-    weight: torch.Tensor,
+    weight: torch.Tensor | Quantized,
     bias: torch.Tensor | None = None,
     *,
     recipe: str = "fp8",
@@ -123,12 +136,16 @@ def linear(
 ) -> torch.Tensor:
     """`torch.nn.functional.linear` in a recipe: (..., K) by (N, K), plus (N,), gives (..., N)."""
     check_tensor("x", x)
-    check_tensor("weight", weight)
-    check_shape("weight", weight, N=None, K=None)
-    check_device("weight", weight, x.device)
-    if autocast_dtype(x.device) is None:
-        check_dtype("weight, like x outside autocast,", weight.dtype, [x.dtype])
-    outputs, inputs = weight.shape
+    if isinstance(weight, Quantized):
+        w = as_weight("weight", weight, dims=2).mT
+    else:
+        check_tensor("weight", weight)
+        check_shape("weight", weight, N=None, K=None)
+        if autocast_dtype(x.device) is None:
+            check_dtype("weight, like x outside autocast,", weight.dtype, [x.dtype])
+        w = weight.mT[None]
+    check_device("weight", w, x.device)
+    _, inputs, outputs = w.shape
     if x.dim() == 0 or x.shape[-1] != inputs:
         raise ValueError(f"x must have shape (..., K={inputs}); got {tuple(x.shape)}")
     if bias is not None:
@@ -138,7 +155,7 @@ def linear(
     rows = math.prod(x.shape[:-1])
     # Capped so that too many rows get grouped_mm's error, not an overflow here.
     offs = x.new_full((1,), min(rows, MAX_ROWS), dtype=torch.int32)
-    out = grouped_mm(x.reshape(rows, inputs), weight.mT[None], offs, recipe=recipe, bias=bias, exact=exact)
+    out = multiply(x.reshape(rows, inputs), w, offs, recipe, bias, None, exact, in_layer=False)
     return reshape_result(out, (*x.shape[:-1], outputs))
 
 
@@ -175,7 +192,7 @@ def scaled_grouped_mm(
 
 
 def warm_up(
-    w: torch.Tensor,
+    w: torch.Tensor | Quantized,
     *,
     recipe: str = "fp8",
     bias: torch.Tensor | None = None,
@@ -185,26 +202,28 @@ def warm_up(
     """Compile what `grouped_mm` needs for these arguments, forward and backward, at any token count.
 
     Call it under the autocast and gradient mode of the real calls. It assumes contiguous rows and, in
-    gradient mode, an x that needs a gradient. No `.grad` or random state changes.
+    gradient mode, an x that needs a gradient. No `.grad` or random state changes. Beside a frozen w, it
+    assumes an x in bfloat16.
     """
-    check_tensor("w", w)
+    if not isinstance(w, Quantized):
+        check_tensor("w", w)
+        w = w.detach().requires_grad_(w.requires_grad)
     check_shape("w", w, G=None, K=None, N=None)
-    w = w.detach().requires_grad_(w.requires_grad)
     if isinstance(bias, torch.Tensor):
         bias = bias.detach().requires_grad_(bias.requires_grad)
-    offs = w.new_full(w.shape[:1], 2, dtype=torch.int32)
+    offs = torch.full(w.shape[:1], 2, dtype=torch.int32, device=w.device)
     autocast = autocast_dtype(w.device)
     # Under autocast, activations arrive in either dtype.
-    for dtype in (w.dtype,) if autocast is None else (autocast, torch.float32):
-        x = w.new_zeros((2, w.shape[1]), dtype=dtype, requires_grad=True)
+    for dtype in (getattr(w, "dtype", torch.bfloat16),) if autocast is None else (autocast, torch.float32):
+        x = offs.new_zeros((2, w.shape[1]), dtype=dtype, requires_grad=True)
         out = grouped_mm(x, w, offs, recipe=recipe, bias=bias, out_dtype=out_dtype, exact=exact)
         if out.requires_grad:
             out.backward(torch.zeros_like(out))
 
 
 def _check_operands(
-    x: torch.Tensor | Quantized,
-    w: torch.Tensor | Quantized,
+    x: Shaped,
+    w: Shaped,
     offs: torch.Tensor,
     names: tuple[str, str] = ("x", "w"),
 ) -> None:

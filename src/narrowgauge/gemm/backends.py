@@ -31,6 +31,8 @@ def gemm(
         if blackwell.takes(problem, backend):
             return blackwell.gemm(problem)
         problem = _decoded(problem, backend)
+    elif b.decode_scale is not None:
+        problem = Gemm(a, b, blocks, out, epilogue._replace(group_scale=b.decode_scale))
     kernels = implementation("narrowgauge.gemm", backend)
     if backend == "hopper" and (reason := kernels.decline(problem)) is not None:
         _log.debug("the portable GEMM stands in for Hopper's, because %s", reason)
@@ -64,9 +66,13 @@ def _decoded(problem: Gemm, backend: str) -> Gemm:
     if a.format != BF16:
         a, row_scale = decode_rows(a, blocks.ends(), backend)
         epilogue = epilogue._replace(row_scale=row_scale)
+    epilogue = epilogue._replace(group_scale=b.decode_scale)
+    if b.format == BF16:
+        # A frozen weight's K is not padded to whole blocks.
+        return Gemm(as_bf16(a.values[:, : b.values.shape[2]]), b, blocks, out, epilogue)
     shape = (blocks.groups, b.data.shape[1], out.shape[1] if b.transposed else b.length)
     w = as_bf16(decode_micro(b, shape, -1, None, backend))._replace(transposed=b.transposed)
-    return Gemm(a, w, blocks, out, epilogue._replace(group_scale=b.decode_scale))
+    return Gemm(a, w, blocks, out, epilogue)
 
 
 def _decode_colwise(operand: Operand, blocks: RowBlocks, width: int, backend: str) -> Operand:

@@ -32,6 +32,7 @@ def takes(problem: Gemm, backend: str) -> bool:
         and b.data.shape[-2] % 16 == 0
         and out.dtype == torch.bfloat16
         and epilogue.bias is None
+        and epilogue.low_rank is None
         and blocks.rows > 0
         and blocks.groups <= _MAX_GROUPS
     )

@@ -11,15 +11,20 @@ from narrowgauge.core.operand import BF16, Operand
 from narrowgauge.core.row_blocks import plan_blocks
 from narrowgauge.gemm import blackwell, weights
 from narrowgauge.gemm.backends import gemm, sum_groups
-from narrowgauge.gemm.problem import Epilogue
-from narrowgauge.gemm.weights import WeightCasts, cast_weight
+from narrowgauge.gemm.problem import Epilogue, LowRank
+from narrowgauge.gemm.weights import Weight, WeightCasts, cast_weight, from_tensors
+from narrowgauge.quant.frozen import NATIVE, Storage
 from narrowgauge.quant.operands import Buffers, cast, restore, save
 from narrowgauge.quant.recipe import RECIPES, UNFOLDED_MXFP8
 from narrowgauge.runtime.op import operation
 
 
-def resolve_recipe(name: str, exact: bool, device: torch.device, backend: str) -> str:
-    """The key in RECIPES of what runs when a user asks for one of NAMES."""
+def resolve_recipe(
+    name: str, exact: bool, device: torch.device, backend: str, stored: Sequence[Storage] = ()
+) -> str:
+    """The key in RECIPES of what runs when a user asks for one of NAMES, on weights so `stored`."""
+    if exact and name == "fp8" and any(each.format not in (None, NATIVE) for each in stored):
+        return "bf16"
     unfolded = name == "mxfp8" and (exact or blackwell.is_available(device, backend))
     return UNFOLDED_MXFP8 if unfolded else name
 
@@ -32,19 +37,29 @@ def fprop(
     backend: str,
     bias: Tensor | None = None,
     bias_scale: Tensor | None = None,
+    low_rank: LowRank | None = None,
 ) -> None:
     """Each part of the weights fills its own columns of y."""
     biases = [None] * len(w) if bias is None else bias.tensor_split(len(w), dim=1)
-    for part, out, own_bias in zip(w, y.tensor_split(len(w), dim=1), biases, strict=True):
-        gemm(x, part, blocks, out, backend, epilogue=Epilogue(own_bias, None if bias is None else bias_scale))
+    terms: list[LowRank | None] = [None] * len(w)
+    if low_rank is not None:
+        terms = [LowRank(low_rank.left, right) for right in low_rank.right.tensor_split(len(w), dim=1)]
+    for part, out, own_bias, term in zip(w, y.tensor_split(len(w), dim=1), biases, terms, strict=True):
+        epilogue = Epilogue(own_bias, None if bias is None else bias_scale, low_rank=term)
+        gemm(x, part, blocks, out, backend, epilogue=epilogue)
 
 
 def dgrad(
-    dy: Sequence[Operand], w: Sequence[Operand], blocks: RowBlocks, dx: Sequence[Tensor], backend: str
+    dy: Sequence[Operand],
+    w: Sequence[Operand],
+    blocks: RowBlocks,
+    dx: Sequence[Tensor],
+    backend: str,
+    low_rank: LowRank | None = None,
 ) -> None:
-    """One term of x's gradient for each of `WeightCasts.dgrad`."""
-    for left, right, out in zip(dy, w, dx, strict=True):
-        gemm(left, right, blocks, out, backend)
+    """One term of x's gradient for each of `WeightCasts.dgrad`. The first gets `low_rank`."""
+    for index, (left, right, out) in enumerate(zip(dy, w, dx, strict=True)):
+        gemm(left, right, blocks, out, backend, epilogue=Epilogue(low_rank=None if index else low_rank))
 
 
 def wgrad(dy: Sequence[Operand], x: Operand, blocks: RowBlocks, dw: Sequence[Tensor], backend: str) -> None:
@@ -54,9 +69,11 @@ def wgrad(dy: Sequence[Operand], x: Operand, blocks: RowBlocks, dw: Sequence[Ten
 
 class Inputs(NamedTuple):
     x: Tensor  # (M, K), in bfloat16 if the recipe's x is
-    w: Tensor  # (groups, K, N)
+    w: Tensor  # (groups, K, N), or a frozen one's bytes
     bias: Tensor | None
     offs: Tensor
+    w_scale: Tensor | None = None
+    w_decode_scale: Tensor | None = None
 
 
 class Options(NamedTuple):
@@ -67,6 +84,7 @@ class Options(NamedTuple):
     keeps_x_cast: bool
     keeps_w_cast: bool
     may_reuse: bool  # it is part of an expert layer, so `cast_weights` applies
+    storage: Storage
     backend: str
 
 
@@ -77,33 +95,41 @@ class Saved(NamedTuple):
 
 
 def _read_in_backward(inputs: Inputs, options: Options) -> tuple[Tensor | None, ...]:
-    x, w, _, _ = inputs
+    x, w, _, _, w_scale, w_decode_scale = inputs
     is_x_own_cast = RECIPES[options.recipe].x.rowwise == BF16
     return (
-        x if is_x_own_cast else None,
+        x if is_x_own_cast and w.requires_grad else None,
         w if x.requires_grad and not options.keeps_w_cast else None,
         None,
         None,
+        w_scale,
+        w_decode_scale,
     )
+
+
+def _weight(inputs: Inputs, options: Options) -> list[Weight]:
+    return [from_tensors(inputs.w, inputs.w_scale, inputs.w_decode_scale, options.storage).mT]
 
 
 def _reused(inputs: Inputs, options: Options) -> WeightCasts | None:
     if not options.may_reuse or inputs.w is None or not weights.is_reusing():
         return None
-    return weights.reused([inputs.w.mT], RECIPES[options.recipe], options.via, options.backend)
+    return weights.reused(_weight(inputs, options), RECIPES[options.recipe], options.via, options.backend)
 
 
 @operation("grouped_mm", keeps=_read_in_backward, cached=_reused)
 def grouped_linear(inputs: Inputs, options: Options, w_casts: WeightCasts | None) -> tuple[Tensor, Saved]:
-    x, w, bias, offs = inputs
+    x, offs, w = inputs.x, inputs.offs, _weight(inputs, options)
     recipe, via, backend = RECIPES[options.recipe], options.via, options.backend
     blocks = plan_blocks(offs, x.shape[0], backend)
-    w_casts = w_casts or cast_weight([w.mT], recipe, via, backend, fprop=True, dgrad=options.keeps_w_cast)
+    w_casts = w_casts or cast_weight(
+        w, recipe, via, backend, fprop=True, dgrad=options.keeps_w_cast, blocks=blocks
+    )
     x_casts = cast(
         x, recipe.x, recipe.rule, backend, rowwise=True, colwise=options.keeps_x_cast, blocks=blocks, via=via
     )
-    y = x.new_empty((x.shape[0], w.shape[2]), dtype=options.out_dtype)
-    fprop(x_casts.rowwise, w_casts.fprop, blocks, y, backend, bias)
+    y = x.new_empty((x.shape[0], w[0].shape[1]), dtype=options.out_dtype)
+    fprop(x_casts.rowwise, w_casts.fprop, blocks, y, backend, inputs.bias)
     return y, Saved(
         blocks.table, save(x_casts.colwise), save(w_casts.dgrad[0] if options.keeps_w_cast else None)
     )
@@ -120,10 +146,11 @@ def _backward(
     if wants_dx:
         if options.keeps_w_cast:
             w = [restore(saved.w_colwise, recipe.w, colwise=True)]
+        elif w_casts is not None:
+            w = w_casts.dgrad
         else:
-            w = (
-                w_casts or cast_weight([inputs.w.mT], recipe, options.via, backend, fprop=False, dgrad=True)
-            ).dgrad
+            parts = _weight(inputs, options)
+            w = cast_weight(parts, recipe, options.via, backend, fprop=False, dgrad=True, blocks=blocks).dgrad
         dgrad([dy.rowwise], w, blocks, [grads.x], backend)
     if wants_dw:
         x = restore(saved.x_colwise if options.keeps_x_cast else Buffers(inputs.x), recipe.x, colwise=True)

@@ -17,7 +17,7 @@ from narrowgauge.runtime.launch import Launch, launch
 
 __all__ = ["gemm", "sum_groups"]
 
-_BF16_BLOCK_K = tl.constexpr(64)
+_BF16_BLOCK_K, _RANK_STEP = tl.constexpr(64), tl.constexpr(16)
 
 
 @triton.jit(
@@ -44,6 +44,10 @@ def portable_gemm(
     group_scale: tl.tensor,
     bias: tl.tensor,
     bias_scale: tl.tensor,
+    low_left: tl.tensor,
+    low_right: tl.tensor,
+    stride_low_group: tl.tensor,
+    rank: tl.tensor,
     out: tl.tensor,
     stride_out_group: tl.int64,
     stride_out_m: tl.tensor,
@@ -112,12 +116,23 @@ def portable_gemm(
         if bias_scale is not None:
             addend = addend * tl.load(bias_scale + offs_m, mask_m & (group < groups), other=0.0)[:, None]
         acc += addend
+    if low_left is not None:
+        for first in range(0, tl.where(group < groups, rank, 0), _RANK_STEP):
+            offs_r = first + tl.arange(0, _RANK_STEP)
+            mask_r = offs_r < rank
+            left = low_left + offs_m[:, None] * rank + offs_r[None, :]
+            right = low_right + group * stride_low_group + offs_n[None, :] * rank + offs_r[:, None]
+            acc = tl.dot(
+                tl.load(left, mask_m[:, None] & mask_r[None, :], other=0.0),
+                tl.load(right, mask_r[:, None] & mask_n[None, :], other=0.0),
+                acc,
+            )
     out += group * stride_out_group + offs_m[:, None] * stride_out_m + offs_n[None, :] * stride_out_n
     tl.store(out, acc.to(out.dtype.element_ty), mask_m[:, None] & mask_n[None, :])
 
 
 def gemm(problem: Gemm) -> None:
-    a, b, blocks, out, (bias, bias_scale, row_scale, group_scale) = problem
+    a, b, blocks, out, (bias, bias_scale, row_scale, group_scale, low_rank) = problem
     k_grouped, (rows, columns) = problem.is_k_grouped, out.shape[-2:]
     operands, k = (
         _fp8_operands(a, b, k_grouped) if a.is_blockwise else _bf16_operands(a.values, b.values, k_grouped)
@@ -126,6 +141,7 @@ def gemm(problem: Gemm) -> None:
     row_tiles = blocks.groups * ceil_div(rows, BLOCK.value) if k_grouped else blocks.capacity
     arguments = (
         *(*operands, row_scale, group_scale, None if bias is None else bias.contiguous(), bias_scale),
+        *((None,) * 4 if low_rank is None else (*low_rank, low_rank.right.stride(0), low_rank.left.shape[1])),
         *(out, out.stride(0) if k_grouped else 0, *out.stride()[-2:]),
         *(blocks.table, blocks.groups, rows if k_grouped else 0, columns, 0 if k_grouped else k),
     )

@@ -8,13 +8,21 @@ from narrowgauge.core.groups import RowBlocks
 from narrowgauge.core.operand import Operand
 
 
+class LowRank(NamedTuple):
+    """`left[rows of g] @ right[g].T`, as LoRA adds. Both are bfloat16, with dense rows of 8 n elements."""
+
+    left: Tensor  # (M, r)
+    right: Tensor  # (groups, N, r)
+
+
 class Epilogue(NamedTuple):
-    """`acc * row_scale * group_scale + bias * bias_scale`, all in float32. The scales are dense float32."""
+    """`acc * row_scale * group_scale + bias * bias_scale + low_rank`, in float32. The scales are dense."""
 
     bias: Tensor | None = None  # (groups, N)
     bias_scale: Tensor | None = None  # (M,)
     row_scale: Tensor | None = None  # (M,), with bfloat16 operands only
     group_scale: Tensor | None = None  # (groups,), likewise
+    low_rank: LowRank | None = None
 
 
 class Gemm(NamedTuple):

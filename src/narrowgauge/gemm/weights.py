@@ -10,14 +10,19 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from narrowgauge.core.errors import check_choice
+from narrowgauge.core.errors import check_choice, check_tensor
 from narrowgauge.core.formats import BLOCK, round_up
+from narrowgauge.core.groups import RowBlocks
 from narrowgauge.core.operand import BF16, Operand
+from narrowgauge.core.quantized import Quantized
 from narrowgauge.core.switch import Switch
+from narrowgauge.quant import frozen
+from narrowgauge.quant.frozen import Frozen, Storage
 from narrowgauge.quant.operands import cast, empty_operand
 from narrowgauge.quant.recipe import Recipe
 from narrowgauge.runtime.compat.distributed import is_gathered
 from narrowgauge.runtime.compat.eager import assert_async, base_of, version_of
+from narrowgauge.runtime.op import SHAPES_ONLY
 
 _MODES = ("keep", "recast", "reuse")
 _SAMPLES_PER_SIDE = 8
@@ -30,16 +35,54 @@ class WeightCasts(NamedTuple):
     dgrad: list[Operand]  # likewise, but blockwise ones are joined into one, which sums over all the parts
 
 
+Weight = Tensor | Frozen
+ORDINARY = Storage()
+
+
+def as_weight(name: str, value: Any, dims: int = 3) -> Any:
+    return frozen.freeze(name, value, dims) if isinstance(value, Quantized) else value
+
+
+def check_weight(name: str, value: Any) -> None:
+    if not isinstance(value, Frozen):
+        check_tensor(name, value)
+
+
+def storage_of(weight: Weight) -> Storage:
+    return Storage(weight.format, weight.transposed) if isinstance(weight, Frozen) else ORDINARY
+
+
+def to_tensors(weight: Weight | None) -> tuple[Any, Any, Any]:
+    """As an operation takes it: the elements, the scales and the second scales."""
+    return weight[:3] if isinstance(weight, Frozen) else (weight, None, None)
+
+
+def from_tensors(data: Tensor, scale: Any, decode_scale: Tensor | None, storage: Storage) -> Weight:
+    format, transposed = storage
+    return data if format is None else Frozen(data, scale, decode_scale, format, transposed)
+
+
 def cast_weight(
-    parts: Sequence[Tensor], recipe: Recipe, via: torch.dtype, backend: str, *, fprop: bool, dgrad: bool
+    parts: Sequence[Any],
+    recipe: Recipe,
+    via: torch.dtype,
+    backend: str,
+    *,
+    fprop: bool,
+    dgrad: bool,
+    blocks: RowBlocks | None = None,
 ) -> WeightCasts:
-    """From one read, as if rounded to `via` first."""
+    """From one read, as if rounded to `via` first. Frozen parts serve only the groups that have `blocks`."""
+    if isinstance(parts[0], Frozen):
+        assert blocks is not None
+        return WeightCasts(
+            _thaw(parts, recipe, blocks, backend, colwise=False) if fprop else [],
+            _thaw(parts, recipe, blocks, backend, colwise=True) if dgrad else [],
+        )
     targets: Sequence[bool | Operand] = [dgrad] * len(parts)
     joined = None
     if dgrad and recipe.w.is_blockwise:
-        groups, outputs, inputs = parts[0].shape
-        shape = (groups, len(parts) * round_up(outputs, BLOCK), inputs)
-        joined = empty_operand(parts[0], shape, recipe.w, None, colwise=True)
+        joined = _empty_joined(parts[0], parts, recipe)
         targets = joined.split(len(parts))
     casts = [
         cast(part, recipe.w, recipe.rule, backend, rowwise=fprop, colwise=target, via=via)
@@ -49,8 +92,34 @@ def cast_weight(
     return WeightCasts([each.rowwise for each in casts if each.rowwise], colwise)
 
 
-def is_own_cast(weight: Tensor, recipe: Recipe) -> bool:
-    return recipe.w.rowwise == BF16 and weight.dtype == torch.bfloat16
+def _empty_joined(like: Tensor, parts: Sequence[Weight], recipe: Recipe) -> Operand:
+    groups, outputs, inputs = parts[0].shape
+    shape = (groups, len(parts) * round_up(outputs, BLOCK), inputs)
+    return empty_operand(like, shape, recipe.w, None, colwise=True)
+
+
+def _thaw(
+    parts: Sequence[Frozen], recipe: Recipe, blocks: RowBlocks, backend: str, *, colwise: bool
+) -> list[Operand]:
+    if not recipe.w.is_blockwise:
+        decoded = [frozen.decode(part, blocks, backend) for part in parts]
+        return [each._replace(transposed=each.transposed != colwise) for each in decoded]
+    # A fake has no address, and these operands are never saved.
+    if parts[0].transposed == colwise and (len(parts) == 1 or not colwise) and backend != SHAPES_ONLY:
+        views = [view for part in parts if (view := frozen.in_place(part)) is not None]
+        if len(views) == len(parts):
+            return views
+    if colwise:
+        operands = [_empty_joined(parts[0].data, parts, recipe)]
+    else:
+        operands = [empty_operand(part.data, part.shape, recipe.w, None) for part in parts]
+    for part, target in zip(parts, operands[0].split(len(parts)) if colwise else operands, strict=True):
+        frozen.fold(part, target, blocks, backend, colwise=colwise)
+    return operands
+
+
+def is_own_cast(weight: Weight, recipe: Recipe) -> bool:
+    return recipe.w.rowwise == BF16 and not isinstance(weight, Frozen) and weight.dtype == torch.bfloat16
 
 
 class _Source(NamedTuple):
@@ -91,8 +160,10 @@ def cast_weights(mode: str) -> Iterator[None]:
         yield
 
 
-def keeps_casts(weight: Tensor, *, in_layer: bool = True) -> bool:
+def keeps_casts(weight: Weight, *, in_layer: bool = True) -> bool:
     """Under FSDP2 a kept cast outlives its gathered weight, so each rank would hold the whole model's."""
+    if isinstance(weight, Frozen):
+        return False
     return _mode.value == "keep" if in_layer and _mode.value is not None else not is_gathered(weight)
 
 
@@ -110,8 +181,10 @@ def local_part(weight: Any) -> Tensor:
     return weight.to_local()
 
 
-def reused(parts: Sequence[Tensor], recipe: Recipe, via: torch.dtype, backend: str) -> WeightCasts | None:
+def reused(parts: Sequence[Any], recipe: Recipe, via: torch.dtype, backend: str) -> WeightCasts | None:
     """Inside `cast_weights("reuse")`: both casts of this memory, from earlier or from now, if they may be."""
+    if isinstance(parts[0], Frozen):
+        return None
     on_gpu = parts[0].is_cuda
     # A CUDA graph would replay with these casts for ever.
     if is_own_cast(parts[0], recipe) or (on_gpu and torch.cuda.is_current_stream_capturing()):

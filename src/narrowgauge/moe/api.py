@@ -18,14 +18,24 @@ from narrowgauge.core.errors import (
 )
 from narrowgauge.core.formats import BLOCK
 from narrowgauge.core.groups import MAX_ROWS
+from narrowgauge.core.quantized import Quantized
 from narrowgauge.gemm.grouped_linear import resolve_recipe
-from narrowgauge.gemm.weights import is_own_cast, keeps_casts
+from narrowgauge.gemm.weights import (
+    Weight,
+    as_weight,
+    check_weight,
+    is_own_cast,
+    keeps_casts,
+    storage_of,
+    to_tensors,
+)
 from narrowgauge.moe import unfused
 from narrowgauge.moe.activations import SWIGLU, Activation, as_activation
-from narrowgauge.moe.lora import Adapters, check_adapters, with_summed_gradients
+from narrowgauge.moe.lora import NO_FACTORS, Adapters, check_adapters, join, with_summed_gradients
 from narrowgauge.moe.mlp import Inputs, Options, expert_mlp
 from narrowgauge.moe.parallel.plan import describe_call, plan_dispatch, plan_locally
 from narrowgauge.moe.routing import check_capacities, check_slots, drop_excess
+from narrowgauge.quant.frozen import Frozen
 from narrowgauge.quant.recipe import NAMES, RECIPES
 from narrowgauge.runtime.plans import planned
 from narrowgauge.runtime.tracing import autocast_dtype, refuse_transforms
@@ -35,8 +45,8 @@ def experts(
     x: Tensor,
     expert_ids: Tensor,
     expert_weights: Tensor,
-    gate_up: Tensor | Sequence[Tensor],
-    down: Tensor,
+    gate_up: Tensor | Quantized | Sequence[Tensor | Quantized],
+    down: Tensor | Quantized,
     *,
     recipe: str = "fp8",
     exact: bool = False,
@@ -53,8 +63,8 @@ def experts(
 ) -> Any:
     """Send each token through its k experts, and add up their weighted outputs.
 
-    Differentiable in `x`, `expert_weights`, the weights and the biases. The result is (T, H), in x's dtype
-    or autocast's.
+    Differentiable in `x`, `expert_weights`, the weights, biases and adapters. The result is (T, H), in x's
+    dtype or autocast's.
 
     Args:
         x: (T, H), bfloat16, float16 or float32.
@@ -62,7 +72,8 @@ def experts(
         expert_weights: (T, k).
         gate_up: (E, 2I, H) with the gate first, or a (gate, up) pair of (E, I, H). Without a gate,
             (E, I, H). For weights that are stored the other way round, pass their `.mT`.
-        down: (E, H, I). All weights have one dtype, which is x's unless autocast is on.
+        down: (E, H, I). All weights have one dtype, which is x's unless autocast is on. Any may be a
+            `Quantized` instead, which is frozen, and of which only its own bytes are held.
         recipe: "fp8", "mxfp8", "nvfp4" or "bf16", as in `grouped_mm`.
         exact: As in `grouped_mm`.
         group: A ProcessGroup, for expert parallelism. Each rank passes its own tokens, and rank r the r-th
@@ -71,8 +82,8 @@ def experts(
             the most that the group's `max_tokens` can fill.
         expert_capacity: Each expert takes its first so many slots from each rank, and the rest are dropped.
         return_dropped: Also return how many of this rank's slots were dropped, as a tensor.
-        lora: An (A, B) pair for any of "gate", "up" and "down", which adds `lora_scale * B @ A` to it. Each
-            is a stack with a matrix for each of this rank's experts, or one matrix that all experts share.
+        lora: An (A, B) pair for any of "gate_up", "gate", "up" and "down", which adds `lora_scale * B @ A`
+            to it. Each is a stack with a matrix for each of this rank's experts, or one that they share.
         activation: An `Activation` or its function's name; SwiGLU by default. Or any function of each row,
             from (rows, N) to (rows, I), with a gate_up of (E, N, H).
         gate_up_bias: (E, 2I), laid out like gate_up's outputs.
@@ -81,43 +92,35 @@ def experts(
     """
     check_tensor("x", x)
     activation, lora = as_activation(activation), {} if lora is None else lora
-    gate, up = _as_parts(gate_up)
+    own = _Weights(*_as_parts(gate_up), as_weight("down", down), gate_up_bias, down_bias)
     known = activation if isinstance(activation, Activation) else None
     ranks, backend = 1 if group is None else resolve_group(group).size(), choose_backend(x.device)
     autocast, training = autocast_dtype(x.device), torch.is_grad_enabled()
-    call = _Call(
-        recipe,
-        exact,
-        known,
-        group is not None,
-        ranks,
-        autocast,
-        training,
-        training and keeps_casts(down),
-        backend,
-    )
-    options = _check(Inputs(x, expert_weights, gate, up, down, gate_up_bias, down_bias, []), expert_ids, call)
+    keeps = (training and keeps_casts(own.gate), training and keeps_casts(own.down))
+    call = _Call(recipe, exact, known, group is not None, ranks, autocast, training, *keeps, backend)
+    options = _check(x, expert_ids, expert_weights, own, call)
     check_capacities(capacity, expert_capacity)
     check_number("lora_scale", lora_scale)
-    check_adapters(lora, down, outputs=gate.shape[1] * (1 if up is None else 2))
+    local_experts, outputs = own.down.shape[0], own.gate.shape[1] * (1 if own.up is None else 2)
+    check_adapters(lora, own.down, outputs=outputs)
     if post_expert_norm is not None and not callable(post_expert_norm):
         raise TypeError(f"post_expert_norm must be callable; got {type(post_expert_norm).__name__}")
     # Once, rather than in each of the k gathers.
     x = x if autocast is None else x.to(autocast)
 
-    num_experts, dropped = down.shape[0] * ranks, None
-    is_fused = known is not None and post_expert_norm is None and not lora
+    (gate, *gate_scales), (up, *up_scales), (last, *down_scales) = map(to_tensors, own[:3])
+    num_experts, dropped = local_experts * ranks, None
+    is_fused = known is not None and post_expert_norm is None
     if expert_capacity is not None or return_dropped:
         expert_ids, dropped = drop_excess(expert_ids, num_experts, expert_capacity)
     if group is None:
         plan = plan_locally(expert_ids, num_experts, backend)
     else:
-        factors = [factor for name in sorted(lora) for factor in lora[name]]
-        weights = [each for each in (gate, up, down, gate_up_bias, down_bias, *factors) if each is not None]
+        given = [gate, up, last, gate_up_bias, down_bias, *(f for name in sorted(lora) for f in lora[name])]
+        weights = [each for each in given if each is not None]
         refuse_transforms("moe.experts", x, expert_weights, *weights)
-        about = describe_call(
-            x, " ".join([recipe, str(is_fused), *sorted(lora)]), x, expert_weights, *weights
-        )
+        how = [recipe, *([] if options.recipe == recipe else [options.recipe]), str(is_fused), *sorted(lora)]
+        about = describe_call(x, " ".join(how), x, expert_weights, *weights)
         shapes = [size for weight in weights for size in weight.shape]
         plan = plan_dispatch(
             expert_ids, num_experts, group, capacity, expert_capacity, about=about, shapes=shapes
@@ -125,15 +128,41 @@ def experts(
         expert_weights, lora = expert_weights.float(), with_summed_gradients(lora, group)
         options = options._replace(group=plan.where.group, capacity=plan.capacity)
 
-    if is_fused:
-        out = expert_mlp(
-            Inputs(x, expert_weights, gate, up, down, gate_up_bias, down_bias, plan.tensors), options
+    factors = NO_FACTORS
+    if lora:
+        factors = join(lora, local_experts, outputs, options.activation.interleaved)
+        trains = [training and a is not None and a.requires_grad for a in (factors.gate_up_a, factors.down_a)]
+        options = options._replace(
+            lora_scale=float(lora_scale), trains_gate_up_a=trains[0], trains_down_a=trains[1]
         )
+    if is_fused:
+        scales = (*gate_scales, *up_scales, *down_scales)
+        tensors = (
+            x,
+            expert_weights,
+            gate,
+            up,
+            last,
+            gate_up_bias,
+            down_bias,
+            *factors,
+            *scales,
+            plan.tensors,
+        )
+        out = expert_mlp(Inputs._make(tensors), options)
     else:
-        parts, biases = [gate] if up is None else [gate, up], (gate_up_bias, down_bias)
-        own = unfused.Experts(parts, down, *biases, activation, post_expert_norm, lora, lora_scale)
-        out = unfused.run(x, expert_weights, plan, own, recipe, exact)
+        parts, biases = [own.gate] if own.up is None else [own.gate, own.up], (gate_up_bias, down_bias)
+        each = unfused.Experts(parts, own.down, *biases, activation, post_expert_norm, factors, lora_scale)
+        out = unfused.run(x, expert_weights, plan, each, recipe, exact)
     return (out, dropped) if return_dropped else out
+
+
+class _Weights(NamedTuple):
+    gate: Weight  # or all of gate_up
+    up: Weight | None
+    down: Weight
+    gate_up_bias: Tensor | None
+    down_bias: Tensor | None
 
 
 class _Call(NamedTuple):
@@ -146,56 +175,64 @@ class _Call(NamedTuple):
     ranks: int
     autocast: torch.dtype | None
     training: bool
-    keeps_casts: bool
+    keeps_gate_up_cast: bool
+    keeps_down_cast: bool
     backend: str
 
 
-def _as_parts(gate_up: Any) -> tuple[Tensor, Tensor | None]:
+def _as_parts(gate_up: Any) -> tuple[Weight, Weight | None]:
     if not isinstance(gate_up, tuple | list):
-        return gate_up, None
+        return as_weight("gate_up", gate_up), None
     if len(gate_up) != 2:
         raise ValueError(f"gate_up must be a tensor or a (gate, up) pair; got a sequence of {len(gate_up)}")
-    check_tensor("up", gate_up[1])
-    return gate_up[0], gate_up[1]
+    check_weight("up", up := as_weight("up", gate_up[1]))
+    return as_weight("gate", gate_up[0]), up
 
 
 @planned
-def _check(inputs: Inputs, expert_ids: Tensor, call: _Call) -> Options:
-    x, expert_weights, gate, up, down = inputs[:5]
+def _check(x: Tensor, expert_ids: Tensor, expert_weights: Tensor, own: _Weights, call: _Call) -> Options:
+    gate, up, down = own[:3]
     check_choice("recipe", call.recipe, NAMES)
     check_shape("x", x, T=None, H=None)
-    _check_weights(inputs, call.activation)
+    _check_weights(x, own, call.activation)
     check_slots(x, expert_ids, expert_weights, down.shape[0] * call.ranks)
-    if call.autocast is None:
-        check_dtype("the weights, like x outside autocast,", down.dtype, [x.dtype])
+    for weight in (down, gate):
+        if call.autocast is None and not isinstance(weight, Frozen):
+            check_dtype("the weights, like x outside autocast,", weight.dtype, [x.dtype])
 
-    name, activation = (
-        resolve_recipe(call.recipe, call.exact, x.device, call.backend),
-        call.activation or SWIGLU,
-    )
+    stored, activation = (storage_of(gate), storage_of(down)), call.activation or SWIGLU
+    name = resolve_recipe(call.recipe, call.exact, x.device, call.backend, stored)
     is_joined = activation.gated and not activation.interleaved
     has_seam = is_joined and RECIPES[name].w.is_blockwise and bool(down.shape[2] % BLOCK != 0)
+    # A frozen block that spans both is one already.
+    has_seam = has_seam and (not isinstance(gate, Frozen) or gate.splits_anywhere)
     trains_gate_up = call.training and (gate.requires_grad or (up is not None and up.requires_grad))
-    is_tracked = any(each is not None and each.requires_grad for each in inputs[:-1])
-    keeps = call.keeps_casts and is_tracked and not is_own_cast(down, RECIPES[name])
+    is_tracked = any(each is not None and each.requires_grad for each in (x, expert_weights, *own))
     return Options(
         name,
         via=call.autocast or x.dtype,
         activation=activation,
         is_pair=up is not None,
+        gate_up_storage=stored[0],
+        down_storage=stored[1],
+        lora_scale=1.0,
         parts=2 if up is not None or has_seam else 1,
-        keeps_gate_up_cast=keeps and x.requires_grad,
-        keeps_down_cast=keeps,
+        keeps_gate_up_cast=call.keeps_gate_up_cast
+        and x.requires_grad
+        and not is_own_cast(gate, RECIPES[name]),
+        keeps_down_cast=call.keeps_down_cast and is_tracked and not is_own_cast(down, RECIPES[name]),
         keeps_rows=call.has_group and trains_gate_up,
+        trains_gate_up_a=False,
+        trains_down_a=False,
         group=None,
         capacity=0,
         backend=call.backend,
     )
 
 
-def _check_weights(inputs: Inputs, activation: Activation | None) -> None:
-    x, _, gate, up, down, gate_up_bias, down_bias, _ = inputs
-    check_tensor("down", down)
+def _check_weights(x: Tensor, own: _Weights, activation: Activation | None) -> None:
+    gate, up, down, gate_up_bias, down_bias = own
+    check_weight("down", down)
     check_shape("down", down, E=None, H=x.shape[1], I=None)
     check_device("down", down, x.device)
     experts, hidden, width = down.shape
@@ -204,13 +241,16 @@ def _check_weights(inputs: Inputs, activation: Activation | None) -> None:
     outputs: dict[str, Any] = (
         {"2I": 2 * width} if up is not None or activation is None or activation.gated else {"I": width}
     )
-    own = {"I": width} if up is not None else {"N": None} if activation is None else outputs
+    each = {"I": width} if up is not None else {"N": None} if activation is None else outputs
     for name, part in [("gate_up", gate)] if up is None else [("gate", gate), ("up", up)]:
-        check_tensor(name, part)
-        check_dtype(f"{name}, like down,", part.dtype, [down.dtype])
-        check_shape(name, part, E=experts, **own, H=hidden)
+        check_weight(name, part)
+        if not isinstance(part, Frozen) and not isinstance(down, Frozen):
+            check_dtype(f"{name}, like down,", part.dtype, [down.dtype])
+        check_shape(name, part, E=experts, **each, H=hidden)
         check_device(name, part, x.device)
-    outputs = {"N": gate.shape[1]} if "N" in own else outputs
+    if up is not None and _kind(gate) != _kind(up):
+        raise ValueError(f"gate and up must be stored alike; got {_kind(gate)} and {_kind(up)}")
+    outputs = {"N": gate.shape[1]} if "N" in each else outputs
     for name, bias, sizes in (
         ("gate_up_bias", gate_up_bias, outputs),
         ("down_bias", down_bias, {"H": hidden}),
@@ -221,3 +261,9 @@ def _check_weights(inputs: Inputs, activation: Activation | None) -> None:
             check_device(name, bias, x.device)
     if experts * hidden > MAX_ROWS or experts * 2 * width > MAX_ROWS:
         raise ValueError(f"E * H and E * 2I must be at most {MAX_ROWS}; got (E, H, I) = {tuple(down.shape)}")
+
+
+def _kind(weight: Weight) -> str:
+    if isinstance(weight, Frozen):
+        return f"{weight.format} along dim {-2 if weight.transposed else -1}"
+    return str(weight.dtype)

@@ -1,12 +1,12 @@
-"""Low-rank adapters on the experts' three projections."""
+"""Low-rank adapters on the experts' projections: their checks, and the two that the layer takes."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from narrowgauge.core.errors import check_choice, check_device, check_shape, check_tensor
+from narrowgauge.core.errors import Shaped, check_choice, check_device, check_shape, check_tensor
 from narrowgauge.gemm import grouped_mm
 from narrowgauge.moe.parallel.ops import sum_gradient
 
@@ -15,21 +15,35 @@ PROJECTIONS = ("gate", "up", "down")
 Adapters = Mapping[str, tuple[Tensor, Tensor]]
 
 
-def check_adapters(lora: Adapters, down: Tensor, *, outputs: int) -> None:
+class Factors(NamedTuple):
+    """Stacks: A is (E, r, inputs) and B is (E, outputs, r)."""
+
+    gate_up_a: Tensor | None = None
+    gate_up_b: Tensor | None = None
+    down_a: Tensor | None = None
+    down_b: Tensor | None = None
+
+
+NO_FACTORS = Factors()
+
+
+def check_adapters(lora: Adapters, down: Shaped, *, outputs: int) -> None:
     """`outputs` are gate_up's."""
     if not isinstance(lora, Mapping):
         raise TypeError(f"lora must map projections to (A, B) pairs; got {type(lora).__name__}")
-    _, hidden, width = down.shape
+    experts, hidden, width = down.shape
     is_gated = outputs == 2 * width
     if not is_gated and outputs != width and lora.keys() & {"gate", "up"}:
         raise ValueError(f"adapters on gate or up need a gate_up with I={width} or 2I outputs; got {outputs}")
     for name, pair in lora.items():
-        check_choice("each key of lora", name, PROJECTIONS if is_gated else PROJECTIONS[1:])
+        check_choice("each key of lora", name, (*PROJECTIONS[not is_gated :], "gate_up"))
         if not isinstance(pair, tuple | list) or len(pair) != 2:
             raise TypeError(f"lora[{name!r}] must be an (A, B) pair; got {type(pair).__name__}")
         columns, rows = ({"I": width}, {"H": hidden}) if name == "down" else ({"H": hidden}, {"I": width})
-        _check_factor(f"A of lora[{name!r}]", pair[0], down, {"r": None, **columns})
-        _check_factor(f"B of lora[{name!r}]", pair[1], down, {**rows, "r": pair[0].shape[-2]})
+        if name == "gate_up" and outputs != width:
+            rows = {"2I" if is_gated else "N": outputs}
+        _check_factor(f"A of lora[{name!r}]", pair[0], experts, down.device, {"r": None, **columns})
+        _check_factor(f"B of lora[{name!r}]", pair[1], experts, down.device, {**rows, "r": pair[0].shape[-2]})
 
 
 def with_summed_gradients(lora: Adapters, group: Any) -> Adapters:
@@ -38,23 +52,39 @@ def with_summed_gradients(lora: Adapters, group: Any) -> Adapters:
     def summed(factor: Tensor) -> Tensor:
         return sum_gradient(factor, group) if factor.dim() == 2 else factor
 
-    return {name: (summed(lora[name][0]), summed(lora[name][1])) for name in PROJECTIONS if name in lora}
+    return {name: (summed(lora[name][0]), summed(lora[name][1])) for name in sorted(lora)}
 
 
-def add_adapter(base: Tensor, rows: Tensor, offs: Tensor, lora: Adapters, name: str, scale: float) -> Tensor:
-    """The GEMMs are in bfloat16 whatever the recipe: a rank is too thin to gain from less."""
-    if name not in lora:
+def join(lora: Adapters, experts: int, outputs: int, interleaved: bool) -> Factors:
+    """Adapters on gate and on up become one on gate_up, of their summed rank."""
+    stacks = {
+        name: [factor if factor.dim() == 3 else factor.expand(experts, -1, -1) for factor in pair]
+        for name, pair in lora.items()
+    }
+    down = stacks.pop("down", (None, None))
+    for name, pair in stacks.items():
+        if pair[1].shape[1] != outputs:
+            halves = [pair[1], torch.zeros_like(pair[1])][:: 1 if name == "gate" else -1]
+            pair[1] = torch.stack(halves, 2 if interleaved else 1).flatten(1, 2)
+    if len(stacks) < 2:
+        return Factors(*next(iter(stacks.values()), (None, None)), *down)
+    a, b = zip(*(stacks[name] for name in sorted(stacks)), strict=True)
+    return Factors(torch.cat(a, 1), torch.cat(b, 2), *down)
+
+
+def add_adapter(
+    base: Tensor, rows: Tensor, offs: Tensor, a: Tensor | None, b: Tensor | None, scale: float
+) -> Tensor:
+    """As separate operations. The GEMMs are in bfloat16 whatever the recipe: a rank is too thin for less."""
+    if a is None or b is None:
         return base
-    a, b = lora[name]
-    return torch.add(base, _multiply(_multiply(rows, a, offs), b, offs), alpha=scale)
+    thin = grouped_mm(rows, a.to(rows.dtype).mT, offs, recipe="bf16")
+    return torch.add(base, grouped_mm(thin, b.to(rows.dtype).mT, offs, recipe="bf16"), alpha=scale)
 
 
-def _multiply(rows: Tensor, factor: Tensor, offs: Tensor) -> Tensor:
-    stack, ends = (factor, offs) if factor.dim() == 3 else (factor[None], offs[-1:])
-    return grouped_mm(rows, stack.to(rows.dtype).mT, ends, recipe="bf16")
-
-
-def _check_factor(name: str, factor: Tensor, down: Tensor, sizes: dict[str, int | None]) -> None:
+def _check_factor(
+    name: str, factor: Tensor, experts: int, device: torch.device, sizes: dict[str, int | None]
+) -> None:
     check_tensor(name, factor)
-    check_device(name, factor, down.device)
-    check_shape(name, factor, **({} if factor.dim() == 2 else {"E": down.shape[0]}), **sizes)
+    check_device(name, factor, device)
+    check_shape(name, factor, **({} if factor.dim() == 2 else {"E": experts}), **sizes)

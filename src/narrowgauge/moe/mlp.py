@@ -2,7 +2,8 @@
 
     x --dispatch--> rows --fprop--> preact --activation * routing weight--> act --fprop--> y --combine--> out
 
-The routing weight comes before `down`, so y is never saved. Neither is act, which backward computes again.
+The routing weight comes before `down`, so y is never saved. Neither is act, which backward computes again,
+unless an adapter needs it. Adapters (`gemm/lora`) add their terms in the epilogues of fprop and dgrad.
 """
 
 from collections.abc import Sequence
@@ -16,14 +17,15 @@ from narrowgauge.comm import ordering
 from narrowgauge.core.groups import RowBlocks
 from narrowgauge.core.operand import Operand
 from narrowgauge.core.row_blocks import plan_blocks
-from narrowgauge.gemm import weights
+from narrowgauge.gemm import lora, weights
 from narrowgauge.gemm.grouped_linear import dgrad, fprop, wgrad
-from narrowgauge.gemm.weights import WeightCasts, cast_weight
+from narrowgauge.gemm.weights import Weight, WeightCasts, cast_weight, from_tensors
 from narrowgauge.moe import passes
 from narrowgauge.moe.activations import Activation
 from narrowgauge.moe.parallel.dispatcher import TokenDispatcher, open_dispatcher, used_rows
 from narrowgauge.quant.blockwise.cast import recast_fp8
-from narrowgauge.quant.operands import Buffers, Operands, cast, empty_operand, restore, save
+from narrowgauge.quant.frozen import Frozen, Storage
+from narrowgauge.quant.operands import Buffers, Operands, as_bf16, cast, empty_operand, restore, save
 from narrowgauge.quant.recipe import RECIPES, Formats
 from narrowgauge.runtime.op import operation
 
@@ -36,6 +38,18 @@ class Inputs(NamedTuple):
     down: Tensor
     gate_up_bias: Tensor | None
     down_bias: Tensor | None
+    # Adapters
+    gate_up_a: Tensor | None
+    gate_up_b: Tensor | None
+    down_a: Tensor | None
+    down_b: Tensor | None
+    # Of frozen weights, whose elements are above
+    gate_up_scale: Tensor | None
+    gate_up_decode_scale: Tensor | None
+    up_scale: Tensor | None
+    up_decode_scale: Tensor | None
+    down_scale: Tensor | None
+    down_decode_scale: Tensor | None
     routing: list[Tensor]  # `open_dispatcher`'s
 
 
@@ -44,11 +58,16 @@ class Options(NamedTuple):
     via: torch.dtype  # x's. The weights count as rounded to it
     activation: Activation
     is_pair: bool
+    gate_up_storage: Storage
+    down_storage: Storage
+    lora_scale: float
     # 2 if gate and up are a pair, or are cast apart because a block of scales would span both.
     parts: int
     keeps_gate_up_cast: bool
     keeps_down_cast: bool
     keeps_rows: bool  # across ranks, for wgrad. One rank gathers them from x again
+    trains_gate_up_a: bool
+    trains_down_a: bool
     group: str | None
     capacity: int  # the rows, if there is a group
     backend: str
@@ -63,6 +82,11 @@ class Saved(NamedTuple):
     gate_up: Buffers
     up: Buffers
     down: Buffers
+    gate_up_adapter: lora.Adapter
+    down_adapter: lora.Adapter
+    # What their A's gradients read
+    adapter_rows: Buffers  # across ranks, unless `rows` serves
+    act: Buffers
 
 
 class _Reused(NamedTuple):
@@ -82,7 +106,7 @@ class _Layer(NamedTuple):
 def _read_in_backward(inputs: Inputs, options: Options) -> Inputs:
     needs_gate_up = inputs.x.requires_grad and not options.keeps_gate_up_cast
     unread = [
-        *("routing_weights", "gate_up_bias"),
+        *("routing_weights", "gate_up_bias", "gate_up_a", "gate_up_b", "down_a", "down_b"),
         *(() if options.group is None else ("x",)),
         *(() if needs_gate_up else ("gate_up", "up")),
         *(("down",) if options.keeps_down_cast else ()),
@@ -96,45 +120,50 @@ def _look_up_casts(inputs: Inputs, options: Options) -> _Reused | None:
     how = (RECIPES[options.recipe], options.via, options.backend)
     return _Reused(
         None if inputs.gate_up is None else weights.reused(_gate_up_parts(inputs, options), *how),
-        None if inputs.down is None else weights.reused([inputs.down], *how),
+        None if inputs.down is None else weights.reused(_down_parts(inputs, options), *how),
     )
 
 
 @operation("moe.experts", keeps=_read_in_backward, cached=_look_up_casts)
 def expert_mlp(inputs: Inputs, options: Options, reused: _Reused | None) -> tuple[Tensor, Saved]:
     x, offs, recipe, backend = inputs.x, inputs.routing[0], RECIPES[options.recipe], options.backend
-    gate_up, down = reused or _Reused()
-    gate_up = gate_up or _cast(_gate_up_parts(inputs, options), options, True, options.keeps_gate_up_cast)
-    down = down or _cast([inputs.down], options, True, options.keeps_down_cast)
-
     rows = inputs.routing_weights.numel() if options.group is None else options.capacity
     layer = _open(inputs.routing, plan_blocks(offs, rows, backend, used_rows(offs)), options)
+    blocks, scale, down_parts = layer.blocks, options.lora_scale, _down_parts(inputs, options)
     row_weights = x.new_empty(rows, dtype=torch.float32)
     layer.dispatcher.dispatch_weights(inputs.routing_weights, row_weights)
+    gate_up, down = reused or _Reused()
 
-    # Blockwise rows are transposed in backward, which needs no padding until then.
+    # Through gate and up. Blockwise rows are transposed in backward, which needs no padding until then.
+    gate_up = gate_up or _cast(_gate_up_parts(inputs, options), layer, True, options.keeps_gate_up_cast)
     tokens = _dispatch(
         layer, x, recipe.x, rowwise=True, colwise=options.keeps_rows and not recipe.x.is_blockwise
     )
-    width = inputs.down.shape[2]
+    width = down_parts[0].shape[2]
     preact = _empty_rows(x, rows, 2 * width if options.activation.gated else width)
-    fprop(tokens.rowwise, gate_up.fprop, layer.blocks, preact, backend, inputs.gate_up_bias)
+    first = lora.forward(tokens.for_adapters, inputs.gate_up_a, inputs.gate_up_b, scale, blocks, backend)
+    fprop(tokens.rowwise, gate_up.fprop, blocks, preact, backend, inputs.gate_up_bias, None, first.term)
+    kept_gate, kept_up, *_ = (*gate_up.dgrad, None) if options.keeps_gate_up_cast else (None, None)
     kept_rows = save((tokens.colwise or tokens.rowwise) if options.keeps_rows else None)
-    del tokens
+    is_kept = options.group is None or (options.keeps_rows and tokens.uncast is None)
+    adapter_rows = save(tokens.for_adapters if options.trains_gate_up_a and not is_kept else None)
+    del tokens, gate_up
 
-    act = passes.activate(
-        preact, row_weights, options.activation, recipe, layer.blocks, used_rows(offs), backend
-    )
+    # Through the activation and down.
+    act = passes.activate(preact, row_weights, options.activation, recipe, blocks, used_rows(offs), backend)
+    down = down or _cast(down_parts, layer, True, options.keeps_down_cast)
     y = _empty_rows(x, rows, x.shape[1])
-    fprop(act, down.fprop, layer.blocks, y, backend, inputs.down_bias, bias_scale=row_weights)
-    del act
+    second = lora.forward(act.for_adapters, inputs.down_a, inputs.down_b, scale, blocks, backend)
+    fprop(act.rowwise, down.fprop, blocks, y, backend, inputs.down_bias, row_weights, second.term)
+    kept_down = down.dgrad[0] if options.keeps_down_cast else None
+    kept_act = save(act.for_adapters if options.trains_down_a else None)
+    del act, down
     out = x.new_empty(x.shape)
     layer.dispatcher.combine([y], None, out)
 
-    kept_gate, kept_up, *_ = (*gate_up.dgrad, None) if options.keeps_gate_up_cast else (None, None)
-    kept_down = down.dgrad[0] if options.keeps_down_cast else None
+    casts = map(save, (kept_gate, kept_up, kept_down))
     return out, Saved(
-        layer.blocks.table, preact, row_weights, kept_rows, *map(save, (kept_gate, kept_up, kept_down))
+        blocks.table, preact, row_weights, kept_rows, *casts, first, second, adapter_rows, kept_act
     )
 
 
@@ -146,14 +175,20 @@ def _backward(
     (rows, preact_width), hidden = saved.preact.shape, grad.shape[1]
     layer = _open(inputs.routing, RowBlocks(saved.table, rows, offs.shape[0]), options)
     blocks, width = layer.blocks, preact_width // 2 if options.activation.gated else preact_width
-    gate_up, down = reused or _Reused()
+    (gate_up, down), scale = reused or _Reused(), options.lora_scale
 
     # Through down. Each pass that meets a row's routing weight adds its terms to that weight's gradient.
     dy = _dispatch(layer, grad, recipe.dy, rowwise=True, colwise=grads.down is not None)
     dact = _empty_rows(grad, rows, width)
     if options.keeps_down_cast:
         down = WeightCasts([], [restore(saved.down, recipe.w, colwise=True)])
-    dgrad([dy.rowwise], (down or _cast([inputs.down], options, False, True)).dgrad, blocks, [dact], backend)
+    down = down or _cast(_down_parts(inputs, options), layer, False, True)
+    term = lora.backward([dy.for_adapters], saved.down_adapter, scale, grads.down_b, blocks, backend)
+    dgrad([dy.rowwise], down.dgrad, blocks, [dact], backend, term)
+    if term is not None and grads.down_a is not None:
+        lora.factor_gradient(
+            _restore_rowwise(saved.act, options), term.left, grads.down_a.mT, blocks, backend
+        )
     terms = passes.empty_weight_terms(dact, 0 if inputs.down_bias is None else hidden)
     if inputs.down_bias is not None:
         passes.bias_backward(
@@ -163,8 +198,11 @@ def _backward(
     del dy, down
 
     # Through the activation.
+    trains_adapter = grads.gate_up_a is not None or grads.gate_up_b is not None
     wanted = passes.Wanted(
-        grads.x is not None, grads.gate_up is not None or grads.up is not None, grads.down is not None
+        grads.x is not None or trains_adapter,
+        grads.gate_up is not None or grads.up is not None,
+        grads.down is not None,
     )
     dpreact = passes.activate_backward(
         *(dact, saved.preact, saved.row_weights, options.activation, options.parts, recipe, blocks),
@@ -173,10 +211,19 @@ def _backward(
     del dact
     if dpreact.act_colwise is not None:
         wgrad([dy_colwise], dpreact.act_colwise, blocks, [grads.down], backend)
-    dpreact_rowwise, dpreact_colwise = dpreact.rowwise, dpreact.colwise
+    dpreact_rowwise, dpreact_colwise, term = dpreact.rowwise, dpreact.colwise, None
+    if wanted.x and saved.gate_up_adapter.u is not None:
+        wide = (
+            dpreact_rowwise[0].split(options.parts) if dpreact.uncast is None else [as_bf16(dpreact.uncast)]
+        )
+        term = lora.backward(wide, saved.gate_up_adapter, scale, grads.gate_up_b, blocks, backend)
+        del wide
     del dy_colwise, dpreact
 
     # Through gate and up.
+    if term is not None and grads.gate_up_a is not None:
+        own = _rows_for_adapter(inputs.x, saved, options)
+        lora.factor_gradient(own, term.left, grads.gate_up_a.mT, blocks, backend, layer.token_of_row)
     if wanted.gate_up:
         tokens = _rows_for_wgrad(layer, inputs.x, saved.rows, hidden)
         outs = (
@@ -191,9 +238,10 @@ def _backward(
         if options.keeps_gate_up_cast:
             kept = [each for each in (saved.gate_up, saved.up) if each.data is not None]
             gate_up = WeightCasts([], [restore(each, recipe.w, colwise=True) for each in kept])
-        operands = (gate_up or _cast(_gate_up_parts(inputs, options), options, False, True)).dgrad
+        operands = (gate_up or _cast(_gate_up_parts(inputs, options), layer, False, True)).dgrad
         dx_terms = [_empty_rows(grad, rows, hidden) for _ in operands]
-        dgrad(dpreact_rowwise, operands, blocks, dx_terms, backend)
+        dgrad(dpreact_rowwise, operands, blocks, dx_terms, backend, term)
+        del operands
         layer.dispatcher.combine(dx_terms, None, grads.x)
     if grads.routing_weights is not None:
         layer.dispatcher.combine_weights(passes.add_weight_terms(terms, backend), grads.routing_weights)
@@ -208,14 +256,23 @@ def _open(routing: Sequence[Tensor], blocks: RowBlocks, options: Options) -> _La
     return _Layer(dispatcher, blocks, routing[2] if options.group is None else None, options)
 
 
-def _gate_up_parts(inputs: Inputs, options: Options) -> Sequence[Tensor]:
+def _gate_up_parts(inputs: Inputs, options: Options) -> Sequence[Weight]:
+    storage = options.gate_up_storage
+    first = from_tensors(inputs.gate_up, inputs.gate_up_scale, inputs.gate_up_decode_scale, storage)
     if inputs.up is not None:
-        return [inputs.gate_up, inputs.up]
-    return [inputs.gate_up] if options.parts == 1 else inputs.gate_up.tensor_split(2, dim=1)
+        return [first, from_tensors(inputs.up, inputs.up_scale, inputs.up_decode_scale, storage)]
+    if options.parts == 1:
+        return [first]
+    return first.halves() if isinstance(first, Frozen) else first.tensor_split(2, dim=1)
 
 
-def _cast(parts: Sequence[Tensor], options: Options, fprop: bool, dgrad: bool) -> WeightCasts:
-    return cast_weight(parts, RECIPES[options.recipe], options.via, options.backend, fprop=fprop, dgrad=dgrad)
+def _down_parts(inputs: Inputs, options: Options) -> Sequence[Weight]:
+    return [from_tensors(inputs.down, inputs.down_scale, inputs.down_decode_scale, options.down_storage)]
+
+
+def _cast(parts: Sequence[Weight], layer: _Layer, fprop: bool, dgrad: bool) -> WeightCasts:
+    recipe, via, backend = RECIPES[layer.options.recipe], layer.options.via, layer.options.backend
+    return cast_weight(parts, recipe, via, backend, fprop=fprop, dgrad=dgrad, blocks=layer.blocks)
 
 
 def _empty_rows(like: Tensor, rows: int, width: int) -> Tensor:
@@ -245,6 +302,19 @@ def _rows_for_wgrad(layer: _Layer, x: Tensor, kept: Buffers, hidden: int) -> Ope
         return _dispatch(layer, x, formats, rowwise=False, colwise=True).colwise
     rows = restore(kept, formats, colwise=not formats.is_blockwise)
     return _transpose(layer, rows, formats, hidden) if formats.is_blockwise else rows
+
+
+def _rows_for_adapter(x: Tensor, saved: Saved, options: Options) -> Operand:
+    """On one rank, the tokens that they are gathered from."""
+    if options.group is None:
+        return as_bf16(x)
+    return _restore_rowwise(saved.rows if saved.adapter_rows.data is None else saved.adapter_rows, options)
+
+
+def _restore_rowwise(kept: Buffers, options: Options) -> Operand:
+    """What `Operands.for_adapters` was."""
+    formats = RECIPES[options.recipe].x
+    return restore(kept, formats if formats.is_blockwise else RECIPES["bf16"].x, colwise=False)
 
 
 def _transpose(layer: _Layer, rowwise: Operand, formats: Formats, width: int) -> Operand:

@@ -12,14 +12,14 @@ from narrowgauge.core.operand import BF16, Operand
 from narrowgauge.gemm.backends import decode_rows, sum_groups
 from narrowgauge.moe.activations import Activation
 from narrowgauge.moe.kernels import BackwardOperands, kernels
-from narrowgauge.quant.operands import as_bf16, cast, empty_operand
+from narrowgauge.quant.operands import Operands, as_bf16, cast, empty_operand
 from narrowgauge.quant.recipe import Recipe
 
 
 class Wanted(NamedTuple):
     """Which gradients."""
 
-    x: bool
+    x: bool  # or an adapter's on gate_up, which reads the same operand
     gate_up: bool
     down: bool
 
@@ -32,15 +32,15 @@ def activate(
     blocks: RowBlocks,
     used: Tensor | None,
     backend: str,
-) -> Operand:
+) -> Operands:
     """The activation times each row's routing weight, as the left operand of down's fprop."""
     shape = (preact.shape[0], preact.shape[1] // 2 if activation.gated else preact.shape[1])
     is_fused = recipe.x.is_blockwise
     act = empty_operand(preact, shape, recipe.x, blocks) if is_fused else as_bf16(preact.new_empty(shape))
     kernels(backend).activate([preact], row_weights, activation, act, recipe.rule, used)
     if is_fused:
-        return act
-    return cast(act.data, recipe.x, recipe.rule, backend, rowwise=True, colwise=False, blocks=blocks).rowwise
+        return Operands(act, None)
+    return cast(act.data, recipe.x, recipe.rule, backend, rowwise=True, colwise=False, blocks=blocks)
 
 
 def activate_backward(
@@ -71,8 +71,9 @@ def activate_backward(
             ],
             empty_operand(dact, dact.shape, recipe.x, blocks, colwise=True) if wanted.down else None,
         )
-        # The kernel copies 16 bytes at a time, with 32-bit offsets.
-        if backend == "hopper" and width % 16 == 0 and width < 2**23:
+        # The kernel copies 16 bytes at a time, with 32-bit offsets, and casts the gate and up apart.
+        spans_both = parts == 1 and activation.gated and not activation.interleaved and width % BLOCK != 0
+        if backend == "hopper" and width % 16 == 0 and width < 2**23 and not spans_both:
             block_sums = (
                 None
                 if dbias is None
@@ -104,6 +105,7 @@ def activate_backward(
         None
         if act is None
         else cast(act, recipe.x, rule, backend, rowwise=False, colwise=act_target, blocks=blocks).colwise,
+        None if recipe.dy.is_blockwise else dpreact,
     )
 
 

@@ -1,6 +1,6 @@
 """The MLP's dispatch, GEMMs and combine as separate operations, so that Python can run between them.
 
-That is for an activation that we do not know, a norm of each expert's output, and adapters.
+That is for an activation that we do not know, and a norm of each expert's output.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from narrowgauge.gemm.api import multiply
+from narrowgauge.gemm.weights import Weight
 from narrowgauge.moe import passes
 from narrowgauge.moe.activations import Activation, split
 from narrowgauge.moe.kernels import kernels
-from narrowgauge.moe.lora import Adapters, add_adapter
+from narrowgauge.moe.lora import Factors, add_adapter
 from narrowgauge.moe.parallel import ops
 from narrowgauge.moe.parallel.plan import DispatchPlan
 from narrowgauge.quant.operands import as_bf16
@@ -24,13 +25,13 @@ from narrowgauge.runtime.op import operation
 class Experts(NamedTuple):
     """This rank's."""
 
-    gate_up: Sequence[Tensor]  # one part or two
-    down: Tensor
+    gate_up: Sequence[Weight]  # one part or two
+    down: Weight
     gate_up_bias: Tensor | None
     down_bias: Tensor | None
     activation: Activation | Callable[[Tensor], Tensor]
     norm: Callable[[Tensor, Tensor], Tensor] | None
-    lora: Adapters
+    lora: Factors
     lora_scale: float
 
 
@@ -40,7 +41,7 @@ def run(
     wire = None if plan.where.group is None else RECIPES[recipe].wire
     rows, offs, expert_of_row, row_weights = ops.send(x, routing_weights, plan, wire)
 
-    def project(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def project(rows: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
         return multiply(rows, weight.mT, offs, recipe, bias, None, exact, in_layer=True)
 
     parts, activation, lora, scale = experts.gate_up, experts.activation, experts.lora, experts.lora_scale
@@ -50,12 +51,9 @@ def run(
         else experts.gate_up_bias.tensor_split(len(parts), 1)
     )
     preact = [project(rows, part, bias) for part, bias in zip(parts, biases, strict=True)]
-    if "gate" in lora or "up" in lora:
-        # A function of the user's own takes the gate first, if there is room for one.
-        guess = Activation(gated=len(parts) == 2 or parts[0].shape[1] != experts.down.shape[2])
-        gate, up = split(activation if isinstance(activation, Activation) else guess, preact)
-        halves = [("up", gate)] if up is None else [("gate", gate), ("up", up)]
-        preact = [add_adapter(half, rows, offs, lora, name, scale).contiguous() for name, half in halves]
+    if lora.gate_up_b is not None:
+        pairs = zip(preact, lora.gate_up_b.tensor_split(len(parts), 1), strict=True)
+        preact = [add_adapter(base, rows, offs, lora.gate_up_a, b, scale) for base, b in pairs]
 
     # Weighted first, the wider output need not be saved for backward.
     weighs_first = experts.norm is None and experts.down_bias is None
@@ -70,7 +68,7 @@ def run(
         _check_result("activation", act, (rows.shape[0], experts.down.shape[2]))
         act = (act * row_weights[:, None] if weighs_first else act).to(rows.dtype)
 
-    y = add_adapter(project(act, experts.down, experts.down_bias), act, offs, lora, "down", scale)
+    y = add_adapter(project(act, experts.down, experts.down_bias), act, offs, lora.down_a, lora.down_b, scale)
     if experts.norm is not None:
         y = experts.norm(y.masked_fill(is_unused, 1), expert_of_row.clamp(min=0).long())
         _check_result("post_expert_norm", y, rows.shape)

@@ -18,6 +18,12 @@ class Operands(NamedTuple):
 
     rowwise: Operand | Any
     colwise: Operand | Any
+    uncast: Operand | None = None  # what a microscaled format was cast from
+
+    @property
+    def for_adapters(self) -> Operand:
+        """LoRA's GEMMs read blockwise FP8 or bfloat16."""
+        return self.uncast or self.rowwise
 
 
 class Buffers(NamedTuple):
@@ -63,7 +69,8 @@ def cast(
         )
     else:
         only = _cast_micro(x, formats, rule, backend, True, False, blocks, via or x.dtype).rowwise
-    return Operands(only if rowwise else None, only._replace(transposed=True) if colwise else None)
+    uncast = None if formats.rowwise == BF16 else as_bf16(x)
+    return Operands(only if rowwise else None, only._replace(transposed=True) if colwise else None, uncast)
 
 
 def as_bf16(x: Tensor) -> Operand:
@@ -119,4 +126,4 @@ def _cast_micro(
         cast_micro(Job(x, rows, columns, rule, via, ends, given=bound, given_as="amax"), backend)
         return Operands(rows._replace(row_scale=row_scale), None)
     cast_micro(Job(x, rows, columns, rule, via, ends), backend)
-    return Operands(rows, columns)
+    return Operands(rows, columns, as_bf16(x))

@@ -50,12 +50,12 @@ class _Record:
             **{name: inner.build(values) if inner else next(values) for name, inner in self._fields}
         )
 
-    def schema(self, prefix: str = "", *, is_optional: bool = False) -> list[str]:
+    def schema(self, *, is_optional: bool = False) -> list[str]:
         hints = {
             name: Tensor | None if is_optional and hint is Tensor else hint
             for name, hint in self.types.items()
         }
-        return [f"{_SCHEMA_TYPES[hint]} {prefix}{name}" for name, hint in hints.items()]
+        return [f"{_SCHEMA_TYPES[hint]} {name}" for name, hint in hints.items()]
 
 
 class _Gradient(NamedTuple):
@@ -118,7 +118,8 @@ class Operation:
 
     def derivative(self, backward: Callable[..., None]) -> Callable[..., None]:
         self._backward = backward
-        kept = [*self._inputs.schema(is_optional=True), *self._results.schema("saved_", is_optional=True)]
+        # In a list, since a schema has at most 64 parameters.
+        kept = [*self._inputs.schema(is_optional=True), "Tensor?[] saved"]
         schema = ["Tensor grad", *kept, *self._options.schema(), "SymInt[] sizes", "str layouts"]
         self._backward_op = self._define(
             f"{self._name.rpartition('.')[2]}_backward", schema, self._run_backward_op
@@ -181,7 +182,7 @@ class Operation:
             ["" if each is None else f"{len(each[0])} {each[1]} {each[2]}" for each in ctx.wanted]
         )
         grads = iter(
-            self._backward_op(grad, *inputs, *saved, *self._options.flatten(ctx.options), sizes, layouts)
+            self._backward_op(grad, *inputs, list(saved), *self._options.flatten(ctx.options), sizes, layouts)
         )
         return [None if each is None else next(grads) for each in ctx.wanted]
 
@@ -211,10 +212,7 @@ class Operation:
 
     def _run_backward_op(self, arguments: Iterator[Any], *, is_fake: bool) -> list[Tensor]:
         grad, inputs = next(arguments), self._inputs.build(arguments)
-        saved, options = (
-            [next(arguments) for _ in self._results.types],
-            self._read_options(arguments, is_fake),
-        )
+        saved, options = next(arguments), self._read_options(arguments, is_fake)
         sizes, layouts = iter(next(arguments)), next(arguments).split(",")
         wanted = [_read_layout(layout, sizes) if layout else None for layout in layouts]
         run = self._run_backward if is_fake else self._planned_backward

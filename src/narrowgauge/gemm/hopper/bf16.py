@@ -8,6 +8,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma_wait
 from triton.tools.ragged_tma import to_ragged_indices
 
+from narrowgauge.gemm.hopper import low_rank
 from narrowgauge.gemm.hopper.epilogue import init_acc, load_scales, make_staging, store_acc
 from narrowgauge.gemm.hopper.pipeline import (
     BLOCK_N,
@@ -46,6 +47,7 @@ def producer(
     GROUP_M: gl.constexpr,
     K_GROUPED: gl.constexpr,
     STRIPS: gl.constexpr,
+    low: gl.tuple = None,
 ) -> None:
     """`WAIT(wait_args, coord)`, if given, blocks until a tile's rows of `a` may be loaded.
 
@@ -77,6 +79,11 @@ def producer(
             compat.tma_load(a, a_bottom, ready, a_tiles.index(2 * stage + 1))
             compat.tma_load(b, b_box, ready, b_tiles.index(stage))
             stage, phase = advance(stage, phase, full.shape[0])
+        if low is not None:
+            for block in range(low_rank.count_blocks(low)):
+                mbarrier.wait(empty.index(stage), phase)
+                low_rank.load_block(low, a_tiles, b_tiles, full, stage, coord, block)
+                stage, phase = advance(stage, phase, full.shape[0])
 
 
 @gluon.jit
@@ -88,16 +95,21 @@ def mainloop(
     length: gl.tensor,
     K_GROUPED: gl.constexpr,
     WARPGROUP: gl.constexpr,
+    low: gl.tuple = None,
 ) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
-    """One consumer's loop over a tile's K-blocks."""
+    """One consumer's loop over a tile's K-blocks, or over those of its low-rank term."""
     a_tiles, b_tiles, full, empty = pipeline
     for k0 in range(0, length, BLOCK_K):
         mbarrier.wait(full.index(stage), phase)
-        a_tile = a_tiles.index(2 * stage + WARPGROUP).reshape([64, 64])
-        if b_tiles.shape[3] == BLOCK_K:
-            b_tile = b_tiles.index(stage).reshape([BLOCK_K, BLOCK_N])
+        if low is not None:
+            a_tile, b_rows = low_rank.read_block(low, a_tiles, b_tiles, stage, full.shape[0], WARPGROUP)
+            b_tile = b_rows.permute((1, 0))
         else:
-            b_tile = b_tiles.index(stage).reshape([BLOCK_N, BLOCK_K]).permute((1, 0))
+            a_tile = a_tiles.index(2 * stage + WARPGROUP).reshape([64, 64])
+            if b_tiles.shape[3] == BLOCK_K:
+                b_tile = b_tiles.index(stage).reshape([BLOCK_K, BLOCK_N])
+            else:
+                b_tile = b_tiles.index(stage).reshape([BLOCK_N, BLOCK_K]).permute((1, 0))
         a_operand = a_tile.permute((1, 0)) if K_GROUPED else a_tile
         acc, stage, phase = mma_step(acc, a_operand, b_tile, empty, stage, phase, k0)
     acc = warpgroup_mma_wait(0, (acc,))
@@ -118,6 +130,7 @@ def consumer(
     WARPGROUP: gl.constexpr,
     bias_scale: gl.tensor = None,
     matrix_rows: gl.tensor = None,
+    low: gl.tuple = None,
 ) -> None:
     SCALED: gl.constexpr = row_scales is not None or group_scales is not None
     pipeline, problem, tile_range, k = work
@@ -137,6 +150,9 @@ def consumer(
             acc = acc * row_scale[:, None] * group_scale
             if bias is not None:
                 acc += init_acc(bias, bias_scale, problem, coord, coord.column, WARPGROUP, BLOCK_N, MMA)
+        if low is not None:
+            length = low_rank.count_blocks(low) * BLOCK_K
+            acc, stage, phase = mainloop(acc, pipeline, stage, phase, length, False, WARPGROUP, low)
         left, right = gl.split(acc.reshape([64, 2, 128]).permute((0, 2, 1)))
         store_acc(left, out, staging, problem, coord, matrix_rows, WARPGROUP, 0, K_GROUPED)
         store_acc(right, out, staging, problem, coord, matrix_rows, WARPGROUP, 1, K_GROUPED)
@@ -164,6 +180,8 @@ def hopper_bf16_gemm(
     group_scales: gl.tensor,
     bias: gl.tensor,
     bias_scale: gl.tensor,
+    low_left: tma.tensor_descriptor,
+    low_right: tma.tensor_descriptor,
     matrix_rows: gl.tensor,
     table: gl.tensor,
     groups: gl.tensor,
@@ -178,6 +196,7 @@ def hopper_bf16_gemm(
     pipeline, staging = make_pipeline(a, b, STAGES), make_staging(out)
     problem, tile_range = Problem(table, groups, rows, columns), TileRange(first_tile, end_tile)
     work, top, bottom = (pipeline, problem, tile_range, k), staging.index(0), staging.index(1)
+    low = None if low_left is None else (low_left, low_right)
     gl.warp_specialize(
         [
             (
@@ -194,6 +213,7 @@ def hopper_bf16_gemm(
                     gl.constexpr(0),
                     bias_scale,
                     matrix_rows,
+                    low,
                 ),
             ),
             (
@@ -210,9 +230,10 @@ def hopper_bf16_gemm(
                     gl.constexpr(1),
                     bias_scale,
                     matrix_rows,
+                    low,
                 ),
             ),
-            (producer, (a, b, work, None, None, GROUP_M, K_GROUPED, gl.constexpr(1))),
+            (producer, (a, b, work, None, None, GROUP_M, K_GROUPED, gl.constexpr(1), low)),
         ],
         [4, 1],
         [CONSUMER_REGISTERS, PRODUCER_REGISTERS],

@@ -9,6 +9,9 @@ from narrowgauge.core.formats import round_up
 ALIGNMENT = 16
 _ANY = 0x7FFF0000  # the size of a dimension that only moves the address
 _LAYOUTS = {size: gl.NVMMASharedLayout(128, element_bitwidth=8 * size, rank=4) for size in (1, 2, 4)}
+_NARROW_LAYOUTS = {
+    width: gl.NVMMASharedLayout(2 * width, element_bitwidth=16, rank=4) for width in (16, 32, 64)
+}
 
 
 class _Descriptor(TensorDescriptor):
@@ -37,6 +40,13 @@ def tiled(tensor: torch.Tensor, rows: int, columns: int, matrices: int = 1) -> T
     """A descriptor with boxes over the last dimensions. Like a ragged one, it takes four coordinates."""
     shape, strides = [1, 1, *tensor.shape][-4:], [ALIGNMENT, ALIGNMENT, *tensor.stride()][-4:]
     return _Descriptor(tensor, shape, strides, [1, matrices, rows, columns], _LAYOUTS[tensor.element_size()])
+
+
+def narrow(tensor: torch.Tensor, rows: int) -> TensorDescriptor:
+    """For a low-rank factor: the narrowest boxes that hold its rank, or else the widest."""
+    width = 16 if tensor.shape[-1] <= 16 else 32 if tensor.shape[-1] <= 32 else 64
+    whole = tiled(tensor, rows, width)
+    return _Descriptor(tensor, whole.shape, whole.strides, whole.block_shape, _NARROW_LAYOUTS[width])
 
 
 def ragged(base: torch.Tensor, width: int, row_stride: int, rows: int, columns: int) -> TensorDescriptor:

@@ -5,6 +5,8 @@ half, then one for its right half, and promotes each: it scales the partial and 
 accumulator. While one consumer promotes, the other has the tensor cores. Any further delay between two WGMMAs
 leaves them idle, so barriers, scale loads and the epilogue all run while one of the consumer's own WGMMAs is
 in flight.
+
+A low-rank term's K-blocks come first, and are promoted like the others.
 """
 
 from typing import NamedTuple
@@ -21,7 +23,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from narrowgauge.gemm import tiles
-from narrowgauge.gemm.hopper import lockstep
+from narrowgauge.gemm.hopper import lockstep, low_rank
 from narrowgauge.gemm.hopper.epilogue import init_acc, make_staging, store_acc
 from narrowgauge.gemm.hopper.pipeline import (
     BLOCK_N,
@@ -40,6 +42,7 @@ from narrowgauge.gemm.schedule import Problem, TileCoord, TileRange, k_range, pr
 from narrowgauge.runtime.compat import gluon as compat
 
 _MMA = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 32]))
+_BF16_MMA = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 16]))
 _PER_ROW = gl.constexpr(gl.SliceLayout(1, _MMA.value))
 _LOCKSTEP_K_BLOCKS = gl.constexpr(tiles.LOCKSTEP_K_BLOCKS)
 
@@ -85,6 +88,7 @@ def producer(
     WAIT: gl.constexpr,
     GROUP_M: gl.constexpr,
     K_GROUPED: gl.constexpr,
+    low: gl.tuple = None,
 ) -> None:
     """`WAIT(wait_args, coord)`, if given, blocks until a tile's rows of `a` may be loaded."""
     pipeline, problem, tile_range = work
@@ -101,12 +105,21 @@ def producer(
             timeouts_left = lockstep.sync_wave(tile, end, timeouts_left)
         group, row, row_end, column = coord
         start, k_blocks = k_range(problem, group, total_k_blocks, K_GROUPED, True)
-        info = pack_tile_info((group, row, row_end, column, k_blocks))
+        info = pack_tile_info((group, row, row_end, column, k_blocks if low is None else k_blocks + 1))
+        if low is not None:
+            for block in range(low_rank.count_blocks(low)):
+                mbarrier.wait(pipeline.empty.index(stage), phase)
+                pipeline.tile_info.index(stage).store(info)
+                low_rank.load_block(
+                    low, pipeline.a_tiles, pipeline.b_tiles, pipeline.full, stage, coord, block
+                )
+                async_copy.mbarrier_arrive(pipeline.full.index(stage), increment_count=False)
+                stage, phase = advance(stage, phase, pipeline.full.shape[0])
         matrix = 0 if K_GROUPED else group
         a_scale_ptr = a_scale + start.to(gl.int64) * a_rows + row
         b_scale_ptr = b_scale + (start * matrices + matrix) * b_scale_blocks + column // 128
         # The consumers peel the first and last K-block. Missing ones load out of bounds, as zeros.
-        for step in range(gl.maximum(k_blocks, 2)):
+        for step in range(gl.maximum(k_blocks, 2 if low is None else 1)):
             in_range = step < k_blocks
             k_block = gl.where(in_range, start + step, total_k_blocks)
             valid_m, valid_n = (
@@ -130,10 +143,20 @@ def producer(
 
 @gluon.jit
 def _issue_mma(
-    pipeline: Pipeline, stage: gl.tensor, partial: gl.tensor, WARPGROUP: gl.constexpr, N_HALF: gl.constexpr
+    pipeline: Pipeline,
+    stage: gl.tensor,
+    partial: gl.tensor,
+    WARPGROUP: gl.constexpr,
+    N_HALF: gl.constexpr,
+    low: gl.tuple = None,
 ) -> warpgroup_mma_accumulator:
-    a_tile = pipeline.a_tiles.index(stage).reshape([128, 128]).slice(WARPGROUP * 64, 64)
-    b_tile = pipeline.b_tiles.index(stage).reshape([256, 128]).slice(N_HALF * 128, 128)
+    if low is None:
+        a_tile = pipeline.a_tiles.index(stage).reshape([128, 128]).slice(WARPGROUP * 64, 64)
+        b_tile = pipeline.b_tiles.index(stage).reshape([256, 128]).slice(N_HALF * 128, 128)
+    else:
+        STAGES: gl.constexpr = pipeline.full.shape[0]
+        a_tile, both = low_rank.read_block(low, pipeline.a_tiles, pipeline.b_tiles, stage, STAGES, WARPGROUP)
+        b_tile, partial = both.slice(N_HALF * 128, 128), gl.convert_layout(partial, _BF16_MMA, True)
     return warpgroup_mma(a_tile, b_tile.permute((1, 0)), partial, use_acc=False, is_async=True)
 
 
@@ -142,7 +165,7 @@ def _promote(
     acc: gl.tensor, in_flight: warpgroup_mma_accumulator, scale: gl.tensor
 ) -> tuple[gl.tensor, gl.tensor]:
     """Returns `acc + partial * scale`, and the partial, whose registers the next WGMMA reuses."""
-    partial = warpgroup_mma_wait(0, (in_flight,))
+    partial = gl.convert_layout(warpgroup_mma_wait(0, (in_flight,)), _MMA, True)
     return acc + partial * scale, partial
 
 
@@ -155,14 +178,29 @@ def _wait_next_stage(pipeline: Pipeline, stage: gl.tensor, phase: gl.tensor) -> 
 
 @gluon.jit
 def _read_scales(
-    pipeline: Pipeline, stage: gl.tensor, WARPGROUP: gl.constexpr
+    pipeline: Pipeline, stage: gl.tensor, WARPGROUP: gl.constexpr, low: gl.tuple = None
 ) -> tuple[gl.tensor, gl.tensor]:
-    a_scales, b_scales = (
-        pipeline.a_scales.index(stage).slice(WARPGROUP * 64, 64).load(_PER_ROW),
-        pipeline.b_scales.index(stage),
-    )
-    left = (a_scales * b_scales.slice(0, 1).load(_PER_ROW))[:, None]
-    return left, (a_scales * b_scales.slice(1, 1).load(_PER_ROW))[:, None]
+    if low is None:
+        a_scales = pipeline.a_scales.index(stage).slice(WARPGROUP * 64, 64).load(_PER_ROW)
+        left = (a_scales * pipeline.b_scales.index(stage).slice(0, 1).load(_PER_ROW))[:, None]
+        right = (a_scales * pipeline.b_scales.index(stage).slice(1, 1).load(_PER_ROW))[:, None]
+    else:
+        left, right = 1.0, 1.0
+    return left, right
+
+
+@gluon.jit
+def _k_block(state: gl.tuple, pipeline: Pipeline, WARPGROUP: gl.constexpr, low: gl.tuple = None) -> gl.tuple:
+    """One that is neither a tile's first nor its last."""
+    left, right, partial, stage, phase = state
+    in_flight = _issue_mma(pipeline, stage, partial, WARPGROUP, 0, low)
+    mbarrier.arrive(pipeline.empty.index(previous(stage, pipeline.full.shape[0])))
+    left_scale, right_scale = _read_scales(pipeline, stage, WARPGROUP, low)
+    left, partial = _promote(left, in_flight, left_scale)
+    in_flight = _issue_mma(pipeline, stage, partial, WARPGROUP, 1, low)
+    stage, phase = _wait_next_stage(pipeline, stage, phase)
+    right, partial = _promote(right, in_flight, right_scale)
+    return left, right, partial, stage, phase
 
 
 @gluon.jit
@@ -175,6 +213,7 @@ def consumer(
     WARPGROUP: gl.constexpr,
     bias_scale: gl.tensor = None,
     matrix_rows: gl.tensor = None,
+    low: gl.tuple = None,
 ) -> None:
     pipeline, problem, tile_range = work
     STAGES: gl.constexpr = pipeline.full.shape[0]
@@ -186,28 +225,27 @@ def consumer(
     for _tile in range(first, end, gl.num_programs(0)):
         # The first K-block also stores the previous tile's right half.
         mbarrier.wait(pipeline.full.index(stage), phase)
-        in_flight = _issue_mma(pipeline, stage, partial, WARPGROUP, 0)
+        in_flight = _issue_mma(pipeline, stage, partial, WARPGROUP, 0, low)
         store_acc(right, out, staging, problem, coord, matrix_rows, WARPGROUP, 1, K_GROUPED)
-        left_scale, right_scale = _read_scales(pipeline, stage, WARPGROUP)
+        left_scale, right_scale = _read_scales(pipeline, stage, WARPGROUP, low)
         coord, k_blocks = (
             _read_coord(pipeline.tile_info.index(stage)),
             read_tile_info(pipeline.tile_info.index(stage), 4, _MMA),
         )
         left = init_acc(bias, bias_scale, problem, coord, coord.column, WARPGROUP, 128, _MMA)
         left, partial = _promote(left, in_flight, left_scale)
-        in_flight = _issue_mma(pipeline, stage, partial, WARPGROUP, 1)
+        in_flight = _issue_mma(pipeline, stage, partial, WARPGROUP, 1, low)
         right = init_acc(bias, bias_scale, problem, coord, coord.column + 128, WARPGROUP, 128, _MMA)
         stage, phase = _wait_next_stage(pipeline, stage, phase)
         right, partial = _promote(right, in_flight, right_scale)
 
+        if low is not None and low[0].block_shape[3] == 64:
+            for _block in range(low_rank.count_blocks(low) - 1):
+                state = (left, right, partial, stage, phase)
+                left, right, partial, stage, phase = _k_block(state, pipeline, WARPGROUP, low)
         for _step in range(k_blocks - 2):
-            in_flight = _issue_mma(pipeline, stage, partial, WARPGROUP, 0)
-            mbarrier.arrive(pipeline.empty.index(previous(stage, STAGES)))
-            left_scale, right_scale = _read_scales(pipeline, stage, WARPGROUP)
-            left, partial = _promote(left, in_flight, left_scale)
-            in_flight = _issue_mma(pipeline, stage, partial, WARPGROUP, 1)
-            stage, phase = _wait_next_stage(pipeline, stage, phase)
-            right, partial = _promote(right, in_flight, right_scale)
+            state = (left, right, partial, stage, phase)
+            left, right, partial, stage, phase = _k_block(state, pipeline, WARPGROUP)
 
         # The last K-block stores the left half. Rereading the coordinates saves the loop four registers.
         in_flight = _issue_mma(pipeline, stage, partial, WARPGROUP, 0)
@@ -235,6 +273,8 @@ def hopper_fp8_gemm(
     b_scale: gl.tensor,
     bias: gl.tensor,
     bias_scale: gl.tensor,
+    low_left: tma.tensor_descriptor,
+    low_right: tma.tensor_descriptor,
     matrix_rows: gl.tensor,
     table: gl.tensor,
     groups: gl.tensor,
@@ -252,17 +292,12 @@ def hopper_fp8_gemm(
     """
     pipeline, staging = make_pipeline(a, b, STAGES), make_staging(out)
     work = (pipeline, Problem(table, groups, rows, columns), TileRange(first_tile, end_tile))
+    low, top, bottom = None if low_left is None else (low_left, low_right), staging.index(0), staging.index(1)
     gl.warp_specialize(
         [
-            (
-                consumer,
-                (out, staging.index(0), bias, work, K_GROUPED, gl.constexpr(0), bias_scale, matrix_rows),
-            ),
-            (
-                consumer,
-                (out, staging.index(1), bias, work, K_GROUPED, gl.constexpr(1), bias_scale, matrix_rows),
-            ),
-            (producer, (a, b, a_scale, b_scale, work, None, None, GROUP_M, K_GROUPED)),
+            (consumer, (out, top, bias, work, K_GROUPED, gl.constexpr(0), bias_scale, matrix_rows, low)),
+            (consumer, (out, bottom, bias, work, K_GROUPED, gl.constexpr(1), bias_scale, matrix_rows, low)),
+            (producer, (a, b, a_scale, b_scale, work, None, None, GROUP_M, K_GROUPED, low)),
         ],
         [4, 1],
         [CONSUMER_REGISTERS, PRODUCER_REGISTERS],

@@ -15,6 +15,7 @@ from narrowgauge.gemm.hopper.descriptors import (
     addressable,
     empty_addressable,
     is_addressable,
+    narrow,
     ragged,
     tiled,
 )
@@ -82,7 +83,7 @@ def _launch(
     k_blocks: int | None = None,
 ) -> None:
     """`k_blocks` is a tile's typical number, if a long GEMM is to be split into several launches."""
-    _, _, blocks, out, (bias, bias_scale, *_) = problem
+    _, _, blocks, out, (bias, bias_scale, _, _, low_rank) = problem
     k_grouped, (rows, columns), transposed = problem.is_k_grouped, out.shape[-2:], out.stride(-1) != 1
     stored = out.mT if transposed else out
     fits = is_addressable(stored) and stored.shape[-1] * out.element_size() % ALIGNMENT == 0
@@ -94,9 +95,12 @@ def _launch(
     row_tiles = blocks.groups * ceil_div(rows, BLOCK) if k_grouped else blocks.capacity
     count = row_tiles * ceil_div(columns, _BLOCK_N)
     programs = minimum(count, multiprocessors(out.device))
+    low = (
+        (None, None) if low_rank is None else (narrow(low_rank.left, BLOCK), narrow(low_rank.right, _BLOCK_N))
+    )
     arguments = (
-        *(*operands, boxes, *arguments, None if bias is None else bias.contiguous(), bias_scale, matrix_rows),
-        *(blocks.table, blocks.groups, rows, columns),
+        *(*operands, boxes, *arguments, None if bias is None else bias.contiguous(), bias_scale, *low),
+        *(matrix_rows, blocks.table, blocks.groups, rows, columns),
     )
     constants = (*tiles.hopper_tiles(out.element_size()), k_grouped)
     for tile_range in (

@@ -29,6 +29,7 @@ class BackwardOperands(NamedTuple):
     rowwise: Sequence[Operand]  # the gradient of `Preact`, for each of gate_up's `WeightCasts.dgrad`
     colwise: Sequence[Operand]  # the same, for each part
     act_colwise: Operand | None  # the forward result
+    uncast: Tensor | None = None  # the gradient in bfloat16, unless the recipe is blockwise
 
 
 class Kernels(Protocol):

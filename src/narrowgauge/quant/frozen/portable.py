@@ -1,0 +1,114 @@
+"""Frozen weights' operands in Triton: one program for each 128x128 tile of the stored matrices."""
+
+import torch
+import triton
+import triton.language as tl
+
+from narrowgauge.core import elements
+from narrowgauge.core.formats import FORMATS, ceil_div
+from narrowgauge.core.group_kernels import BLOCK, first_block
+from narrowgauge.core.groups import RowBlocks
+from narrowgauge.core.operand import Operand
+from narrowgauge.quant.blockwise.portable import measure_rows
+from narrowgauge.quant.blockwise.rules import choose_scale
+from narrowgauge.quant.blockwise.tiling import Target, locate, row_index
+from narrowgauge.quant.frozen import Frozen, folding_rule
+from narrowgauge.runtime.launch import Launch, launch
+
+_WARPS = 4
+
+
+@triton.jit(do_not_specialize=["decode_scale", "stride_s_group", "stride_second", "matrices", "row_tiles"])
+def convert_frozen_tiles(
+    data: tl.tensor,
+    stride_group: tl.tensor,
+    stride_line: tl.tensor,
+    stride_byte: tl.tensor,
+    scales: tl.tensor,
+    stride_s_group: tl.int64,
+    stride_s_line: tl.tensor,
+    stride_s_block: tl.tensor,
+    decode_scale: tl.tensor,
+    stride_second: tl.int64,
+    out: tl.tensor,
+    out_scales: tl.tensor,
+    table: tl.tensor,
+    matrices: tl.tensor,
+    lines: tl.tensor,
+    size: tl.tensor,
+    row_tiles: tl.tensor,
+    ELEMENT: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    LENGTH: tl.constexpr,
+    READS_FP8: tl.constexpr,
+    RULE: tl.constexpr,
+    TRANSPOSES: tl.constexpr,
+) -> None:
+    """To blockwise FP8 if there are `out_scales`, and else to bfloat16. A line has `size` bytes."""
+    PER_BYTE: tl.constexpr = 2 if ELEMENT == "e2m1" else 1
+    rowwise, colwise, _ = locate(None, None, matrices, lines, size * PER_BYTE, row_tiles)
+    group = rowwise.matrix
+    if first_block(table, group) == first_block(table, group + 1):
+        return
+    lane, block = tl.arange(0, BLOCK), tl.arange(0, BLOCK // LENGTH)[None, :]
+    line, has_line = rowwise.first + lane[:, None], lane[:, None] < rowwise.count
+    byte = rowwise.k_block * (BLOCK // PER_BYTE) + tl.arange(0, BLOCK // PER_BYTE)[None, :]
+    data += group * stride_group + line * stride_line + byte.to(tl.int64) * stride_byte
+    codes = tl.load(data, has_line & (byte < size), other=0)
+    scales += group * stride_s_group + (colwise.first // LENGTH) * stride_s_block
+
+    if HEIGHT == BLOCK and out_scales is not None:
+        scale = tl.load(scales + (rowwise.first // BLOCK) * stride_s_line)
+    else:
+        scales += (line // HEIGHT) * stride_s_line + block.to(tl.int64) * stride_s_block
+        stored = tl.load(scales, has_line & (block * LENGTH < colwise.count), other=0)
+        if LENGTH == 32:
+            stored = elements.decode_e8m0(stored)
+        elif LENGTH == 16:
+            stored = elements.decode(stored, "e4m3", READS_FP8)
+        if decode_scale is not None:
+            stored *= tl.load(decode_scale + group * stride_second)
+        values = tl.reshape(elements.decode(codes, ELEMENT, READS_FP8), (BLOCK, BLOCK // LENGTH, LENGTH))
+        values = tl.reshape(values * stored[:, :, None], (BLOCK, BLOCK))
+        if out_scales is None:
+            out += (group * lines + line) * (size * PER_BYTE) + colwise.first + lane[None, :]
+            has_column = colwise.first + lane[None, :] < size * PER_BYTE
+            tl.store(out, values.to(tl.bfloat16), has_line & has_column)
+        else:
+            values, amax = measure_rows(values, RULE)
+            scale, factor = choose_scale(tl.max(amax, 0).to(tl.float32, bitcast=True), RULE)
+            codes = elements.encode(values * factor, "e4m3", out.dtype.element_ty.is_fp8())
+
+    if out_scales is not None:
+        if TRANSPOSES:
+            span, row, element = colwise, lane[None, :], lane[:, None]
+        else:
+            span, row, element = rowwise, lane[:, None], lane[None, :]
+        target = Target(out, out_scales, BLOCK, True)
+        tl.store(out_scales + row_index(target, span, 0, BLOCK), scale)
+        out += row_index(target, span, 0, 1) * BLOCK
+        tl.store(out + row * BLOCK + element, codes.to(out.dtype.element_ty, bitcast=True), row < span.count)
+
+
+def fold(weight: Frozen, target: Operand, blocks: RowBlocks, transposes: bool) -> None:
+    _launch(weight, elements.for_writing(target.data), target.scale, blocks, transposes)
+
+
+def decode(weight: Frozen, out: torch.Tensor, blocks: RowBlocks) -> None:
+    _launch(weight._replace(decode_scale=None), out, None, blocks, False)
+
+
+def _launch(
+    weight: Frozen, out: torch.Tensor, out_scales: torch.Tensor | None, blocks: RowBlocks, transposes: bool
+) -> None:
+    data, scale, second, format, _ = weight
+    spec, (matrices, lines, length) = FORMATS[format], weight.stored_shape
+    row_tiles = ceil_div(lines, BLOCK.value)
+    arguments = (
+        *(data, *data.stride(), scale, *scale.stride(), second, 0 if second is None else second.stride(0)),
+        *(out, out_scales, blocks.table, *data.shape, row_tiles),
+    )
+    reads_fp8, rule = elements.reads_fp8(data.device), folding_rule(format)
+    constants = (spec.element.name, spec.height, spec.length, reads_fp8, rule, transposes)
+    programs = matrices * row_tiles * ceil_div(length, BLOCK.value)
+    launch(data.device, Launch(convert_frozen_tiles, programs, arguments, constants, _WARPS))
