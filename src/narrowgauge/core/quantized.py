@@ -127,7 +127,7 @@ class Quantized:
     def load(
         path: str | os.PathLike[str], name: str | None = None, *, device: torch.device | str = "cpu"
     ) -> "Quantized":
-        """Read what `save` wrote, or the FP8 weight `name` and its `name_scale_inv` from a checkpoint.
+        """Read what `save` wrote, or the weight `name` and its scales from an FP8, MXFP4 or NVFP4 checkpoint.
 
         A checkpoint is a safetensors file, or a model's folder with or without shards.
         """

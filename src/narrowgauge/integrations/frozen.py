@@ -182,6 +182,9 @@ class FrozenWeight(Tensor):
                 result = handler(op, *args, **(kwargs or {}))
         elif op == aten.cat.default:
             result = _cat(*args, **(kwargs or {}))
+        elif torch.is_inference_mode_enabled():
+            # Without autograd, such operations as `to` arrive whole.
+            result = op.decompose(*args, **(kwargs or {}))
         if result is NotImplemented:
             _refuse(str(op.overloadpacket), next(_frozen_among([*args, *(kwargs or {}).values()])))
         return result

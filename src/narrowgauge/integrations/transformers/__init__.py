@@ -1,11 +1,12 @@
 """Run the experts of a transformers model through narrowgauge.
 
-`enable(model)` switches a model. Importing this also registers the names in `IMPLEMENTATIONS`, for
-`set_experts_implementation` and `from_pretrained`.
+`enable(model)` switches a model, and `load(path)` opens a checkpoint in its own narrow format. Importing this
+also registers the names in `IMPLEMENTATIONS`, for `set_experts_implementation` and `from_pretrained`.
 """
 
 from narrowgauge.integrations.transformers.layers import IMPLEMENTATIONS as IMPLEMENTATIONS
+from narrowgauge.integrations.transformers.loading import load
 from narrowgauge.integrations.transformers.splitting import split_experts
 from narrowgauge.integrations.transformers.switching import enable
 
-__all__ = ["enable", "split_experts"]
+__all__ = ["enable", "load", "split_experts"]

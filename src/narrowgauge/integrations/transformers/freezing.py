@@ -51,6 +51,20 @@ class FrozenQuantizer(HfQuantizer):
     def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
         return self.quantization_config.element_sizes.get(param_name, param.element_size())
 
+    def validate_environment(self, *args: Any, device_map: Any = None, **kwargs: Any) -> None:
+        if isinstance(device_map, dict) and "disk" in device_map.values():
+            raise ValueError(
+                "frozen narrow weights cannot be offloaded to disk; they must fit the devices and the host"
+            )
+
+    def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
+        # Now, since accelerate's hooks keep the forward that they find.
+        for name in self.quantization_config.element_sizes:
+            module = model.get_submodule(name.rpartition(".")[0])
+            module._is_hf_initialized = True
+            if type(module) is nn.Linear:
+                module.__class__ = FrozenLinear
+
     @property
     def is_trainable(self) -> bool:
         return True
@@ -133,7 +147,11 @@ def announce(model: Any, *, recipe: str, exact: bool) -> None:
             holder.is_quantized = True
             if getattr(holder, "hf_quantizer", None) is None:
                 holder.hf_quantizer = FrozenQuantizer(FrozenConfig())
-    # DDP would join them to other parameters, to broadcast rank 0's.
+    ignore_in_ddp(model)
+
+
+def ignore_in_ddp(model: Any) -> None:
+    """DDP would join the frozen weights to other parameters, to broadcast rank 0's."""
     if names := [name for name, weight in model.named_parameters() if is_frozen(weight)]:
         ignored = getattr(model, "_ddp_params_and_buffers_to_ignore", [])
         model._ddp_params_and_buffers_to_ignore = sorted({*ignored, *names})

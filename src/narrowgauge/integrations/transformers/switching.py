@@ -13,7 +13,7 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from narrowgauge.core.errors import check_choice, check_flag, printable
 from narrowgauge.gemm import RECIPES
-from narrowgauge.integrations.transformers import freezing, layers, llama4
+from narrowgauge.integrations.transformers import freezing, layers, llama4, stock_loaders
 
 
 class LayerReport(NamedTuple):
@@ -62,6 +62,7 @@ def enable(
     check_flag("exact", exact)
     if frozen is not None:
         check_choice("frozen", frozen, freezing.FROZEN)
+    stock_loaders.refuse_stock_narrow(model)
     reports = [(found, _report(found)) for found in find_experts(model)]
     taken = [found for found, report in reports if report.path != "unchanged"]
     if not taken:
