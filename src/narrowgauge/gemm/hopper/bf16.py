@@ -195,8 +195,8 @@ def hopper_bf16_gemm(
 ) -> None:
     pipeline, staging = make_pipeline(a, b, STAGES), make_staging(out)
     problem, tile_range = Problem(table, groups, rows, columns), TileRange(first_tile, end_tile)
-    work, top, bottom = (pipeline, problem, tile_range, k), staging.index(0), staging.index(1)
-    low = None if low_left is None else (low_left, low_right)
+    work, low = (pipeline, problem, tile_range, k), None if low_left is None else (low_left, low_right)
+    top, bottom = staging.index(0), staging.index(1)
     gl.warp_specialize(
         [
             (
