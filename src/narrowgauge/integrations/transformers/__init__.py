@@ -6,7 +6,8 @@ also registers the names in `IMPLEMENTATIONS`, for `set_experts_implementation` 
 
 from narrowgauge.integrations.transformers.layers import IMPLEMENTATIONS as IMPLEMENTATIONS
 from narrowgauge.integrations.transformers.loading import load
+from narrowgauge.integrations.transformers.muon import MuonFactory
 from narrowgauge.integrations.transformers.splitting import split_experts
 from narrowgauge.integrations.transformers.switching import enable
 
-__all__ = ["enable", "load", "split_experts"]
+__all__ = ["MuonFactory", "enable", "load", "split_experts"]

@@ -16,6 +16,7 @@ from narrowgauge.gemm import RECIPES
 from narrowgauge.gemm.weights import local_part
 from narrowgauge.integrations.frozen import FrozenWeight
 from narrowgauge.integrations.transformers import gates
+from narrowgauge.moe.lora import Adapters
 from narrowgauge.moe.parallel.ops import sum_gradient
 from narrowgauge.runtime.compat.modules import replacing_parameters, unsaved_buffers
 from narrowgauge.runtime.tracing import autocast_dtype
@@ -83,9 +84,18 @@ def fused_activation(experts: Any, layout: Layout, gate_up: Tensor) -> moe.Activ
 
 
 def run_experts(
-    experts: Any, layout: Layout, x: Tensor, ids: Tensor, weights: Tensor, *, recipe: str, exact: bool
+    experts: Any,
+    layout: Layout,
+    x: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    *,
+    recipe: str,
+    exact: bool,
+    lora: Adapters | None = None,
+    lora_scale: float = 1.0,
 ) -> Tensor:
-    """(T, H) -> (T, H), in x's dtype."""
+    """(T, H) -> (T, H), in x's dtype. `lora` comes from PEFT's wrappers, and has all experts' factors."""
     refuse_unknown_features(experts, layout)
     stacks = [getattr(experts, name) for name in layout.stacks]
     group, capacity, first_expert, replicated = None, None, 0, {}
@@ -93,6 +103,9 @@ def run_experts(
         mesh, stacks = stacks[0].device_mesh, [*map(local_part, stacks)]
         group, capacity = mesh.get_group(), split.capacity
         first_expert = mesh.get_local_rank() * stacks[0].shape[0]
+        if lora:
+            own = slice(first_expert, first_expert + stacks[0].shape[0])
+            lora = {name: (a[own], b[own]) for name, (a, b) in lora.items()}
         for name in split.replicated:
             replicated[name] = sum_gradient(getattr(*owner_of(experts, name)).to_local(), group)
     gate_up, down, *biases = stacks
@@ -124,6 +137,8 @@ def run_experts(
         exact=exact,
         group=group,
         capacity=capacity,
+        lora=lora,
+        lora_scale=lora_scale,
     )
     return out.to(x.dtype)
 
@@ -185,16 +200,9 @@ def _other_hooks(cls: type) -> tuple[str, ...]:
 
 
 def _interface_forward(
-    experts: Any,
-    hidden_states: Tensor,
-    top_k_index: Tensor,
-    top_k_weights: Tensor,
-    *,
-    recipe: str,
-    exact: bool,
+    experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, **options: Any
 ) -> Tensor:
-    layout = layout_of(experts)
-    return run_experts(experts, layout, hidden_states, top_k_index, top_k_weights, recipe=recipe, exact=exact)
+    return run_experts(experts, layout_of(experts), hidden_states, top_k_index, top_k_weights, **options)
 
 
 FORWARDS = {

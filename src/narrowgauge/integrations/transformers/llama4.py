@@ -74,6 +74,6 @@ def _block_forward(block: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
     return shared + routed.to(shared.dtype), logits
 
 
-def _experts_forward(experts: Any, slots: Tensor, ids: Tensor, *, recipe: str, exact: bool) -> Tensor:
+def _experts_forward(experts: Any, slots: Tensor, ids: Tensor, **options: Any) -> Tensor:
     ones = torch.ones_like(ids, dtype=torch.float32)
-    return run_experts(experts, LAYOUT, slots, ids, ones, recipe=recipe, exact=exact)
+    return run_experts(experts, LAYOUT, slots, ids, ones, **options)

@@ -79,7 +79,8 @@ def _check_splittable(found: Found, layout: layers.Layout, ranks: int) -> None:
         or not own.keys() >= {*layout.stacks}
     ):
         raise ValueError(
-            f"experts must be plain parameters to be split; {name} has adapters or parametrizations"
+            f"experts must be plain parameters to be split; {name} has adapters or parametrizations. "
+            "Call get_peft_model after split_experts"
         )
     if any(isinstance(weight, DTensor) for weight in experts.parameters()):
         raise ValueError(f"split the experts once, and before fully_shard; {name} is already sharded")

@@ -13,7 +13,7 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from narrowgauge.core.errors import check_choice, check_flag, printable
 from narrowgauge.gemm import RECIPES
-from narrowgauge.integrations.transformers import freezing, layers, llama4, stock_loaders
+from narrowgauge.integrations.transformers import adapters, freezing, layers, llama4, stock_loaders
 
 
 class LayerReport(NamedTuple):
@@ -27,10 +27,12 @@ class Report:
     recipe: str
     exact: bool
     layers: tuple[LayerReport, ...]
+    adapted: tuple[str, ...] = ()  # the layers whose adapters all run inside them
 
     def __repr__(self) -> str:
         counts = collections.Counter(layer.path for layer in self.layers)
         totals = ", ".join(f"{count} {path}" for path, count in counts.items())
+        totals += f"; adapters fused in {len(self.adapted)}" * bool(self.adapted)
         return f"narrowgauge experts in {self.recipe}{', exact' * self.exact}: {totals}{_table(self.layers)}"
 
 
@@ -102,7 +104,22 @@ def enable(
     for found in taken:
         if found.llama4_block is not None:
             llama4.switch(found.llama4_block, found.experts, recipe=recipe, exact=exact)
-    return Report(recipe, exact, tuple(report for _, report in reports))
+    return Report(recipe, exact, *_with_adapters(reports, adapters.fuse(model)))
+
+
+def _with_adapters(
+    reports: list[tuple[Found, LayerReport]], unfused_because: dict[nn.Module, str]
+) -> tuple[tuple[LayerReport, ...], tuple[str, ...]]:
+    """Each layer's report, and the names of those whose adapters are fused."""
+    lines, adapted = [], []
+    for found, report in reports:
+        reason = unfused_because.get(found.experts)
+        if reason:
+            report = LayerReport(found.name, "unfused", ", and ".join(filter(None, (report.reason, reason))))
+        elif reason is not None and report.path == "fused":
+            adapted.append(found.name)
+        lines.append(report)
+    return tuple(lines), tuple(adapted)
 
 
 def find_experts(model: nn.Module) -> Iterator[Found]:

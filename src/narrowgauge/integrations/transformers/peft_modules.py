@@ -1,0 +1,150 @@
+"""PEFT's LoRA modules, changed to hand their factors to the fused layer and to merge into no frozen weight.
+
+We only swap the class of PEFT's own instances, so names, state, files and switches stay PEFT's.
+"""
+
+from typing import Any
+
+import torch
+from peft import PeftModel
+from peft.tuners import lora
+from peft.tuners.tuners_utils import BaseTunerLayer
+from torch import Tensor, nn
+
+from narrowgauge.core.errors import printable
+from narrowgauge.integrations.frozen import is_frozen
+from narrowgauge.integrations.transformers import layers, llama4
+
+_PROJECTIONS = {"gate_up_proj": "gate_up", "up_proj": "gate_up", "down_proj": "down"}
+_DDP_IGNORES = "_ddp_params_and_buffers_to_ignore"
+
+
+class ParamWrapper(lora.ParamWrapper):
+    """PEFT's adds BA to the weight before each call. It finds its wrappers by this name."""
+
+    is_llama4: bool
+
+    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        names = [name for name in self.active_adapters if name in self.lora_A]
+        if not names or self.disable_adapters or self.merged or "adapter_names" in kwargs:
+            return super().forward(x, *args, **kwargs)
+        # `set_experts_implementation` may have switched the others back.
+        is_switched = self.is_llama4 or _innermost(self).config._experts_implementation in layers.FORWARDS
+        if not is_switched or not self.are_plain(names):
+            if is_frozen(self.get_param()):
+                raise ValueError(
+                    f"adapters on the frozen {self.parameter_name} must be plain LoRA, and its experts must "
+                    f"run through narrowgauge; got {printable(', '.join(names))}"
+                )
+            return super().forward(x, *args, **kwargs)
+
+        # Wrappers nest, and all share the outermost one's scale.
+        scale = kwargs.setdefault("lora_scale", float(self.scaling[names[0]]) or 1.0)
+        pairs = [self._factors(name, scale) for name in names]
+        a, b = pairs[0]
+        if len(pairs) > 1:
+            a, b = torch.cat([a for a, _ in pairs], dim=1), torch.cat([b for _, b in pairs], dim=2)
+        if self.is_llama4:
+            # It stores (inputs, outputs) without telling PEFT, whose A therefore faces the outputs.
+            a, b = b.mT, a.mT
+        kwargs["lora"] = {**kwargs.get("lora", {}), _PROJECTIONS[self.parameter_name]: (a, b)}
+        return self.base_layer(x, *args, **kwargs)
+
+    def _factors(self, name: str, scale: float) -> tuple[Tensor, Tensor]:
+        """Views, (E, r, in) and (E, out, r). PEFT's `get_delta_factors` would also cast them."""
+        a, b = self.lora_A[name].weight, self.lora_B[name].weight
+        if self.scaling[name] != scale:
+            a = a * (self.scaling[name] / scale)
+        experts = self.num_experts
+        return a.view(experts, -1, a.shape[1]), b.view(b.shape[0], -1, experts).permute(2, 0, 1)
+
+    def are_plain(self, names: list[str]) -> bool:
+        """PEFT 0.22 allows nothing else here, but a later one may."""
+        return not any(
+            name in self.lora_variant
+            or self.lora_bias[name]
+            or not isinstance(self.lora_dropout[name], nn.Identity)
+            for name in names
+        )
+
+    def merge(self, *args: Any, **kwargs: Any) -> None:
+        _refuse_frozen(self)
+        super().merge(*args, **kwargs)
+
+
+class LoraModel(lora.LoraModel):
+    def _check_merge_allowed(self) -> None:
+        """Before the first layer is merged, so that a refusal changes nothing."""
+        super()._check_merge_allowed()
+        for module in self.model.modules():
+            if isinstance(module, BaseTunerLayer):
+                _refuse_frozen(module)
+
+
+def take(module: nn.Module, wrapped: nn.Module) -> None:
+    """`module` may be in the middle of its `__init__`, and not yet hold `wrapped`."""
+    if isinstance(module, PeftModel):
+        # DDP must leave frozen weights alone, and knows them by their names, which PEFT has just changed.
+        if names := [name for name, weight in wrapped.named_parameters("base_model") if is_frozen(weight)]:
+            vars(module)[_DDP_IGNORES] = sorted({*getattr(wrapped, _DDP_IGNORES, ()), *names})
+    elif type(module) is lora.LoraModel and any(map(is_frozen, wrapped.parameters())):
+        module.__class__ = LoraModel
+    elif (
+        type(module) is lora.ParamWrapper
+        and module.parameter_name in _PROJECTIONS
+        and _is_switched(_innermost(wrapped))
+        and llama4.runs_class_forward(module)
+    ):
+        module.__class__ = ParamWrapper
+        vars(module)["is_llama4"] = llama4.is_switched(_innermost(wrapped))
+        if "_old_forward" in vars(module):
+            # accelerate's hooks keep the bound method that they found.
+            vars(module)["_old_forward"] = ParamWrapper.forward.__get__(module)
+
+
+def take_all(model: nn.Module) -> dict[nn.Module, str]:
+    reasons: dict[nn.Module, str] = {}
+    for module in model.modules():
+        if isinstance(module, lora.LoraModel):
+            take(module, module.model)
+        elif isinstance(module, BaseTunerLayer) and _is_switched(experts := _innermost(module)):
+            take(module, module.base_layer)
+            reasons[experts] = reasons.get(experts) or _why_not_fused(module)
+    return reasons
+
+
+def _why_not_fused(wrapper: Any) -> str:
+    target = getattr(wrapper, "parameter_name", "the experts")
+    if isinstance(wrapper, ParamWrapper):
+        is_known = wrapper.are_plain(list(wrapper.lora_A))
+    else:
+        # A bias is small, so PEFT's own way is as good as any.
+        is_known = target.endswith("_bias")
+    return (
+        ""
+        if is_known
+        else f"PEFT rebuilds {target} in each pass, for adapters that narrowgauge does not know"
+    )
+
+
+def _innermost(module: Any) -> Any:
+    """As `get_base_layer`, which pays for an AttributeError on each call."""
+    while isinstance(module, BaseTunerLayer):
+        module = module.base_layer
+    return module
+
+
+def _is_switched(experts: Any) -> bool:
+    if layers.is_on_interface(experts):
+        return experts.config._experts_implementation in layers.FORWARDS
+    return llama4.is_switched(experts)
+
+
+def _refuse_frozen(layer: Any) -> None:
+    name = getattr(layer, "parameter_name", "weight")
+    if is_frozen(getattr(layer.get_base_layer(), name, None)):
+        raise ValueError(
+            f"an adapter cannot be merged into the frozen {name} of {type(layer.get_base_layer()).__name__}: "
+            "rounding to its narrow format would lose most of the adapter. Keep the adapter apart, or save "
+            "it and merge it into a bfloat16 copy of the model, with PeftModel.from_pretrained"
+        )
