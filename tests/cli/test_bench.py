@@ -170,6 +170,66 @@ def test_a_wrong_family_is_not_timed(command, timed, monkeypatch):
     assert error.startswith("error: SwiGLU in fp8: gate_up is 100.00% from float64")
 
 
+@pytest.fixture
+def tiny_checkpoints(monkeypatch):
+    from narrowgauge.bench.finetune import layer, steps
+
+    sizes = {"num_hidden_layers": 2, "hidden_size": 128, "vocab_size": 64, "head_dim": 32}
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 4, "num_experts_per_tok": 2}
+    own = {
+        "qwen3_moe": {"num_experts": 4, "moe_intermediate_size": 128},
+        "gpt_oss": {"num_local_experts": 4, "intermediate_size": 96},
+    }
+    for name, case in steps.CASES.items():
+        model = case.model._replace(sizes=case.model.sizes | sizes | own[case.model.type])
+        timed = (64,) * bool(case.timed_tokens)
+        monkeypatch.setitem(steps.CASES, name, case._replace(model=model, peak_tokens=16, timed_tokens=timed))
+    monkeypatch.setattr(steps, "SEQUENCE", 32)
+    for name, value in (("MODEL", steps.CASES["qwen3-fp8"].model), ("TOKENS", (200,)), ("CALLS", 1)):
+        monkeypatch.setattr(layer, name, value)
+
+
+FINETUNE = ("bench", "finetune", "--rounds", "1", "--folder", ".")
+
+
+def test_fine_tuning_is_reported_for_each_layout(command, timed, tiny_checkpoints):
+    status, output, error = command(*FINETUNE, "--json", "a.json", "--plot", "a.png")
+    assert status == 0, error
+    assert "gpt-oss-120b" in output
+    assert sorted(path.name for path in Path().iterdir()) == ["a.json", "a.png"]
+    document = json.loads(Path("a.json").read_text())
+    assert (document["format"], document["version"]) == ("narrowgauge.bench.finetune", 1)
+    baseline, *ours = (max(row["errors"].values()) for row in document["layer"])
+    assert baseline < 0.015 < min(ours) <= max(ours) < 0.09
+    assert len(document["layer"][1]["errors"]) == 7
+    assert [len(result["ours"]) for result in document["steps"]] == [1, 0, 1, 0]
+
+
+@pytest.mark.parametrize(
+    ("case", "words"), [("layer", "frozen FP8: out is"), ("gpt-oss-20b", "gpt-oss-20b: the logits are")]
+)
+def test_wrongly_read_weights_are_not_timed(case, words, command, timed, tiny_checkpoints, monkeypatch):
+    from narrowgauge.quant import frozen
+
+    real = frozen.freeze
+    monkeypatch.setattr(frozen, "freeze", lambda *args: (w := real(*args))._replace(data=w.data.flip(0) ^ 8))
+    # Larger weights, so that the experts matter.
+    from narrowgauge.bench.finetune import steps
+
+    monkeypatch.setitem(steps.CASES["gpt-oss-20b"].model.sizes, "initializer_range", 0.2)
+    status, _, error = command(*FINETUNE, "--case", case)
+    assert (status, words in error) == (1, True), error
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [(("--case", "qwen"), "must be one of layer, qwen3-fp8"), (("--folder", "absent"), "must be a folder")],
+)
+def test_a_bad_case_or_folder_is_named(arguments, words, command, timed):
+    status, _, error = command(*FINETUNE, *arguments)
+    assert (status, words in error) == (1, True)
+
+
 MUON = ("bench", "muon", "--no-peers", "--rounds", "1", "--shape", "64,96", "--shape", "2,80,48")
 
 

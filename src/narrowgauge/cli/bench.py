@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import torch
 import typer
 
-from narrowgauge.cli.extras import require_transformers
+from narrowgauge.cli.extras import require_peft, require_transformers
 from narrowgauge.cli.terminal import outliving_terminal
 from narrowgauge.core.backend import fastest_backend
 from narrowgauge.core.errors import UserError
@@ -112,6 +112,38 @@ def experts(
 
     with _finishing(json, plot):
         run(Shape.parse(shape), _gpu(), rounds=rounds, json=json, plot=plot)
+
+
+@app.command()
+def finetune(
+    case: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME",
+            help="layer, qwen3-fp8, qwen3-nvfp4, gpt-oss-20b or gpt-oss-120b; may be repeated.",
+            show_default="all",
+        ),
+    ] = None,
+    folder: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="DIR",
+            help="Where to write each random checkpoint for a while: up to 66 GB.",
+            show_default="the temporary folder",
+        ),
+    ] = None,
+    rounds: Rounds = 3,
+    json: Json = None,
+    plot: Plot = None,
+) -> None:
+    """LoRA under PEFT on FP8 and 4-bit checkpoints, beside transformers in bf16: speed and memory."""
+    require_transformers("this benchmark")
+    require_peft("this benchmark")
+    from narrowgauge.bench.finetune.run import CASES, check, run
+
+    check(case or CASES, folder)
+    with _finishing(json, plot):
+        run(case or CASES, _gpu(), rounds=rounds, folder=folder, json=json, plot=plot)
 
 
 @app.command()

@@ -79,7 +79,7 @@ class _Layer(NamedTuple):
 
     def exact(self) -> dict[str, Tensor]:
         leaves = {name: leaf.detach().double().requires_grad_() for name, leaf in self.leaves.items()}
-        return {name: result.float() for name, result in self._run(_loop, leaves).items()}
+        return {name: result.float() for name, result in self._run(loop_over_experts, leaves).items()}
 
     def _run(self, experts: Callable[..., Tensor], leaves: dict[str, Tensor]) -> dict[str, Tensor]:
         out = experts(expert_ids=self.ids, activation=self.activation, **leaves)
@@ -87,7 +87,7 @@ class _Layer(NamedTuple):
         return {"out": out.detach(), **dict(zip(leaves, gradients, strict=True))}
 
 
-def _loop(
+def loop_over_experts(
     x: Tensor,
     expert_ids: Tensor,
     expert_weights: Tensor,
