@@ -240,6 +240,11 @@ def _frozen_among(values: Sequence[Any]) -> Iterator[FrozenWeight]:
 
 
 def _refuse(what: str, weight: FrozenWeight) -> NoReturn:
+    if what.startswith("c10d"):
+        raise RuntimeError(
+            f"{what} cannot send a weight that is frozen in {weight.packing.format}. Load the checkpoint on "
+            "every rank, and turn FSDP's cpu_ram_efficient_loading off."
+        )
     raise RuntimeError(
         f"{what} cannot take a weight that is frozen in {weight.packing.format}: only narrowgauge's layers "
         "compute with it. Call enable(model) after get_peft_model, and before DistributedDataParallel. "

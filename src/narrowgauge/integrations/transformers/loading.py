@@ -229,7 +229,7 @@ def _load_narrow(
             **keywords,
         )
     del model.config.quantization_config
-    # With a quantizer, transformers 5.17 takes any shape.
+    # With a quantizer, transformers 5.17 takes any shape that a conversion gives.
     for name, needed in skeleton.state_dict().items():
         if (shape := model.get_parameter_or_buffer(name).shape) != needed.shape:
             raise ValueError(

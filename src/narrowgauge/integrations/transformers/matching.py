@@ -80,7 +80,12 @@ class Matcher:
             if target.name in self._layouts:
                 experts[target.name][name] = target
             elif name not in self._narrow:
-                match.others[name] = self._tensors[name]
+                stored = match.others[name] = self._tensors[name]
+                needed = None if target.operations else self._state.get(target.name)
+                if (narrows or self._narrow) and needed is not None and stored.shape != needed.shape:
+                    raise ValueError(
+                        f"{stored} must have shape {tuple(needed.shape)} for this config; got {stored.shape}"
+                    )
             elif target.name in self._state:
                 self._match_dense(name, target, match)
         for name, sources in experts.items():
