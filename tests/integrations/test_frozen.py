@@ -138,7 +138,7 @@ def test_gradients_arithmetic_and_saving_are_refused(tmp_path):
     weight = model.get_parameter(DOWN)
     values, before = weight.dequantize(), weight.packed.clone()
     for ask in (weight.requires_grad_, model.requires_grad_, lambda: setattr(weight, "requires_grad", True)):
-        with pytest.raises(RuntimeError, match="frozen in nvfp4 has no gradient. Train adapters"):
+        with pytest.raises(RuntimeError, match=r"frozen in nvfp4 has no gradient\. Train adapters"):
             ask()
     for use in (
         lambda: values + weight,

@@ -159,7 +159,8 @@ def test_narrowing_while_loading_is_narrowing_afterwards(family, frozen, plain, 
     assert not formats(whole)
     enable(whole, frozen=frozen)
     # Three of the four experts at a time, or fewer.
-    monkeypatch.setattr(freezing, "_CHUNK", 3 * 96 * 160)
+    for name in ("_CHUNK", "_CPU_CHUNK"):
+        monkeypatch.setattr(freezing, name, 3 * 96 * 160)
     model = load(folder, frozen=frozen, device_map=device)
     assert len(formats(model)) == 2
     for name in formats(model):
@@ -379,6 +380,7 @@ def test_bad_arguments_are_named(plain, tmp_path):
     folder = plain("qwen3_moe", 48)
     transformers.LlamaConfig(num_hidden_layers=1).save_pretrained(tmp_path / "dense")
     for path, keywords, error, message in (
+        (folder, {"hidden_act": "SILU"}, ValueError, "names 'SILU', which Qwen3MoeForCausalLM does not know"),
         (folder, {"frozen": "int4"}, ValueError, "frozen must be one of"),
         (folder, {"frozen": "mxfp4"}, ValueError, f"multiple of 32 inputs; {EXPERTS}.down_proj has 48"),
         (folder, {"frozen": "fp8", "variant": "a"}, TypeError, "takes no variant"),

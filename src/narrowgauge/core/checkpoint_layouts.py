@@ -162,13 +162,13 @@ def _fp8(weight: StoredWeight, scale: StoredTensor, has_blocks: bool) -> StoredW
     if not has_blocks:
         meanings[()] = ("fp8_128x128", (1,) * len(blocks))
     if not has_blocks and not scale.name.endswith("_scale_inv"):
-        for format, rows, columns, shapes in (
+        for meant, rows, columns, shapes in (
             ("fp8_128x128", 1, 1, [(), (1,), (1, 1)]),
             ("fp8_1x128", outputs, 1, [(outputs,), (outputs, 1)]),
             ("fp8_1x128", outputs, ceil_div(inputs, BLOCK), [(outputs, ceil_div(inputs, BLOCK))]),
         ):
             for shape in shapes:
-                meanings.setdefault((*stack, *shape), (format, (*stack, rows, columns)))
+                meanings.setdefault((*stack, *shape), (meant, (*stack, rows, columns)))
     format, full = meanings.get(given, (None, ()))
     if format != "mxfp8" and not scale.dtype.is_floating_point:
         raise ValueError(f"{scale} must be floating-point; got {scale.dtype}")

@@ -88,8 +88,6 @@ class FrozenWeight(Tensor):
     @property
     def parts(self) -> tuple[Quantized, ...]:
         """The weight, or its gate and its up, as (..., N, K) whichever way round the module holds it."""
-        if torch.compiler.is_compiling():
-            return self.packing.views(self.packed)
         if self._parts is None:
             if len(self.packed) != self.packing.shape[0]:
                 raise RuntimeError(f"a shard of a frozen weight cannot be used by itself; got {self!r}")
@@ -100,9 +98,7 @@ class FrozenWeight(Tensor):
 
     @property
     def quantized(self) -> Any:
-        """What `ng.linear` and `ng.moe.experts` take: a Quantized, or a (gate, up) pair."""
-        parts = self.parts
-        return parts[0] if len(parts) == 1 else parts
+        return as_quantized(self)
 
     def dequantize(self) -> Tensor:
         """The values, in this weight's shape and dtype."""
@@ -118,8 +114,8 @@ class FrozenWeight(Tensor):
                 to.copy_(of[start:stop])
         return own
 
-    @property  # type: ignore[misc]
-    def requires_grad(self) -> bool:  # type: ignore[override]
+    @property
+    def requires_grad(self) -> bool:
         return False
 
     @requires_grad.setter
@@ -135,8 +131,8 @@ class FrozenWeight(Tensor):
             )
         return self
 
-    @property  # type: ignore[misc]
-    def data(self) -> Tensor:  # type: ignore[override]
+    @property
+    def data(self) -> Tensor:
         return self.detach()
 
     @data.setter
@@ -200,6 +196,13 @@ class FrozenWeight(Tensor):
             return None  # It is a view of the memory that FSDP2 has just filled again.
         rows = self.packing.shape[0]
         return _wrap(gathered[0][:rows], self.packing, (rows, *self.shape[1:]), dtype), gathered
+
+
+def as_quantized(weight: FrozenWeight) -> Any:
+    """What `ng.linear` and `ng.moe.experts` take: a Quantized, or a (gate, up) pair."""
+    # Dynamo traces a function, but takes what a tensor's property returns for more inputs of the graph.
+    parts = weight.packing.views(weight.packed) if torch.compiler.is_compiling() else weight.parts
+    return parts[0] if len(parts) == 1 else parts
 
 
 def is_frozen(weight: Any) -> bool:

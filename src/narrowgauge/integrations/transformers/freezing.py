@@ -13,13 +13,13 @@ from narrowgauge import gemm
 from narrowgauge.core.dtensors import is_dtensor
 from narrowgauge.core.errors import FLOAT_DTYPES, printable
 from narrowgauge.core.formats import FORMATS
-from narrowgauge.integrations.frozen import FrozenWeight, Packing, fields_as_bytes, is_frozen
+from narrowgauge.integrations.frozen import FrozenWeight, Packing, as_quantized, fields_as_bytes, is_frozen
 from narrowgauge.quant import quantize
 
 # The format of each value of `frozen=`.
 FROZEN = {"fp8": "fp8_128x128", "mxfp4": "mxfp4", "nvfp4": "nvfp4"}
-# How many elements of a stack are narrowed at once.
-_CHUNK = 2**26
+# How many elements of a stack are narrowed at once. The CPU's casts make several float32 copies of them.
+_CHUNK, _CPU_CHUNK = 2**26, 2**20
 
 
 class FrozenLinear(nn.Linear):
@@ -29,7 +29,7 @@ class FrozenLinear(nn.Linear):
     recipe, exact = "fp8", False
 
     def forward(self, input: Tensor) -> Tensor:
-        return gemm.linear(input, self.weight.quantized, self.bias, recipe=self.recipe, exact=self.exact)
+        return gemm.linear(input, as_quantized(self.weight), self.bias, recipe=self.recipe, exact=self.exact)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, recipe={self.recipe}"
@@ -100,7 +100,7 @@ def narrow(
 ) -> FrozenWeight:
     """A few experts at a time. `matrices(start, stop)` gives theirs, as (experts, N, K) on the device."""
     weight, (experts, outputs, inputs) = FrozenWeight.empty(packing, dtype, device), packing.shape
-    step = max(_CHUNK // (outputs * inputs), 1)
+    step = max((_CPU_CHUNK if device.type == "cpu" else _CHUNK) // (outputs * inputs), 1)
     for start in range(0, experts, step):
         cast = quantize(matrices(start, min(start + step, experts)), packing.format)
         for target, source in zip(fields_as_bytes(weight.quantized), fields_as_bytes(cast), strict=True):

@@ -14,7 +14,7 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, use_experts_imp
 from narrowgauge import moe
 from narrowgauge.gemm import RECIPES
 from narrowgauge.gemm.weights import local_part
-from narrowgauge.integrations.frozen import FrozenWeight
+from narrowgauge.integrations.frozen import FrozenWeight, as_quantized
 from narrowgauge.integrations.transformers import gates
 from narrowgauge.moe.lora import Adapters
 from narrowgauge.moe.parallel.ops import sum_gradient
@@ -146,7 +146,7 @@ def run_experts(
 def _operand(stack: Tensor, layout: Layout) -> Any:
     """As (E, N, K)."""
     if isinstance(stack, FrozenWeight):
-        return stack.quantized
+        return as_quantized(stack)
     return stack.mT if layout.is_transposed else stack
 
 

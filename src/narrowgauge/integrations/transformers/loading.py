@@ -15,8 +15,9 @@ from typing import Any
 
 import torch
 import transformers
-from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrainedModel
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.initialization import meta_device_safe_creation_ops
+from transformers.models.auto import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
 from transformers.utils.hub import cached_file, cached_files
 
 from narrowgauge.core import checkpoint_configs
@@ -86,8 +87,7 @@ def load(
     if (quantization := checkpoint_configs.read_quantization_config(folder)) is not None:
         checkpoint_configs.check_quantization_config(quantization, folder)
     config, keywords = _config(folder, keywords)
-    with torch.device("meta"), meta_device_safe_creation_ops():
-        skeleton = _model_class(config)(copy.deepcopy(config))
+    skeleton = _skeleton(config, path)
     # A model that we cannot run is refused before its weights are fetched.
     enable(skeleton)
 
@@ -106,7 +106,7 @@ def load(
                 skeleton, checkpoint, has_blocks=has_blocks, key_mapping=keywords.get("key_mapping")
             )
             match = matcher.match(narrows=frozen is not None)
-        if match is not None and (match.is_narrow or match.stacks):
+        if match is not None and match.is_narrow:
             model, info = _load_narrow(skeleton, config, match, frozen, keywords)
             model.name_or_path = model.config.name_or_path = path
             if model.can_generate() and keywords.get("generation_config") is None:
@@ -173,6 +173,18 @@ def _config(folder: Path, keywords: dict[str, Any]) -> tuple[PreTrainedConfig, d
     return config, keywords | dtypes
 
 
+def _skeleton(config: PreTrainedConfig, path: str) -> Any:
+    """The model, on the meta device."""
+    cls = _model_class(config)
+    try:
+        with torch.device("meta"), meta_device_safe_creation_ops():
+            return cls(copy.deepcopy(config))
+    except KeyError as error:  # such as an unknown activation
+        raise ValueError(
+            f"the config of {path!r} names {error}, which {cls.__name__} does not know"
+        ) from error
+
+
 def _model_class(config: PreTrainedConfig) -> Any:
     for name in config.architectures or ():
         named = getattr(transformers, name, None)
@@ -182,12 +194,12 @@ def _model_class(config: PreTrainedConfig) -> Any:
             and named.config_class is type(config)
         ):
             return named
-    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         raise ValueError(
             f"architectures in config.json must name a class of transformers for {config.model_type!r}; "
             f"got {config.architectures!r}"
         )
-    return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    return MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
 
 
 def _generation_config(path: str, hub: dict[str, Any]) -> GenerationConfig | None:

@@ -37,7 +37,10 @@ class Match(NamedTuple):
     stacks: dict[str, Stack]  # by the model's names
     # By the checkpoint's names, for transformers to place. A narrow one is decoded first.
     others: dict[str, StoredTensor | StoredWeight]
-    is_narrow: bool
+
+    @property
+    def is_narrow(self) -> bool:
+        return bool(self.stacks) or any(isinstance(each, StoredWeight) for each in self.others.values())
 
 
 class _Target(NamedTuple):
@@ -71,7 +74,7 @@ class Matcher:
     def match(self, *, narrows: bool) -> Match:
         """With `narrows`, experts in floats are wanted as stacks too. Else they are only checked."""
         held = {name for names in self._narrow.values() for name in names}
-        match = Match({}, {}, bool(self._narrow))
+        match = Match({}, {})
         experts: dict[str, dict[str, _Target]] = collections.defaultdict(dict)
         for name in [*self._narrow, *(name for name in self._tensors if name not in held)]:
             if name.endswith(_SERVING_SCALES) and name not in self._state:
