@@ -4,11 +4,14 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # The installers do not compile, so without this every process would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
-DEV_EXTRAS := train,dev
+DEV_EXTRAS := train,finetune,dev
 # The second tested stack has an environment of its own.
 NEWEST := $(VENV)-newest
 # In the order in which the resolver favours them.
-NEWEST_PACKAGES := torch triton transformers peft torchtitan
+NEWEST_PACKAGES := torch triton transformers peft trl torchtitan
+# What `make finetune` trains, and on what.
+MODEL ?= ibm-granite/granite-3.1-1b-a400m-instruct
+DATA ?= examples/devils_dictionary.jsonl
 # Arguments: an environment, its constraints, and what to install.
 # uv fetches and unpacks in parallel, but only pip reads pip's settings, such as a mirror.
 install = $(BIN)/uv pip install --quiet --python $(1)/bin/python --constraint $(2) $(3) \
@@ -16,11 +19,14 @@ install = $(BIN)/uv pip install --quiet --python $(1)/bin/python --constraint $(
 # Without the thresholds, glibc gives each large tensor back to the system and faults its pages in anew.
 ON_CPU = MALLOC_MMAP_THRESHOLD_=33554432 MALLOC_TRIM_THRESHOLD_=268435456 $(1)/bin/pytest -n 2 $(ARGS)
 
-.PHONY: train bench test test-newest refresh-newest test-gpu pytest lint package
+.PHONY: finetune train bench test test-newest refresh-newest test-gpu pytest lint package
 .PHONY: gpu-streams gpu-others gpu-nccl gpu-sm80 gpu-sm89
 
 train: $(VENV)/.train
 	$(BIN)/narrowgauge train $(ARGS)
+
+finetune: $(VENV)/.finetune
+	$(BIN)/python examples/finetune.py "$(MODEL)" "$(DATA)" $(ARGS)
 
 bench: $(VENV)/.train
 	$(BIN)/narrowgauge bench gemm $(ARGS)
@@ -35,8 +41,11 @@ pytest: $(VENV)/.dev
 test-newest: $(NEWEST)/.dev
 	$(call ON_CPU,$(NEWEST))
 
+# torchtitan's cap on datasets would hold TRL far back, and the tests use none of its data sets.
 refresh-newest: | $(BIN)/uv
-	printf '%s\n' $(NEWEST_PACKAGES) | $(BIN)/uv pip compile - pyproject.toml --extra train --extra dev \
+	echo datasets > $(VENV)/overrides.txt
+	printf '%s\n' $(NEWEST_PACKAGES) | $(BIN)/uv pip compile - pyproject.toml --all-extras \
+		--overrides $(VENV)/overrides.txt \
 		--python $(BIN)/python --upgrade --quiet --no-annotate \
 		--custom-compile-command "make refresh-newest" --output-file constraints-newest.txt
 
@@ -81,12 +90,16 @@ $(VENV)/.train: pyproject.toml constraints.txt | $(BIN)/uv
 	$(call install,$(VENV),constraints.txt,--editable ".[train]")
 	touch $@
 
+$(VENV)/.finetune: pyproject.toml constraints.txt | $(BIN)/uv
+	$(call install,$(VENV),constraints.txt,--editable ".[finetune]")
+	touch $(VENV)/.train $@
+
 $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/uv
 	$(call install,$(VENV),constraints.txt,--editable ".[$(DEV_EXTRAS)]")
 	$(call install,$(VENV),constraints.txt,--no-deps torchtitan)
-	touch $(VENV)/.train $@
+	touch $(VENV)/.train $(VENV)/.finetune $@
 
 $(NEWEST)/.dev: pyproject.toml constraints-newest.txt | $(BIN)/uv
 	$(PYTHON) -m venv --without-pip $(NEWEST)
-	$(call install,$(NEWEST),constraints-newest.txt,--editable ".[$(DEV_EXTRAS)]" torchtitan)
+	$(call install,$(NEWEST),constraints-newest.txt,--no-deps --requirement constraints-newest.txt --editable .)
 	touch $@

@@ -50,7 +50,9 @@ def check_contents(sdist, wheel):
     with zipfile.ZipFile(wheel) as archive:
         expect_files(wheel, {name for name in archive.namelist() if ".dist-info/" not in name}, package)
     expected = {".gitignore", "LICENSE", "PKG-INFO", "README.md", "pyproject.toml"}
-    expected |= {f"src/{name}" for name in package} | files_of(CHECKOUT, "docs")
+    expected |= (
+        {f"src/{name}" for name in package} | files_of(CHECKOUT, "docs") | files_of(CHECKOUT, "examples")
+    )
     with tarfile.open(sdist) as archive:
         expect_files(sdist, {name.partition("/")[2] for name in archive.getnames()}, expected)
 

@@ -1,0 +1,65 @@
+"""Short runs of transformers' Trainer, and of TRL's, on a tiny model."""
+
+import peft
+import pytest
+import torch
+import transformers
+
+from narrowgauge.integrations.frozen import is_frozen
+from narrowgauge.integrations.transformers import enable
+from support import tiny_models
+
+STEPS = 4
+SENTENCES = [f"{count} and {count} make {2 * count}{'!' * (count % 3)}" for count in range(10, 26)]
+
+
+def model(frozen=None, *, adapted=True, stock=False):
+    """With `stock`, transformers' own experts on the values that ours would hold."""
+    ours, theirs = tiny_models.build(), tiny_models.build()
+    enable(ours, recipe="bf16", frozen=frozen)
+    for name, weight in ours.named_parameters():
+        if is_frozen(weight):
+            theirs.get_parameter(name).data.copy_(weight.dequantize())
+    base = theirs if stock else ours
+    return peft.get_peft_model(base, lora()) if adapted else base
+
+
+def lora():
+    torch.manual_seed(1)
+    return tiny_models.lora(task_type="CAUSAL_LM", target_modules=["q_proj"])
+
+
+def arguments(folder, kind=transformers.TrainingArguments, **options):
+    defaults = {"max_steps": STEPS, "learning_rate": 0.01, "per_device_train_batch_size": 4, "bf16": False}
+    defaults |= {"logging_steps": 1, "save_steps": STEPS // 2, "report_to": "none", "disable_tqdm": True}
+    defaults |= {"use_cpu": not torch.cuda.is_available(), "dataloader_pin_memory": False}
+    return kind(str(folder), **defaults | options)
+
+
+def trainer(model, args, **options):
+    rows = [[*sentence.encode()][:17] for sentence in SENTENCES]
+    data = [{"input_ids": row, "labels": row} for row in rows]
+    return transformers.Trainer(model, args, train_dataset=data, **options)
+
+
+def trl_trainer(method, model, folder, **options):
+    """If the model has no adapter, TRL calls get_peft_model, and nobody calls `enable` after it."""
+    reason = "needs TRL and datasets, which the finetune extra has"
+    trl, datasets = (pytest.importorskip(name, reason=reason) for name in ("trl", "datasets"))
+    rows = {
+        "SFT": [{"text": sentence} for sentence in SENTENCES * 2],
+        "DPO": [{"prompt": each[:9], "chosen": each[9:], "rejected": " are odd"} for each in SENTENCES],
+    }
+    return getattr(trl, f"{method}Trainer")(
+        model,
+        args=arguments(folder, getattr(trl, f"{method}Config"), **options),
+        train_dataset=datasets.Dataset.from_list(rows[method]),
+        processing_class=tiny_models.tokenizer(),
+        peft_config=None if isinstance(model, peft.PeftModel) else lora(),
+    )
+
+
+def losses(trainer, resume=None):
+    """Of each step. A resumed run's begin with those that were saved."""
+    trainer.train(resume_from_checkpoint=resume and f"{resume}/checkpoint-{STEPS // 2}")
+    return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
