@@ -38,38 +38,44 @@ def parse_arguments(words):
 
 
 def read_records(file, piece_length):
-    """Those of a JSON Lines file. Any other text is cut between words, into pieces of so many characters."""
+    """Those of JSON Lines or an array. Other text is cut between words, into pieces of so many characters."""
+    if file.suffix.lower() in (".csv", ".tsv", ".parquet"):
+        raise ValueError("a table must be saved as JSON Lines, as by the datasets library's to_json")
     content = file.read_bytes()
     text = io.TextIOWrapper(io.BytesIO(content), json.detect_encoding(content)).read()
     if file.suffix.lower() not in (".jsonl", ".ndjson", ".json") and not text.lstrip().startswith('{"'):
-        pieces = textwrap.wrap(
-            text, piece_length, expand_tabs=False, replace_whitespace=False, break_on_hyphens=False
-        )
-        return [{"text": piece} for piece in pieces]
+        keeping = {"expand_tabs": False, "replace_whitespace": False, "break_on_hyphens": False}
+        return [{"text": piece} for piece in textwrap.wrap(text, piece_length, **keeping)]
+    if text.lstrip().startswith("["):
+        given = {f"record {number}": each for number, each in enumerate(json.loads(text), 1)}
+    else:
+        lines = {f"line {number}": line for number, line in enumerate(text.split("\n"), 1) if line.strip()}
+        given = {place: parse_line(line, place) for place, line in lines.items()}
     records = []
-    for number, line in enumerate(text.split("\n"), 1):
-        try:
-            if line.strip():
-                records.append(as_record(json.loads(line), records[:1]))
-        except json.JSONDecodeError as error:
-            raise ValueError(f"line {number} must be one whole JSON object: {error.msg}") from None
-        except ValueError as error:
-            raise ValueError(f"line {number} {error}") from None
+    for place, each in given.items():
+        records.append(as_record(each, place, records[:1]))
     return records
 
 
-def as_record(given, earlier):
+def parse_line(line, place):
+    try:
+        return json.loads(line)
+    except json.JSONDecodeError as error:
+        raise ValueError(f"{place} must be one whole JSON object; got {line[:40]!r}: {error.msg}") from None
+
+
+def as_record(given, place, earlier):
     """TRL takes the kind of a whole data set from its first record, and fails obscurely on any other."""
     keys = next((keys for keys in KINDS if isinstance(given, dict) and given.keys() >= {*keys}), None)
     if keys is None:
-        raise ValueError('must be an object with "messages", "prompt" and "completion", or "text"')
+        raise ValueError(f'{place} must be an object with "messages", "prompt" and "completion", or "text"')
     is_chat = keys != ["text"] and (keys == ["messages"] or isinstance(given["prompt"], list))
     for key in keys:
         if not (is_conversation(given[key]) if is_chat else isinstance(given[key], str)):
             wanted = 'a list of objects with "role" and "content"' if is_chat else "a string"
-            raise ValueError(f'must have {wanted} as its "{key}"')
+            raise ValueError(f'{place} must have {wanted} as its "{key}"')
     if earlier and type(earlier[0].get(keys[0])) is not type(given[keys[0]]):
-        raise ValueError("must be of the same kind as the first record")
+        raise ValueError(f"{place} must be of the same kind as the first record")
     return {key: given[key] for key in keys} | ({"tools": given.get("tools")} if is_chat else {})
 
 

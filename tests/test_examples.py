@@ -91,6 +91,13 @@ def test_files_as_people_save_them(encoding, end, script, tmp_path):
     assert script.read_records(file, 100) == records
 
 
+def test_an_array_is_read_and_a_table_is_refused(script, tmp_path):
+    (file := tmp_path / "data.json").write_text(json.dumps(RECORDS, indent=2))
+    assert script.read_records(file, 100) == RECORDS
+    with pytest.raises(ValueError, match="a table must be saved as JSON Lines"):
+        script.read_records(file.rename(tmp_path / "data.CSV"), 100)
+
+
 def test_a_text_loses_no_word(script, tmp_path):
     (file := tmp_path / "book").write_text(text := "\n".join(each["completion"] for each in RECORDS))
     pieces = [record["text"] for record in script.read_records(file, 100)]
