@@ -194,7 +194,7 @@ def test_adding_a_problem(example, capsys):
 # Examples in one process
 
 
-@runs("README.md#narrowgauge")
+@runs("README.md#training-all-the-weights")
 def test_the_readmes_operations(example):
     names = example.run()
     layer, x = names["layer"], names["x"]
@@ -340,7 +340,7 @@ def small_model():
     return Qwen3MoeForCausalLM(Qwen3MoeConfig(**sizes, num_experts=4, num_experts_per_tok=2))
 
 
-@runs("README.md#narrowgauge/2")
+@runs("README.md#training-all-the-weights/2")
 def test_the_readmes_model(example):
     model = example.run()["model"]
     assert_has_gradients(*model.parameters())
@@ -353,6 +353,51 @@ def test_a_pretrained_model(example, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     small_model().save_pretrained("Qwen/Qwen3-30B-A3B")
     assert_runs_on_our_experts(example.run()["model"])
+
+
+@pytest.fixture
+def released_model(example, monkeypatch):
+    """A folder of the model's name takes its place."""
+    from support import tiny_models
+
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    tiny_models.save("Qwen/Qwen3-30B-A3B")
+
+
+@runs("README.md#narrowgauge")
+def test_the_readmes_adapter(example, released_model):
+    model = example.run()["model"]
+    tokens = torch.randint(64, (2, 16), device=model.device)
+    model(tokens, labels=tokens).loss.backward()
+    factors = [weight for name, weight in model.named_parameters() if "experts" in name and "lora_B" in name]
+    assert len(factors) == 2
+    assert_has_gradients(*factors)
+
+
+@runs("finetuning.md#in-your-own-script")
+def test_fine_tuning_from_a_name_to_a_merged_model(example, released_model, capsys, monkeypatch):
+    pytest.importorskip("trl", reason="needs TRL, which the finetune extra has")
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", Path("cache").absolute())
+    chat = code_in(table("finetuning.md#data")[1][0])[0]
+    Path("chats.jsonl").write_text(f"{chat}\n" * 2)
+    names = example.run()
+    assert "1 fused; adapters fused in 1" in capsys.readouterr().out
+    for name in FINE_TUNING:
+        names = blocks("python")[name].run(**names)
+    assert "Define kernel (n.):" in capsys.readouterr().out
+    assert type(names["trainer"].optimizer.optimizer) is ng.optim.Muon
+    merged, base = (names["AutoModelForCausalLM"].from_pretrained(each) for each in ("merged", names["name"]))
+    assert not torch.equal(*(each.model.layers[0].mlp.experts.down_proj for each in (merged, base)))
+
+
+FINE_TUNING = [f"finetuning.md#{anchor}" for anchor in ("using-the-adapter", "using-the-adapter/2", "muon")]
+TESTED.update(FINE_TUNING)
+
+
+def test_the_table_of_memory_is_as_computed():
+    from support import memory
+
+    assert table("finetuning.md#memory") == [memory.row(name) for name in memory.MODELS]
 
 
 @on_the_cpu
