@@ -10,8 +10,10 @@ NEWEST := $(VENV)-newest
 # In the order in which the resolver favours them.
 NEWEST_PACKAGES := torch triton transformers peft trl torchtitan
 # What `make finetune` trains, and on what.
-MODEL ?= ibm-granite/granite-3.1-1b-a400m-instruct
-DATA ?= examples/devils_dictionary.jsonl
+MODEL := ibm-granite/granite-3.1-1b-a400m-instruct
+DATA := examples/devils_dictionary.jsonl
+# That model is released in bf16. One that the user names may be narrow already.
+NARROWING := $(if $(filter file,$(origin MODEL)),--frozen fp8)
 # Arguments: an environment, its constraints, and what to install.
 # uv fetches and unpacks in parallel, but only pip reads pip's settings, such as a mirror.
 install = $(BIN)/uv pip install --quiet --python $(1)/bin/python --constraint $(2) $(3) \
@@ -26,7 +28,7 @@ train: $(VENV)/.train
 	$(BIN)/narrowgauge train $(ARGS)
 
 finetune: $(VENV)/.finetune
-	$(BIN)/python examples/finetune.py "$(MODEL)" "$(DATA)" $(ARGS)
+	$(BIN)/python examples/finetune.py "$(MODEL)" "$(DATA)" $(NARROWING) $(ARGS)
 
 bench: $(VENV)/.train
 	$(BIN)/narrowgauge bench gemm $(ARGS)

@@ -25,16 +25,13 @@ def parse_arguments(words):
     add("data", type=Path, help="JSON Lines with messages, prompt and completion, or text; or a text file")
     add("--out", default="runs/adapter", help="the adapter's folder (default: %(default)s)")
     add("--frozen", choices=["fp8", "mxfp4", "nvfp4"], help="narrow a bf16 model's experts while loading")
-    add("--stock", action="store_true", help="leave narrowgauge out, to compare")
+    add("--stock", action="store_true", help="to compare: stock PEFT in bf16, whatever --frozen says")
     add("--rank", type=int, default=8, help="default: %(default)s")
     add("--lr", type=float, default=3e-4, help="default: %(default)s")
     add("--epochs", type=float, default=1.0, help="default: %(default)s")
     add("--batch-size", type=int, default=16, help="default: %(default)s")
     add("--max-length", type=int, default=1024, help="in tokens (default: %(default)s)")
-    arguments = parser.parse_args(words)
-    if arguments.stock and arguments.frozen:
-        parser.error("--frozen needs narrowgauge, which --stock leaves out")
-    return arguments
+    return parser.parse_args(words)
 
 
 def read_records(file, piece_length):
