@@ -22,6 +22,8 @@ _DDP_IGNORES = "_ddp_params_and_buffers_to_ignore"
 class ParamWrapper(lora.ParamWrapper):
     """PEFT's adds BA to the weight before each call. It finds its wrappers by this name."""
 
+    lora_A: Any
+    lora_B: Any
     is_llama4: bool
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -81,7 +83,7 @@ class LoraModel(lora.LoraModel):
                 _refuse_frozen(module)
 
 
-def take(module: nn.Module, wrapped: nn.Module) -> None:
+def take(module: nn.Module, wrapped: Any) -> None:
     """`module` may be in the middle of its `__init__`, and not yet hold `wrapped`."""
     if isinstance(module, PeftModel):
         # DDP must leave frozen weights alone, and knows them by their names, which PEFT has just changed.
@@ -130,7 +132,7 @@ def _why_not_fused(wrapper: Any) -> str:
 def _innermost(module: Any) -> Any:
     """As `get_base_layer`, which pays for an AttributeError on each call."""
     while isinstance(module, BaseTunerLayer):
-        module = module.base_layer
+        module = module.base_layer  # type: ignore[attr-defined]
     return module
 
 
