@@ -34,6 +34,12 @@ def swizzled_index(
     return index.masked_fill(in_tail, -1)
 
 
+def e4m3_values(codes: torch.Tensor) -> torch.Tensor:
+    """Dense float32. On a CPU torch converts e4m3 one element at a time, which takes three times as long."""
+    table = torch.arange(256, dtype=torch.uint8, device=codes.device).view(E4M3).float()
+    return table.index_select(0, codes.view(torch.uint8).flatten().int()).view(codes.shape)
+
+
 def element_values(cast: Operand) -> torch.Tensor:
     """float32, shaped (..., lines, blocks, elements)."""
     spec, codes = FORMATS[cast.format], cast.data
@@ -42,7 +48,7 @@ def element_values(cast: Operand) -> torch.Tensor:
     else:
         nibbles = torch.stack([codes & 15, codes >> 4], -1).flatten(-2)
         # Spread like this, an e2m1 code is the e4m3 code of a 64th of its value.
-        values = ((nibbles & 7) << 2 | (nibbles & 8) << 4).view(E4M3).float() * 64
+        values = e4m3_values((nibbles & 7) << 2 | (nibbles & 8) << 4) * 64
     return values.unflatten(-1, (cast.line_blocks, spec.length))
 
 

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from narrowgauge.core.formats import BLOCK
 from narrowgauge.core.groups import RowBlocks
+from narrowgauge.core.micro_values import e4m3_values
 from narrowgauge.core.operand import Operand
 from narrowgauge.gemm.problem import Gemm
 
@@ -47,7 +48,7 @@ def values(operand: Operand, matrix: int = 0) -> Tensor:
         return operand.values
     data, scale = operand.data[:, matrix].transpose(0, 1), operand.scale[:, matrix].T
     scale = scale.repeat_interleave(operand.height, 0)[: data.shape[0], :, None]
-    return (data.to(torch.float32, memory_format=torch.contiguous_format) * scale).flatten(1)
+    return (e4m3_values(data) * scale).flatten(1)
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:

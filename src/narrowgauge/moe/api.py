@@ -149,7 +149,7 @@ def experts(
             *scales,
             plan.tensors,
         )
-        out = expert_mlp(Inputs._make(tensors), options)
+        out = expert_mlp(Inputs(*tensors), options)
     else:
         parts, biases = [own.gate] if own.up is None else [own.gate, own.up], (gate_up_bias, down_bias)
         each = unfused.Experts(parts, own.down, *biases, activation, post_expert_norm, factors, lora_scale)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from narrowgauge.core import micro_values
-from narrowgauge.core.formats import BLOCK, E4M3, FORMATS
+from narrowgauge.core.formats import BLOCK, FORMATS
 from narrowgauge.core.groups import RowBlocks
 from narrowgauge.core.operand import Operand
 from narrowgauge.quant.blockwise.cast import cast_fp8
@@ -41,4 +41,4 @@ def _values(weight: Frozen, group: int, decode_scale: Tensor | None) -> Tensor:
         second = None if decode_scale is None else decode_scale[group]
         return micro_values.dequantize(Operand(data, scale, second, weight.format, False), -1, None)
     scale = scale.repeat_interleave(spec.height, 0).repeat_interleave(spec.length, 1)
-    return data.view(E4M3).float() * scale[: data.shape[0], : data.shape[1]]
+    return micro_values.e4m3_values(data) * scale[: data.shape[0], : data.shape[1]]
