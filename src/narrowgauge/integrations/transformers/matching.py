@@ -64,9 +64,11 @@ class Matcher:
         conversions = get_model_conversion_mapping(model, key_mapping)
         self._renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
         self._converters = [each for each in conversions if isinstance(each, WeightConverter)]
+        experts = list(find_experts(model))
+        self._experts = tuple(f"{found.name}." for found in experts)
         self._layouts: dict[str, Layout] = {
             f"{found.name}.{name}": found.layout
-            for found in find_experts(model)
+            for found in experts
             if found.layout is not None
             for name in found.layout.weights
         }
@@ -134,7 +136,7 @@ class Matcher:
             match.others[name] = self._tensors[name]  # a table of small integers
             return
         weight, module = self._weight(name), self._model.get_submodule(target.name.rpartition(".")[0])
-        if target.is_one_expert or len(weight.shape) > 2:
+        if target.name.startswith(self._experts):  # Decoding them would take all the memory that was saved.
             raise ValueError(
                 f"{weight.data} belongs to {type(module).__name__}, which narrowgauge cannot run"
             )
