@@ -124,7 +124,7 @@ def test_experts_stored_in_fp8_are_refused():
     replace_with_fp8_linear(
         model, quantization_config=transformers.FineGrainedFP8Config(), pre_quantized=True
     )
-    with pytest.raises(ValueError, match=r"unchanged: .*FP8Experts"):
+    with pytest.raises(ValueError, match=r"Open it with narrowgauge\.integrations\.transformers\.load"):
         enable(model)
     assert "narrowgauge" not in model.config._experts_implementation
 
