@@ -10,6 +10,7 @@ from support.adapted import STORED
 from support.compare import assert_all_near, assert_all_same
 from support.ops import opcheck_calls
 from support.problems import ends_of, gaussian
+from support.replaying import always_replaying
 
 
 def run(multiply, x, w, bias, **options):
@@ -69,6 +70,14 @@ def test_linear_compiles_and_keeps_only_the_weights_own_bytes(format, device):
     with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
         ng.linear(x.requires_grad_(), q)
     assert [t.dtype for t in saved if t.data_ptr() not in own] == [torch.int32]
+
+
+def test_both_passes_replay_when_a_float32_gradient_meets_a_decoded_weight(device):
+    x, bias = gaussian(9, 64, device=device, dtype=torch.float32), gaussian(32, device=device, seed=2)
+    q = ng.quantize(gaussian(32, 64, device=device, seed=1), "nvfp4")
+    with ng.backend("triton"), always_replaying(device) as replayed:
+        run(ng.linear, x, q, bias, exact=True)
+    assert [each.kernel for each in replayed].count("portable_gemm") == 2
 
 
 def test_warm_up_takes_a_frozen_weight(backend, device, launches):

@@ -89,6 +89,14 @@ def test_a_frozen_pair_beside_an_ordinary_down(format, device):
         ng.moe.experts(x, ids, weights, (pair[0], gate_up[:, 96:]), down)
 
 
+def test_a_frozen_pair_may_differ_in_strides_and_dim(device):
+    x, ids, weights, _, gate_up, down = Adapted.draw("gemma", 20, 128, 128, 3, 2, device).layer[:6]
+    gate, up = (ng.quantize(half, "fp8_128x128") for half in gate_up.chunk(2, 1))
+    turned = ng.Quantized(data=up.data.mT.contiguous(), scale=up.scale.mT, format=up.format).mT
+    outs = [ng.moe.experts(x.requires_grad_(), ids, weights, (gate, each), down) for each in (up, turned)]
+    assert_all_same(*([out, *torch.autograd.grad(out, x, x)] for out in outs))
+
+
 @pytest.mark.parametrize("recipe", ["bf16", "fp8"])
 def test_each_factor_alone_gets_the_gradient_that_it_gets_with_the_others(recipe, device):
     tuned = Adapted.draw("gemma", 40, 64, 32, 3, 2, device)
@@ -103,6 +111,7 @@ def test_each_factor_alone_gets_the_gradient_that_it_gets_with_the_others(recipe
     assert_all_same([gradients([i])[0] for i in range(4)], gradients(range(4)))
 
 
+@pytest.mark.any_kernel
 @pytest.mark.parametrize("tokens", [0, 1])
 def test_no_token_or_none_with_an_expert(tokens, backend, device):
     tuned = Adapted.draw("gemma", 1, 64, 32, 3, 1, device)

@@ -56,6 +56,14 @@ def test_a_modules_adapters_start_without_effect_and_learn(device):
     assert all(weight.grad.any() for name, weight in layer.named_parameters() if name.endswith("lora_b"))
 
 
+@pytest.mark.parametrize("dtypes", [(torch.float16, torch.bfloat16), (torch.bfloat16, torch.float16)])
+def test_factors_need_not_be_in_autocasts_dtype(dtypes, device):
+    layer = ng.moe.MoE(48, 32, 4, 2, lora_rank=4, dtype=dtypes[0], device=device)
+    with torch.autocast(device.type, dtypes[1]):
+        layer(gaussian(20, 48, device=device, dtype=torch.float32)).float().sum().backward()
+    assert layer.gate_lora_b.grad.any()
+
+
 def test_an_adapter_before_a_function_without_a_gate(device):
     x, ids, weights, gate_up, down, _ = Layer.draw(20, 48, 32, 4, 2, device)
     options = {"lora": draw_adapters((False, False), device, ["up"]), "recipe": "bf16"}

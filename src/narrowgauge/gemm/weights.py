@@ -105,8 +105,8 @@ def _thaw(
         decoded = [frozen.decode(part, blocks, backend) for part in parts]
         return [each._replace(transposed=each.transposed != colwise) for each in decoded]
     # A fake has no address, and these operands are never saved.
-    if parts[0].transposed == colwise and (len(parts) == 1 or not colwise) and backend != SHAPES_ONLY:
-        views = [view for part in parts if (view := frozen.in_place(part)) is not None]
+    if (len(parts) == 1 or not colwise) and backend != SHAPES_ONLY:
+        views = [view for part in parts if (view := frozen.in_place(part, colwise=colwise)) is not None]
         if len(views) == len(parts):
             return views
     if colwise:

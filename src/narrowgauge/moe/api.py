@@ -108,7 +108,8 @@ def experts(
     # Once, rather than in each of the k gathers.
     x = x if autocast is None else x.to(autocast)
 
-    (gate, *gate_scales), (up, *up_scales), (last, *down_scales) = map(to_tensors, own[:3])
+    gate_parts, up_parts, down_parts = to_tensors(own.gate), to_tensors(own.up), to_tensors(own.down)
+    gate, up, last = gate_parts[0], up_parts[0], down_parts[0]
     num_experts, dropped = local_experts * ranks, None
     is_fused = known is not None and post_expert_norm is None
     if expert_capacity is not None or return_dropped:
@@ -136,20 +137,9 @@ def experts(
             lora_scale=float(lora_scale), trains_gate_up_a=trains[0], trains_down_a=trains[1]
         )
     if is_fused:
-        scales = (*gate_scales, *up_scales, *down_scales)
-        tensors = (
-            x,
-            expert_weights,
-            gate,
-            up,
-            last,
-            gate_up_bias,
-            down_bias,
-            *factors,
-            *scales,
-            plan.tensors,
-        )
-        out = expert_mlp(Inputs(*tensors), options)
+        tensors = (x, expert_weights, gate, up, last, gate_up_bias, down_bias)
+        scales = (*gate_parts[1:], *up_parts[1:], *down_parts[1:])
+        out = expert_mlp(Inputs(*tensors, *factors, *scales, plan.tensors), options)
     else:
         parts, biases = [own.gate] if own.up is None else [own.gate, own.up], (gate_up_bias, down_bias)
         each = unfused.Experts(parts, own.down, *biases, activation, post_expert_norm, factors, lora_scale)

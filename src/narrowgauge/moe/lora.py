@@ -1,6 +1,7 @@
 """Low-rank adapters on the experts' projections: their checks, and the two that the layer takes."""
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from narrowgauge.core.errors import Shaped, check_choice, check_device, check_shape, check_tensor
 from narrowgauge.gemm import grouped_mm
 from narrowgauge.moe.parallel.ops import sum_gradient
+from narrowgauge.runtime.tracing import autocast_dtype
 
 PROJECTIONS = ("gate", "up", "down")
 # (A, B) by projection. Each is a stack with a matrix for each expert, or one matrix that all share.
@@ -62,14 +64,16 @@ def join(lora: Adapters, experts: int, outputs: int, interleaved: bool) -> Facto
         for name, pair in lora.items()
     }
     down = stacks.pop("down", (None, None))
-    for name, pair in stacks.items():
-        if pair[1].shape[1] != outputs:
-            halves = [pair[1], torch.zeros_like(pair[1])][:: 1 if name == "gate" else -1]
-            pair[1] = torch.stack(halves, 2 if interleaved else 1).flatten(1, 2)
-    if len(stacks) < 2:
-        return Factors(*next(iter(stacks.values()), (None, None)), *down)
-    a, b = zip(*(stacks[name] for name in sorted(stacks)), strict=True)
-    return Factors(torch.cat(a, 1), torch.cat(b, 2), *down)
+    if not stacks.keys() & {"gate", "up"}:
+        return Factors(*stacks.get("gate_up", (None, None)), *down)
+    a, b = ([stacks[name][side] for name in sorted(stacks)] for side in (0, 1))
+    # Autocast refuses to join tensors in the other 16-bit dtype.
+    with torch.autocast(a[0].device.type, enabled=False) if autocast_dtype(a[0].device) else nullcontext():
+        for index, name in enumerate(sorted(stacks)):
+            if b[index].shape[1] != outputs:
+                halves = [b[index], torch.zeros_like(b[index])][:: 1 if name == "gate" else -1]
+                b[index] = torch.stack(halves, 2 if interleaved else 1).flatten(1, 2)
+        return Factors(torch.cat(a, 1), torch.cat(b, 2), *down)
 
 
 def add_adapter(

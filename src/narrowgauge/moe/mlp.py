@@ -161,7 +161,7 @@ def expert_mlp(inputs: Inputs, options: Options, reused: _Reused | None) -> tupl
     out = x.new_empty(x.shape)
     layer.dispatcher.combine([y], None, out)
 
-    casts = map(save, (kept_gate, kept_up, kept_down))
+    casts = save(kept_gate), save(kept_up), save(kept_down)
     return out, Saved(
         blocks.table, preact, row_weights, kept_rows, *casts, first, second, adapter_rows, kept_act
     )

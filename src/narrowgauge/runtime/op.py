@@ -266,7 +266,7 @@ _apply_eagerly = super(torch.autograd.Function, _Eager).apply
 
 def _describe_gradient(value: Any) -> tuple[torch.Size, torch.dtype, bool] | None:
     """A `_Gradient`'s fields. Making the record itself would double the time."""
-    if not getattr(value, "requires_grad", False):
+    if value is None or not getattr(value, "requires_grad", False):
         return None
     strides = value.stride()
     return value.shape, value.dtype, len(strides) == 3 and bool(strides[1] < strides[2])

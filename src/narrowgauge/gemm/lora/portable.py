@@ -12,7 +12,7 @@ from narrowgauge.core.operand import Operand
 from narrowgauge.runtime.launch import Launch, launch
 
 # Rows of a step or a program, warps, and stages.
-_SHRINK, _GRADIENT = (64, 4, 3), (64, 4, 3)
+_SHRINK, _GRADIENT = (64, 4, 3), (64, 4, 2)
 
 
 @triton.jit

@@ -82,8 +82,8 @@ def freeze(name: str, q: Quantized, dims: int = 3) -> Frozen:
         scale = plain_scale_codes(as_operand(q), q.dim, None) if q.swizzled else q.scale.view(torch.uint8)
     else:
         scale = plain_scale(q)
-    if q.format == NATIVE and data.stride(-1) != 1:
-        data, scale, transposed = data.mT, scale.mT, not transposed
+    if q.format == NATIVE and transposed:
+        data, scale, transposed = data.mT, scale.mT, False
     if dims == 2:
         data, scale, second = data[None], scale[None], None if second is None else second[None]
     return Frozen(data, scale, second, q.format, transposed)
@@ -94,10 +94,23 @@ def folding_rule(format: str) -> str:
     return "mxfp8" if FORMATS[format].scale == E8M0 else "torchao"
 
 
-def in_place(weight: Frozen) -> Operand | None:
-    """The operand that sums along the stored rows, if the GEMMs can read it where it lies."""
+def _row_major(weight: Frozen) -> Frozen:
+    """Square blocks run both ways."""
+    if weight.format != NATIVE or weight.data.stride(2) == 1:
+        return weight
+    return Frozen(weight.data.mT, weight.scale.mT, None, NATIVE, not weight.transposed)
+
+
+def in_place(weight: Frozen, *, colwise: bool) -> Operand | None:
+    """The operand, if the GEMMs can read it where it lies."""
+    weight = _row_major(weight)
     data = weight.data
-    if weight.format != NATIVE or data.shape[2] % BLOCK or data.stride(2) != 1:
+    if (
+        weight.format != NATIVE
+        or weight.transposed != colwise
+        or data.shape[2] % BLOCK
+        or data.stride(2) != 1
+    ):
         return None
     if any(stride <= 0 or stride % 16 for stride in data.stride()[:2]) or data.data_ptr() % 16:
         return None
@@ -110,11 +123,13 @@ def fold(weight: Frozen, target: Operand, blocks: RowBlocks, backend: str, *, co
 
     `colwise` is with respect to the (N, K) matrices. Those of groups without rows may be left unwritten.
     """
+    weight = _row_major(weight)
     implementation(__name__, backend).fold(weight, target, blocks, colwise != weight.transposed)
 
 
 def decode(weight: Frozen, blocks: RowBlocks, backend: str) -> Operand:
     """fprop's operand in bfloat16, likewise. NVFP4's second scale stays apart, since it would round."""
+    weight = _row_major(weight)
     out = weight.data.new_empty(weight.stored_shape, dtype=torch.bfloat16)
     implementation(__name__, backend).decode(weight, out, blocks)
     second = None if weight.decode_scale is None else weight.decode_scale.contiguous()

@@ -245,8 +245,10 @@ class StandIn(_Base):
     def contiguous(self) -> "StandIn":
         return self if self.is_contiguous() else self.clone(torch.contiguous_format)
 
-    def to(self, dtype: torch.dtype) -> "StandIn":
-        return self if dtype == self.dtype else self.empty_like(dtype).copy_(self)
+    def to(self, dtype: torch.dtype, memory_format: Any = torch.preserve_format) -> "StandIn":
+        if dtype == self.dtype and memory_format != torch.preserve_format:
+            raise Refused("it leaves it to torch whether to copy")
+        return self if dtype == self.dtype else self.empty_like(dtype, memory_format).copy_(self)
 
     def float(self) -> "StandIn":
         return self.to(torch.float32)
