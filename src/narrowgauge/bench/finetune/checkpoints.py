@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from safetensors.torch import save_file
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.models.auto import AutoConfig, AutoModelForCausalLM
 
 from narrowgauge.core.errors import UserError
 from narrowgauge.core.quantized import Quantized
