@@ -183,7 +183,11 @@ def tiny_checkpoints(monkeypatch):
     for name, case in steps.CASES.items():
         model = case.model._replace(sizes=case.model.sizes | sizes | own[case.model.type])
         timed = (64,) * bool(case.timed_tokens)
-        monkeypatch.setitem(steps.CASES, name, case._replace(model=model, peak_tokens=16, timed_tokens=timed))
+        # FlexAttention has no backward pass on a CPU.
+        tiny = case._replace(
+            model=model, peak_tokens=16, timed_tokens=timed, attention=case.attention and "eager"
+        )
+        monkeypatch.setitem(steps.CASES, name, tiny)
     monkeypatch.setattr(steps, "SEQUENCE", 32)
     for name, value in (("MODEL", steps.CASES["qwen3-fp8"].model), ("TOKENS", (200,)), ("CALLS", 1)):
         monkeypatch.setattr(layer, name, value)
@@ -202,7 +206,7 @@ def test_fine_tuning_is_reported_for_each_layout(command, timed, tiny_checkpoint
     baseline, *ours = (max(row["errors"].values()) for row in document["layer"])
     assert baseline < 0.015 < min(ours) <= max(ours) < 0.09
     assert len(document["layer"][1]["errors"]) == 7
-    assert [len(result["ours"]) for result in document["steps"]] == [1, 0, 1, 0]
+    assert [len(result["ours"]) for result in document["steps"]] == [1, 0, 1, 1, 0]
 
 
 @pytest.mark.parametrize(

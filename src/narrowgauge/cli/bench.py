@@ -120,7 +120,7 @@ def finetune(
         list[str] | None,
         typer.Option(
             metavar="NAME",
-            help="layer, qwen3-fp8, qwen3-nvfp4, gpt-oss-20b or gpt-oss-120b; may be repeated.",
+            help="layer, qwen3-fp8, qwen3-nvfp4, gpt-oss-20b, gpt-oss-20b-flex or gpt-oss-120b; repeatable.",
             show_default="all",
         ),
     ] = None,

@@ -30,12 +30,15 @@ class Case(NamedTuple):
     on_attention: bool
     peak_tokens: int  # of the steps that all layers take
     timed_tokens: tuple[int, ...] = ()  # rising
+    attention: str | None = None  # on both sides; by default transformers chooses
 
 
 CASES = {
     "qwen3-fp8": Case(QWEN3_30B, "fp8_128x128", 8, True, 4096, (4096, 16384)),
     "qwen3-nvfp4": Case(QWEN3_30B, "nvfp4", 8, True, 4096),
     "gpt-oss-20b": Case(GPT_OSS_20B, "mxfp4", 8, True, 4096, (16384,)),
+    # By default its attention is eager, and takes more of a step than its experts.
+    "gpt-oss-20b-flex": Case(GPT_OSS_20B, "mxfp4", 8, True, 4096, (16384,), "flex_attention"),
     "gpt-oss-120b": Case(GPT_OSS_120B, "mxfp4", 4, False, 2048),
 }
 
@@ -114,6 +117,8 @@ def _start_afresh(device: torch.device) -> None:
 
 class _Trainer:
     def __init__(self, model: Any, case: Case) -> None:
+        if case.attention is not None:
+            model.set_attn_implementation(case.attention)
         model.gradient_checkpointing_enable({"use_reentrant": False})
         self.adapted = with_adapters(model, case.rank, on_attention=case.on_attention).train()
         self._decoder, self._device, self._vocabulary = model.model, model.device, model.config.vocab_size
