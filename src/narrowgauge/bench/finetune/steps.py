@@ -104,7 +104,7 @@ def _batches(tokens: int, rounds: int) -> list[tuple[int, int]]:
     """The longest comes first. The timed ones are new lengths, in pairs whose mean is the nominal one."""
     spread = SEQUENCE // 8
     changes = random.Random(0).choices(range(1, spread), k=math.ceil(rounds / 2))
-    lengths = [spread, -spread, *(sign * change for change in changes for sign in (1, -1))]
+    lengths = [spread, 1 - spread, *(sign * change for change in changes for sign in (1, -1))]
     return [(tokens // SEQUENCE, SEQUENCE + change) for change in lengths]
 
 
