@@ -242,8 +242,8 @@ def test_every_kernel_compiles_for_hopper_and_no_gemm_spills():
             assert stack_bytes <= (96 if name in ("hopper_gather_gemm", "hopper_gemm_reduce") else 0), name
     gemms = [report for report in reports if report.name.startswith("hopper") and "gemm" in report.name]
     for report, sass in zip(gemms, offline.hopper_sass(gemms), strict=True):
-        # ptxas may put a wait after every product, which silently halves the speed.
-        assert 0 < sass.count("WARPGROUP.DEPBAR") <= sass.count("GMMA.64x") / 2, report.name
+        # ptxas may commit and await each WGMMA alone, which silently costs speed.
+        assert 0 < len(re.findall("GMMA.*gsb0", sass)) <= sass.count("GMMA.64x") / 2, report.name
         assert "UTMALDG" in sass, report.name
 
 

@@ -42,8 +42,8 @@ def test_any_offsets_give_a_table_that_covers_each_row_once(
     assert blocks.table[:, START_ROW].tolist() == [row for _, row in want] + [rows] * unused
     assert blocks.table[:, GROUP].tolist() == [group for group, _ in want] + [len(ends)] * unused
     assert blocks.table[:, FIRST_BLOCK].tolist() == [
-        sum(g < i for g, _ in want) for i in range(len(blocks.table))
-    ]
+        sum(g < i for g, _ in want) for i in range(len(blocks.table) - 1)
+    ] + [0]
 
 
 def test_capacity_is_reached_by_the_worst_offsets():

@@ -1,3 +1,5 @@
+from unittest import mock
+
 import pytest
 import torch
 from hypothesis import example, given
@@ -5,7 +7,8 @@ from hypothesis import strategies as st
 
 import narrowgauge as ng
 from narrowgauge.gemm import tiles
-from support.compare import assert_all_same, assert_near, assert_same_bits
+from narrowgauge.runtime import plans
+from support.compare import assert_all_near, assert_all_same, assert_near, assert_same_bits
 from support.problems import RECIPES, TOLERANCE, Problem, ends_of, gaussian, nvfp4_by_row
 
 each_recipe = pytest.mark.parametrize("recipe", RECIPES)
@@ -184,12 +187,15 @@ def test_linear_follows_torchs(recipe, leading, backend, device):
 
 
 @pytest.mark.hopper
-def test_a_product_in_several_launches_has_the_same_bits(device, monkeypatch, launches, dirty_memory):
+@pytest.mark.parametrize("recipe", ["fp8", "bf16"])
+def test_tiles_keep_their_bits_whichever_program_takes_them(recipe, device, dirty_memory):
     problem = Problem.draw([1500, 0, 2077, 300], 1024, 2304, device, tail=200, bias=True)
-    want = problem.run()
-    monkeypatch.setattr(tiles, "_K_BLOCKS_PER_LAUNCH", 2)
-    assert_all_same(problem.run(), want)
-    assert launches.count("hopper_fp8_gemm") >= 3 + 3 * 2
+    want = problem.run(recipe=recipe)
+    assert_all_near(want, problem.exact(), TOLERANCE[recipe])
+    for programs in (1, 7):
+        with mock.patch("narrowgauge.gemm.hopper.launchers.multiprocessors", return_value=programs):
+            plans.forget()
+            assert_all_same(problem.run(recipe=recipe), want)
 
 
 @pytest.mark.hopper

@@ -88,7 +88,7 @@ def plan_row_blocks(
         blocks_seen = tl.max(block_ends, 0)
     tl.store(table + 3 * line + _START_ROW, tl.minimum(line * BLOCK + row_offset, rows), line < lines)
     tl.store(table + 3 * line + _GROUP, group, line < lines)
-    tl.store(table + 3 * line + _FIRST_BLOCK, blocks_before, line < lines)
+    tl.store(table + 3 * line + _FIRST_BLOCK, tl.where(line < lines - 1, blocks_before, 0), line < lines)
 
 
 def fill_table(offs: torch.Tensor, blocks: groups.RowBlocks, used: torch.Tensor | None = None) -> None:

@@ -23,6 +23,7 @@ class RowBlocks(NamedTuple):
     - START_ROW is the first row of block i, which ends where block i + 1 starts;
     - GROUP is the group of block i;
     - FIRST_BLOCK is the first block of group i, so line `groups + 1` holds the number of blocks in use.
+      The last line holds `counter` instead.
 
     Blocks that are not in use are empty and belong to the tail. The table is valid whatever the offsets
     were, so kernels that read only the table cannot be sent outside a buffer. For 300 rows and
@@ -42,6 +43,11 @@ class RowBlocks(NamedTuple):
     def capacity(self) -> int:
         """The most blocks that any offsets can need."""
         return (self.rows + (BLOCK - 1) * (self.groups + 1)) // BLOCK
+
+    @property
+    def counter(self) -> torch.Tensor:
+        """The last cell, which no group needs. A GEMM hands out its tiles by it, and leaves it at zero."""
+        return self.table[-1, FIRST_BLOCK]
 
     def row_slices(self) -> list[slice]:
         """Each group's rows, without the tail. This waits for the device, so only references call it."""

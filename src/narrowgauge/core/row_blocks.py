@@ -44,3 +44,4 @@ def fill_table(offs: Tensor, blocks: RowBlocks) -> None:
     table[:, START_ROW] = (bounds[group] + (line - first_block[group]) * BLOCK).clamp(max=rows)
     table[:, GROUP] = group
     table[:, FIRST_BLOCK] = first_block[line.clamp(max=groups + 1)]
+    table[-1, FIRST_BLOCK] = 0

@@ -22,13 +22,6 @@ class Problem(NamedTuple):
     columns: tl.tensor
 
 
-class TileRange(NamedTuple):
-    """The tiles of one launch."""
-
-    first: tl.tensor
-    end: tl.tensor
-
-
 class TileCoord(NamedTuple):
     """A tile's group, and its position in the output, in elements."""
 
@@ -45,16 +38,6 @@ def count_tiles(problem: Problem, BLOCK_N: tl.constexpr, K_GROUPED: tl.constexpr
     else:
         row_tiles = first_block(problem.table, problem.groups + 1)
     return row_tiles * ((problem.columns + BLOCK_N - 1) // BLOCK_N)
-
-
-@triton.jit
-def program_tiles(
-    problem: Problem, tile_range: TileRange, BLOCK_N: tl.constexpr, K_GROUPED: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """The start and end of a persistent program's loop."""
-    return tile_range.first + tl.program_id(0), tl.minimum(
-        tile_range.end, count_tiles(problem, BLOCK_N, K_GROUPED)
-    )
 
 
 @triton.jit

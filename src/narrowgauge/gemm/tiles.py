@@ -2,13 +2,9 @@
 
 from typing import NamedTuple
 
-from narrowgauge.core.formats import ceil_div
-from narrowgauge.runtime.plans import maximum
-
 HOPPER_SHARED_BYTES = 227 * 1024
 HOPPER_STAGE_BYTES = (128 + 256) * 128
 _HOPPER_SCALES_AND_BARRIERS = 3 * 1024
-_K_BLOCKS_PER_LAUNCH = 1280
 # An M-grouped FP8 GEMM with at least this many K-blocks synchronizes its programs between waves. A short K
 # would lose by it, and a K-grouped GEMM's tiles differ in length.
 LOCKSTEP_K_BLOCKS = 32
@@ -32,20 +28,6 @@ def hopper_tiles(out_element_bytes: int) -> HopperTiles:
     """As many pipeline stages as fit beside the epilogue's staging buffers."""
     free = HOPPER_SHARED_BYTES - _HOPPER_SCALES_AND_BARRIERS - 2 * 64 * 128 * out_element_bytes
     return HopperTiles(stages=free // HOPPER_STAGE_BYTES, group_m=16)
-
-
-def hopper_tile_ranges(tiles: int, programs: int, k_blocks: int) -> list[tuple[int, int]]:
-    """The tile range of each launch, for programs that do not synchronize between waves.
-
-    In a long launch the programs drift apart, until they no longer find each other's operands in L2.
-    """
-    waves = ceil_div(tiles, maximum(programs, 1))
-    if waves * k_blocks <= 3 * _K_BLOCKS_PER_LAUNCH:
-        return [(0, tiles)]
-    per_launch = programs * maximum(_K_BLOCKS_PER_LAUNCH // k_blocks, 1)
-    # Only the number of launches is a guard of a launch plan.
-    firsts = [index * per_launch for index in range(ceil_div(tiles, per_launch))]
-    return list(zip(firsts, [*firsts[1:], tiles], strict=True))
 
 
 def portable_tiles(arch: int) -> PortableTiles:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from narrowgauge.gemm.syrk import SyrkArgs, full_gemm, triangular_gemm
+from narrowgauge.gemm.syrk import SyrkArgs, full_gemm, new_counter, triangular_gemm
 from narrowgauge.optim.coefficients import Triple
 from narrowgauge.optim.heuristics import IterationConfig
 from narrowgauge.optim.kernels import kernels
@@ -80,11 +80,11 @@ def _run_on_gram_matrix(x: Tensor, steps: tuple[Triple, ...], backend: str) -> T
 
     It and all that leads to it are polynomials in the Gram matrix, so their products are symmetric.
     """
-    directions = itertools.cycle((True, False))
+    directions, counter = itertools.cycle((True, False)), new_counter(x)
 
     def gemm(*operands: Any, is_result: bool = False) -> Tensor:
         chained = SyrkArgs(*operands)._replace(reads_lower=operands[0] is not x, writes_lower=not is_result)
-        return triangular_gemm(chained._replace(backwards=next(directions)), backend)
+        return triangular_gemm(chained._replace(backwards=next(directions), counter=counter), backend)
 
     gram, total = gemm(x, x), None
     for index, (a, b, c) in enumerate(steps, start=1):

@@ -21,7 +21,7 @@ from narrowgauge.gemm.hopper import launchers
 from narrowgauge.gemm.hopper.descriptors import empty_addressable, is_addressable, ragged
 from narrowgauge.gemm.hopper.epilogue import make_staging
 from narrowgauge.gemm.hopper.pipeline import BLOCK_N, CONSUMER_REGISTERS, LAUNCH_REGISTERS, PRODUCER_REGISTERS
-from narrowgauge.gemm.schedule import Problem, TileRange
+from narrowgauge.gemm.schedule import Problem
 from narrowgauge.gemm.tiles import hopper_tiles
 from narrowgauge.runtime.launch import Launch
 
@@ -63,10 +63,10 @@ def hopper_gather_gemm(
     )
     wait_args = (gather, WaveSync(counters, synced_tiles))
     fetch(gather, True, 8192)
-    problem, tiles = Problem(None, shards, rows, columns), TileRange(0, 2**31 - 1)
+    problem = Problem(None, shards, rows, columns)
     if a_scale is None:
         pipeline, staging = bf16_gemm.make_pipeline(a, b, STAGES), make_staging(out)
-        work, top, bottom = (pipeline, problem, tiles, k), staging.index(0), staging.index(1)
+        work, top, bottom = (pipeline, problem, k), staging.index(0), staging.index(1)
         gl.warp_specialize(
             [
                 (bf16_gemm.consumer, (out, top, None, None, None, work, GROUP_M, _NO, _TOP)),
@@ -79,7 +79,7 @@ def hopper_gather_gemm(
         )
     else:
         pipeline, staging = fp8_gemm.make_pipeline(a, b, STAGES), make_staging(out)
-        fp8_work, top, bottom = (pipeline, problem, tiles), staging.index(0), staging.index(1)
+        fp8_work, top, bottom = (pipeline, problem), staging.index(0), staging.index(1)
         gl.warp_specialize(
             [
                 (fp8_gemm.consumer, (out, top, None, fp8_work, _NO, _TOP)),

@@ -17,7 +17,7 @@ from narrowgauge.fused.wave_sync import WaveSync, wait_for_wave
 from narrowgauge.gemm.hopper.bf16 import MMA, mainloop, make_pipeline, producer
 from narrowgauge.gemm.hopper.launchers import bf16_operands
 from narrowgauge.gemm.hopper.pipeline import BLOCK_N, LAUNCH_REGISTERS, make_barriers
-from narrowgauge.gemm.schedule import Problem, TileCoord, TileRange, tile_coord
+from narrowgauge.gemm.schedule import Problem, TileCoord, tile_coord
 from narrowgauge.runtime.launch import Launch
 
 # The communication warps, which share the producer's warpgroup, need as many registers as the consumers.
@@ -101,7 +101,7 @@ def hopper_gemm_reduce(
     pipeline, own = make_pipeline(a, b, 4), channels.peek(state)
     may_send, sent = make_barriers(1, 1)
     problem, wave = Problem(None, 1, shard * STRIPS, columns), WaveSync(begun, synced_tiles)
-    loads = (pipeline, problem, TileRange(0, tiles), k)
+    loads = (pipeline, problem, k)
     work = Work(problem, tiles, Target(out, shard, columns), may_send.index(0), sent.index(0))
     gl.warp_specialize(
         [

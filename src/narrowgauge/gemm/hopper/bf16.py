@@ -8,7 +8,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma_wait
 from triton.tools.ragged_tma import to_ragged_indices
 
-from narrowgauge.gemm.hopper import low_rank
+from narrowgauge.gemm.hopper import low_rank, tickets
 from narrowgauge.gemm.hopper.epilogue import init_acc, load_scales, make_staging, store_acc
 from narrowgauge.gemm.hopper.pipeline import (
     BLOCK_N,
@@ -16,14 +16,19 @@ from narrowgauge.gemm.hopper.pipeline import (
     PRODUCER_REGISTERS,
     advance,
     make_barriers,
+    make_tile_info,
     mma_step,
+    pack_tile_info,
     previous,
+    read_tile_info,
+    uniform,
 )
-from narrowgauge.gemm.schedule import Problem, TileRange, k_range, program_tiles, tile_coord
+from narrowgauge.gemm.schedule import Problem, TileCoord, count_tiles, k_range, tile_coord
 from narrowgauge.runtime.compat import gluon as compat
 
 BLOCK_K = gl.constexpr(64)
 MMA = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 256, 16]))
+_HALF = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 16]))
 
 
 @gluon.jit
@@ -48,21 +53,36 @@ def producer(
     K_GROUPED: gl.constexpr,
     STRIPS: gl.constexpr,
     low: gl.tuple = None,
+    counter: gl.tensor = None,
+    tile_info: gl.shared_memory_descriptor = None,
 ) -> None:
     """`WAIT(wait_args, coord)`, if given, blocks until a tile's rows of `a` may be loaded.
 
     With STRIPS > 1, `a` is a stack of that many matrices, and a tile takes BLOCK_M / STRIPS rows of each.
+    Without a `counter` of tickets, the programs take the tiles in turn.
     """
-    pipeline, problem, tile_range, k = work
+    pipeline, problem, k = work
     a_tiles, b_tiles, full, empty = pipeline
     stage, phase = 0, 1
-    first, end = program_tiles(problem, tile_range, BLOCK_N, K_GROUPED)
-    for tile in range(first, end, gl.num_programs(0)):
+    tile, end = gl.program_id(0), count_tiles(problem, BLOCK_N, K_GROUPED)
+    while tile < end:
+        if counter is not None:
+            requested = tickets.request(counter)
         coord = tile_coord(tile, problem, BLOCK_N, GROUP_M, K_GROUPED)
         if WAIT is not None:
             WAIT(wait_args, coord)
         group, row, _, column = coord
         start, length = k_range(problem, group, k, K_GROUPED, False)
+        if counter is None:
+            tile += gl.num_programs(0)
+        else:
+            # A tile's coordinates travel with its first stage, so even an empty sum needs one.
+            tile = gl.num_programs(0) + tickets.take(counter, requested, end)
+            mbarrier.wait(empty.index(stage), phase)
+            tile_info.index(stage).store(pack_tile_info((group, row, coord.row_end, column, length, tile)))
+            if length == 0:
+                mbarrier.arrive(full.index(stage))
+                stage, phase = advance(stage, phase, full.shape[0])
         for k0 in range(0, length, BLOCK_K):
             mbarrier.wait(empty.index(stage), phase)
             ready = full.index(stage)
@@ -118,6 +138,22 @@ def mainloop(
 
 
 @gluon.jit
+def _receive_tile(
+    pipeline: gl.tuple, tile_info: gl.shared_memory_descriptor, stage: gl.tensor, phase: gl.tensor
+) -> gl.tuple:
+    """A tile's coordinates and K, the next tile, and the pipeline's state."""
+    _, _, full, empty = pipeline
+    mbarrier.wait(full.index(stage), phase)
+    info = [uniform(read_tile_info(tile_info.index(stage), field, MMA)) for field in (0, 1, 2, 3, 4, 5)]
+    group, row, row_end, column, length, following = info
+    # An empty sum's stage is passed without a branch, behind which ptxas would serialize the WGMMAs.
+    mbarrier.arrive(empty.index(stage), pred=length == 0)
+    next_stage, next_phase = advance(stage, phase, full.shape[0])
+    stage, phase = gl.where(length == 0, next_stage, stage), gl.where(length == 0, next_phase, phase)
+    return TileCoord(group, row, row_end, column), length, following, stage, phase
+
+
+@gluon.jit
 def consumer(
     out: tma.tensor_descriptor,
     staging: gl.shared_memory_descriptor,
@@ -131,14 +167,19 @@ def consumer(
     bias_scale: gl.tensor = None,
     matrix_rows: gl.tensor = None,
     low: gl.tuple = None,
+    tile_info: gl.shared_memory_descriptor = None,
 ) -> None:
     SCALED: gl.constexpr = row_scales is not None or group_scales is not None
-    pipeline, problem, tile_range, k = work
+    pipeline, problem, k = work
     stage, phase = 0, 0
-    first, end = program_tiles(problem, tile_range, BLOCK_N, K_GROUPED)
-    for tile in range(first, end, gl.num_programs(0)):
-        coord = tile_coord(tile, problem, BLOCK_N, GROUP_M, K_GROUPED)
-        length = k_range(problem, coord.group, k, K_GROUPED, False)[1]
+    tile, end = gl.program_id(0), count_tiles(problem, BLOCK_N, K_GROUPED)
+    while tile < end:
+        if tile_info is None:
+            coord = tile_coord(tile, problem, BLOCK_N, GROUP_M, K_GROUPED)
+            length = k_range(problem, coord.group, k, K_GROUPED, False)[1]
+            tile += gl.num_programs(0)
+        else:
+            coord, length, tile, stage, phase = _receive_tile(pipeline, tile_info, stage, phase)
         if SCALED:
             # Loaded now, so that the main loop hides the latency.
             row_scale, group_scale = load_scales(row_scales, group_scales, problem, coord, WARPGROUP, MMA)
@@ -148,29 +189,22 @@ def consumer(
         acc, stage, phase = mainloop(acc, pipeline, stage, phase, length, K_GROUPED, WARPGROUP)
         if SCALED:
             acc = acc * row_scale[:, None] * group_scale
-            if bias is not None:
-                acc += init_acc(bias, bias_scale, problem, coord, coord.column, WARPGROUP, BLOCK_N, MMA)
         if low is not None:
             length = low_rank.count_blocks(low) * BLOCK_K
             acc, stage, phase = mainloop(acc, pipeline, stage, phase, length, False, WARPGROUP, low)
-        left, right = gl.split(acc.reshape([64, 2, 128]).permute((0, 2, 1)))
-        store_acc(left, out, staging, problem, coord, matrix_rows, WARPGROUP, 0, K_GROUPED)
-        store_acc(right, out, staging, problem, coord, matrix_rows, WARPGROUP, 1, K_GROUPED)
+        halves = gl.split(acc.reshape([64, 2, 128]).permute((0, 2, 1)))
+        for side in gl.static_range(2):
+            half = gl.convert_layout(halves[side], _HALF, assert_trivial=True)
+            if SCALED and bias is not None:
+                # Half at a time, which is what the registers hold.
+                half += init_acc(
+                    bias, bias_scale, problem, coord, coord.column + 128 * side, WARPGROUP, 128, _HALF
+                )
+            store_acc(half, out, staging, problem, coord, matrix_rows, WARPGROUP, side, K_GROUPED)
     tma.store_wait(0)
 
 
-@gluon.jit(
-    do_not_specialize=[
-        "k",
-        "bias_scale",
-        "matrix_rows",
-        "groups",
-        "rows",
-        "columns",
-        "first_tile",
-        "end_tile",
-    ]
-)
+@gluon.jit(do_not_specialize=["k", "bias_scale", "matrix_rows", "counter", "groups", "rows", "columns"])
 def hopper_bf16_gemm(
     a: tma.tensor_descriptor,
     b: tma.tensor_descriptor,
@@ -183,20 +217,19 @@ def hopper_bf16_gemm(
     low_left: tma.tensor_descriptor,
     low_right: tma.tensor_descriptor,
     matrix_rows: gl.tensor,
+    counter: gl.tensor,
     table: gl.tensor,
     groups: gl.tensor,
     rows: gl.tensor,
     columns: gl.tensor,
-    first_tile: gl.tensor,
-    end_tile: gl.tensor,
     STAGES: gl.constexpr,
     GROUP_M: gl.constexpr,
     K_GROUPED: gl.constexpr,
 ) -> None:
     pipeline, staging = make_pipeline(a, b, STAGES), make_staging(out)
-    problem, tile_range = Problem(table, groups, rows, columns), TileRange(first_tile, end_tile)
-    work, low = (pipeline, problem, tile_range, k), None if low_left is None else (low_left, low_right)
-    top, bottom = staging.index(0), staging.index(1)
+    problem = Problem(table, groups, rows, columns)
+    work, low = (pipeline, problem, k), None if low_left is None else (low_left, low_right)
+    top, bottom, tile_info = staging.index(0), staging.index(1), make_tile_info(STAGES)
     gl.warp_specialize(
         [
             (
@@ -214,6 +247,7 @@ def hopper_bf16_gemm(
                     bias_scale,
                     matrix_rows,
                     low,
+                    tile_info,
                 ),
             ),
             (
@@ -231,9 +265,13 @@ def hopper_bf16_gemm(
                     bias_scale,
                     matrix_rows,
                     low,
+                    tile_info,
                 ),
             ),
-            (producer, (a, b, work, None, None, GROUP_M, K_GROUPED, gl.constexpr(1), low)),
+            (
+                producer,
+                (a, b, work, None, None, GROUP_M, K_GROUPED, gl.constexpr(1), low, counter, tile_info),
+            ),
         ],
         [4, 1],
         [CONSUMER_REGISTERS, PRODUCER_REGISTERS],

@@ -23,7 +23,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from narrowgauge.gemm import tiles
-from narrowgauge.gemm.hopper import lockstep, low_rank
+from narrowgauge.gemm.hopper import low_rank, tickets
 from narrowgauge.gemm.hopper.epilogue import init_acc, make_staging, store_acc
 from narrowgauge.gemm.hopper.pipeline import (
     BLOCK_N,
@@ -38,7 +38,7 @@ from narrowgauge.gemm.hopper.pipeline import (
     previous,
     read_tile_info,
 )
-from narrowgauge.gemm.schedule import Problem, TileCoord, TileRange, k_range, program_tiles, tile_coord
+from narrowgauge.gemm.schedule import Problem, TileCoord, count_tiles, k_range, tile_coord
 from narrowgauge.runtime.compat import gluon as compat
 
 _MMA = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 32]))
@@ -52,7 +52,9 @@ class Pipeline(NamedTuple):
     b_tiles: gl.shared_memory_descriptor
     a_scales: gl.shared_memory_descriptor
     b_scales: gl.shared_memory_descriptor
-    tile_info: gl.shared_memory_descriptor  # the tile's coordinates and number of K-blocks
+    tile_info: (
+        gl.shared_memory_descriptor
+    )  # the tile's coordinates and K-blocks, and the tiles from the next on
     full: gl.shared_memory_descriptor
     empty: gl.shared_memory_descriptor
 
@@ -89,23 +91,35 @@ def producer(
     GROUP_M: gl.constexpr,
     K_GROUPED: gl.constexpr,
     low: gl.tuple = None,
+    counter: gl.tensor = None,
 ) -> None:
-    """`WAIT(wait_args, coord)`, if given, blocks until a tile's rows of `a` may be loaded."""
-    pipeline, problem, tile_range = work
+    """`WAIT(wait_args, coord)`, if given, blocks until a tile's rows of `a` may be loaded.
+
+    Without a `counter` of tickets, the programs take the tiles in turn.
+    """
+    pipeline, problem = work
     total_k_blocks, matrices, a_rows = a.shape[0], b.shape[1], a.shape[2]
     b_scale_blocks = gl.cdiv(problem.columns, 128)
     lane, n_half = gl.arange(0, 128, LANES), gl.arange(0, 2, LANES)
-    stage, phase, timeouts_left = 0, 1, gl.to_tensor(lockstep.MAX_TIMEOUTS)
-    first, end = program_tiles(problem, tile_range, BLOCK_N, K_GROUPED)
-    for tile in range(first, end, gl.num_programs(0)):
+    stage, phase, timeouts_left = 0, 1, gl.to_tensor(tickets.MAX_TIMEOUTS)
+    tile, end = gl.program_id(0), count_tiles(problem, BLOCK_N, K_GROUPED)
+    while tile < end:
+        if counter is not None:
+            requested = tickets.request(counter)
         coord = tile_coord(tile, problem, BLOCK_N, GROUP_M, K_GROUPED)
         if WAIT is not None:
             WAIT(wait_args, coord)
-        elif not K_GROUPED and total_k_blocks >= _LOCKSTEP_K_BLOCKS:
-            timeouts_left = lockstep.sync_wave(tile, end, timeouts_left)
         group, row, row_end, column = coord
         start, k_blocks = k_range(problem, group, total_k_blocks, K_GROUPED, True)
-        info = pack_tile_info((group, row, row_end, column, k_blocks if low is None else k_blocks + 1))
+        if counter is None:
+            tile += gl.num_programs(0)
+        else:
+            ticket = tickets.take(counter, requested, end)
+            tile = gl.num_programs(0) + ticket
+            if not K_GROUPED and total_k_blocks >= _LOCKSTEP_K_BLOCKS:
+                timeouts_left = tickets.sync_wave(counter, ticket, end, timeouts_left)
+        steps = k_blocks if low is None else k_blocks + 1
+        info = pack_tile_info((group, row, row_end, column, steps, end - tile))
         if low is not None:
             for block in range(low_rank.count_blocks(low)):
                 mbarrier.wait(pipeline.empty.index(stage), phase)
@@ -215,14 +229,15 @@ def consumer(
     matrix_rows: gl.tensor = None,
     low: gl.tuple = None,
 ) -> None:
-    pipeline, problem, tile_range = work
+    pipeline, problem = work
     STAGES: gl.constexpr = pipeline.full.shape[0]
     stage, phase, zero = 0, 0, 0
     partial = gl.zeros([64, 128], gl.float32, _MMA)
     right = gl.zeros([64, 128], gl.float32, _MMA)
     coord = TileCoord(zero, zero, zero, zero)  # no rows, so the first store writes nothing
-    first, end = program_tiles(problem, tile_range, BLOCK_N, K_GROUPED)
-    for _tile in range(first, end, gl.num_programs(0)):
+    first, end = gl.program_id(0), count_tiles(problem, BLOCK_N, K_GROUPED)
+    tiles_left = end - first
+    while tiles_left > 0:
         # The first K-block also stores the previous tile's right half.
         mbarrier.wait(pipeline.full.index(stage), phase)
         in_flight = _issue_mma(pipeline, stage, partial, WARPGROUP, 0, low)
@@ -255,6 +270,7 @@ def consumer(
         left, partial = _promote(left, in_flight, left_scale)
         in_flight = _issue_mma(pipeline, stage, partial, WARPGROUP, 1)
         store_acc(left, out, staging, problem, coord, matrix_rows, WARPGROUP, 0, K_GROUPED)
+        tiles_left = read_tile_info(pipeline.tile_info.index(stage), 5, _MMA)
         right, partial = _promote(right, in_flight, right_scale)
         mbarrier.arrive(pipeline.empty.index(stage))
         stage, phase = advance(stage, phase, STAGES)
@@ -262,9 +278,7 @@ def consumer(
     tma.store_wait(0)
 
 
-@gluon.jit(
-    do_not_specialize=["bias_scale", "matrix_rows", "groups", "rows", "columns", "first_tile", "end_tile"]
-)
+@gluon.jit(do_not_specialize=["bias_scale", "matrix_rows", "counter", "groups", "rows", "columns"])
 def hopper_fp8_gemm(
     a: tma.tensor_descriptor,
     b: tma.tensor_descriptor,
@@ -276,12 +290,11 @@ def hopper_fp8_gemm(
     low_left: tma.tensor_descriptor,
     low_right: tma.tensor_descriptor,
     matrix_rows: gl.tensor,
+    counter: gl.tensor,
     table: gl.tensor,
     groups: gl.tensor,
     rows: gl.tensor,
     columns: gl.tensor,
-    first_tile: gl.tensor,
-    end_tile: gl.tensor,
     STAGES: gl.constexpr,
     GROUP_M: gl.constexpr,
     K_GROUPED: gl.constexpr,
@@ -291,13 +304,13 @@ def hopper_fp8_gemm(
     Scales are contiguous, with the K-block as their outermost dimension.
     """
     pipeline, staging = make_pipeline(a, b, STAGES), make_staging(out)
-    work = (pipeline, Problem(table, groups, rows, columns), TileRange(first_tile, end_tile))
+    work = (pipeline, Problem(table, groups, rows, columns))
     low, top, bottom = None if low_left is None else (low_left, low_right), staging.index(0), staging.index(1)
     gl.warp_specialize(
         [
             (consumer, (out, top, bias, work, K_GROUPED, gl.constexpr(0), bias_scale, matrix_rows, low)),
             (consumer, (out, bottom, bias, work, K_GROUPED, gl.constexpr(1), bias_scale, matrix_rows, low)),
-            (producer, (a, b, a_scale, b_scale, work, None, None, GROUP_M, K_GROUPED, low)),
+            (producer, (a, b, a_scale, b_scale, work, None, None, GROUP_M, K_GROUPED, low, counter)),
         ],
         [4, 1],
         [CONSUMER_REGISTERS, PRODUCER_REGISTERS],

@@ -38,14 +38,12 @@ def decline(problem: Gemm) -> str | None:
 
 
 def gemm(problem: Gemm) -> None:
-    a, b, blocks, out, epilogue = problem
+    a, b, _, out, epilogue = problem
     if _is_empty(problem):
         out.zero_()
     elif a.is_blockwise:
-        k_blocks = a.data.shape[0] // (blocks.groups if problem.is_k_grouped else 1)
-        in_lockstep = not problem.is_k_grouped and k_blocks >= tiles.LOCKSTEP_K_BLOCKS
         scales = (a.scale.contiguous(), b.scale.contiguous())
-        _launch(hopper_fp8_gemm, fp8_operands(a, b), scales, problem, None if in_lockstep else k_blocks)
+        _launch(hopper_fp8_gemm, fp8_operands(a, b), scales, problem)
     elif problem.is_k_grouped:
         left, right = addressable(a.values.T), addressable(b.values.T)
         boxes = [
@@ -80,9 +78,7 @@ def _launch(
     operands: Sequence[object],
     arguments: tuple[object, ...],
     problem: Gemm,
-    k_blocks: int | None = None,
 ) -> None:
-    """`k_blocks` is a tile's typical number, if a long GEMM is to be split into several launches."""
     _, _, blocks, out, (bias, bias_scale, _, _, low_rank) = problem
     k_grouped, (rows, columns), transposed = problem.is_k_grouped, out.shape[-2:], out.stride(-1) != 1
     stored = out.mT if transposed else out
@@ -100,13 +96,9 @@ def _launch(
     )
     arguments = (
         *(*operands, boxes, *arguments, None if bias is None else bias.contiguous(), bias_scale, *low),
-        *(matrix_rows, blocks.table, blocks.groups, rows, columns),
+        *(matrix_rows, blocks.counter, blocks.table, blocks.groups, rows, columns),
     )
     constants = (*tiles.hopper_tiles(out.element_size()), k_grouped)
-    for tile_range in (
-        [(0, count)] if k_blocks is None else tiles.hopper_tile_ranges(count, programs, k_blocks)
-    ):
-        call = Launch(kernel, programs, (*arguments, *tile_range), constants, registers=LAUNCH_REGISTERS)
-        launch(out.device, call)
+    launch(out.device, Launch(kernel, programs, arguments, constants, registers=LAUNCH_REGISTERS))
     if not fits:
         stored.copy_(target)

@@ -48,6 +48,12 @@ def read_tile_info(info: gl.shared_memory_descriptor, FIELD: gl.constexpr, MMA: 
 
 
 @gluon.jit
+def uniform(x: gl.tensor) -> gl.tensor:
+    """A value that all lanes share. Once ptxas knows so, it keeps what depends on it in uniform registers."""
+    return gl.inline_asm_elementwise("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "=r,r", [x], gl.int32, True, 1)
+
+
+@gluon.jit
 def advance(stage: gl.tensor, phase: gl.tensor, STAGES: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
     wraps = stage == STAGES - 1
     return gl.where(wraps, 0, stage + 1), gl.where(wraps, phase ^ 1, phase)

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from narrowgauge.core.backend import implementation
@@ -23,6 +24,7 @@ class SyrkArgs(NamedTuple):
     # then set `reads_lower`, which applies to a, b and c.
     writes_lower: bool = False
     reads_lower: bool = False
+    counter: Tensor | None = None  # from `new_counter`, if one is to serve a chain of GEMMs
 
     def empty_result(self) -> Tensor:
         return self.a.new_empty((*self.a.shape[:2], self.b.shape[1]))
@@ -30,6 +32,11 @@ class SyrkArgs(NamedTuple):
     def factors(self) -> tuple[float, float, float]:
         """As floats, since an int would compile another kernel."""
         return float(self.alpha), float(self.beta), float(self.diagonal)
+
+
+def new_counter(like: Tensor) -> Tensor:
+    """Hopper's kernel hands out its tiles by it, and leaves it at zero."""
+    return like.new_zeros(1, dtype=torch.int32)
 
 
 def triangular_gemm(args: SyrkArgs, backend: str) -> Tensor:

@@ -27,6 +27,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from narrowgauge.core.backend import multiprocessors
 from narrowgauge.core.formats import ceil_div
+from narrowgauge.gemm.hopper import tickets
 from narrowgauge.gemm.hopper.descriptors import addressable, empty_addressable, is_addressable, tiled
 from narrowgauge.gemm.hopper.pipeline import (
     CONSUMER_REGISTERS,
@@ -39,9 +40,10 @@ from narrowgauge.gemm.hopper.pipeline import (
     pack_tile_info,
     previous,
     read_tile_info,
+    uniform,
 )
 from narrowgauge.gemm.schedule import swizzle_tile
-from narrowgauge.gemm.syrk import SyrkArgs, portable, tiles
+from narrowgauge.gemm.syrk import SyrkArgs, new_counter, portable, tiles
 from narrowgauge.gemm.syrk.schedule import locate_pair, needs_mirror
 from narrowgauge.runtime.compat import gluon as compat
 from narrowgauge.runtime.launch import Launch, launch
@@ -57,7 +59,7 @@ _ROW_MAJOR, _COLUMN_MAJOR, _LOWER_BLOCKS = map(gl.constexpr, range(3))
 class Pipeline(NamedTuple):
     a_boxes: gl.shared_memory_descriptor  # for each stage, one for each consumer
     b_boxes: gl.shared_memory_descriptor  # for each stage, two for each block
-    tile_info: gl.shared_memory_descriptor  # the tile, in its first stage
+    tile_info: gl.shared_memory_descriptor  # the tile and the next one's index, in its first stage
     full: gl.shared_memory_descriptor
     empty: gl.shared_memory_descriptor
 
@@ -140,15 +142,21 @@ def _producer(
     c: tma.tensor_descriptor,
     pipeline: Pipeline,
     work: Work,
+    counter: gl.tensor,
     TRIANGULAR: gl.constexpr,
 ) -> None:
-    stage, phase = 0, 1
-    for index in range(gl.program_id(0), work.tiles, gl.num_programs(0)):
+    stage, phase, index = 0, 1, gl.program_id(0)
+    while index < work.tiles:
+        requested = tickets.request(counter)
         tile = _locate(index, work, TRIANGULAR)
+        index = gl.num_programs(0) + tickets.take(counter, requested, work.tiles)
+        info = pack_tile_info(
+            (tile.matrix, tile.row, tile.first, tile.second, tile.a_switch, tile.b_switch, index)
+        )
         for k0 in range(0, work.k, 64):
             mbarrier.wait(pipeline.empty.index(stage), phase)
             if k0 == 0:
-                pipeline.tile_info.index(stage).store(pack_tile_info(tile))
+                pipeline.tile_info.index(stage).store(info)
             ready = pipeline.full.index(stage)
             mbarrier.expect(ready, 6 * a.block_type.nbytes)
             for half in gl.static_range(2):
@@ -275,8 +283,10 @@ def _consumer(
 ) -> None:
     stage, phase, stores = 0, 0, 0
     tile_acc = gl.zeros([64, 256], gl.float32, _MMA)
-    for _index in range(gl.program_id(0), work.tiles, gl.num_programs(0)):
+    index = gl.program_id(0)
+    while index < work.tiles:
         mbarrier.wait(pipeline.full.index(stage), phase)
+        index = uniform(read_tile_info(pipeline.tile_info.index(stage), 6, _MMA))
         tile = Tile(
             *[read_tile_info(pipeline.tile_info.index(stage), field, _MMA) for field in (0, 1, 2, 3, 4, 5)]
         )
@@ -306,7 +316,7 @@ def _consumer(
     tma.store_wait(0)
 
 
-@gluon.jit(do_not_specialize=Work._fields)
+@gluon.jit(do_not_specialize=["counter", *Work._fields])
 def hopper_syrk_gemm(
     a: tma.tensor_descriptor,
     b: tma.tensor_descriptor,
@@ -315,6 +325,7 @@ def hopper_syrk_gemm(
     alpha: gl.tensor,
     beta: gl.tensor,
     diagonal: gl.tensor,
+    counter: gl.tensor,
     tiles: gl.tensor,
     tiles_per_matrix: gl.tensor,
     blocks: gl.tensor,
@@ -340,7 +351,7 @@ def hopper_syrk_gemm(
         [
             (_consumer, (out, staging, pipeline, work, scalars, TRIANGULAR, gl.constexpr(0))),
             (_consumer, (out, staging, pipeline, work, scalars, TRIANGULAR, gl.constexpr(1))),
-            (_producer, (a, b, c, pipeline, work, TRIANGULAR)),
+            (_producer, (a, b, c, pipeline, work, counter, TRIANGULAR)),
         ],
         [4, 1],
         [CONSUMER_REGISTERS, PRODUCER_REGISTERS],
@@ -393,7 +404,8 @@ def _launch(args: SyrkArgs, out: Tensor, count: int, is_triangular: bool) -> Non
         *(matrices * count, count, ceil_div(rows, 128), k, 0 if c is None else 2),
         *(matrices - 1 if args.backwards else 0, storage.value, int(not args.writes_lower)),
     )
-    arguments = (*stacks, *args.factors(), *work)
+    counter = new_counter(out) if args.counter is None else args.counter
+    arguments = (*stacks, *args.factors(), counter, *work)
     programs = min(work.tiles, multiprocessors(out.device))
     launch(
         out.device,
