@@ -14,6 +14,7 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp._fully_shard._fsdp_init import _move_states_to_device
 from torch.nn.parallel import DistributedDataParallel
 
 import narrowgauge as ng
@@ -131,6 +132,18 @@ def test_moving_copying_and_storing_keep_the_bytes(checkpoint):
     # As PEFT's prepare_model_for_kbit_training does.
     weight.data = weight.data.to("cpu", torch.float32)
     assert (weight.dtype, weight.quantized.device.type) == (torch.float32, "cpu")
+
+
+def test_fully_shard_can_move_a_frozen_weight_to_its_device():
+    """As it does when Trainer shards a model that is on the host. Without a GPU, only meta is elsewhere."""
+    model = frozen_model().cpu()
+    weight, state = model.get_parameter(DOWN), model.state_dict()
+    device = own_device() if torch.cuda.is_available() else torch.device("meta")
+    _move_states_to_device([weight], [], device)
+    assert (weight.device, weight.quantized.device, weight.requires_grad) == (device, device, False)
+    assert state[DOWN].device.type == "cpu"
+    with pytest.raises(RuntimeError, match="has no gradient"):
+        weight.requires_grad_()
 
 
 def test_gradients_arithmetic_and_saving_are_refused(tmp_path):

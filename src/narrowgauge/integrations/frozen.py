@@ -123,7 +123,8 @@ class FrozenWeight(Tensor):
         self.requires_grad_(requires_grad)
 
     def requires_grad_(self, requires_grad: bool = True) -> "FrozenWeight":
-        if requires_grad:
+        # fully_shard moves a weight to its device as nn.Parameter(copy), which asks by default.
+        if requires_grad and _is_parameter(self):
             raise RuntimeError(
                 f"a weight that is frozen in {self.packing.format} has no gradient. Train adapters on it, "
                 "as with PEFT's get_peft_model. To train the weight itself, load a bfloat16 checkpoint "
