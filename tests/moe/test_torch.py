@@ -1,13 +1,17 @@
 """The expert layer inside PyTorch: the compiler, graphs, checkpointing, and what it keeps."""
 
 import functools
+import gc
 
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 
 import narrowgauge as ng
+from narrowgauge.gemm import reference
+from narrowgauge.runtime.context import watching_launches
 from support.compare import assert_all_same
 from support.layers import Layer
 from support.ops import opcheck_calls
@@ -97,6 +101,28 @@ def test_of_the_activations_only_x_and_the_preactivations_are_kept(recipe, mode,
     )
     least = x.nbytes + 16384 * 8 * 1536 * 2 + bytes_per_weight * (gate_up.numel() + down.numel())
     assert least <= kept <= 1.01 * least
+
+
+@pytest.mark.replayed
+@pytest.mark.parametrize("retain_graph", [False, True])
+def test_backward_frees_what_was_saved_before_the_largest_gradient(retain_graph, backend, layer, monkeypatch):
+    leaves = [tensor.requires_grad_() for tensor in (layer.x, *layer[2:5])]
+    out, alive = ng.moe.experts(*layer[:5]), []
+    saved = [t for t in out.grad_fn.saved_tensors if t is not None and t.dim() > 1 and t.nbytes > 40_000]
+    storages = [StorageWeakRef(t.untyped_storage()) for t in saved]
+    del saved
+
+    def count():
+        # Triton's interpreter leaves a launch's arguments in cycles.
+        gc.collect()
+        alive.append(sum(not each.expired() for each in storages))
+
+    if backend == "reference":
+        monkeypatch.setattr(reference, "matmul", lambda *both, real=reference.matmul: count() or real(*both))
+    with watching_launches(lambda launched: "gemm" in launched.kernel and count()):
+        torch.autograd.grad(out, leaves, layer.grad, retain_graph=retain_graph)
+    # The activation's input, and two cast weights.
+    assert (alive[0], alive[-1]) == (3, 3 if retain_graph else 0)
 
 
 @pytest.mark.gpu

@@ -38,8 +38,8 @@ def always_replaying(device):
                 self.function(*_map(_copy, arguments))
             finally:
                 is_rehearsing.clear()
-        for example in (_with_more_rows(arguments), arguments):
-            plan = cache.make_plan(self.function, example, device)
+        for make_example in (_with_more_rows, tuple):
+            plan = cache.make_plan(self.function, make_example(arguments), device)
             if not plan.refusal and (result := plan.replay(arguments)) is not cache.MISS:
                 return result
         return self.function(*arguments)

@@ -1,6 +1,7 @@
 """A grouped linear layer, `y = x @ w[g].T + bias[g]`, in any recipe. `quant/recipe.py` has its GEMMs."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -16,7 +17,7 @@ from narrowgauge.gemm.weights import Weight, WeightCasts, cast_weight, from_tens
 from narrowgauge.quant.frozen import NATIVE, Storage
 from narrowgauge.quant.operands import Buffers, cast, restore, save
 from narrowgauge.quant.recipe import RECIPES, UNFOLDED_MXFP8
-from narrowgauge.runtime.op import operation
+from narrowgauge.runtime.op import Gradients, operation
 
 
 def resolve_recipe(
@@ -88,7 +89,8 @@ class Options(NamedTuple):
     backend: str
 
 
-class Saved(NamedTuple):
+@dataclass
+class Saved:
     table: Tensor
     x_colwise: Buffers
     w_colwise: Buffers
@@ -137,11 +139,16 @@ def grouped_linear(inputs: Inputs, options: Options, w_casts: WeightCasts | None
 
 @grouped_linear.derivative
 def _backward(
-    grad: Tensor, inputs: Inputs, saved: Saved, grads: Inputs, options: Options, w_casts: WeightCasts | None
+    grad: Tensor,
+    inputs: Inputs,
+    saved: Saved,
+    grads: Gradients,
+    options: Options,
+    w_casts: WeightCasts | None,
 ) -> None:
     recipe, backend = RECIPES[options.recipe], options.backend
     blocks = RowBlocks(saved.table, grad.shape[0], options.groups)
-    wants_dx, wants_dw = grads.x is not None, grads.w is not None
+    wants_dx, wants_dw = grads.wanted.x is not None, grads.wanted.w is not None
     dy = cast(grad, recipe.dy, recipe.rule, backend, rowwise=wants_dx, colwise=wants_dw, blocks=blocks)
     if wants_dx:
         if options.keeps_w_cast:
@@ -152,6 +159,8 @@ def _backward(
             parts = _weight(inputs, options)
             w = cast_weight(parts, recipe, options.via, backend, fprop=False, dgrad=True, blocks=blocks).dgrad
         dgrad([dy.rowwise], w, blocks, [grads.x], backend)
+        dy = dy._replace(rowwise=None)
+        del w, saved.w_colwise
     if wants_dw:
         x = restore(saved.x_colwise if options.keeps_x_cast else Buffers(inputs.x), recipe.x, colwise=True)
         wgrad([dy.colwise], x, blocks, [grads.w.mT], backend)

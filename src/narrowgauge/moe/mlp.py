@@ -7,6 +7,7 @@ unless an adapter needs it. Adapters (`gemm/lora`) add their terms in the epilog
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
@@ -27,7 +28,7 @@ from narrowgauge.quant.blockwise.cast import recast_fp8
 from narrowgauge.quant.frozen import Frozen, Storage
 from narrowgauge.quant.operands import Buffers, Operands, as_bf16, cast, empty_operand, restore, save
 from narrowgauge.quant.recipe import RECIPES, Formats
-from narrowgauge.runtime.op import operation
+from narrowgauge.runtime.op import Gradients, operation
 
 
 class Inputs(NamedTuple):
@@ -73,7 +74,8 @@ class Options(NamedTuple):
     backend: str
 
 
-class Saved(NamedTuple):
+@dataclass
+class Saved:
     table: Tensor  # of row blocks
     preact: Tensor  # (rows, 2I) bfloat16, laid out like gate_up's outputs
     row_weights: Tensor
@@ -169,7 +171,7 @@ def expert_mlp(inputs: Inputs, options: Options, reused: _Reused | None) -> tupl
 
 @expert_mlp.derivative
 def _backward(
-    grad: Tensor, inputs: Inputs, saved: Saved, grads: Inputs, options: Options, reused: _Reused | None
+    grad: Tensor, inputs: Inputs, saved: Saved, grads: Gradients, options: Options, reused: _Reused | None
 ) -> None:
     offs, recipe, backend = inputs.routing[0], RECIPES[options.recipe], options.backend
     (rows, preact_width), hidden = saved.preact.shape, grad.shape[1]
@@ -178,7 +180,7 @@ def _backward(
     (gate_up, down), scale = reused or _Reused(), options.lora_scale
 
     # Through down. Each pass that meets a row's routing weight adds its terms to that weight's gradient.
-    dy = _dispatch(layer, grad, recipe.dy, rowwise=True, colwise=grads.down is not None)
+    dy = _dispatch(layer, grad, recipe.dy, rowwise=True, colwise=grads.wanted.down is not None)
     dact = _empty_rows(grad, rows, width)
     if options.keeps_down_cast:
         down = WeightCasts([], [restore(saved.down, recipe.w, colwise=True)])
@@ -195,20 +197,20 @@ def _backward(
             dy.rowwise, saved.row_weights, inputs.down_bias, blocks, grads.down_bias, terms, backend
         )
     dy_colwise = dy.colwise
-    del dy, down
+    del dy, down, saved.down, saved.act
 
     # Through the activation.
-    trains_adapter = grads.gate_up_a is not None or grads.gate_up_b is not None
+    asked = grads.wanted
     wanted = passes.Wanted(
-        grads.x is not None or trains_adapter,
-        grads.gate_up is not None or grads.up is not None,
-        grads.down is not None,
+        x=any((asked.x, asked.gate_up_a, asked.gate_up_b)),
+        gate_up=any((asked.gate_up, asked.up)),
+        down=asked.down is not None,
     )
     dpreact = passes.activate_backward(
         *(dact, saved.preact, saved.row_weights, options.activation, options.parts, recipe, blocks),
         *(used_rows(offs), wanted, grads.gate_up_bias, terms, backend),
     )
-    del dact
+    del dact, saved.preact
     if dpreact.act_colwise is not None:
         wgrad([dy_colwise], dpreact.act_colwise, blocks, [grads.down], backend)
     dpreact_rowwise, dpreact_colwise, term = dpreact.rowwise, dpreact.colwise, None
@@ -220,10 +222,23 @@ def _backward(
         del wide
     del dy_colwise, dpreact
 
-    # Through gate and up.
+    # Through gate and up. Their own gradient is the largest, so it comes when all else is freed.
     if term is not None and grads.gate_up_a is not None:
         own = _rows_for_adapter(inputs.x, saved, options)
         lora.factor_gradient(own, term.left, grads.gate_up_a.mT, blocks, backend, layer.token_of_row)
+    if asked.x is not None:
+        if options.keeps_gate_up_cast:
+            kept = [
+                restore(w, recipe.w, colwise=True) for w in (saved.gate_up, saved.up) if w.data is not None
+            ]
+            gate_up = WeightCasts([], kept)
+            del kept, saved.gate_up, saved.up
+        gate_up = gate_up or _cast(_gate_up_parts(inputs, options), layer, False, True)
+        dx_terms = [_empty_rows(grad, rows, hidden) for _ in gate_up.dgrad]
+        dgrad(dpreact_rowwise, gate_up.dgrad, blocks, dx_terms, backend, term)
+        del gate_up, dpreact_rowwise
+        layer.dispatcher.combine(dx_terms, None, grads.x)
+        del dx_terms
     if wanted.gate_up:
         tokens = _rows_for_wgrad(layer, inputs.x, saved.rows, hidden)
         outs = (
@@ -232,17 +247,6 @@ def _backward(
         for part, out in zip(dpreact_colwise, outs, strict=True):
             if out is not None:
                 wgrad([part], tokens, blocks, [out], backend)
-        del tokens, part
-    del dpreact_colwise
-    if grads.x is not None:
-        if options.keeps_gate_up_cast:
-            kept = [each for each in (saved.gate_up, saved.up) if each.data is not None]
-            gate_up = WeightCasts([], [restore(each, recipe.w, colwise=True) for each in kept])
-        operands = (gate_up or _cast(_gate_up_parts(inputs, options), layer, False, True)).dgrad
-        dx_terms = [_empty_rows(grad, rows, hidden) for _ in operands]
-        dgrad(dpreact_rowwise, operands, blocks, dx_terms, backend, term)
-        del operands
-        layer.dispatcher.combine(dx_terms, None, grads.x)
     if grads.routing_weights is not None:
         layer.dispatcher.combine_weights(passes.add_weight_terms(terms, backend), grads.routing_weights)
 

@@ -19,7 +19,7 @@ from narrowgauge.moe.parallel import ops
 from narrowgauge.moe.parallel.plan import DispatchPlan
 from narrowgauge.quant.operands import as_bf16
 from narrowgauge.quant.recipe import RECIPES
-from narrowgauge.runtime.op import operation
+from narrowgauge.runtime.op import Gradients, operation
 
 
 class Experts(NamedTuple):
@@ -105,9 +105,14 @@ def _activate(inputs: _Inputs, options: _Options) -> tuple[Tensor, _Nothing]:
 
 
 @_activate.derivative
-def _activate_backward(grad: Tensor, inputs: _Inputs, _: _Nothing, grads: _Inputs, options: _Options) -> None:
+def _activate_backward(
+    grad: Tensor, inputs: _Inputs, _: _Nothing, grads: Gradients, options: _Options
+) -> None:
     preact, terms, own = _parts(inputs), passes.empty_weight_terms(grad), kernels(options.backend)
-    dpreact = [x.new_empty(x.shape) if out is None else out for x, out in zip(preact, grads, strict=False)]
+    dpreact = [
+        x.new_empty(x.shape) if out is None else out
+        for x, out in zip(preact, (grads.preact, grads.up), strict=False)
+    ]
     own.activate_backward(
         grad.contiguous(),
         preact,

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple, get_args, get_origin, get_type_hints
 import torch
 from torch import Tensor
 
-from narrowgauge.runtime.plans import planned
+from narrowgauge.runtime.compat.eager import release_saved_tensors
+from narrowgauge.runtime.plans import Consumed, planned
 from narrowgauge.runtime.tracing import differentiate_first_result, is_traced, refuse_transforms
 
 # The back end of a fake: it allocates as the others do, and launches nothing.
@@ -71,12 +72,25 @@ class _Gradient(NamedTuple):
         return like.new_empty((self.shape[0], self.shape[2], self.shape[1]), dtype=self.dtype).mT
 
 
+class Gradients:
+    """Each input's gradient, by its name: None, or a tensor that is allocated when first asked for."""
+
+    def __init__(self, like: Tensor, wanted: Any) -> None:
+        self._like, self.wanted = like, wanted  # the inputs' record, with None for those that need none
+
+    def __getattr__(self, name: str) -> Any:
+        layout = getattr(self.wanted, name)
+        gradient = vars(self)[name] = None if layout is None else _Gradient(*layout).allocate(self._like)
+        return gradient
+
+
 class Operation:
     """`forward(inputs, options)`, for a flat record of tensors and a record of options that has a `backend`.
 
     Only the last of the inputs may be a list. An operation without a derivative returns a record of tensors.
     One with a derivative returns its output and a record of dense tensors to save, and has
-    `backward(grad, inputs, saved, grads, options)`, which fills those of `grads` that are not None.
+    `backward(grad, inputs, saved, grads, options)`, which fills those of `grads` that are not None. If the
+    saved record is a dataclass, deleting a field frees its tensors, unless the graph is retained.
     """
 
     def __init__(
@@ -145,17 +159,22 @@ class Operation:
         self,
         grad: Tensor,
         inputs: Any,
-        saved: Sequence[Any],
+        saved: Consumed,
         wanted: Sequence[Any],
         options: Any,
         cached: Any,
     ) -> list[Tensor | None]:
-        if options.backend != SHAPES_ONLY:
-            saved = [*map(_as_allocated, saved)]
-            inputs = self._kind(*inputs[:-1], [*map(_as_allocated, inputs[-1])]) if self._has_list else inputs
-        grads = [None if each is None else _Gradient(*each).allocate(grad) for each in wanted]
-        self._backward(grad, inputs, self._results.build(iter(saved)), self._kind(*grads), options, *cached)
-        return grads
+        is_fake = options.backend == SHAPES_ONLY
+        if self._has_list and not is_fake:
+            inputs = self._kind(*inputs[:-1], [*map(_as_allocated, inputs[-1])])
+        record = self._results.build(iter(saved) if is_fake else map(_as_allocated, saved))
+        saved.clear()
+        grads = Gradients(grad, self._kind(*wanted))
+        self._backward(grad, inputs, record, grads, options, *cached)
+        names = self._inputs.types
+        return [
+            None if each is None else getattr(grads, name) for name, each in zip(names, wanted, strict=True)
+        ]
 
     def _save(self, ctx: Any, inputs: Any, options: Any, saved: Sequence[Tensor | None]) -> None:
         ctx.save_for_backward(*saved, *self._tensors(self._keeps(inputs, options)))
@@ -169,13 +188,15 @@ class Operation:
                 f"{self._name} has no second derivative, so its backward needs create_graph=False"
             )
         tensors, first, fields = ctx.saved_tensors, len(self._results.types), len(ctx.wanted)
-        saved, kept = tensors[:first], tensors[first:]
+        saved, kept = Consumed(tensors[:first]), tensors[first:]
+        del tensors
         inputs = (
             self._kind(*kept[: fields - 1], list(kept[fields - 1 :])) if self._has_list else self._kind(*kept)
         )
         grad = grad if grad.layout == torch.strided else grad.to_dense()
         if not is_traced(grad):
             cached = self._look_up(inputs, ctx.options)
+            release_saved_tensors(ctx)
             return self._planned_backward(grad, inputs, saved, ctx.wanted, ctx.options, cached)
         sizes = [size for each in ctx.wanted if each is not None for size in each[0]]
         layouts = ",".join(
@@ -212,7 +233,7 @@ class Operation:
 
     def _run_backward_op(self, arguments: Iterator[Any], *, is_fake: bool) -> list[Tensor]:
         grad, inputs = next(arguments), self._inputs.build(arguments)
-        saved, options = next(arguments), self._read_options(arguments, is_fake)
+        saved, options = Consumed(next(arguments)), self._read_options(arguments, is_fake)
         sizes, layouts = iter(next(arguments)), next(arguments).split(",")
         wanted = [_read_layout(layout, sizes) if layout else None for layout in layouts]
         run = self._run_backward if is_fake else self._planned_backward

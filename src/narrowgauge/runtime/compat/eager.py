@@ -94,6 +94,14 @@ base_of = optional(
 )
 
 
+# It does nothing if the graph is retained.
+release_saved_tensors = optional(
+    "torch._C:_FunctionBase.maybe_clear_saved_tensors",
+    instead=lambda ctx: None,
+    cost="what a layer saved is freed only after its whole backward pass",
+)
+
+
 def _assert_now(condition: Tensor, message: str) -> None:
     if not condition:
         raise RuntimeError(message)

@@ -14,7 +14,7 @@ from narrowgauge.runtime.compat import eager
 from narrowgauge.runtime.compat.eager import count_dispatch_modes, has_function_mode
 from narrowgauge.runtime.context import log
 from narrowgauge.runtime.plans.source import MISS, write
-from narrowgauge.runtime.plans.trace import Trace, leaves
+from narrowgauge.runtime.plans.trace import Consumed, Trace, leaves
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -72,10 +72,11 @@ class Cache:
                 self._promote(plan)
                 self.credit += 1
                 return result
+        if (device := find_device(arguments)) is None or not self._is_worth_tracing(arguments):
+            return self.function(*arguments)
         # The real call comes first. It raises the real errors, compiles the kernels and sets groups up.
-        result = self.function(*arguments)
-        if (device := find_device(arguments)) is not None and self._is_worth_tracing(arguments):
-            self._promote(make_plan(self.function, arguments, device))
+        result = self.function(*[Consumed(each) if type(each) is Consumed else each for each in arguments])
+        self._promote(make_plan(self.function, arguments, device))
         return result
 
     def _promote(self, plan: Plan) -> None:

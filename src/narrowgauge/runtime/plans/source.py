@@ -62,6 +62,9 @@ class _Writer:
         if any(type(step) is Send for step in trace.steps):
             self._lines.append(f"stream = {self._constant(eager.current_stream)}({gpu})")
             self._lines.append(f"is_watched = {self._constant(context.is_watched)}()")
+        for name, buffers in trace.consumed.items():
+            self._lines.append(f"{name}.clear()")
+            self._allocated |= {buffer: [buffer.name] for buffer in buffers}
         used = [_buffers(step.arguments) for step in trace.steps]
         last_use = {
             buffer: index for index, each in enumerate([*used, _buffers(trace.result)]) for buffer in each
@@ -71,7 +74,7 @@ class _Writer:
                 self._allocate(buffer)
             self._lines += self._send(step) if isinstance(step, Send) else [self._call(step)]
             for buffer in used[index]:
-                if buffer.is_new and last_use[buffer] == index:
+                if buffer in self._allocated and last_use[buffer] == index:
                     self._lines.append(f"del {', '.join(self._allocated[buffer])}")
         self._lines.append(f"return {self._value(trace.result)}")
         if gpu is None or not (trace.steps or self._allocated):

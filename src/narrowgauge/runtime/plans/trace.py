@@ -34,6 +34,10 @@ class Send(NamedTuple):
     arguments: tuple[Any, ...]  # the kernel's, for the tensors among them
 
 
+class Consumed(list[Any]):
+    """An argument that the function empties, so that each of its tensors is freed after its last use."""
+
+
 def refuse(reason: str) -> None:
     """The call that is being traced, if any, gets no plan. Planned functions inside it still get theirs."""
     if not torch.compiler.is_compiling() and this_thread.trace is not None:
@@ -77,6 +81,7 @@ class Trace(TorchFunctionMode):
         self.inputs: dict[int, StandIn] = {}
         self.tensors: list[Tensor] = []
         self.sizes: list[str] = []
+        self.consumed: dict[str, list[Buffer]] = {}
         self.assumptions: dict[HostCall, Any] = {HostCall(torch.is_grad_enabled, ()): torch.is_grad_enabled()}
         if torch.is_autocast_enabled(device.type):
             self.assumptions[HostCall(torch.get_autocast_dtype, (device.type,))] = torch.get_autocast_dtype(
@@ -163,7 +168,10 @@ class Trace(TorchFunctionMode):
         self.unpacking.append(f"[{', '.join(names)}] = {name}")
         if type(value) is torch.Size:
             return Shape(map(self._size, names, value))
-        return getattr(value, "_make", type(value))(map(self._bind, value, names))
+        bound = getattr(value, "_make", type(value))(map(self._bind, value, names))
+        if type(value) is Consumed:
+            self.consumed[name] = [each.buffer for each in bound if each is not None]
+        return bound
 
     def _size(self, name: str, value: int) -> Any:
         """An empty tensor takes other paths than the rest, so it gets its own plan."""
