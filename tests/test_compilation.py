@@ -42,6 +42,7 @@ def compile_training(arch):
             Layer.draw(70, 256, 128, 2, 3, CPU).run()
             Experts.draw("gpt-oss", 70, 256, 128, 2, 3, CPU).run("gpt-oss")
             Adapted.draw("gemma", 70, 256, 128, 2, 3, CPU, rank=64).run("gemma", "nvfp4")
+            ng.linear(x[:2], x, recipe="auto")
             ng.optim.newton_schulz(x, steps=1)
             group = offline.lone_rank(3)
             ng.comm.all_reduce(x, group=group, wire="fp8")
@@ -75,6 +76,9 @@ def call_every_hopper_variant(ranks):
             Experts.draw(family, 70, 256, 192, 2, 3, CPU).run(family, recipe=recipe)
     for format, recipe, rank in (("mxfp4", "fp8", 16), ("fp8_128x128", "fp8", 72), ("nvfp4", "bf16", 20)):
         Adapted.draw("biased", 70, 256, 128, 2, 3, CPU, rank=rank).run("biased", format, recipe=recipe)
+    for format in (None, "fp8_128x128", "nvfp4"):
+        x, w = torch.ones(2, 256, dtype=torch.bfloat16), torch.ones(256, 256, dtype=torch.bfloat16)
+        ng.linear(x, w if format is None else ng.quantize(w, format), recipe="auto")
     a = torch.ones(8, 512, 512, dtype=torch.bfloat16)
     ng.syrk(a.repeat(2, 1, 1).mT, a.repeat(2, 1, 1), beta=1)
     ng.optim.newton_schulz(a.repeat(3, 1, 1), steps=1)

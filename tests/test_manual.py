@@ -17,7 +17,6 @@ import narrowgauge as ng
 from narrowgauge.cli import app
 from narrowgauge.core.groups import START_ROW
 from narrowgauge.core.row_blocks import plan_blocks
-from narrowgauge.gemm import RECIPES
 from narrowgauge.moe import activations
 from narrowgauge.moe.routing import sort_slots
 from narrowgauge.quant import recipe as recipes
@@ -113,6 +112,10 @@ def test_names_and_keywords_in_the_text_are_public(page):
             name, keywords = f"narrowgauge{match[1]}", re.findall(r"(\w+)=", match[2] or "")
             assert name in signatures, span
             assert set(keywords) <= set(re.findall(r"\w+", signatures[name])), span
+
+
+# "auto" takes one of the others.
+RECIPES = [name for name in recipes.NAMES if name != "auto"]
 
 
 @pytest.mark.parametrize("recipe", RECIPES)

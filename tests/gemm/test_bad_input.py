@@ -27,7 +27,11 @@ QX, QW = ng.quantize(X, "fp8_1x128"), ng.quantize(W, "fp8_128x128", dim=-2)
         ({"offs": OFFS - 3}, ValueError, r"never fall; got offs\[0\] = -1 after 0"),
         ({"offs": OFFS + 1}, ValueError, r"must not exceed the 6 rows; got offs\[1\] = 7"),
         ({"offs": OFFS + 1, "recipe": "bf16"}, ValueError, "must not exceed the 6 rows"),
-        ({"recipe": "int8"}, ValueError, "recipe must be one of 'bf16', 'fp8', 'mxfp8', 'nvfp4'; got 'int8'"),
+        (
+            {"recipe": "int8"},
+            ValueError,
+            "recipe must be one of 'bf16', 'fp8', 'mxfp8', 'nvfp4', 'auto'; got",
+        ),
         ({"bias": W[0, 0]}, ValueError, r"bias must have shape \(G=2, N=8\); got \(8,\)"),
         ({"bias": W[:, 0].to("meta")}, ValueError, "bias must be on cpu.*; got meta"),
         ({"out_dtype": torch.int8}, TypeError, "out_dtype must be .*; got torch.int8"),

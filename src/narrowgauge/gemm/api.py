@@ -10,7 +10,8 @@ from narrowgauge.core.formats import FORMATS
 from narrowgauge.core.groups import MAX_ROWS, check_offs
 from narrowgauge.core.quantized import Quantized
 from narrowgauge.gemm import scaled
-from narrowgauge.gemm.grouped_linear import Inputs, Options, grouped_linear, resolve_recipe
+from narrowgauge.gemm.choice import resolve_recipe
+from narrowgauge.gemm.grouped_linear import Inputs, Options, grouped_linear
 from narrowgauge.gemm.weights import (
     Weight,
     as_weight,
@@ -50,7 +51,7 @@ def grouped_mm(
             A `Quantized` is frozen, and only its own bytes are held.
         offs: (G,) int32 group ends on x's device. Groups may have any size, zero included.
         recipe: "fp8", "mxfp8" or "bf16": the format of the operands in all three GEMMs. "nvfp4" rounds
-            x and w, and passes gradients straight through.
+            x and w, and passes gradients straight through. "auto" chooses by the shapes.
         bias: (G, N), added in float32.
         out_dtype: Defaults to x's dtype, or to autocast's.
         exact: Multiply MXFP8's own values, in bfloat16, rather than fold its scales for FP8 tensor cores.
@@ -77,7 +78,7 @@ def multiply(
     state = (autocast, torch.is_grad_enabled(), in_layer, keeps_w, backend)
     options = _check(x, w, offs, bias, recipe, out_dtype, exact, *state)
     data, scale, decode_scale = to_tensors(w)
-    if options.recipe == "bf16":
+    if recipes.RECIPES[options.recipe].is_bf16:
         x, data = x.bfloat16(), data if in_layer or scale is not None else data.bfloat16()
     if bias is not None and autocast is not None:
         bias = bias.to(autocast)
@@ -111,17 +112,18 @@ def _check(
     dtype = autocast or x.dtype
     out_dtype = dtype if out_dtype is None else out_dtype
     check_dtype("out_dtype", out_dtype)
-    is_w_cast = recipe != "bf16" or (in_layer and not is_own_cast(w, recipes.RECIPES[recipe]))
-    storage = storage_of(w)
+    name = resolve_recipe(recipe, exact, [w], x.shape[0], backend)
+    resolved = recipes.RECIPES[name]
+    is_w_cast = not resolved.is_bf16 or (in_layer and not is_own_cast(w, resolved))
     return Options(
-        resolve_recipe(recipe, exact, x.device, backend, [storage]),
+        name,
         via=dtype,
         out_dtype=out_dtype,
         groups=w.shape[0],
-        keeps_x_cast=training and w.requires_grad and recipe != "bf16",
+        keeps_x_cast=training and w.requires_grad and not resolved.is_bf16,
         keeps_w_cast=training and x.requires_grad and is_w_cast and keeps_w,
         may_reuse=in_layer,
-        storage=storage,
+        storage=storage_of(w),
         backend=backend,
     )
 

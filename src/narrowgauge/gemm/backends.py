@@ -9,7 +9,7 @@ from narrowgauge.core.backend import implementation
 from narrowgauge.core.groups import RowBlocks
 from narrowgauge.core.operand import BF16, Operand
 from narrowgauge.gemm import blackwell
-from narrowgauge.gemm.problem import Epilogue, Gemm
+from narrowgauge.gemm.problem import Epilogue, Gemm, Streamed
 from narrowgauge.quant.micro.cast import decode_micro
 from narrowgauge.quant.operands import as_bf16
 from narrowgauge.runtime.op import SHAPES_ONLY
@@ -19,11 +19,21 @@ _log = logging.getLogger("narrowgauge")
 
 
 def gemm(
-    a: Operand, b: Operand, blocks: RowBlocks, out: Tensor, backend: str, *, epilogue: Epilogue = NO_EPILOGUE
+    a: Operand,
+    b: Operand | Streamed,
+    blocks: RowBlocks,
+    out: Tensor,
+    backend: str,
+    *,
+    epilogue: Epilogue = NO_EPILOGUE,
 ) -> None:
     """As `Gemm` describes. Microscaled operands with groups must have been cast in these."""
     if backend == SHAPES_ONLY:
         return
+    if isinstance(b, Streamed):
+        from narrowgauge.gemm import few_rows
+
+        return few_rows.gemm(a.values, b.weight, blocks, out, epilogue)
     if out.stride(-1) != 1 and not a.is_blockwise:
         a, b, out = b, a, out.mT
     problem = Gemm(a, b, blocks, out, epilogue)

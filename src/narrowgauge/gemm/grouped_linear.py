@@ -10,24 +10,14 @@ from torch import Tensor
 from narrowgauge.core.groups import RowBlocks
 from narrowgauge.core.operand import BF16, Operand
 from narrowgauge.core.row_blocks import plan_blocks
-from narrowgauge.gemm import blackwell, weights
+from narrowgauge.gemm import weights
 from narrowgauge.gemm.backends import gemm, sum_groups
 from narrowgauge.gemm.problem import Epilogue, LowRank
 from narrowgauge.gemm.weights import Weight, WeightCasts, cast_weight, from_tensors
-from narrowgauge.quant.frozen import NATIVE, Storage
+from narrowgauge.quant.frozen import Storage
 from narrowgauge.quant.operands import Buffers, cast, restore, save
-from narrowgauge.quant.recipe import RECIPES, UNFOLDED_MXFP8
+from narrowgauge.quant.recipe import RECIPES
 from narrowgauge.runtime.op import Gradients, operation
-
-
-def resolve_recipe(
-    name: str, exact: bool, device: torch.device, backend: str, stored: Sequence[Storage] = ()
-) -> str:
-    """The key in RECIPES of what runs when a user asks for one of NAMES, on weights so `stored`."""
-    if exact and name == "fp8" and any(each.format not in (None, NATIVE) for each in stored):
-        return "bf16"
-    unfolded = name == "mxfp8" and (exact or blackwell.is_available(device, backend))
-    return UNFOLDED_MXFP8 if unfolded else name
 
 
 def fprop(

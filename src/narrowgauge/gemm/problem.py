@@ -6,6 +6,13 @@ from torch import Tensor
 
 from narrowgauge.core.groups import RowBlocks
 from narrowgauge.core.operand import Operand
+from narrowgauge.quant.frozen import Frozen
+
+
+class Streamed(NamedTuple):
+    """A right operand that is not cast: (groups, N, K) weights as they are stored. `few_rows` takes it."""
+
+    weight: Tensor | Frozen
 
 
 class LowRank(NamedTuple):

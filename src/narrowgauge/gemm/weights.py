@@ -16,6 +16,7 @@ from narrowgauge.core.groups import RowBlocks
 from narrowgauge.core.operand import BF16, Operand
 from narrowgauge.core.quantized import Quantized
 from narrowgauge.core.switch import Switch
+from narrowgauge.gemm.problem import Streamed
 from narrowgauge.quant import frozen
 from narrowgauge.quant.frozen import Frozen, Storage
 from narrowgauge.quant.operands import cast, empty_operand
@@ -31,7 +32,7 @@ _SAMPLES_PER_SIDE = 8
 class WeightCasts(NamedTuple):
     """A projection comes in parts of shape (groups, N, K): one, or a gate and an up."""
 
-    fprop: list[Operand]  # for each part
+    fprop: list[Any]  # for each part, an `Operand` or a `Streamed`
     dgrad: list[Operand]  # likewise, but blockwise ones are joined into one, which sums over all the parts
 
 
@@ -73,6 +74,9 @@ def cast_weight(
     blocks: RowBlocks | None = None,
 ) -> WeightCasts:
     """From one read, as if rounded to `via` first. Frozen parts serve only the groups that have `blocks`."""
+    if fprop and recipe.streams and backend != "reference" and all(map(_can_stream, parts)):
+        rest = cast_weight(parts, recipe, via, backend, fprop=False, dgrad=dgrad, blocks=blocks)
+        return WeightCasts([*map(Streamed, parts)], rest.dgrad)
     if isinstance(parts[0], Frozen):
         assert blocks is not None
         return WeightCasts(
@@ -90,6 +94,11 @@ def cast_weight(
     ]
     colwise = [joined] if joined else [each.colwise for each in casts if each.colwise]
     return WeightCasts([each.rowwise for each in casts if each.rowwise], colwise)
+
+
+def _can_stream(weight: Weight) -> bool:
+    """Its scales must follow K."""
+    return not isinstance(weight, Frozen) or not weight.transposed or weight.format == frozen.NATIVE
 
 
 def _empty_joined(like: Tensor, parts: Sequence[Weight], recipe: Recipe) -> Operand:
@@ -183,7 +192,7 @@ def local_part(weight: Any) -> Tensor:
 
 def reused(parts: Sequence[Any], recipe: Recipe, via: torch.dtype, backend: str) -> WeightCasts | None:
     """Inside `cast_weights("reuse")`: both casts of this memory, from earlier or from now, if they may be."""
-    if isinstance(parts[0], Frozen):
+    if isinstance(parts[0], Frozen) or recipe.streams:
         return None
     on_gpu = parts[0].is_cuda
     # A CUDA graph would replay with these casts for ever.

@@ -20,7 +20,7 @@ from torchtitan.models.common.moe import RoutedExperts
 from narrowgauge.moe import Activation, experts
 from narrowgauge.runtime.compat.views import reshape_result
 
-__all__ = ["bf16", "fp8", "mxfp8", "nvfp4"]
+__all__ = ["auto", "bf16", "fp8", "mxfp8", "nvfp4"]
 
 # torchtitan 0.4 moved the weights into two grouped linears, `w13` and `w2`.
 _HAS_GROUPED_LINEARS = "w13" in {field.name for field in dataclasses.fields(RoutedExperts.Config)}
@@ -165,3 +165,8 @@ def mxfp8(config: RoutedExperts.Config, *, exact: bool = False) -> RoutedExperts
 @override(target=RoutedExperts.Config, description="narrowgauge's fused experts in NVFP4")
 def nvfp4(config: RoutedExperts.Config, *, exact: bool = False) -> RoutedExperts.Config:
     return _fuse(config, "nvfp4", exact)
+
+
+@override(target=RoutedExperts.Config, description="narrowgauge's fused experts in bf16 or FP8, by shape")
+def auto(config: RoutedExperts.Config, *, exact: bool = False) -> RoutedExperts.Config:
+    return _fuse(config, "auto", exact)

@@ -19,7 +19,7 @@ from narrowgauge.core.errors import (
 from narrowgauge.core.formats import BLOCK
 from narrowgauge.core.groups import MAX_ROWS
 from narrowgauge.core.quantized import Quantized
-from narrowgauge.gemm.grouped_linear import resolve_recipe
+from narrowgauge.gemm.choice import resolve_recipe
 from narrowgauge.gemm.weights import (
     Weight,
     as_weight,
@@ -74,7 +74,7 @@ def experts(
             (E, I, H). For weights that are stored the other way round, pass their `.mT`.
         down: (E, H, I). All weights have one dtype, which is x's unless autocast is on. Any may be a
             `Quantized` instead, which is frozen, and of which only its own bytes are held.
-        recipe: "fp8", "mxfp8", "nvfp4" or "bf16", as in `grouped_mm`.
+        recipe: "fp8", "mxfp8", "nvfp4", "bf16" or "auto", as in `grouped_mm`.
         exact: As in `grouped_mm`.
         group: A ProcessGroup, for expert parallelism. Each rank passes its own tokens, and rank r the r-th
             equal run of the experts; ids count all of them. Gradients are of the sum of all ranks' losses.
@@ -143,7 +143,9 @@ def experts(
     else:
         parts, biases = [own.gate] if own.up is None else [own.gate, own.up], (gate_up_bias, down_bias)
         each = unfused.Experts(parts, own.down, *biases, activation, post_expert_norm, factors, lora_scale)
-        out = unfused.run(x, expert_weights, plan, each, recipe, exact)
+        # Each rank's GEMMs would choose for themselves.
+        chosen = options.recipe if recipe == "auto" and group is not None else recipe
+        out = unfused.run(x, expert_weights, plan, each, chosen, exact)
     return (out, dropped) if return_dropped else out
 
 
@@ -191,7 +193,8 @@ def _check(x: Tensor, expert_ids: Tensor, expert_weights: Tensor, own: _Weights,
             check_dtype("the weights, like x outside autocast,", weight.dtype, [x.dtype])
 
     stored, activation = (storage_of(gate), storage_of(down)), call.activation or SWIGLU
-    name = resolve_recipe(call.recipe, call.exact, x.device, call.backend, stored)
+    rows = None if call.has_group else expert_ids.numel()
+    name = resolve_recipe(call.recipe, call.exact, [gate, down], rows, call.backend)
     is_joined = activation.gated and not activation.interleaved
     has_seam = is_joined and RECIPES[name].w.is_blockwise and bool(down.shape[2] % BLOCK != 0)
     # A frozen block that spans both is one already.

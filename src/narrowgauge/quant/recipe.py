@@ -32,6 +32,11 @@ class Recipe(NamedTuple):
     dy: Formats
     rule: str  # which chooses the scales
     wire: str | None  # on which tokens travel to another rank's experts
+    streams: bool = False  # fprop reads the weights as they are stored, with the kernel for few rows
+
+    @property
+    def is_bf16(self) -> bool:
+        return self.x.rowwise == BF16
 
 
 # 128x128 blocks on x's transpose make wgrad the same kernel as the other two.
@@ -41,11 +46,12 @@ _BLOCKWISE = (
     Formats("fp8_1x128", "fp8_1x128"),
 )
 _MXFP8 = Formats("mxfp8", "mxfp8")
-UNFOLDED_MXFP8 = "unfolded mxfp8"
+UNFOLDED_MXFP8, FEW_ROWS = "unfolded mxfp8", "bf16 for few rows"
 
-NAMES = ("bf16", "fp8", "mxfp8", "nvfp4")
+NAMES = ("bf16", "fp8", "mxfp8", "nvfp4", "auto")
 RECIPES = {
     "bf16": Recipe(Formats(BF16), Formats(BF16), Formats(BF16), rule="", wire=None),
+    FEW_ROWS: Recipe(Formats(BF16), Formats(BF16), Formats(BF16), rule="", wire=None, streams=True),
     "fp8": Recipe(*_BLOCKWISE, rule="torchao", wire="fp8"),
     "mxfp8": Recipe(*_BLOCKWISE, rule="mxfp8", wire="mxfp8"),
     UNFOLDED_MXFP8: Recipe(_MXFP8, _MXFP8, _MXFP8, rule="rceil", wire="mxfp8"),
