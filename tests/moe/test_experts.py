@@ -176,10 +176,10 @@ def test_the_kernels_of_an_fp8_step(layer, launches):
     layer.run()
     cast, gemm, total = "hopper_fp8_cast", "hopper_fp8_gemm", "sum_token_rows"
     assert launches == [
-        *("count_slots", "accumulate_counts", "order_slots", cast, cast, "plan_row_blocks", "move_weights"),
-        *(cast, "gather_token_blocks", gemm, "weighted_activation", gemm, total),
+        *("count_slots", "accumulate_counts", "order_slots", "plan_row_blocks", "move_weights"),
+        *(cast, cast, "gather_token_blocks", gemm, "weighted_activation", cast, gemm, total),
         *(cast, gemm, "hopper_activation_backward_cast"),
-        *(gemm, cast, gemm, gemm, total, "add_weight_terms", "move_weights"),
+        *(gemm, gemm, total, cast, gemm, "add_weight_terms", "move_weights"),
     ]
 
 

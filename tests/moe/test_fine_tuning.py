@@ -147,6 +147,8 @@ def test_the_compiler_and_checkpointing_give_eagers_bits(format, device):
 
 def test_opcheck_sees_one_operation_each_way(device):
     tuned = Adapted.draw("gemma", 20, 64, 32, 3, 2, device)
+    # opcheck compares what is saved too, where a slot without an expert has an unwritten row.
+    tuned.layer.ids.clamp_(min=0)
     names = opcheck_calls(lambda: tuned.run("gemma", "nvfp4"))
     assert names[2:] == ["sort_by_expert", "experts", "experts_backward"]
 

@@ -132,7 +132,7 @@ def test_the_activation_is_that_of_the_routed_and_the_shared_experts(activation,
     with watching_paths() as paths:
         assert_near(copy.deepcopy(layer)(x), want, 0.015)
     own = "unfused" if activation is tanh_glu else "fused"
-    assert paths == ["unfused" if lora_rank else own, own]
+    assert paths == [own, own]
     assert hasattr(layer, "gate_lora_a") == (lora_rank > 0 and getattr(act, "gated", True))
 
 

@@ -18,8 +18,7 @@ from narrowgauge.runtime.launch import Launch, launch
 from narrowgauge.runtime.plans import minimum
 
 _BLOCK_M = tl.constexpr(16)
-# BLOCK_N, warps and stages, by the bits of a weight.
-_TILES = {32: (32, 2, 2), 16: (32, 2, 4), 8: (64, 4, 4), 4: (64, 4, 3)}
+_BLOCK_N, _WARPS, _STAGES = 32, 2, 3
 
 
 @triton.jit
@@ -139,18 +138,16 @@ def gemm(x: Tensor, weight: Tensor | Frozen, blocks: RowBlocks, out: Tensor, epi
         data, scale = (data.mT, scale.mT) if transposed else (data, scale)
         spec = FORMATS[format]
         scales = (scale, *scale.stride(), second, 0 if second is None else second.stride(0))
-        constants, bits = (spec.element.name, spec.height, spec.length), 8 // spec.element.per_byte
+        constants = (spec.element.name, spec.height, spec.length)
     else:
-        data, scales = weight, (None, 0, 0, 0, None, 0)
-        constants, bits = (None, None, None), 8 * weight.element_size()
+        data, scales, constants = weight, (None, 0, 0, 0, None, 0), (None, None, None)
     arguments = (
         *(x, *x.stride(), data, *data.stride(), data.shape[2], *scales),
         *(None if bias is None else bias.contiguous(), bias_scale),
         *((None,) * 4 if low_rank is None else (*low_rank, low_rank.right.stride(0), low_rank.left.shape[1])),
         *(out, out.stride(0), blocks.table, blocks.groups, out.shape[1], x.shape[1]),
     )
-    block_n, warps, stages = _TILES[bits]
     # Every block in use has a row.
-    programs = minimum(blocks.capacity, blocks.rows) * ceil_div(out.shape[1], block_n)
-    constants = (*constants, elements.reads_fp8(out.device), block_n)
-    launch(out.device, Launch(few_rows_gemm, programs, arguments, constants, warps, stages))
+    programs = minimum(blocks.capacity, blocks.rows) * ceil_div(out.shape[1], _BLOCK_N)
+    constants = (*constants, elements.reads_fp8(out.device), _BLOCK_N)
+    launch(out.device, Launch(few_rows_gemm, programs, arguments, constants, _WARPS, _STAGES))

@@ -78,7 +78,8 @@ def test_memory_is_proportional_to_capacity(streams, layers, device):
         streams.check()
         return torch.cuda.max_memory_allocated(device) - before
 
-    small, middle, large = map(peak, (2**15, 2**16, 2**17))
+    # With fewer rows, the peak would come where the weights' gradients are.
+    small, middle, large = map(peak, (2**16, 2**17, 2**18))
     assert large - middle == pytest.approx(2 * (middle - small), rel=0.05)
     assert large < 4 * small
 
