@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers
 from torch import nn
+from transformers.utils.quantization_config import QuantizationConfigMixin
 
 import narrowgauge as ng
 from narrowgauge.integrations.frozen import is_frozen
@@ -237,6 +238,46 @@ def test_a_checkpoint_needs_no_quantization_config_or_dtype(copy_of):
     assert (model.dtype, set(formats(model).values())) == (torch.bfloat16, {"nvfp4"})
 
 
+@pytest.mark.parametrize(
+    ("layout", "config"),
+    [
+        ("modelopt-blocks", {"quant_method": "modelopt", "quant_algo": "fp8_pb_wo"}),
+        ("modelopt-nvfp4", {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "NVFP4"}}),
+    ],
+)
+def test_modelopt_s_other_spellings(layout, config, copy_of):
+    edit_config(folder := copy_of(layout), quantization_config=config)
+    assert set(formats(load(folder)).values()) == {LAYOUTS[layout].format}
+
+
+def test_deepseek_v4_s_own_names_and_its_extra_prediction_layer(written, tmp_path):
+    narrow, decoded = written("deepseek_v4", "deepseek-v4-mxfp4", 64)
+    folder, tensors = shutil.copytree(narrow, tmp_path / "released"), {}
+    for name, tensor in read_tensors(narrow).items():
+        name = name.removeprefix("model.").replace("embed_tokens", "embed").replace("hc_head.hc_", "hc_head_")
+        tensors |= dict.fromkeys([name, name.replace("layers.0", "mtp.0")], tensor)
+    write_tensors(folder, tensors)
+    assert_same_values(load(folder, dtype=torch.float32), eager(decoded))
+
+
+def test_a_narrow_output_layer_is_decoded_for_losses_that_read_its_weight(copy_of):
+    tensors = read_tensors(folder := copy_of("modelopt-nvfp4"))
+    stored, values = LAYOUTS["modelopt-nvfp4"].experts("lm_head.weight", tensors["lm_head.weight"].float())
+    write_tensors(folder, tensors | stored)
+    assert_near(load(folder, dtype=torch.float32).lm_head.weight, values, 3e-7)
+
+
+def test_a_weight_that_mamba_s_kernels_read_is_decoded(tmp_path):
+    mamba = {"mamba_num_heads": 4, "mamba_head_dim": 16, "n_groups": 1, "ssm_state_size": 16}
+    model = tiny_model("nemotron_h", num_hidden_layers=2, layers_block_type=["mamba", "moe"], **mamba)
+    model.save_pretrained(tmp_path / "plain")
+    narrow, decoded = checkpoints.write(tmp_path / "plain", tmp_path, "modelopt-tensors")
+    model = load(narrow, dtype=torch.float32)
+    mixer = model.model.layers[0].mixer
+    assert (is_frozen(mixer.in_proj.weight), is_frozen(mixer.out_proj.weight)) == (True, False)
+    assert_same_values(model, eager(decoded))
+
+
 def test_a_plain_checkpoint_stays_trainable_and_is_saved_as_it_was(plain, tmp_path):
     model = load(folder := plain("mixtral", 96))
     assert model.config._experts_implementation == "narrowgauge"
@@ -304,6 +345,11 @@ def changing(name, change):
             "modelopt-nvfp4",
             changing(UP.replace("weight", "pre_quant_scale"), lambda _: torch.ones(160)),
             "is in AWQ",
+        ),
+        (
+            "compressed-nvfp4",
+            changing(UP + "_global_scale", torch.zeros_like),
+            f"'{UP}_global_scale' in .* must give finite weights; got 0",
         ),
         ("compressed-nvfp4", without(UP + "_global"), f"no tensor '{UP}_global_scale'"),
         ("compressed-nvfp4", changing(UP + "_packed", lambda w: w.view(torch.int32)), "packed integers"),
@@ -415,3 +461,34 @@ def test_what_transformers_own_loaders_would_open_wrongly_names_load(written, mo
     model.config._experts_implementation = "narrowgauge"
     with pytest.raises(ValueError, match=message):
         model.model.layers[0].mlp(torch.ones(1, 2, 256))
+
+
+def test_modelopt_without_a_quantization_config_names_load(copy_of):
+    """Its older exports have only hf_quant_config.json, so transformers takes the elements for the values."""
+    config = json.loads(((folder := copy_of("modelopt-tensors")) / "config.json").read_text())
+    del config["quantization_config"]
+    (folder / "config.json").write_text(json.dumps(config))
+    with pytest.raises(ValueError, match=r"transformers\.load\(path\)"):
+        eager(folder, experts_implementation="narrowgauge")
+    with pytest.raises(ValueError, match=r"transformers\.load\(path\)"):
+        enable(eager(folder))
+    assert enable(load(folder)).layers[0].path == "fused"
+
+
+@pytest.mark.parametrize("layout", ["compressed-nvfp4", "compressed-blocks", "compressed-channels"])
+def test_compressed_tensors_names_load_unless_transformers_decodes_it_rightly(layout):
+    # Its own config class needs the compressed-tensors package.
+    model, config = tiny_model("qwen3_moe"), QuantizationConfigMixin("compressed-tensors")
+    vars(config).update(LAYOUTS[layout].config)
+    model.config.quantization_config = config
+    if layout == "compressed-channels":
+        assert enable(model).layers[0].path == "fused"
+    else:
+        with pytest.raises(ValueError, match=r"transformers\.load\(path\)"):
+            enable(model)
+
+
+def test_a_new_model_may_be_built_from_a_narrow_checkpoint_s_config(written):
+    config = transformers.AutoConfig.from_pretrained(written("qwen3_moe", "modelopt-nvfp4")[0])
+    model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="narrowgauge")
+    assert all(each.isfinite().all() for each in logits_and_gradient(model))

@@ -46,14 +46,24 @@ def read_quantization_config(folder: Path) -> Any:
         return None
 
 
+def method_of(config: dict[str, Any]) -> Any:
+    if config.get("load_in_4bit") or config.get("load_in_8bit"):
+        return "bitsandbytes"
+    return config.get("quant_method", "modelopt" if _algorithm(config) else None)
+
+
+def _algorithm(config: dict[str, Any]) -> Any:
+    """ModelOpt's. Its older exports nest it, as hf_quant_config.json does."""
+    nested = config.get("quantization")
+    return (nested if isinstance(nested, dict) else config).get("quant_algo")
+
+
 def check_quantization_config(config: Any, folder: Path) -> None:
     where = repr(str(folder / "config.json"))
     if not isinstance(config, dict):
         raise ValueError(f"quantization_config in {where} must be an object; got {config!r}")
     check_block_size(config, folder)
-    method = config.get("quant_method", "modelopt" if "quant_algo" in config else None)
-    if config.get("load_in_4bit") or config.get("load_in_8bit"):
-        method = "bitsandbytes"
+    method = method_of(config)
     if isinstance(method, str) and method.lower() in _UNTRAINABLE:
         raise untrainable(repr(str(folder)), _UNTRAINABLE[method.lower()])
     if method not in _METHODS:
@@ -61,11 +71,11 @@ def check_quantization_config(config: Any, folder: Path) -> None:
             f"the quantization_config in {where} is unknown: quant_method must be one of "
             f"{', '.join(map(repr, _METHODS))}; got {method!r}"
         )
-    if method == "modelopt" and (algorithm := config.get("quant_algo", "FP8")) not in _MODELOPT:
+    if method == "modelopt" and str(algorithm := _algorithm(config) or "FP8").upper() not in _MODELOPT:
         raise untrainable(repr(str(folder)), f"ModelOpt's {algorithm!r}")
     if config.get("transform_config"):
         raise untrainable(repr(str(folder)), "compressed-tensors' rotated weights (transform_config)")
-    for name, weights in _weight_schemes(config).items():
+    for name, weights in weight_schemes(config).items():
         if weights.get("type", "int") != "float" or weights.get("symmetric") is False:
             scheme = f"{weights.get('type', 'int')}{weights.get('num_bits', '')}"
             raise untrainable(f"{name!r} of {where}", f"the {method} scheme {scheme!r}")
@@ -76,7 +86,7 @@ def check_block_size(config: Any, folder: Path) -> None:
         return
     sizes = [("weight_block_size", config.get("weight_block_size"))]
     sizes += [
-        ("block_structure", weights.get("block_structure")) for weights in _weight_schemes(config).values()
+        ("block_structure", weights.get("block_structure")) for weights in weight_schemes(config).values()
     ]
     for key, size in sizes:
         is_mx = size == [1, 32] and config.get("quant_method") == "mxfp8"
@@ -88,7 +98,7 @@ def promises_blocks(config: Any) -> bool:
     return isinstance(config, dict) and config.get("weight_block_size") is not None
 
 
-def _weight_schemes(config: dict[str, Any]) -> dict[str, dict[str, Any]]:
+def weight_schemes(config: dict[str, Any]) -> dict[str, dict[str, Any]]:
     groups = config.get("config_groups")
     return {
         name: group["weights"]

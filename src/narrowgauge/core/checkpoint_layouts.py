@@ -66,8 +66,11 @@ class StoredWeight(NamedTuple):
 
     def read_decode_scale(self) -> Tensor:
         assert self.decode_scale is not None
-        scale = self.decode_scale.read().float()
-        return 1 / scale if self.decode_scale.name.endswith(_RECIPROCAL) else scale
+        stored = self.decode_scale.read().float()
+        scale = 1 / stored if self.decode_scale.name.endswith(_RECIPROCAL) else stored
+        if not (is_finite := scale.isfinite()).all():
+            raise ValueError(f"{self.decode_scale} must give finite weights; got {stored[~is_finite][0]}")
+        return scale
 
     def read_fields(self) -> dict[str, Any]:
         """Those of a `Quantized`, on the host."""

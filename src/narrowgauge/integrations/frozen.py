@@ -252,8 +252,8 @@ def _refuse(what: str, weight: FrozenWeight) -> NoReturn:
     raise RuntimeError(
         f"{what} cannot take a weight that is frozen in {weight.packing.format}: only narrowgauge's layers "
         "compute with it. Call enable(model) after get_peft_model, and before DistributedDataParallel. "
-        "To merge an adapter, load it onto a bfloat16 model and merge there. weight.dequantize() gives the "
-        "values."
+        "Adapters on it must be plain LoRA: DoRA and PiSSA read the weight. To merge an adapter, load it "
+        "onto a bfloat16 model and merge there. weight.dequantize() gives the values."
     )
 
 

@@ -175,10 +175,11 @@ def _config(folder: Path, keywords: dict[str, Any]) -> tuple[PreTrainedConfig, d
 
 def _skeleton(config: PreTrainedConfig, path: str) -> Any:
     """The model, on the meta device."""
-    cls = _model_class(config)
+    cls, config = _model_class(config), copy.deepcopy(config)
+    config.name_or_path = ""  # or `enable` would take it for one that from_pretrained has misread
     try:
         with torch.device("meta"), meta_device_safe_creation_ops():
-            return cls(copy.deepcopy(config))
+            return cls(config)
     except KeyError as error:  # such as an unknown activation
         raise ValueError(
             f"the config of {path!r} names {error}, which {cls.__name__} does not know"

@@ -140,12 +140,22 @@ class Matcher:
             raise ValueError(
                 f"{weight.data} belongs to {type(module).__name__}, which narrowgauge cannot run"
             )
-        tied = self._model.all_tied_weights_keys
-        if type(module) is nn.Linear and not target.operations and target.name not in (*tied, *tied.values()):
+        if type(module) is nn.Linear and not target.operations and not self._is_read_elsewhere(target.name):
             _check_shape(weight, tuple(module.weight.shape))
             match.stacks[target.name] = Stack(weight.shape, [[weight]])
         else:
             match.others[name] = weight
+
+    def _is_read_elsewhere(self, name: str) -> bool:
+        """Tied layers, TRL's chunked loss and Mamba's kernels take a weight without calling its layer."""
+        model, path = self._model, name.rpartition(".")[0]
+        tied, (parent, _, layer) = model.all_tied_weights_keys, path.rpartition(".")
+        is_in_mamba = "Mamba" in type(model.get_submodule(parent)).__name__
+        return (
+            name in (*tied, *tied.values())
+            or model.get_submodule(path) is model.get_output_embeddings()
+            or (is_in_mamba and layer in ("out_proj", "x_proj", "dt_proj"))
+        )
 
     def _match_experts(self, name: str, sources: dict[str, _Target]) -> Stack:
         is_transposed, held = self._layouts[name].is_transposed, tuple(self._state[name].shape)
