@@ -2,15 +2,17 @@
 
 import functools
 import gc
+from unittest import mock
 
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts, noop_context_fn
 
 import narrowgauge as ng
 from narrowgauge.gemm import reference
+from narrowgauge.quant import operands
 from narrowgauge.runtime.context import watching_launches
 from support.compare import assert_all_same
 from support.layers import Layer
@@ -66,6 +68,22 @@ def test_activation_checkpointing_gives_the_same_gradients(recipe, reentrant, la
     out = checkpoint(functools.partial(ng.moe.experts, recipe=recipe), *layer[:5], use_reentrant=reentrant)
     out.backward(layer.grad)
     assert_all_same([out, *(leaf.grad for leaf in leaves)], want)
+
+
+@pytest.mark.parametrize("is_selective", [False, True])
+def test_a_checkpoints_first_pass_casts_no_transpose_unless_it_may_be_kept(is_selective, backend, layer):
+    want, transposes = layer.run(), []
+    policy = functools.partial(create_selective_checkpoint_contexts, [torch.ops.narrowgauge.experts.default])
+    options = {"use_reentrant": False, "context_fn": policy if is_selective else noop_context_fn}
+
+    def watch(x, rowwise, colwise, real=operands.cast_fp8, **others):
+        if x.dim() == 3:
+            transposes.append(colwise is not None)
+        real(x, rowwise, colwise, **others)
+
+    with mock.patch.object(operands, "cast_fp8", watch):
+        assert_all_same(layer.run(functools.partial(checkpoint, ng.moe.experts, **options)), want)
+    assert transposes == ([True, True] if is_selective else [False, False, True, True])
 
 
 @each_recipe

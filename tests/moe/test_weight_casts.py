@@ -7,7 +7,10 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import narrowgauge as ng
+from narrowgauge.core.row_blocks import plan_blocks
 from narrowgauge.gemm import weights
+from narrowgauge.moe.routing import sort_slots
+from narrowgauge.quant.recipe import RECIPES
 from narrowgauge.runtime import plans
 from narrowgauge.runtime.op import SHAPES_ONLY
 from support.compare import assert_all_same
@@ -187,3 +190,17 @@ def test_an_unknown_mode_lists_the_valid_ones():
         ng.moe.cast_weights("cache"),
     ):
         pass
+
+
+@pytest.mark.parametrize(("tokens", "is_skipped"), [(3, True), (40, False)])
+def test_a_small_batch_casts_only_the_experts_that_it_uses(tokens, is_skipped, backend, device):
+    layer = Layer.draw(tokens, 128, 128, 3, 2, device)
+    layer.ids[layer.ids == 1] = 2
+    kept = layer.run()
+    with ng.moe.cast_weights("recast"):
+        assert_all_same(layer.run(), kept)
+    blocks = plan_blocks(sort_slots(layer.ids, 3).offs, 2 * tokens, backend)
+    how = {"fprop": True, "dgrad": False, "blocks": blocks}
+    (cast,) = weights.cast_weight([layer.down], RECIPES["fp8"], torch.bfloat16, backend, **how).fprop
+    # New memory is NaN here.
+    assert cast.scale.isnan().flatten().tolist() == [False, is_skipped and backend != "reference", False]

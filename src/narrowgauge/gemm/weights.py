@@ -72,8 +72,12 @@ def cast_weight(
     fprop: bool,
     dgrad: bool,
     blocks: RowBlocks | None = None,
+    fills_dgrad: bool = True,
 ) -> WeightCasts:
-    """From one read, as if rounded to `via` first. Frozen parts serve only the groups that have `blocks`."""
+    """From one read, as if rounded to `via` first. With `blocks`, they may serve only the groups with rows.
+
+    Without `fills_dgrad`, its operand is wanted only for its shape.
+    """
     if fprop and recipe.streams and backend != "reference" and all(map(_can_stream, parts)):
         rest = cast_weight(parts, recipe, via, backend, fprop=False, dgrad=dgrad, blocks=blocks)
         return WeightCasts([*map(Streamed, parts)], rest.dgrad)
@@ -87,9 +91,11 @@ def cast_weight(
     joined = None
     if dgrad and recipe.w.is_blockwise:
         joined = _empty_joined(parts[0], parts, recipe)
-        targets = joined.split(len(parts))
+        targets = joined.split(len(parts)) if fills_dgrad else [False] * len(parts)
+    # What is saved is written whole, so that the same call saves the same bits.
+    routed = None if fprop and dgrad and fills_dgrad else blocks
     casts = [
-        cast(part, recipe.w, recipe.rule, backend, rowwise=fprop, colwise=target, via=via)
+        cast(part, recipe.w, recipe.rule, backend, rowwise=fprop, colwise=target, via=via, routed=routed)
         for part, target in zip(parts, targets, strict=True)
     ]
     colwise = [joined] if joined else [each.colwise for each in casts if each.colwise]

@@ -37,6 +37,7 @@ from narrowgauge.moe.parallel.plan import describe_call, plan_dispatch, plan_loc
 from narrowgauge.moe.routing import check_capacities, check_slots, drop_excess
 from narrowgauge.quant.frozen import Frozen
 from narrowgauge.quant.recipe import NAMES, RECIPES
+from narrowgauge.runtime.compat.eager import drops_saved_tensors
 from narrowgauge.runtime.plans import planned
 from narrowgauge.runtime.tracing import autocast_dtype, refuse_transforms
 
@@ -97,7 +98,18 @@ def experts(
     ranks, backend = 1 if group is None else resolve_group(group).size(), choose_backend(x.device)
     autocast, training = autocast_dtype(x.device), torch.is_grad_enabled()
     keeps = (training and keeps_casts(own.gate), training and keeps_casts(own.down))
-    call = _Call(recipe, exact, known, group is not None, ranks, autocast, training, *keeps, backend)
+    call = _Call(
+        recipe,
+        exact,
+        known,
+        group is not None,
+        ranks,
+        autocast,
+        training,
+        *keeps,
+        any(keeps) and drops_saved_tensors(),
+        backend,
+    )
     options = _check(x, expert_ids, expert_weights, own, call)
     check_capacities(capacity, expert_capacity)
     check_number("lora_scale", lora_scale)
@@ -169,6 +181,7 @@ class _Call(NamedTuple):
     training: bool
     keeps_gate_up_cast: bool
     keeps_down_cast: bool
+    is_recomputed: bool
     backend: str
 
 
@@ -214,6 +227,7 @@ def _check(x: Tensor, expert_ids: Tensor, expert_weights: Tensor, own: _Weights,
         and x.requires_grad
         and not is_own_cast(gate, RECIPES[name]),
         keeps_down_cast=call.keeps_down_cast and is_tracked and not is_own_cast(down, RECIPES[name]),
+        is_recomputed=call.is_recomputed,
         keeps_rows=call.has_group and trains_gate_up,
         trains_gate_up_a=False,
         trains_down_a=False,

@@ -66,6 +66,7 @@ class Options(NamedTuple):
     parts: int
     keeps_gate_up_cast: bool
     keeps_down_cast: bool
+    is_recomputed: bool  # what forward saves will be dropped
     keeps_rows: bool  # across ranks, for wgrad. One rank gathers them from x again
     trains_gate_up_a: bool
     trains_down_a: bool
@@ -276,7 +277,10 @@ def _down_parts(inputs: Inputs, options: Options) -> Sequence[Weight]:
 
 def _cast(parts: Sequence[Weight], layer: _Layer, fprop: bool, dgrad: bool) -> WeightCasts:
     recipe, via, backend = RECIPES[layer.options.recipe], layer.options.via, layer.options.backend
-    return cast_weight(parts, recipe, via, backend, fprop=fprop, dgrad=dgrad, blocks=layer.blocks)
+    fills = not (fprop and layer.options.is_recomputed)
+    return cast_weight(
+        parts, recipe, via, backend, fprop=fprop, dgrad=dgrad, blocks=layer.blocks, fills_dgrad=fills
+    )
 
 
 def _empty_rows(like: Tensor, rows: int, width: int) -> Tensor:

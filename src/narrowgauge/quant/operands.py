@@ -46,11 +46,12 @@ def cast(
     blocks: RowBlocks | None = None,
     via: torch.dtype | None = None,
     gather: Tensor | None = None,
+    routed: RowBlocks | None = None,
 ) -> Operands:
     """Of grouped rows, given their `blocks`, or else of a stack of weights.
 
-    `rowwise` and `colwise` say which are wanted; a blockwise one may be given, to be filled. `via` and
-    `gather` are `cast_fp8`'s, and only blockwise formats gather.
+    `rowwise` and `colwise` say which are wanted; a blockwise one may be given, to be filled. `via`, `gather`
+    and `routed` are `cast_fp8`'s, and only blockwise formats gather.
     """
     if not (rowwise or colwise):
         return Operands(None, None)
@@ -59,7 +60,9 @@ def cast(
         columns = (
             empty_operand(x, x.shape, formats, blocks, colwise=True) if colwise is True else colwise or None
         )
-        cast_fp8(x, rows, columns, backend=backend, blocks=blocks, rule=rule, via=via, gather=gather)
+        cast_fp8(
+            x, rows, columns, backend=backend, blocks=blocks, rule=rule, via=via, gather=gather, routed=routed
+        )
         return Operands(rows, columns)
     if formats.colwise is not None:
         return _cast_micro(x, formats, rule, backend, bool(rowwise), bool(colwise), blocks, via or x.dtype)

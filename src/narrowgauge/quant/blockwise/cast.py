@@ -18,12 +18,14 @@ def cast_fp8(
     rule: str = "torchao",
     via: torch.dtype | None = None,
     gather: torch.Tensor | None = None,
+    routed: RowBlocks | None = None,
 ) -> None:
     """Read a matrix, or a stack of them, once, and cast it into `rowwise` and its transpose into `colwise`.
 
     With `blocks`, x is one matrix, `colwise` has one K-block for each row block, and the tail counts
     as zeros. `via` is a dtype to round to first, which stands in for autocast's copy. With `gather`, which
-    needs `blocks`, what is cast is `x[gather]`.
+    needs `blocks`, what is cast is `x[gather]`. With `routed`, the matrices of groups without rows may be
+    left unwritten.
 
     Besides the public rules there is "mxfp8": MXFP8's scales, folded into the largest one of each block.
     There a NaN or inf becomes a NaN element and leaves the scale alone, so it spreads no further in a GEMM
@@ -32,7 +34,7 @@ def cast_fp8(
     if blocks is None and is_column_major(x):
         x, rowwise, colwise = x.mT, colwise, rowwise
     implementation("narrowgauge.quant.blockwise", backend).cast_fp8(
-        x, rowwise, colwise, blocks, rule, via or x.dtype, gather
+        x, rowwise, colwise, blocks, rule, via or x.dtype, gather, routed
     )
 
 

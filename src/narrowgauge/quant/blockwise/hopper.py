@@ -16,6 +16,7 @@ from narrowgauge.quant.blockwise.tiling import (
     Span,
     Target,
     decode_tile,
+    is_idle,
     launch_cast,
     launch_recast,
     locate,
@@ -123,6 +124,8 @@ def hopper_fp8_cast(
     height: gl.tensor,
     width: gl.tensor,
     row_tiles: gl.tensor,
+    routed: gl.tensor,
+    skips: gl.tensor,
     ROWWISE_HEIGHT: gl.constexpr,
     COLWISE_HEIGHT: gl.constexpr,
     K_BLOCK_MAJOR: gl.constexpr,
@@ -134,6 +137,8 @@ def hopper_fp8_cast(
     )
     # No GEMM reads a block without rows, and a gathered cast is never saved.
     if gather is not None and rowwise_span.count == 0:
+        return
+    if routed is not None and is_idle(routed, skips, rowwise_span.matrix):
         return
     if gather is None:
         base = x + rowwise_span.matrix * matrix_stride + rowwise_span.first * row_stride
@@ -211,8 +216,11 @@ def cast_fp8(
     rule: str,
     via: torch.dtype,
     gather: torch.Tensor | None,
+    routed: RowBlocks | None,
 ) -> None:
     if has_aligned_rows(x):
-        launch_cast(hopper_fp8_cast, x, rowwise, colwise, blocks, rule, via, gather, _WARPS, _REGISTERS)
+        launch_cast(
+            hopper_fp8_cast, x, rowwise, colwise, blocks, rule, via, gather, routed, _WARPS, _REGISTERS
+        )
     else:
-        portable.cast_fp8(x, rowwise, colwise, blocks, rule, via, gather)
+        portable.cast_fp8(x, rowwise, colwise, blocks, rule, via, gather, routed)

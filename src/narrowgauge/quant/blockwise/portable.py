@@ -14,6 +14,7 @@ from narrowgauge.quant.blockwise.tiling import (
     Span,
     Target,
     decode_tile,
+    is_idle,
     launch_cast,
     launch_recast,
     locate,
@@ -65,6 +66,8 @@ def portable_fp8_cast(
     height: tl.tensor,
     width: tl.tensor,
     row_tiles: tl.tensor,
+    routed: tl.tensor,
+    skips: tl.tensor,
     ROWWISE_HEIGHT: tl.constexpr,
     COLWISE_HEIGHT: tl.constexpr,
     K_BLOCK_MAJOR: tl.constexpr,
@@ -76,6 +79,8 @@ def portable_fp8_cast(
     )
     # No GEMM reads a block without rows, and a gathered cast is never saved.
     if gather is not None and rowwise_span.count == 0:
+        return
+    if routed is not None and is_idle(routed, skips, rowwise_span.matrix):
         return
     row, column = tl.arange(0, BLOCK)[:, None], colwise_span.first + tl.arange(0, BLOCK)[None, :]
     source = rowwise_span.first + row
@@ -129,5 +134,6 @@ def cast_fp8(
     rule: str,
     via: torch.dtype,
     gather: torch.Tensor | None,
+    routed: RowBlocks | None,
 ) -> None:
-    launch_cast(portable_fp8_cast, x, rowwise, colwise, blocks, rule, via, gather, warps=8)
+    launch_cast(portable_fp8_cast, x, rowwise, colwise, blocks, rule, via, gather, routed, warps=8)

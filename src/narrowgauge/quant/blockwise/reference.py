@@ -17,6 +17,7 @@ def cast_fp8(
     rule: str,
     via: torch.dtype,
     gather: torch.Tensor | None,
+    routed: RowBlocks | None,
 ) -> None:
     x = x if gather is None else x[gather]
     x = padded = (x if x.dim() == 3 else x[None]).to(via).float()
@@ -30,7 +31,7 @@ def cast_fp8(
 
 def recast_fp8(rowwise: Operand, colwise: Operand, blocks: RowBlocks, rule: str) -> None:
     x = (rowwise.data.float() * rowwise.scale[..., None]).permute(1, 2, 0, 3).flatten(2)
-    cast_fp8(x[..., : colwise.data.shape[2]], None, colwise, blocks, rule, torch.bfloat16, None)
+    cast_fp8(x[..., : colwise.data.shape[2]], None, colwise, blocks, rule, torch.bfloat16, None, None)
 
 
 def _split_groups(x: torch.Tensor, blocks: RowBlocks) -> tuple[torch.Tensor, torch.Tensor]:

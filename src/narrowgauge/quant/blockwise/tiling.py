@@ -7,14 +7,16 @@ import triton
 import triton.language as tl
 
 from narrowgauge.core import elements, formats
-from narrowgauge.core.group_kernels import BLOCK, group_of, start_row
+from narrowgauge.core.group_kernels import BLOCK, first_block, group_of, start_row
 from narrowgauge.core.groups import RowBlocks
 from narrowgauge.core.operand import Operand
 from narrowgauge.quant.stacks import stacking
 from narrowgauge.runtime.launch import TRITON_DTYPES, Launch, launch
 
 # Sizes that follow the token count, which must not pick the kernel.
-UNSPECIALIZED = ["rowwise_scales", "gather", "groups", "matrices", "height", "row_tiles"]
+UNSPECIALIZED = ["rowwise_scales", "gather", "groups", "matrices", "height", "row_tiles", "skips"]
+# With more rows for each group, few have none, and the look-up would only delay each program.
+_MOST_ROWS_TO_SKIP = 16
 
 
 class Target(NamedTuple):
@@ -75,6 +77,15 @@ def locate(
 
 
 @triton.jit
+def is_idle(routed: tl.tensor, skips: tl.tensor, matrix: tl.tensor) -> tl.tensor:
+    """Whether a matrix is known to have no rows in this table."""
+    idle = skips != 0
+    if idle:
+        idle = first_block(routed, matrix) == first_block(routed, matrix + 1)
+    return idle
+
+
+@triton.jit
 def row_index(target: Target, span: Span, offset: tl.tensor, HEIGHT: tl.constexpr) -> tl.tensor:
     """The index of row `offset` among the target's scales or, with a height of 1, its rows of codes."""
     row, rows = span.first // HEIGHT + offset, (span.rows + (HEIGHT - 1)) // HEIGHT
@@ -132,6 +143,7 @@ def launch_cast(
     rule: str,
     via: torch.dtype,
     gather: torch.Tensor | None,
+    routed: RowBlocks | None,
     warps: int,
     registers: int | None = None,
 ) -> None:
@@ -144,6 +156,7 @@ def launch_cast(
         *((None, None) if colwise is None else (elements.for_writing(colwise.data), colwise.scale)),
         *((None, 0) if blocks is None else (blocks.table, blocks.groups)),
         *(matrices, height, width, row_tiles),
+        *((None, 0) if routed is None else (routed.table, int(routed.rows <= _MOST_ROWS_TO_SKIP * matrices))),
     )
     k_block_major = (rowwise is None or rowwise.swizzled) and (colwise is None or colwise.swizzled)
     constants = (
