@@ -1,5 +1,6 @@
 import itertools
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -105,7 +106,7 @@ def test_it_says_so_when_there_is_no_gpu(command, monkeypatch):
     assert command(*SHAPE) == (1, "", "error: benchmarks need an NVIDIA GPU, and torch sees none\n")
 
 
-MOE = ("bench", "moe", "--shape", "128,128,8,2,256", "--rounds", "1", "--no-compiled")
+MOE = ("bench", "moe", "--shape", "128,128,8,2,256", "--rounds", "1", "--no-compiled", "--no-peers")
 
 
 def test_the_moe_block_is_reported_beside_transformers(command, timed):
@@ -127,6 +128,32 @@ def test_the_moe_block_is_reported_beside_transformers(command, timed):
         < rows["fp8"]["activation_bytes"]
         < rows["transformers eager"]["activation_bytes"] / 2
     )
+
+
+def test_the_sweep_is_over_transformers_quicker_experts(command, timed, monkeypatch):
+    times = itertools.count(1)
+    monkeypatch.setattr(timing, "time_kernels", lambda calls: next(times))
+    monkeypatch.setattr("narrowgauge.bench.moe.sweep.TOKENS", (1, 64))
+    status, output, error = command(*MOE, "--sweep", "--json", "a.json", "--plot", "a.png")
+    assert status == 0, error
+    assert Path("a.png").read_bytes().startswith(b"\x89PNG")
+    document = json.loads(Path("a.json").read_text())
+    assert (document["format"], document["version"]) == ("narrowgauge.bench.sweep", 1)
+    assert [row["tokens"] for row in document["rows"]] == [1] * 12 + [64] * 10
+    # One token's forward passes were the 1st and 3rd for transformers, and the 5th, 7th and 9th for us.
+    assert re.search(r" 1 +1\.000 +0\.20x +0\.14x +0\.11x", output)
+    assert command(*MOE, "--sweep", "--hold", "1")[0] == 1
+
+
+@pytest.mark.gpu
+def test_held_sms_the_peak_and_kernel_times_are_measured(command, device):
+    status, _, error = command(*MOE, "--hold", "2", "--json", "a.json")
+    assert status == 0, error
+    for row in json.loads(Path("a.json").read_text())["results"][0]["rows"]:
+        assert list(row["held_milliseconds"]) == ["2"]
+        # The weights' gradients alone.
+        assert row["peak_bytes"] > 8 * 3 * 128 * 128 * 2
+    assert timing.time_kernels([torch.ones(9, device=device).neg]) > 0
 
 
 def test_a_wrong_moe_block_is_not_timed(command, timed, monkeypatch):
@@ -172,7 +199,7 @@ def test_a_wrong_family_is_not_timed(command, timed, monkeypatch):
 
 @pytest.fixture
 def tiny_checkpoints(monkeypatch):
-    from narrowgauge.bench.finetune import layer, steps
+    from narrowgauge.bench.finetune import decoding, layer, steps
 
     sizes = {"num_hidden_layers": 2, "hidden_size": 128, "vocab_size": 64, "head_dim": 32}
     sizes |= {"num_attention_heads": 4, "num_key_value_heads": 4, "num_experts_per_tok": 2}
@@ -189,6 +216,8 @@ def tiny_checkpoints(monkeypatch):
         )
         monkeypatch.setitem(steps.CASES, name, tiny)
     monkeypatch.setattr(steps, "SEQUENCE", 32)
+    monkeypatch.setattr(decoding, "LAYERS", 1)
+    monkeypatch.setattr(decoding, "NEW_TOKENS", 2)
     for name, value in (("MODEL", steps.CASES["qwen3-fp8"].model), ("TOKENS", (200,)), ("CALLS", 1)):
         monkeypatch.setattr(layer, name, value)
 
@@ -207,6 +236,7 @@ def test_fine_tuning_is_reported_for_each_layout(command, timed, tiny_checkpoint
     assert baseline < 0.015 < min(ours) <= max(ours) < 0.09
     assert len(document["layer"][1]["errors"]) == 7
     assert [len(result["ours"]) for result in document["steps"]] == [1, 0, 1, 1, 0]
+    assert [row["speedup"] == 1 for row in document["generate"]] == [True, False, False, False]
 
 
 @pytest.mark.parametrize(

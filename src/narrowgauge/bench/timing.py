@@ -1,7 +1,9 @@
 """Timing contenders fairly on a card whose clocks drift."""
 
 import statistics
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
 
 Call = Callable[[], object]
 
@@ -20,3 +22,15 @@ def alternate(calls: Mapping[str, Call], rounds: int) -> dict[str, float]:
         for name in reversed(times) if index % 2 else times:
             times[name].append(time_call(calls[name]))
     return {name: statistics.median(samples) for name, samples in times.items()}
+
+
+def time_kernels(calls: Sequence[Call]) -> float:
+    """Mean milliseconds of a call's kernels, by torch's profiler: without the gaps that the host leaves."""
+    from torch.profiler import ProfilerActivity, profile
+
+    with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as profiler:
+        for call in calls:
+            call()
+        torch.cuda.synchronize()
+    kernels = [event for event in profiler.events() or () if event.device_type.name == "CUDA"]
+    return sum(event.device_time for event in kernels) / 1e3 / len(calls)

@@ -77,6 +77,16 @@ def moe(
         int | None,
         typer.Option(min=1, max=8, help="Time expert parallelism instead, on so many streams of one GPU."),
     ] = None,
+    hold: Annotated[
+        list[int] | None,
+        typer.Option(
+            min=1, max=64, metavar="SMS", help="Also time it while another stream holds so many SMs."
+        ),
+    ] = None,
+    sweep: Annotated[
+        bool, typer.Option("--sweep", help="Time one shape's experts instead, from 1 to 65,536 tokens.")
+    ] = False,
+    peers: Peers = True,
     json: Json = None,
     plot: Plot = None,
 ) -> None:
@@ -86,9 +96,26 @@ def moe(
     from narrowgauge.bench.moe.run import run
 
     shapes = [Shape.parse(text) for text in shape or SHAPES]
-    if ranks is None and not _is_under_torchrun():
+    is_parallel = ranks is not None or _is_under_torchrun()
+    if sweep + is_parallel + bool(hold) > 1 or (sweep and len(shape or ()) > 1):
+        raise UserError("choose one of --hold, --ranks or torchrun, and --sweep, which takes one shape")
+    if sweep:
+        from narrowgauge.bench.moe.sweep import run as run_sweep
+
         with _finishing(json, plot):
-            run(shapes, _gpu(), rounds=rounds, with_compiled=compiled, json=json, plot=plot)
+            return run_sweep(shapes[0], _gpu(), json=json, plot=plot)
+    if not is_parallel:
+        with _finishing(json, plot):
+            run(
+                shapes,
+                _gpu(),
+                rounds=rounds,
+                with_compiled=compiled,
+                with_peers=peers,
+                held=hold or [],
+                json=json,
+                plot=plot,
+            )
         return
     with _finishing(json, plot), _world(ranks or 1) as world:
         from narrowgauge.bench.moe import parallel
@@ -120,7 +147,7 @@ def finetune(
         list[str] | None,
         typer.Option(
             metavar="NAME",
-            help="layer, qwen3-fp8, qwen3-nvfp4, gpt-oss-20b, gpt-oss-20b-flex or gpt-oss-120b; repeatable.",
+            help="layer, qwen3-fp8, qwen3-nvfp4, gpt-oss-20b, gpt-oss-20b-flex, gpt-oss-120b or generate.",
             show_default="all",
         ),
     ] = None,

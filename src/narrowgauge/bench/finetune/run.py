@@ -7,11 +7,11 @@ import torch
 from rich.table import Table
 
 from narrowgauge.bench import output
-from narrowgauge.bench.finetune import layer, steps
+from narrowgauge.bench.finetune import decoding, layer, steps
 from narrowgauge.core.errors import UserError
 
 FORMAT, VERSION = "narrowgauge.bench.finetune", 1
-CASES = ("layer", *steps.CASES)
+CASES = ("layer", *steps.CASES, "generate")
 
 
 def check(cases: Sequence[str], folder: Path | None) -> None:
@@ -32,22 +32,26 @@ def run(
     plot: Path | None,
 ) -> None:
     console, setup = output.start(device, rounds, json, plot)
-    rows, results = [], []
+    rows, results, decoded = [], [], []
     for case in dict.fromkeys(cases):
         with output.explaining_out_of_memory(setup, case, "choose others with --case"):
             if case == "layer":
                 console.print(_layer_table(rows := layer.measure(device, rounds, folder)))
+            elif case == "generate":
+                console.print(_decoding_table(decoded := decoding.measure(device, rounds, folder)))
             else:
                 results.append(steps.measure(case, device, rounds, folder))
                 console.print(_steps_table(results[-1]))
     if json is not None:
         fields = {"layer": [row._asdict() for row in rows], "steps": [*map(_as_document, results)]}
+        fields["generate"] = [row._asdict() for row in decoded]
         output.write_json(json, FORMAT, VERSION, setup, **fields)
     if plot is not None:
         ratios = {f"layer, {row.experts}, {row.tokens:,} tokens": row.speedup for row in rows}
         for result in results:
             for theirs, ours in zip(result.baseline, result.ours, strict=True):
                 ratios[f"{result.case}, {ours.tokens:,} tokens"] = theirs.milliseconds / ours.milliseconds
+        ratios |= {f"generate, {row.experts}": row.speedup for row in decoded}
         title = f"LoRA under PEFT: {setup.caption()}"
         output.write_plot(plot, output.draw_ratios(ratios, "speed over transformers' default experts", title))
 
@@ -62,6 +66,13 @@ def _layer_table(rows: list[layer.Row]) -> Table:
     for row in rows:
         figures = (f"{row.milliseconds:.2f}", f"{row.speedup:.2f}", f"{max(row.errors.values()):.2%}")
         table.add_row(row.experts, f"{row.tokens:,}", *figures)
+    return table
+
+
+def _decoding_table(rows: list[decoding.Row]) -> Table:
+    table = output.make_table([f"generate, {decoding.LAYERS} layers", "ms a token", "speed-up"])
+    for row in rows:
+        table.add_row(row.experts, f"{row.milliseconds:.2f}", f"{row.speedup:.2f}")
     return table
 
 

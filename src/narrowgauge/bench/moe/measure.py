@@ -1,13 +1,14 @@
 """Check, then time, every contender on one shape."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from narrowgauge.bench import timing
+from narrowgauge.bench import holding, timing
+from narrowgauge.bench.moe import peers
 from narrowgauge.bench.moe.cases import Case, Shape, check_errors
 from narrowgauge.integrations.transformers import IMPLEMENTATIONS
 from narrowgauge.moe import cast_weights
@@ -44,6 +45,8 @@ class Row(NamedTuple):
     errors: dict[str, float]
     activation_bytes: int
     cast_weight_bytes: int
+    peak_bytes: int  # of a step, gradients included
+    held_milliseconds: dict[int, float]  # by the SMs that another stream holds
 
 
 class Result(NamedTuple):
@@ -57,25 +60,38 @@ class Result(NamedTuple):
         )
 
 
-def measure(shape: Shape, device: torch.device, rounds: int, *, with_compiled: bool) -> Result:
+def measure(
+    shape: Shape,
+    device: torch.device,
+    rounds: int,
+    *,
+    with_compiled: bool,
+    with_peers: bool,
+    held: Sequence[int],
+) -> Result:
     case = Case.draw(shape, device)
     skewed, share = case.skewed()
-    entrants = [*_contenders(case, with_compiled)]
+    entrants = [*_contenders(case, with_compiled, with_peers)]
     errors = _check(entrants, case)
     entrants.append(Contender("fp8, skewed", IMPLEMENTATIONS["fp8"], _FP8_TOLERANCE, skewed, case.block))
     errors |= _check(entrants[-1:], skewed)
     times = timing.alternate({entrant.name: entrant.step for entrant in entrants}, rounds)
-    return Result(
-        shape, share, [Row(e.name, times[e.name], errors[e.name], *_kept_bytes(e)) for e in entrants]
-    )
+    rows = []
+    for each in entrants:
+        ms, peak = times[each.name], _peak_bytes(each)
+        slowed = {sms: holding.time_call(each.step, sms, ms) for sms in held}
+        rows.append(Row(each.name, ms, errors[each.name], *_kept_bytes(each), peak, slowed))
+    return Result(shape, share, rows)
 
 
-def _contenders(case: Case, with_compiled: bool) -> Iterator[Contender]:
+def _contenders(case: Case, with_compiled: bool, with_peers: bool) -> Iterator[Contender]:
     yield Contender(EAGER, "grouped_mm", _BF16_TOLERANCE, case, case.block)
     if with_compiled:
         torch.compiler.reset()
         # Its softmax rounds differently, so it may break a tie between two experts the other way.
         yield Contender(COMPILED, "grouped_mm", _FP8_TOLERANCE, case, torch.compile(case.block))
+    for name, implementation in peers.installed().items() if with_peers else ():
+        yield Contender(name, implementation, _BF16_TOLERANCE, case, case.block)
     yield Contender("bf16", IMPLEMENTATIONS["bf16"], _BF16_TOLERANCE, case, case.block)
     yield Contender("mxfp8", IMPLEMENTATIONS["mxfp8"], _FP8_TOLERANCE, case, case.block)
     yield Contender("fp8", IMPLEMENTATIONS["fp8"], _FP8_TOLERANCE, case, case.block)
@@ -85,6 +101,15 @@ def _contenders(case: Case, with_compiled: bool) -> Iterator[Contender]:
 def _check(entrants: list[Contender], case: Case) -> dict[str, dict[str, float]]:
     exact = case.exact()
     return {each.name: check_errors(each.name, each.step(), exact, each.tolerance) for each in entrants}
+
+
+def _peak_bytes(entrant: Contender) -> int:
+    if not entrant.case.x.is_cuda:
+        return 0
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    entrant.step()
+    return torch.cuda.max_memory_allocated() - before
 
 
 def _kept_bytes(entrant: Contender) -> tuple[int, int]:

@@ -9,6 +9,7 @@ from rich.table import Table
 from narrowgauge.bench import output
 from narrowgauge.bench.moe.cases import Shape
 from narrowgauge.bench.moe.measure import COMPILED, EAGER, Result, measure
+from narrowgauge.gemm import RECIPES
 
 FORMAT, VERSION = "narrowgauge.bench.moe", 1
 
@@ -19,6 +20,8 @@ def run(
     *,
     rounds: int,
     with_compiled: bool,
+    with_peers: bool,
+    held: list[int],
     json: Path | None,
     plot: Path | None,
 ) -> None:
@@ -26,7 +29,9 @@ def run(
     results = []
     for shape in shapes:
         with output.explaining_out_of_memory(setup, shape):
-            results.append(measure(shape, device, rounds, with_compiled=with_compiled))
+            results.append(
+                measure(shape, device, rounds, with_compiled=with_compiled, with_peers=with_peers, held=held)
+            )
         console.print(_table(results[-1]))
         if json is not None:
             output.write_json(json, FORMAT, VERSION, setup, results=list(map(_as_json, results)))
@@ -51,6 +56,8 @@ def _table(result: Result) -> Table:
             "worst error",
             "activations, MiB",
             "cast weights, MiB",
+            "peak, MiB",
+            *(f"time with {sms} SMs held" for sms in result.rows[0].held_milliseconds),
         ]
     )
     table.caption = f"skewed: a quarter of the experts take {result.skewed_share:.0%} of the tokens"
@@ -61,7 +68,11 @@ def _table(result: Result) -> Table:
             f"{row.milliseconds:.2f}",
             *("" if speedup is None else f"{speedup:.2f}" for speedup in speedups),
             f"{max(row.errors.values()):.2%}",
-            *(f"{size / 2**20:,.0f}" for size in (row.activation_bytes, row.cast_weight_bytes)),
+            *(
+                f"{size / 2**20:,.0f}"
+                for size in (row.activation_bytes, row.cast_weight_bytes, row.peak_bytes)
+            ),
+            *(f"{ms / row.milliseconds:.2f}x" for ms in row.held_milliseconds.values()),
         )
     return table
 
@@ -72,7 +83,9 @@ def _draw(results: list[Result], title: str) -> Figure:
         figure.subplots(1, len(results), sharey=True, squeeze=False)[0], results, strict=True
     ):
         names, times = [row.name for row in result.rows], [row.milliseconds for row in result.rows]
-        bars = panel.barh(names, times, color=["C7" if name in (EAGER, COMPILED) else "C0" for name in names])
+        bars = panel.barh(
+            names, times, color=["C0" if name.split(",")[0] in RECIPES else "C7" for name in names]
+        )
         panel.bar_label(bars, fmt="%.1f", padding=3)
         panel.set(title=result.shape.name, xlabel="milliseconds", ylim=(len(names) - 0.4, -0.6))
         panel.spines[["top", "right"]].set_visible(False)
