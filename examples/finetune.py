@@ -8,9 +8,10 @@ import textwrap
 from pathlib import Path
 
 import torch
+import transformers
 from datasets import Dataset
 from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM, AutoTokenizer, set_seed
+from transformers import AutoConfig, AutoTokenizer, set_seed
 from trl import SFTConfig, SFTTrainer
 
 from narrowgauge.integrations.transformers import enable, load
@@ -98,6 +99,27 @@ def read_data(arguments):
         sys.exit(f"error: cannot use {str(arguments.data)!r}: {error}")
 
 
+def attention_layers(model):
+    """Families name them differently. Their own kinds of Linear, such as a grouped one, do not suit PEFT."""
+    holders = tuple(
+        f"{name}."
+        for name, each in model.named_modules()
+        if name.endswith("attn") or type(each).__name__.endswith("Attention")
+    )
+    return [
+        name
+        for name, each in model.named_modules()
+        if name.startswith(holders)
+        and isinstance(each, torch.nn.Linear)
+        and not type(each).__module__.startswith("transformers.")
+    ]
+
+
+def expert_weights(model):
+    names = [name for name, weight in model.named_parameters() if ".experts." in name and weight.dim() == 3]
+    return sorted({"experts." + name.rpartition(".")[2] for name in names})
+
+
 def main(words=None):
     arguments = parse_arguments(words)
     data = read_data(arguments)
@@ -106,19 +128,12 @@ def main(words=None):
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
     if arguments.stock:
-        model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.bfloat16, device_map=device)
+        # The class that `load` takes, so that the adapter's names are the same.
+        kind = getattr(transformers, AutoConfig.from_pretrained(arguments.model).architectures[0])
+        model = kind.from_pretrained(arguments.model, dtype=torch.bfloat16, device_map=device)
     else:
         model = load(arguments.model, frozen=arguments.frozen, dtype=torch.bfloat16, device_map=device)
 
-    # Families name these differently.
-    attention = [
-        name for name, each in model.named_modules() if "attn." in name and isinstance(each, torch.nn.Linear)
-    ]
-    experts = {
-        "experts." + name.rpartition(".")[2]
-        for name, weight in model.named_parameters()
-        if ".experts." in name and weight.dim() == 3
-    }
     set_seed(0)
     model = get_peft_model(
         model,
@@ -126,8 +141,8 @@ def main(words=None):
             task_type="CAUSAL_LM",
             r=arguments.rank,
             lora_alpha=2 * arguments.rank,
-            target_modules=attention,
-            target_parameters=sorted(experts),
+            target_modules=attention_layers(model),
+            target_parameters=expert_weights(model),
         ),
     )
     if not arguments.stock:

@@ -9,6 +9,7 @@ import peft
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 
 from support import tiny_models
 from support.manual import ROOT
@@ -54,6 +55,23 @@ def test_the_shipped_data_trains_an_adapter_that_stock_peft_opens(finetune, mode
     adapted = peft.PeftModel.from_pretrained(base, tmp_path / "adapter")
     learned = [name for name, weight in adapted.named_parameters() if "lora_B" in name and weight.any()]
     assert [sum(part in name for name in learned) for part in ("self_attn", "experts")] == [4, 2]
+
+
+def test_attention_is_found_under_another_name(script, tmp_path):
+    sizes = {"num_hidden_layers": 2, "layers_block_type": ["attention", "moe"]}
+    tiny_models.build("nemotron_h", **sizes).save_pretrained(tmp_path)
+    tiny_models.tokenizer().save_pretrained(tmp_path)
+    (data := tmp_path / "data.jsonl").write_text("\n".join(LINES[:4]))
+    script.main([str(tmp_path), str(data), "--out", str(tmp_path / "adapter"), "--frozen", "fp8", *OPTIONS])
+    saved = load_file(tmp_path / "adapter" / "adapter_model.safetensors")
+    assert sum(bool(weight.any()) for name, weight in saved.items() if "lora_B" in name) == 4 + 2
+
+
+def test_a_grouped_linear_layer_gets_no_adapter(script):
+    with torch.device("meta"):
+        model = transformers.DeepseekV4ForCausalLM(transformers.DeepseekV4Config(num_hidden_layers=1))
+    names = {name.rpartition(".")[2] for name in script.attention_layers(model)}
+    assert names & {"o_a_proj", "o_b_proj"} == {"o_b_proj"}
 
 
 def turn(role, content):

@@ -389,7 +389,7 @@ def test_fine_tuning_from_a_name_to_a_merged_model(example, released_model, caps
         names = blocks("python")[name].run(**names)
     assert "Define kernel (n.):" in capsys.readouterr().out
     assert type(names["trainer"].optimizer.optimizer) is ng.optim.Muon
-    merged, base = (names["AutoModelForCausalLM"].from_pretrained(each) for each in ("merged", names["name"]))
+    merged, base = (type(names["base"]).from_pretrained(each) for each in ("merged", names["name"]))
     assert not torch.equal(*(each.model.layers[0].mlp.experts.down_proj for each in (merged, base)))
 
 

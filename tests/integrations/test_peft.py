@@ -235,6 +235,14 @@ def test_switching_back_is_stock_peft(device):
     assert all(type(each).__module__.split(".")[0] != "narrowgauge" for each in stock.modules())
 
 
+def test_an_older_peft_runs_its_own_way(monkeypatch, device):
+    monkeypatch.setattr(peft, "__version__", "0.16.0")
+    ours, stock = map(adapt, pair(device))
+    assert not enable(ours, recipe="bf16").adapted
+    assert type(ours.model.model.layers[0].mlp.experts) is ParamWrapper
+    assert_near(logits(ours), logits(stock), TOLERANCE)
+
+
 def test_a_batch_of_mixed_adapters_is_refused_as_in_stock(device):
     model = adapt(pair(device)[0]).eval()
     with pytest.raises(ValueError, match="does not support mixed"):
