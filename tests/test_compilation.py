@@ -18,8 +18,13 @@ from support.problems import Problem, ends_of
 
 CPU = torch.device("cpu")
 BACKENDS, MOST_KERNELS = ("triton", "hopper"), {"bf16": 4, "fp8": 6, "nvfp4": 11}
-# The published figures are with this one. Later ones spill more.
-IS_TUNED_TRITON = triton.__version__.startswith(TESTED["triton"].oldest)
+IS_OLDEST_TRITON = triton.__version__.startswith(TESTED["triton"].oldest)
+# Bytes of stack. Communication warps may spill a few scalars, and later Tritons spill one in SYRK's producer.
+ALLOWED_SPILLS = {
+    "hopper_gather_gemm": 96,
+    "hopper_gemm_reduce": 96,
+    "hopper_syrk_gemm": 0 if IS_OLDEST_TRITON else 8,
+}
 SHARED_MEMORY_KIB = {80: 163, 89: 99, 90: 227, 100: 227}
 FP8_PRODUCTS = {
     80: r"mma\.sync\S*m16n8k16\S*\.f32\.f16\.f16",
@@ -235,15 +240,14 @@ def test_no_token_count_or_capacity_compiles_anything_new_with_experts_over_rank
     assert set(later) == {first}
 
 
-def test_every_kernel_compiles_for_hopper_and_no_gemm_spills():
+def test_every_kernel_compiles_for_hopper_and_no_gemm_or_cast_spills():
     reports, kernels = offline.in_compiler_process(compile_every_hopper_variant)
     assert {report.name for report in reports} == kernels
     for report in reports:
         name, _, stack_bytes, shared_bytes, *_ = report
         assert shared_bytes <= SHARED_MEMORY_KIB[90] * 1024, name
-        if IS_TUNED_TRITON and re.search("gemm|activation|lora|frozen", name):
-            # The communication warps may spill a few scalars.
-            assert stack_bytes <= (96 if name in ("hopper_gather_gemm", "hopper_gemm_reduce") else 0), name
+        if re.search("gemm|_(re)?cast|micro|amax|activation|lora|frozen", name):
+            assert stack_bytes <= ALLOWED_SPILLS.get(name, 0), name
     gemms = [report for report in reports if report.name.startswith("hopper") and "gemm" in report.name]
     for report, sass in zip(gemms, offline.hopper_sass(gemms), strict=True):
         # ptxas may commit and await each WGMMA alone, which silently costs speed.

@@ -67,15 +67,30 @@ def wait() -> None:
 
 @gluon.jit
 def read_half(
-    tile: gl.shared_memory_descriptor, HALF: gl.constexpr, TRANSPOSED: gl.constexpr, VIA: gl.constexpr
+    tile: gl.shared_memory_descriptor,
+    HALF: gl.constexpr,
+    TRANSPOSED: gl.constexpr,
+    VIA: gl.constexpr,
+    UNMERGED: gl.constexpr = False,
 ) -> gl.tensor:
-    """64 rows, with four threads to a row and 16 contiguous elements, one store's worth, in each thread."""
+    """64 rows, with four threads to a row and 16 contiguous elements, one store's worth, in each thread.
+
+    Triton merges equal reads, and keeps the values in registers between them. An UNMERGED one reads integers.
+    """
     layout: gl.constexpr = gl.BlockedLayout([1, 16], [8, 4], [gl.num_warps(), 1], [1, 0])
+    BITS: gl.constexpr = gl.int32 if tile.dtype == gl.float32 else gl.int16
+    source = compat.reinterpret(tile, BITS, [BLOCK, BLOCK], _SHARED) if UNMERGED else tile
     if TRANSPOSED:
-        half = tile.slice(HALF * 64, 64, dim=1).permute((1, 0)).load(layout)
+        half = source.slice(HALF * 64, 64, dim=1).permute((1, 0)).load(layout)
     else:
-        half = tile.slice(HALF * 64, 64).load(layout)
-    return half.to(VIA).to(gl.float32)
+        half = source.slice(HALF * 64, 64).load(layout)
+    return half.to(tile.dtype, bitcast=True).to(VIA).to(gl.float32)
+
+
+@gluon.jit
+def hold_back_reads() -> None:
+    """`__syncwarp`, for its effect on ptxas, which moves no later read ahead of it."""
+    gl.inline_asm_elementwise("bar.warp.sync -1; mov.b32 $0, 0;", "=r", [], gl.int32, is_pure=False, pack=1)
 
 
 @gluon.jit

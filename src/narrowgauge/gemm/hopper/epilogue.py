@@ -25,7 +25,10 @@ def init_acc(
         groups, columns = problem.groups, problem.columns
         index = gl.arange(0, BLOCK_N, gl.SliceLayout(0, MMA))
         start = bias + group.to(gl.int64) * columns + column
-        values = gl.load(start + index, index < gl.where(group < groups, columns - column, 0), other=0.0)
+        # Only these bits differ between lanes. The rest compare as immediates, and so take no registers.
+        lane = index & 6
+        in_range = (index & ~6) < gl.where(group < groups, columns - column, 0) - lane
+        values = gl.load(start + index, in_range, other=0.0)
         acc = gl.broadcast(values.to(gl.float32)[None, :], acc)[0]
         if bias_scale is not None:
             acc = acc * load_scales(bias_scale, None, problem, coord, WARPGROUP, MMA)[0][:, None]

@@ -35,6 +35,7 @@ from narrowgauge.gemm.hopper.pipeline import (
     make_barriers,
     make_tile_info,
     pack_tile_info,
+    pin,
     previous,
     read_tile_info,
 )
@@ -211,6 +212,9 @@ def _k_block(state: gl.tuple, pipeline: Pipeline, WARPGROUP: gl.constexpr, low: 
     mbarrier.arrive(pipeline.empty.index(previous(stage, pipeline.full.shape[0])))
     left_scale, right_scale = _read_scales(pipeline, stage, WARPGROUP, low)
     left, partial = _promote(left, in_flight, left_scale)
+    if low is not None:
+        # Triton 3.9 would sink these additions past the next WGMMA, which then needs a partial of its own.
+        left = pin(left)
     in_flight = _issue_mma(pipeline, stage, partial, WARPGROUP, 1, low)
     stage, phase = _wait_next_stage(pipeline, stage, phase)
     right, partial = _promote(right, in_flight, right_scale)

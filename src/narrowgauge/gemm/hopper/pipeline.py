@@ -54,6 +54,12 @@ def uniform(x: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def pin(x: gl.tensor) -> gl.tensor:
+    """32-bit `x`, at no cost. LLVM moves neither what computes it past this point, nor its uses before it."""
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], x.dtype, is_pure=False, pack=1)
+
+
+@gluon.jit
 def advance(stage: gl.tensor, phase: gl.tensor, STAGES: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
     wraps = stage == STAGES - 1
     return gl.where(wraps, 0, stage + 1), gl.where(wraps, phase ^ 1, phase)

@@ -35,8 +35,9 @@ def _read_half(
     TRANSPOSED: gl.constexpr,
     RULE: gl.constexpr,
     VIA: gl.constexpr,
+    UNMERGED: gl.constexpr = False,
 ) -> gl.tensor:
-    values = staging.read_half(tile, HALF, TRANSPOSED, VIA)
+    values = staging.read_half(tile, HALF, TRANSPOSED, VIA, UNMERGED)
     return elements.inf_to_nan(values) if RULE == "mxfp8" else values
 
 
@@ -89,17 +90,25 @@ def cast_staged(
 ) -> gl.tensor:
     """Cast in one orientation. Returns the tile's amax, which the other one need not find again."""
     if target.HEIGHT == 1:
+        # These leave no registers for reading the next half early.
+        CROWDED: gl.constexpr = tile.dtype == gl.float32 or RULE == "mxfp8"
         top = _read_half(tile, 0, TRANSPOSED, RULE, VIA)
         top_amax = _row_amax(top, RULE)
         _cast_half(top, top_amax, target, span, 0, RULE)
+        if CROWDED:
+            staging.hold_back_reads()
         bottom = _read_half(tile, 1, TRANSPOSED, RULE, VIA)
         bottom_amax = _row_amax(bottom, RULE)
         _cast_half(bottom, bottom_amax, target, span, 1, RULE)
+        if CROWDED:
+            staging.hold_back_reads()
         amax = _tile_amax(top_amax, bottom_amax, RULE)
     else:
         if tile_amax is None:
             top_amax = _row_amax(_read_half(tile, 0, False, RULE, VIA), RULE)
-            amax = _tile_amax(top_amax, _row_amax(_read_half(tile, 1, False, RULE, VIA), RULE), RULE)
+            # The registers can keep only one half until it is cast.
+            bottom = _read_half(tile, 1, False, RULE, VIA, UNMERGED=not TRANSPOSED)
+            amax = _tile_amax(top_amax, _row_amax(bottom, RULE), RULE)
         else:
             amax = tile_amax
         for half in gl.static_range(2):
