@@ -177,7 +177,7 @@ def test_the_kernels_of_an_fp8_step(layer, launches):
     cast, gemm, total = "hopper_fp8_cast", "hopper_fp8_gemm", "sum_token_rows"
     assert launches == [
         *("count_slots", "accumulate_counts", "order_slots", "plan_row_blocks", "move_weights"),
-        *(cast, cast, "gather_token_blocks", gemm, "weighted_activation", cast, gemm, total),
+        *(cast, cast, "gather_token_blocks", "hopper_gated_gemm", cast, gemm, total),
         *(cast, gemm, "hopper_activation_backward_cast"),
         *(gemm, gemm, total, cast, gemm, "add_weight_terms", "move_weights"),
     ]

@@ -2,12 +2,14 @@
 
 import functools
 import itertools
+from unittest import mock
 
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
 import narrowgauge as ng
+from narrowgauge.runtime import plans
 from support.adapted import STORED, Adapted
 from support.compare import assert_all_near, assert_all_same, assert_same_bits
 from support.layers import TOLERANCE
@@ -181,3 +183,31 @@ def test_repeats_and_graphs_give_the_same_bits_without_waiting_for_the_gpu(devic
     graph.replay()
     for each in runs:
         assert_all_same(each, first)
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(
+    ("name", "format", "recipe", "rank"),
+    [
+        ("biased", None, "fp8", 0),
+        ("deepseek", None, "mxfp8", 0),
+        ("gemma", "fp8_128x128", "fp8", 16),
+        ("biased", "nvfp4", "fp8", 72),
+    ],
+)
+def test_the_activation_as_an_epilogue_has_the_bits_of_a_pass(
+    name, format, recipe, rank, device, launches, dirty_memory
+):
+    tuned = Adapted.draw(name, 5000, 640, 384, 7, 2, device, rank=rank or 1)
+    tuned.layer.ids[tuned.layer.ids == 1] = 2
+    tuned.layer.x[77, 5] = torch.inf
+    options = {"recipe": recipe, "adapters": rank > 0}
+    fused = [tuned.run(name, format, **options) for _ in range(3)]
+    assert (launches.count("hopper_gated_gemm"), launches.count("weighted_activation")) == (3, 0)
+    plans.forget()
+    with mock.patch("narrowgauge.moe.kernels.gated_gemm.decline", return_value="this test says so"):
+        apart = tuned.run(name, format, **options)
+    assert launches.count("weighted_activation") == 1
+    assert apart[0].isfinite().all(1).sum() == 4999
+    for each in fused:
+        assert_all_same(each, apart)

@@ -66,6 +66,7 @@ def compiling_for(arch):
     import narrowgauge.fused.gather_matmul.hopper
     import narrowgauge.gemm.hopper
     import narrowgauge.gemm.syrk.hopper
+    import narrowgauge.moe.kernels.gated_gemm
     import narrowgauge.quant.micro.hopper  # noqa: F401
     from narrowgauge.core import backend, group_kernels, row_blocks
     from narrowgauge.moe.kernels import hopper, portable, reference

@@ -20,6 +20,7 @@ from narrowgauge.core.operand import Operand
 from narrowgauge.core.row_blocks import plan_blocks
 from narrowgauge.gemm import lora, weights
 from narrowgauge.gemm.grouped_linear import dgrad, fprop, wgrad
+from narrowgauge.gemm.problem import Epilogue
 from narrowgauge.gemm.weights import Weight, WeightCasts, cast_weight, from_tensors
 from narrowgauge.moe import passes
 from narrowgauge.moe.activations import Activation
@@ -131,13 +132,13 @@ def _look_up_casts(inputs: Inputs, options: Options) -> _Reused | None:
 def expert_mlp(inputs: Inputs, options: Options, reused: _Reused | None) -> tuple[Tensor, Saved]:
     x, offs, recipe, backend = inputs.x, inputs.routing[0], RECIPES[options.recipe], options.backend
     rows = inputs.routing_weights.numel() if options.group is None else options.capacity
-    layer = _open(inputs.routing, plan_blocks(offs, rows, backend, used_rows(offs)), options)
+    layer = _open(inputs.routing, plan_blocks(offs, rows, backend, used := used_rows(offs)), options)
     blocks, scale, down_parts = layer.blocks, options.lora_scale, _down_parts(inputs, options)
     row_weights = x.new_empty(rows, dtype=torch.float32)
     layer.dispatcher.dispatch_weights(inputs.routing_weights, row_weights)
     gate_up, down = reused or _Reused()
 
-    # Through gate and up. Blockwise rows are transposed in backward, which needs no padding until then.
+    # Up to the activation. Blockwise rows are transposed in backward, which needs no padding until then.
     gate_up = gate_up or _cast(_gate_up_parts(inputs, options), layer, True, options.keeps_gate_up_cast)
     tokens = _dispatch(
         layer, x, recipe.x, rowwise=True, colwise=options.keeps_rows and not recipe.x.is_blockwise
@@ -145,15 +146,26 @@ def expert_mlp(inputs: Inputs, options: Options, reused: _Reused | None) -> tupl
     width = down_parts[0].shape[2]
     preact = _empty_rows(x, rows, 2 * width if options.activation.gated else width)
     first = lora.forward(tokens.for_adapters, inputs.gate_up_a, inputs.gate_up_b, scale, blocks, backend)
-    fprop(tokens.rowwise, gate_up.fprop, blocks, preact, backend, inputs.gate_up_bias, None, first.term)
+    epilogue, activation = Epilogue(inputs.gate_up_bias, low_rank=first.term), options.activation
+    act = passes.project_and_activate(
+        tokens.rowwise,
+        gate_up.fprop,
+        epilogue,
+        preact,
+        row_weights,
+        activation,
+        recipe,
+        blocks,
+        used,
+        backend,
+    )
     kept_gate, kept_up, *_ = (*gate_up.dgrad, None) if options.keeps_gate_up_cast else (None, None)
     kept_rows = save((tokens.colwise or tokens.rowwise) if options.keeps_rows else None)
     is_kept = options.group is None or (options.keeps_rows and tokens.uncast is None)
     adapter_rows = save(tokens.for_adapters if options.trains_gate_up_a and not is_kept else None)
     del tokens, gate_up
 
-    # Through the activation and down.
-    act = passes.activate(preact, row_weights, options.activation, recipe, blocks, used_rows(offs), backend)
+    # Through down.
     down = down or _cast(down_parts, layer, True, options.keeps_down_cast)
     y = _empty_rows(x, rows, x.shape[1])
     second = lora.forward(act.for_adapters, inputs.down_a, inputs.down_b, scale, blocks, backend)

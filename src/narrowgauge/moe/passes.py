@@ -10,10 +10,13 @@ from narrowgauge.core.formats import BLOCK, ceil_div, round_up
 from narrowgauge.core.groups import RowBlocks
 from narrowgauge.core.operand import BF16, Operand
 from narrowgauge.gemm.backends import decode_rows, sum_groups
+from narrowgauge.gemm.grouped_linear import fprop
+from narrowgauge.gemm.problem import Epilogue, Gemm
 from narrowgauge.moe.activations import Activation
 from narrowgauge.moe.kernels import BackwardOperands, kernels
 from narrowgauge.quant.operands import Operands, as_bf16, cast, empty_operand
 from narrowgauge.quant.recipe import Recipe
+from narrowgauge.runtime.context import log
 
 
 class Wanted(NamedTuple):
@@ -24,7 +27,10 @@ class Wanted(NamedTuple):
     down: bool
 
 
-def activate(
+def project_and_activate(
+    x: Operand,
+    gate_up: Sequence[Operand],
+    epilogue: Epilogue,
     preact: Tensor,
     row_weights: Tensor,
     activation: Activation,
@@ -33,12 +39,21 @@ def activate(
     used: Tensor | None,
     backend: str,
 ) -> Operands:
-    """The activation times each row's routing weight, as the left operand of down's fprop."""
+    """Fills `preact`. Returns its activation times each row's routing weight, as down's left operand."""
     shape = (preact.shape[0], preact.shape[1] // 2 if activation.gated else preact.shape[1])
-    is_fused = recipe.x.is_blockwise
-    act = empty_operand(preact, shape, recipe.x, blocks) if is_fused else as_bf16(preact.new_empty(shape))
+    is_cast = recipe.x.is_blockwise
+    act = empty_operand(preact, shape, recipe.x, blocks) if is_cast else as_bf16(preact.new_empty(shape))
+    if is_cast and backend == "hopper" and len(gate_up) == 1:
+        from narrowgauge.moe.kernels import gated_gemm
+
+        problem = Gemm(x, gate_up[0], blocks, preact, epilogue)
+        if (reason := gated_gemm.decline(problem, activation)) is None:
+            gated_gemm.run(problem, row_weights, activation, act, recipe.rule)
+            return Operands(act, None)
+        log.debug("the activation is a pass of its own, because %s", reason)
+    fprop(x, gate_up, blocks, preact, backend, epilogue.bias, None, epilogue.low_rank)
     kernels(backend).activate([preact], row_weights, activation, act, recipe.rule, used)
-    if is_fused:
+    if is_cast:
         return Operands(act, None)
     return cast(act.data, recipe.x, recipe.rule, backend, rowwise=True, colwise=False, blocks=blocks)
 

@@ -42,10 +42,10 @@ def tiled(tensor: torch.Tensor, rows: int, columns: int, matrices: int = 1) -> T
     return _Descriptor(tensor, shape, strides, [1, matrices, rows, columns], _LAYOUTS[tensor.element_size()])
 
 
-def narrow(tensor: torch.Tensor, rows: int) -> TensorDescriptor:
+def narrow(tensor: torch.Tensor, rows: int, matrices: int = 1) -> TensorDescriptor:
     """For a low-rank factor: the narrowest boxes that hold its rank, or else the widest."""
     width = 16 if tensor.shape[-1] <= 16 else 32 if tensor.shape[-1] <= 32 else 64
-    whole = tiled(tensor, rows, width)
+    whole = tiled(tensor, rows, width, matrices)
     return _Descriptor(tensor, whole.shape, whole.strides, whole.block_shape, _NARROW_LAYOUTS[width])
 
 

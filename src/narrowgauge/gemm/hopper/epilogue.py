@@ -56,6 +56,12 @@ def load_scales(
 
 
 @gluon.jit
+def to_bf16(x: gl.tensor) -> gl.tensor:
+    """To bfloat16, two in a register. Left to itself, LLVM gives each its own, and spills."""
+    return gl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,r,r", [x], gl.bfloat16, True, 2)
+
+
+@gluon.jit
 def make_staging(out: tma.tensor_descriptor) -> gl.shared_memory_descriptor:
     """One output buffer for each consumer."""
     return gl.allocate_shared_memory(out.dtype, [2, 1, 1, out.block_shape[2], out.block_shape[3]], out.layout)

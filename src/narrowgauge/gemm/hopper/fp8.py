@@ -7,6 +7,8 @@ leaves them idle, so barriers, scale loads and the epilogue all run while one of
 in flight.
 
 A low-rank term's K-blocks come first, and are promoted like the others.
+
+If b's box spans two matrices, a tile's halves are the same 128 columns of each: a gate and its up.
 """
 
 from typing import NamedTuple
@@ -24,7 +26,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from narrowgauge.gemm import tiles
 from narrowgauge.gemm.hopper import low_rank, tickets
-from narrowgauge.gemm.hopper.epilogue import init_acc, make_staging, store_acc
+from narrowgauge.gemm.hopper.epilogue import init_acc, make_staging, store_acc, to_bf16
 from narrowgauge.gemm.hopper.pipeline import (
     BLOCK_N,
     CONSUMER_REGISTERS,
@@ -42,9 +44,9 @@ from narrowgauge.gemm.hopper.pipeline import (
 from narrowgauge.gemm.schedule import Problem, TileCoord, count_tiles, k_range, tile_coord
 from narrowgauge.runtime.compat import gluon as compat
 
-_MMA = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 32]))
+MMA = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 32]))
 _BF16_MMA = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 16]))
-_PER_ROW = gl.constexpr(gl.SliceLayout(1, _MMA.value))
+_PER_ROW = gl.constexpr(gl.SliceLayout(1, MMA.value))
 _LOCKSTEP_K_BLOCKS = gl.constexpr(tiles.LOCKSTEP_K_BLOCKS)
 
 
@@ -66,7 +68,7 @@ def make_pipeline(a: tma.tensor_descriptor, b: tma.tensor_descriptor, STAGES: gl
     full, empty = make_barriers(STAGES, 1 + 32)
     return Pipeline(
         gl.allocate_shared_memory(a.dtype, [STAGES, 1, 1, 128, 128], a.layout),
-        gl.allocate_shared_memory(b.dtype, [STAGES, 1, 1, 256, 128], b.layout),
+        gl.allocate_shared_memory(b.dtype, [STAGES, 1, b.block_shape[1], b.block_shape[2], 128], b.layout),
         gl.allocate_shared_memory(gl.float32, [STAGES, 128], FLAT),
         gl.allocate_shared_memory(gl.float32, [STAGES, 2], FLAT),
         make_tile_info(STAGES),
@@ -77,7 +79,7 @@ def make_pipeline(a: tma.tensor_descriptor, b: tma.tensor_descriptor, STAGES: gl
 
 @gluon.jit
 def _read_coord(info: gl.shared_memory_descriptor) -> TileCoord:
-    return TileCoord(*[read_tile_info(info, field, _MMA) for field in (0, 1, 2, 3)])
+    return TileCoord(*[read_tile_info(info, field, MMA) for field in (0, 1, 2, 3)])
 
 
 @gluon.jit
@@ -98,16 +100,20 @@ def producer(
 
     Without a `counter` of tickets, the programs take the tiles in turn.
     """
+    MATRICES: gl.constexpr = b.block_shape[1]
     pipeline, problem = work
     total_k_blocks, matrices, a_rows = a.shape[0], b.shape[1], a.shape[2]
     b_scale_blocks = gl.cdiv(problem.columns, 128)
     lane, n_half = gl.arange(0, 128, LANES), gl.arange(0, 2, LANES)
+    half_scale, half_column = (
+        (n_half, n_half * 128) if MATRICES == 1 else (n_half * b_scale_blocks, n_half * 0)
+    )
     stage, phase, timeouts_left = 0, 1, gl.to_tensor(tickets.MAX_TIMEOUTS)
-    tile, end = gl.program_id(0), count_tiles(problem, BLOCK_N, K_GROUPED)
+    tile, end = gl.program_id(0), count_tiles(problem, BLOCK_N // MATRICES, K_GROUPED)
     while tile < end:
         if counter is not None:
             requested = tickets.request(counter)
-        coord = tile_coord(tile, problem, BLOCK_N, GROUP_M, K_GROUPED)
+        coord = tile_coord(tile, problem, BLOCK_N // MATRICES, GROUP_M, K_GROUPED)
         if WAIT is not None:
             WAIT(wait_args, coord)
         group, row, row_end, column = coord
@@ -130,7 +136,7 @@ def producer(
                 )
                 async_copy.mbarrier_arrive(pipeline.full.index(stage), increment_count=False)
                 stage, phase = advance(stage, phase, pipeline.full.shape[0])
-        matrix = 0 if K_GROUPED else group
+        matrix = 0 if K_GROUPED else group * MATRICES
         a_scale_ptr = a_scale + start.to(gl.int64) * a_rows + row
         b_scale_ptr = b_scale + (start * matrices + matrix) * b_scale_blocks + column // 128
         # The consumers peel the first and last K-block. Missing ones load out of bounds, as zeros.
@@ -149,7 +155,7 @@ def producer(
             compat.tma_load(b, [k_block, matrix, column, 0], ready, pipeline.b_tiles.index(stage))
             # Scales come by cp.async, since TMA cannot start at a group's unaligned first row.
             compat.async_load(pipeline.a_scales.index(stage), a_scale_ptr + lane, lane < valid_m)
-            compat.async_load(pipeline.b_scales.index(stage), b_scale_ptr + n_half, n_half * 128 < valid_n)
+            compat.async_load(pipeline.b_scales.index(stage), b_scale_ptr + half_scale, half_column < valid_n)
             async_copy.mbarrier_arrive(ready, increment_count=False)
             a_scale_ptr += a_rows
             b_scale_ptr += matrices * b_scale_blocks
@@ -180,8 +186,9 @@ def _promote(
     acc: gl.tensor, in_flight: warpgroup_mma_accumulator, scale: gl.tensor
 ) -> tuple[gl.tensor, gl.tensor]:
     """Returns `acc + partial * scale`, and the partial, whose registers the next WGMMA reuses."""
-    partial = gl.convert_layout(warpgroup_mma_wait(0, (in_flight,)), _MMA, True)
-    return acc + partial * scale, partial
+    partial = gl.convert_layout(warpgroup_mma_wait(0, (in_flight,)), MMA, True)
+    # Else LLVM may put these sums after the next WGMMA, which then needs other registers.
+    return pin(acc + partial * scale), partial
 
 
 @gluon.jit
@@ -212,9 +219,6 @@ def _k_block(state: gl.tuple, pipeline: Pipeline, WARPGROUP: gl.constexpr, low: 
     mbarrier.arrive(pipeline.empty.index(previous(stage, pipeline.full.shape[0])))
     left_scale, right_scale = _read_scales(pipeline, stage, WARPGROUP, low)
     left, partial = _promote(left, in_flight, left_scale)
-    if low is not None:
-        # Triton 3.9 would sink these additions past the next WGMMA, which then needs a partial of its own.
-        left = pin(left)
     in_flight = _issue_mma(pipeline, stage, partial, WARPGROUP, 1, low)
     stage, phase = _wait_next_stage(pipeline, stage, phase)
     right, partial = _promote(right, in_flight, right_scale)
@@ -232,29 +236,37 @@ def consumer(
     bias_scale: gl.tensor = None,
     matrix_rows: gl.tensor = None,
     low: gl.tuple = None,
+    FINISH: gl.constexpr = None,
+    finish_args: gl.tuple = None,
 ) -> None:
+    """For a gate and an up, `FINISH(finish_args, left, right, out, staging, problem, coord, WARPGROUP)`
+    takes over once the left half is stored. Its problem has the columns of both."""
     pipeline, problem = work
     STAGES: gl.constexpr = pipeline.full.shape[0]
     stage, phase, zero = 0, 0, 0
-    partial = gl.zeros([64, 128], gl.float32, _MMA)
-    right = gl.zeros([64, 128], gl.float32, _MMA)
+    partial = gl.zeros([64, 128], gl.float32, MMA)
+    right = gl.zeros([64, 128], gl.float32, MMA)
     coord = TileCoord(zero, zero, zero, zero)  # no rows, so the first store writes nothing
-    first, end = gl.program_id(0), count_tiles(problem, BLOCK_N, K_GROUPED)
+    first, end = gl.program_id(0), count_tiles(problem, BLOCK_N if FINISH is None else 128, K_GROUPED)
+    right_column = 128 if FINISH is None else problem.columns
+    if FINISH is not None:
+        problem = Problem(problem.table, problem.groups, problem.rows, 2 * problem.columns)
     tiles_left = end - first
     while tiles_left > 0:
         # The first K-block also stores the previous tile's right half.
         mbarrier.wait(pipeline.full.index(stage), phase)
         in_flight = _issue_mma(pipeline, stage, partial, WARPGROUP, 0, low)
-        store_acc(right, out, staging, problem, coord, matrix_rows, WARPGROUP, 1, K_GROUPED)
+        if FINISH is None:
+            store_acc(right, out, staging, problem, coord, matrix_rows, WARPGROUP, 1, K_GROUPED)
         left_scale, right_scale = _read_scales(pipeline, stage, WARPGROUP, low)
         coord, k_blocks = (
             _read_coord(pipeline.tile_info.index(stage)),
-            read_tile_info(pipeline.tile_info.index(stage), 4, _MMA),
+            read_tile_info(pipeline.tile_info.index(stage), 4, MMA),
         )
-        left = init_acc(bias, bias_scale, problem, coord, coord.column, WARPGROUP, 128, _MMA)
+        left = init_acc(bias, bias_scale, problem, coord, coord.column, WARPGROUP, 128, MMA)
         left, partial = _promote(left, in_flight, left_scale)
         in_flight = _issue_mma(pipeline, stage, partial, WARPGROUP, 1, low)
-        right = init_acc(bias, bias_scale, problem, coord, coord.column + 128, WARPGROUP, 128, _MMA)
+        right = init_acc(bias, bias_scale, problem, coord, coord.column + right_column, WARPGROUP, 128, MMA)
         stage, phase = _wait_next_stage(pipeline, stage, phase)
         right, partial = _promote(right, in_flight, right_scale)
 
@@ -273,12 +285,16 @@ def consumer(
         coord = _read_coord(pipeline.tile_info.index(stage))
         left, partial = _promote(left, in_flight, left_scale)
         in_flight = _issue_mma(pipeline, stage, partial, WARPGROUP, 1)
-        store_acc(left, out, staging, problem, coord, matrix_rows, WARPGROUP, 0, K_GROUPED)
-        tiles_left = read_tile_info(pipeline.tile_info.index(stage), 5, _MMA)
+        stored = left if FINISH is None else to_bf16(left)
+        store_acc(stored, out, staging, problem, coord, matrix_rows, WARPGROUP, 0, K_GROUPED)
+        tiles_left = read_tile_info(pipeline.tile_info.index(stage), 5, MMA)
         right, partial = _promote(right, in_flight, right_scale)
         mbarrier.arrive(pipeline.empty.index(stage))
         stage, phase = advance(stage, phase, STAGES)
-    store_acc(right, out, staging, problem, coord, matrix_rows, WARPGROUP, 1, K_GROUPED)
+        if FINISH is not None:
+            FINISH(finish_args, stored, right, out, staging, problem, coord, WARPGROUP)
+    if FINISH is None:
+        store_acc(right, out, staging, problem, coord, matrix_rows, WARPGROUP, 1, K_GROUPED)
     tma.store_wait(0)
 
 

@@ -21,9 +21,13 @@ def _borrow(
     tiles: gl.shared_memory_descriptor, box: tma.tensor_descriptor, stage: gl.tensor, STAGES: gl.constexpr
 ) -> gl.shared_memory_descriptor:
     """The start of a stage, whose rows have 128 bytes."""
-    ROWS: gl.constexpr = box.block_shape[2]
     WIDTH: gl.constexpr = box.block_shape[3]
-    whole = compat.reinterpret(tiles, gl.bfloat16, [STAGES * 64 // WIDTH, 1, 1, ROWS, WIDTH], box.layout)
+    whole = compat.reinterpret(
+        tiles,
+        gl.bfloat16,
+        [STAGES * 64 // WIDTH, 1, box.block_shape[1], box.block_shape[2], WIDTH],
+        box.layout,
+    )
     return whole.index(stage * (64 // WIDTH))
 
 
@@ -39,12 +43,13 @@ def load_block(
 ) -> None:
     left, right = boxes
     # The tail's rows hold anything, so its tiles load out of bounds, as zeros.
-    rank = gl.where(coord.group < right.shape[1], block, count_blocks(boxes)) * left.block_shape[3]
+    matrix = coord.group * right.block_shape[1]
+    rank = gl.where(matrix < right.shape[1], block, count_blocks(boxes)) * left.block_shape[3]
     ready = full.index(stage)
     mbarrier.expect(ready, left.block_type.nbytes + right.block_type.nbytes)
     compat.tma_load(left, [0, 0, coord.row, rank], ready, _borrow(a_tiles, left, stage, full.shape[0]))
     compat.tma_load(
-        right, [0, coord.group, coord.column, rank], ready, _borrow(b_tiles, right, stage, full.shape[0])
+        right, [0, matrix, coord.column, rank], ready, _borrow(b_tiles, right, stage, full.shape[0])
     )
 
 

@@ -47,7 +47,7 @@ def _max_ignoring_nan(a: gl.tensor, b: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _row_amax(values: gl.tensor, RULE: gl.constexpr) -> gl.tensor:
+def row_amax(values: gl.tensor, RULE: gl.constexpr) -> gl.tensor:
     return gl.reduce(gl.abs(values), 1, _max_ignoring_nan if RULE == "mxfp8" else staging.max_with_nan)
 
 
@@ -93,22 +93,22 @@ def cast_staged(
         # These leave no registers for reading the next half early.
         CROWDED: gl.constexpr = tile.dtype == gl.float32 or RULE == "mxfp8"
         top = _read_half(tile, 0, TRANSPOSED, RULE, VIA)
-        top_amax = _row_amax(top, RULE)
+        top_amax = row_amax(top, RULE)
         _cast_half(top, top_amax, target, span, 0, RULE)
         if CROWDED:
             staging.hold_back_reads()
         bottom = _read_half(tile, 1, TRANSPOSED, RULE, VIA)
-        bottom_amax = _row_amax(bottom, RULE)
+        bottom_amax = row_amax(bottom, RULE)
         _cast_half(bottom, bottom_amax, target, span, 1, RULE)
         if CROWDED:
             staging.hold_back_reads()
         amax = _tile_amax(top_amax, bottom_amax, RULE)
     else:
         if tile_amax is None:
-            top_amax = _row_amax(_read_half(tile, 0, False, RULE, VIA), RULE)
+            top_amax = row_amax(_read_half(tile, 0, False, RULE, VIA), RULE)
             # The registers can keep only one half until it is cast.
             bottom = _read_half(tile, 1, False, RULE, VIA, UNMERGED=not TRANSPOSED)
-            amax = _tile_amax(top_amax, _row_amax(bottom, RULE), RULE)
+            amax = _tile_amax(top_amax, row_amax(bottom, RULE), RULE)
         else:
             amax = tile_amax
         for half in gl.static_range(2):
