@@ -17,6 +17,7 @@ from narrowgauge.runtime.context import watching_launches
 from support.compare import assert_all_same
 from support.layers import Layer
 from support.ops import opcheck_calls
+from support.replaying import planning_on
 from support.synchronization import forbidding_synchronization
 
 each_recipe = pytest.mark.parametrize("recipe", ["bf16", "fp8", "nvfp4"])
@@ -141,6 +142,18 @@ def test_backward_frees_what_was_saved_before_the_largest_gradient(retain_graph,
         torch.autograd.grad(out, leaves, layer.grad, retain_graph=retain_graph)
     # The activation's input, and two cast weights.
     assert (alive[0], alive[-1]) == (3, 3 if retain_graph else 0)
+
+
+def test_the_call_that_is_traced_frees_as_early_as_the_others(layer, device):
+    alive = []
+    with ng.backend("triton"), planning_on(device):
+        for _ in range(3):
+            out = ng.moe.experts(layer.x.requires_grad_(), *layer[1:5])
+            preact = StorageWeakRef(out.grad_fn.saved_tensors[1].untyped_storage())
+            with watching_launches(lambda _, own=preact: (gc.collect(), alive.append(not own.expired()))):
+                out.backward(layer.grad)
+            assert (alive[0], alive[-1]) == (True, False)
+            alive.clear()
 
 
 @pytest.mark.gpu

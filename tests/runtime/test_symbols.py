@@ -35,7 +35,7 @@ DECISIONS = [
 def compare_elsewhere(function, draw, rng, describe=lambda result, _: result):
     """Returns how many other calls the plan served."""
     traced = draw(rng)
-    plan, served = cache.make_plan(function, traced, CPU), 0
+    plan, served = cache.make_plan(function, cache.Trace(traced, CPU)), 0
     assert plan.refusal is None
     for arguments in (traced, *(draw(rng) for _ in range(12))):
         if (got := plan.replay(arguments)) is not cache.MISS:

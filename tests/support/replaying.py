@@ -39,7 +39,7 @@ def always_replaying(device):
             finally:
                 is_rehearsing.clear()
         for make_example in (_with_more_rows, tuple):
-            plan = cache.make_plan(self.function, make_example(arguments), device)
+            plan = cache.make_plan(self.function, cache.Trace(make_example(arguments), device))
             if not plan.refusal and (result := plan.replay(arguments)) is not cache.MISS:
                 return result
         return self.function(*arguments)

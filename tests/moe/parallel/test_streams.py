@@ -1,5 +1,6 @@
 """Ranks that really run at once: repeats, graphs, memory and races."""
 
+import gc
 import random
 
 import pytest
@@ -72,14 +73,15 @@ def test_memory_is_proportional_to_capacity(streams, layers, device):
             layers[group.rank()].run(group=group, capacity=capacity)
 
         streams.warm_up(work)
+        # Earlier tests' garbage, if it were freed on the way, would hide part of the peak.
+        gc.collect()
         torch.cuda.reset_peak_memory_stats(device)
-        before = torch.cuda.memory_allocated(device)
+        before = torch.cuda.memory_stats(device)["requested_bytes.all.current"]
         streams.run(work)
         streams.check()
-        return torch.cuda.max_memory_allocated(device) - before
+        return torch.cuda.memory_stats(device)["requested_bytes.all.peak"] - before
 
-    # With fewer rows, the peak would come where the weights' gradients are.
-    small, middle, large = map(peak, (2**16, 2**17, 2**18))
+    small, middle, large = map(peak, (2**15, 2**16, 2**17))
     assert large - middle == pytest.approx(2 * (middle - small), rel=0.05)
     assert large < 4 * small
 

@@ -14,7 +14,7 @@ from narrowgauge.runtime.compat import eager
 from narrowgauge.runtime.compat.eager import count_dispatch_modes, has_function_mode
 from narrowgauge.runtime.context import log
 from narrowgauge.runtime.plans.source import MISS, write
-from narrowgauge.runtime.plans.trace import Consumed, Trace, leaves
+from narrowgauge.runtime.plans.trace import Trace, leaves
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -35,19 +35,16 @@ class Plan:
         self.next = self  # the plan that the following call took, last time
 
 
-def make_plan(function: Callable[..., Any], arguments: tuple[Any, ...], device: torch.device) -> Plan:
+def make_plan(function: Callable[..., Any], trace: Trace) -> Plan:
     """Nothing is allocated or launched. A refused plan has guards too, and then calls the function."""
-    trace = Trace(function, arguments, device)
+    trace.run(function)
     source, name = write(trace, function), getattr(function, "__qualname__", function)
     exec(compile(source, f"<launch plan of {name}>", "exec"), trace.namespace)
     if trace.refusal is None:
         log.debug("made a plan of %d steps for %s", len(trace.steps), name)
     else:
         log.debug("refused a plan for %s: %s", name, trace.refusal)
-    plan = Plan(trace.namespace.pop("replay"), source, trace.refusal)
-    # The trace is garbage with cycles, which must not keep the caller's memory.
-    trace.tensors.clear()
-    return plan
+    return Plan(trace.namespace.pop("replay"), source, trace.refusal)
 
 
 class Cache:
@@ -74,9 +71,10 @@ class Cache:
                 return result
         if (device := find_device(arguments)) is None or not self._is_worth_tracing(arguments):
             return self.function(*arguments)
-        # The real call comes first. It raises the real errors, compiles the kernels and sets groups up.
-        result = self.function(*[Consumed(each) if type(each) is Consumed else each for each in arguments])
-        self._promote(make_plan(self.function, arguments, device))
+        # The real call runs first. It raises the real errors, compiles the kernels and sets groups up.
+        trace = Trace(arguments, device)
+        result = self.function(*arguments)
+        self._promote(make_plan(self.function, trace))
         return result
 
     def _promote(self, plan: Plan) -> None:

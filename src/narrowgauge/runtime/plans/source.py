@@ -47,7 +47,7 @@ class _Writer:
     def guards(self) -> list[str]:
         trace = self._trace
         names = ", ".join(each.buffer.name for each in trace.inputs.values())
-        check = self._constant(eager.guard_kinds(trace.tensors).check)
+        check = self._constant(trace.check_kinds)
         self._lines = [*trace.unpacking, f"if not {check}({names}): return MISS"]
         for call, answer in trace.assumptions.items():
             self._lines.append(f"if {self._call(call)} != {self._constant(answer)}: return MISS")

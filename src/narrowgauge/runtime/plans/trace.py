@@ -70,16 +70,16 @@ def leaves(value: Any) -> Iterator[Any]:
 
 
 class Trace(TorchFunctionMode):
-    def __init__(
-        self, function: Callable[..., Any], arguments: tuple[Any, ...], device: torch.device
-    ) -> None:
+    """It reads the arguments' layouts when it is made, and keeps none of them."""
+
+    def __init__(self, arguments: tuple[Any, ...], device: torch.device) -> None:
         super().__init__()
         self.device, self.table = device, Table()
         # The Python that takes a call's arguments apart, and the objects that it names.
         self.unpacking: list[str] = []
         self.namespace: dict[str, Any] = {}
         self.inputs: dict[int, StandIn] = {}
-        self.tensors: list[Tensor] = []
+        self._tensors: list[Tensor] = []
         self.sizes: list[str] = []
         self.consumed: dict[str, list[Buffer]] = {}
         self.assumptions: dict[HostCall, Any] = {HostCall(torch.is_grad_enabled, ()): torch.is_grad_enabled()}
@@ -91,13 +91,17 @@ class Trace(TorchFunctionMode):
         self.result: Any = None
         self.refusal: str | None = None
         self._stream = self._current_stream()
-        stand_ins = self._bind(arguments, "arguments")
+        self._stand_ins = self._bind(arguments, "arguments")
+        self.check_kinds = eager.guard_kinds(self._tensors).check
+        self._tensors.clear()
+
+    def run(self, function: Callable[..., Any]) -> None:
         this_thread.trace = self
         try:
             with self:
                 if not eager.has_function_mode():
                     raise Refused("torch's function modes are disabled")
-                self.result = function(*stand_ins)
+                self.result = function(*self._stand_ins)
             self._check_gradients(
                 [x for x in leaves(self.result) if type(x) is StandIn and x.buffer.whole is not x]
             )
@@ -193,5 +197,5 @@ class Trace(TorchFunctionMode):
                 strides[dim], run = run, run * max(shape[dim], 1)
         address = table.leaf(f"{name}.data_ptr()", tensor.data_ptr())
         offset = table.leaf(f"{name}.storage_offset()", int(tensor.storage_offset()))
-        self.tensors.append(tensor)
+        self._tensors.append(tensor)
         return StandIn(Buffer(name, address, offset, is_new=False), tensor, tensor.dtype, shape, strides, 0)
