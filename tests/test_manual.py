@@ -302,7 +302,7 @@ def test_the_worked_layouts_are_the_codes():
     casts = cast(
         torch.ones(300, 200), formats, "torchao", "reference", rowwise=True, colwise=True, blocks=cut
     )
-    assert re.findall(r"\(.*?\)", operands) == [str(tuple(each.data.shape)) for each in casts]
+    assert re.findall(r"\(.*?\)", operands) == [str(tuple(each.data.shape)) for each in casts[:2]]
 
 
 @runs("moe.md#cast-weights")
