@@ -132,7 +132,7 @@ def _look_up_casts(inputs: Inputs, options: Options) -> _Reused | None:
 def expert_mlp(inputs: Inputs, options: Options, reused: _Reused | None) -> tuple[Tensor, Saved]:
     x, offs, recipe, backend = inputs.x, inputs.routing[0], RECIPES[options.recipe], options.backend
     rows = inputs.routing_weights.numel() if options.group is None else options.capacity
-    layer = _open(inputs.routing, plan_blocks(offs, rows, backend, used := used_rows(offs)), options)
+    layer = _open(inputs.routing, plan_blocks(offs, rows, backend, used_rows(offs)), options)
     blocks, scale, down_parts = layer.blocks, options.lora_scale, _down_parts(inputs, options)
     row_weights = x.new_empty(rows, dtype=torch.float32)
     layer.dispatcher.dispatch_weights(inputs.routing_weights, row_weights)
@@ -146,19 +146,9 @@ def expert_mlp(inputs: Inputs, options: Options, reused: _Reused | None) -> tupl
     width = down_parts[0].shape[2]
     preact = _empty_rows(x, rows, 2 * width if options.activation.gated else width)
     first = lora.forward(tokens.for_adapters, inputs.gate_up_a, inputs.gate_up_b, scale, blocks, backend)
-    epilogue, activation = Epilogue(inputs.gate_up_bias, low_rank=first.term), options.activation
-    act = passes.project_and_activate(
-        tokens.rowwise,
-        gate_up.fprop,
-        epilogue,
-        preact,
-        row_weights,
-        activation,
-        recipe,
-        blocks,
-        used,
-        backend,
-    )
+    own = passes.Rows(row_weights, blocks, used_rows(offs), options.activation, recipe, backend)
+    epilogue = Epilogue(inputs.gate_up_bias, low_rank=first.term)
+    act = passes.project_and_activate(tokens.rowwise, gate_up.fprop, epilogue, preact, own)
     kept_gate, kept_up, *_ = (*gate_up.dgrad, None) if options.keeps_gate_up_cast else (None, None)
     kept_rows = save((tokens.colwise or tokens.rowwise) if options.keeps_rows else None)
     is_kept = options.group is None or (options.keeps_rows and tokens.uncast is None)
@@ -219,9 +209,9 @@ def _backward(
         gate_up=any((asked.gate_up, asked.up)),
         down=asked.down is not None,
     )
+    own = passes.Rows(saved.row_weights, blocks, used_rows(offs), options.activation, recipe, backend)
     dpreact = passes.activate_backward(
-        *(dact, saved.preact, saved.row_weights, options.activation, options.parts, recipe, blocks),
-        *(used_rows(offs), wanted, grads.gate_up_bias, terms, backend),
+        dact, saved.preact, own, options.parts, wanted, grads.gate_up_bias, terms
     )
     del dact, saved.preact
     if dpreact.act_colwise is not None:
@@ -237,8 +227,8 @@ def _backward(
 
     # Through gate and up. Their own gradient is the largest, so it comes when all else is freed.
     if term is not None and grads.gate_up_a is not None:
-        own = _rows_for_adapter(inputs.x, saved, options)
-        lora.factor_gradient(own, term.left, grads.gate_up_a.mT, blocks, backend, layer.token_of_row)
+        source = _rows_for_adapter(inputs.x, saved, options)
+        lora.factor_gradient(source, term.left, grads.gate_up_a.mT, blocks, backend, layer.token_of_row)
     if asked.x is not None:
         if options.keeps_gate_up_cast:
             kept = [

@@ -27,19 +27,22 @@ class Wanted(NamedTuple):
     down: bool
 
 
+class Rows(NamedTuple):
+    """What the activation's passes need to know of the layer, both ways."""
+
+    weights: Tensor  # each row's routing weight
+    blocks: RowBlocks
+    used: Tensor | None
+    activation: Activation
+    recipe: Recipe
+    backend: str
+
+
 def project_and_activate(
-    x: Operand,
-    gate_up: Sequence[Operand],
-    epilogue: Epilogue,
-    preact: Tensor,
-    row_weights: Tensor,
-    activation: Activation,
-    recipe: Recipe,
-    blocks: RowBlocks,
-    used: Tensor | None,
-    backend: str,
+    x: Operand, gate_up: Sequence[Operand], epilogue: Epilogue, preact: Tensor, layer: Rows
 ) -> Operands:
     """Fills `preact`. Returns its activation times each row's routing weight, as down's left operand."""
+    row_weights, blocks, used, activation, recipe, backend = layer
     shape = (preact.shape[0], preact.shape[1] // 2 if activation.gated else preact.shape[1])
     is_cast = recipe.x.is_blockwise
     act = empty_operand(preact, shape, recipe.x, blocks) if is_cast else as_bf16(preact.new_empty(shape))
@@ -61,18 +64,14 @@ def project_and_activate(
 def activate_backward(
     dact: Tensor,
     preact: Tensor,
-    row_weights: Tensor,
-    activation: Activation,
+    layer: Rows,
     parts: int,
-    recipe: Recipe,
-    blocks: RowBlocks,
-    used: Tensor | None,
     wanted: Wanted,
     dbias: Tensor | None,
     weight_terms: Tensor,
-    backend: str,
 ) -> BackwardOperands:
     """Also fills the gradient of gate_up's bias, and the activation's share of `weight_terms`."""
+    row_weights, blocks, used, activation, recipe, backend = layer
     rows, width = dact.shape
     out, rule = BackwardOperands([], [], None), recipe.rule
     if recipe.dy.is_blockwise:
