@@ -76,7 +76,8 @@ def call_every_hopper_variant(ranks):
         ng.quantize(torch.ones(256, width), "fp8_1x128", rule=rule, dim=-2)
     Problem.draw([70, 131], 256, 256, CPU).run(recipe="mxfp8")
     for recipe in ("bf16", "fp8"):
-        Layer.draw(70, 256, 128, 2, 3, CPU).run(recipe=recipe)
+        (layer := Layer.draw(70, 256, 128, 2, 3, CPU)).run(recipe=recipe)
+        ng.moe.sorted_experts(layer.x, ends_of([30, 31], CPU), layer.gate_up, layer.down, recipe=recipe)
         for family in FUSED if recipe == "fp8" else ["gpt-oss", "transposed"]:
             Experts.draw(family, 70, 256, 192, 2, 3, CPU).run(family, recipe=recipe)
     for format, recipe, rank in (("mxfp4", "fp8", 16), ("fp8_128x128", "fp8", 72), ("nvfp4", "bf16", 20)):

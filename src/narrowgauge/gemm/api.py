@@ -77,12 +77,12 @@ def multiply(
     keeps_w = keeps_casts(w, in_layer=in_layer)
     state = (autocast, torch.is_grad_enabled(), in_layer, keeps_w, backend)
     options = _check(x, w, offs, bias, recipe, out_dtype, exact, *state)
-    data, scale, decode_scale = to_tensors(w)
+    data, scale, decode_scale, codes = to_tensors(w)
     if recipes.RECIPES[options.recipe].is_bf16:
         x, data = x.bfloat16(), data if in_layer or scale is not None else data.bfloat16()
     if bias is not None and autocast is not None:
         bias = bias.to(autocast)
-    return grouped_linear(Inputs(x, data, bias, offs, scale, decode_scale), options)
+    return grouped_linear(Inputs(x, data, bias, offs, scale, decode_scale, codes), options)
 
 
 @planned

@@ -134,7 +134,7 @@ def gemm(x: Tensor, weight: Tensor | Frozen, blocks: RowBlocks, out: Tensor, epi
     bias, bias_scale, _, _, low_rank = epilogue
     constants: tuple[object, ...]
     if isinstance(weight, Frozen):
-        data, scale, second, format, transposed = weight
+        data, scale, second, format, transposed, _ = weight
         data, scale = (data.mT, scale.mT) if transposed else (data, scale)
         spec = FORMATS[format]
         scales = (scale, *scale.stride(), second, 0 if second is None else second.stride(0))

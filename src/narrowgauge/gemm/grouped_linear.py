@@ -65,6 +65,7 @@ class Inputs(NamedTuple):
     offs: Tensor
     w_scale: Tensor | None = None
     w_decode_scale: Tensor | None = None
+    w_codes: Tensor | None = None
 
 
 class Options(NamedTuple):
@@ -87,20 +88,19 @@ class Saved:
 
 
 def _read_in_backward(inputs: Inputs, options: Options) -> tuple[Tensor | None, ...]:
-    x, w, _, _, w_scale, w_decode_scale = inputs
+    x, w, _, _, *stored = inputs
     is_x_own_cast = RECIPES[options.recipe].x.rowwise == BF16
     return (
         x if is_x_own_cast and w.requires_grad else None,
         w if x.requires_grad and not options.keeps_w_cast else None,
         None,
         None,
-        w_scale,
-        w_decode_scale,
+        *stored,
     )
 
 
 def _weight(inputs: Inputs, options: Options) -> list[Weight]:
-    return [from_tensors(inputs.w, inputs.w_scale, inputs.w_decode_scale, options.storage).mT]
+    return [from_tensors(inputs.w, inputs.w_scale, inputs.w_decode_scale, inputs.w_codes, options.storage).mT]
 
 
 def _reused(inputs: Inputs, options: Options) -> WeightCasts | None:

@@ -53,14 +53,25 @@ def storage_of(weight: Weight) -> Storage:
     return Storage(weight.format, weight.transposed) if isinstance(weight, Frozen) else ORDINARY
 
 
-def to_tensors(weight: Weight | None) -> tuple[Any, Any, Any]:
-    """As an operation takes it: the elements, the scales and the second scales."""
-    return weight[:3] if isinstance(weight, Frozen) else (weight, None, None)
+def to_tensors(weight: Weight | None) -> tuple[Any, Any, Any, Any]:
+    """As an operation takes it: the weight or its elements, the scales, the second scales, and the codes.
+
+    The codes are given apart only if the first stands for a master weight.
+    """
+    if not isinstance(weight, Frozen):
+        return weight, None, None, None
+    if weight.master is None:
+        return weight.data, weight.scale, weight.decode_scale, None
+    return weight.master, weight.scale, weight.decode_scale, weight.data
 
 
-def from_tensors(data: Tensor, scale: Any, decode_scale: Tensor | None, storage: Storage) -> Weight:
+def from_tensors(
+    weight: Tensor, scale: Any, decode_scale: Tensor | None, codes: Tensor | None, storage: Storage
+) -> Weight:
     format, transposed = storage
-    return data if format is None else Frozen(data, scale, decode_scale, format, transposed)
+    if format is None:
+        return weight
+    return Frozen(weight if codes is None else codes, scale, decode_scale, format, transposed)
 
 
 def cast_weight(

@@ -2,7 +2,7 @@
 
 from narrowgauge.gemm.weights import cast_weights
 from narrowgauge.moe.activations import Activation
-from narrowgauge.moe.api import experts
+from narrowgauge.moe.api import experts, sorted_experts
 from narrowgauge.moe.balancing import load_balancing_loss
 from narrowgauge.moe.layer import MoE
 from narrowgauge.moe.parallel.api import Dispatched, combine, dispatch
@@ -16,4 +16,5 @@ __all__ = [
     "dispatch",
     "experts",
     "load_balancing_loss",
+    "sorted_experts",
 ]

@@ -1,4 +1,4 @@
-"""`ng.moe.experts` and its checks."""
+"""`ng.moe.experts`, `ng.moe.sorted_experts` and their checks."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -17,7 +17,7 @@ from narrowgauge.core.errors import (
     check_tensor,
 )
 from narrowgauge.core.formats import BLOCK
-from narrowgauge.core.groups import MAX_ROWS
+from narrowgauge.core.groups import MAX_ROWS, check_offs
 from narrowgauge.core.quantized import Quantized
 from narrowgauge.gemm.choice import resolve_recipe
 from narrowgauge.gemm.weights import (
@@ -33,7 +33,13 @@ from narrowgauge.moe import unfused
 from narrowgauge.moe.activations import SWIGLU, Activation, as_activation
 from narrowgauge.moe.lora import NO_FACTORS, Adapters, check_adapters, join, with_summed_gradients
 from narrowgauge.moe.mlp import Inputs, Options, expert_mlp
-from narrowgauge.moe.parallel.plan import describe_call, plan_dispatch, plan_locally
+from narrowgauge.moe.parallel.plan import (
+    DispatchPlan,
+    describe_call,
+    plan_dispatch,
+    plan_locally,
+    plan_sorted,
+)
 from narrowgauge.moe.routing import check_capacities, check_slots, drop_excess
 from narrowgauge.quant.frozen import Frozen
 from narrowgauge.quant.recipe import NAMES, RECIPES
@@ -92,73 +98,79 @@ def experts(
         post_expert_norm: Takes the experts' outputs, before their weights, and each row's local expert.
     """
     check_tensor("x", x)
-    activation, lora = as_activation(activation), {} if lora is None else lora
-    own = _Weights(*_as_parts(gate_up), as_weight("down", down), gate_up_bias, down_bias)
-    known = activation if isinstance(activation, Activation) else None
-    ranks, backend = 1 if group is None else resolve_group(group).size(), choose_backend(x.device)
-    autocast, training = autocast_dtype(x.device), torch.is_grad_enabled()
-    keeps = (training and keeps_casts(own.gate), training and keeps_casts(own.down))
-    call = _Call(
-        recipe,
-        exact,
-        known,
-        group is not None,
-        ranks,
-        autocast,
-        training,
-        *keeps,
-        any(keeps) and drops_saved_tensors(),
-        backend,
-    )
-    options = _check(x, expert_ids, expert_weights, own, call)
     check_capacities(capacity, expert_capacity)
-    check_number("lora_scale", lora_scale)
-    local_experts, outputs = own.down.shape[0], own.gate.shape[1] * (1 if own.up is None else 2)
-    check_adapters(lora, own.down, outputs=outputs)
-    if post_expert_norm is not None and not callable(post_expert_norm):
-        raise TypeError(f"post_expert_norm must be callable; got {type(post_expert_norm).__name__}")
+    own = _Weights(*_as_parts(gate_up), as_weight("down", down), gate_up_bias, down_bias)
+    mlp = _Mlp(own, as_activation(activation), post_expert_norm, lora, lora_scale, recipe, exact)
+    ranks = None if group is None else resolve_group(group).size()
+    options = _prepare(x, expert_ids, expert_weights, mlp, ranks, is_sorted=False)
     # Once, rather than in each of the k gathers.
-    x = x if autocast is None else x.to(autocast)
+    x = x if x.dtype == options.via else x.to(options.via)
 
-    gate_parts, up_parts, down_parts = to_tensors(own.gate), to_tensors(own.up), to_tensors(own.down)
-    gate, up, last = gate_parts[0], up_parts[0], down_parts[0]
-    num_experts, dropped = local_experts * ranks, None
-    is_fused = known is not None and post_expert_norm is None
+    num_experts, dropped = own.down.shape[0] * (ranks or 1), None
     if expert_capacity is not None or return_dropped:
         expert_ids, dropped = drop_excess(expert_ids, num_experts, expert_capacity)
     if group is None:
-        plan = plan_locally(expert_ids, num_experts, backend)
+        plan = plan_locally(expert_ids, num_experts, options.backend)
     else:
-        given = [gate, up, last, gate_up_bias, down_bias, *(f for name in sorted(lora) for f in lora[name])]
+        lora = lora or {}
+        given = [to_tensors(each)[0] for each in own] + [f for name in sorted(lora) for f in lora[name]]
         weights = [each for each in given if each is not None]
         refuse_transforms("moe.experts", x, expert_weights, *weights)
-        how = [recipe, *([] if options.recipe == recipe else [options.recipe]), str(is_fused), *sorted(lora)]
-        about = describe_call(x, " ".join(how), x, expert_weights, *weights)
+        chosen = [] if options.recipe == recipe else [options.recipe]
+        how = " ".join([recipe, *chosen, str(mlp.is_fused), *sorted(lora)])
+        about = describe_call(x, how, x, expert_weights, *weights)
         shapes = [size for weight in weights for size in weight.shape]
         plan = plan_dispatch(
             expert_ids, num_experts, group, capacity, expert_capacity, about=about, shapes=shapes
         )
-        expert_weights, lora = expert_weights.float(), with_summed_gradients(lora, group)
+        expert_weights, mlp = expert_weights.float(), mlp._replace(lora=with_summed_gradients(lora, group))
         options = options._replace(group=plan.where.group, capacity=plan.capacity)
-
-    factors = NO_FACTORS
-    if lora:
-        factors = join(lora, local_experts, outputs, options.activation.interleaved)
-        trains = [training and a is not None and a.requires_grad for a in (factors.gate_up_a, factors.down_a)]
-        options = options._replace(
-            lora_scale=float(lora_scale), trains_gate_up_a=trains[0], trains_down_a=trains[1]
-        )
-    if is_fused:
-        tensors = (x, expert_weights, gate, up, last, gate_up_bias, down_bias)
-        scales = (*gate_parts[1:], *up_parts[1:], *down_parts[1:])
-        out = expert_mlp(Inputs(*tensors, *factors, *scales, plan.tensors), options)
-    else:
-        parts, biases = [own.gate] if own.up is None else [own.gate, own.up], (gate_up_bias, down_bias)
-        each = unfused.Experts(parts, own.down, *biases, activation, post_expert_norm, factors, lora_scale)
-        # Each rank's GEMMs would choose for themselves.
-        chosen = options.recipe if recipe == "auto" and group is not None else recipe
-        out = unfused.run(x, expert_weights, plan, each, chosen, exact)
+    out = _run(x, expert_weights, plan, mlp, options)
     return (out, dropped) if return_dropped else out
+
+
+def sorted_experts(
+    rows: Tensor,
+    offs: Tensor,
+    gate_up: Tensor | Quantized | Sequence[Tensor | Quantized],
+    down: Tensor | Quantized,
+    *,
+    row_weights: Tensor | None = None,
+    recipe: str = "fp8",
+    exact: bool = False,
+    lora: Adapters | None = None,
+    lora_scale: float = 1.0,
+    activation: Activation | str | Callable[[Tensor], Tensor] | None = None,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    post_expert_norm: Callable[[Tensor, Tensor], Tensor] | None = None,
+) -> Tensor:
+    """`experts`, for rows that another dispatcher has grouped by expert. The result has a row for each.
+
+    Rows past the last offset are never read, and are zero in the result and in the gradients.
+
+    Args:
+        rows: (R, H), bfloat16, float16 or float32.
+        offs: (E,) int32 group ends on the rows' device, which the host never reads. Groups may have any
+            size, and may be padded with rows of zeros.
+        row_weights: (R,), by which each row's output is multiplied.
+    """
+    check_tensor("rows", rows)
+    check_shape("rows", rows, R=None, H=None)
+    own = _Weights(*_as_parts(gate_up), as_weight("down", down), gate_up_bias, down_bias)
+    check_weight("down", own.down)
+    check_shape("down", own.down, E=None, H=rows.shape[1], I=None)
+    check_offs(offs, rows, own.down.shape[0])
+    if row_weights is None:
+        row_weights = rows.new_ones(()).expand(rows.shape[0])
+    check_tensor("row_weights", row_weights)
+    check_shape("row_weights", row_weights, R=rows.shape[0])
+    check_device("row_weights", row_weights, rows.device)
+
+    mlp = _Mlp(own, as_activation(activation), post_expert_norm, lora, lora_scale, recipe, exact)
+    plan, weights = plan_sorted(offs, rows.shape[0], choose_backend(rows.device)), row_weights[:, None]
+    options = _prepare(rows, plan.tensors[1], weights, mlp, None, is_sorted=True)
+    return _run(rows if rows.dtype == options.via else rows.to(options.via), weights, plan, mlp, options)
 
 
 class _Weights(NamedTuple):
@@ -169,20 +181,88 @@ class _Weights(NamedTuple):
     down_bias: Tensor | None
 
 
+class _Mlp(NamedTuple):
+    """The experts, as the user described them."""
+
+    weights: _Weights
+    activation: Activation | Callable[[Tensor], Tensor]
+    norm: Callable[[Tensor, Tensor], Tensor] | None
+    lora: Adapters | None
+    lora_scale: float
+    recipe: str
+    exact: bool
+
+    @property
+    def is_fused(self) -> bool:
+        return isinstance(self.activation, Activation) and self.norm is None
+
+    @property
+    def outputs(self) -> int:
+        """gate_up's."""
+        return self.weights.gate.shape[1] * (1 if self.weights.up is None else 2)
+
+
 class _Call(NamedTuple):
     """All that the checks and options depend on, but for the tensors."""
 
     recipe: str
     exact: bool
     activation: Activation | None  # None for a function of the user's own
-    has_group: bool
-    ranks: int
+    ranks: int | None  # None without a group
+    is_sorted: bool
     autocast: torch.dtype | None
     training: bool
     keeps_gate_up_cast: bool
     keeps_down_cast: bool
     is_recomputed: bool
     backend: str
+
+
+def _prepare(
+    x: Tensor, expert_ids: Tensor, expert_weights: Tensor, mlp: _Mlp, ranks: int | None, *, is_sorted: bool
+) -> Options:
+    own, training = mlp.weights, torch.is_grad_enabled()
+    keeps = (training and keeps_casts(own.gate), training and keeps_casts(own.down))
+    call = _Call(
+        mlp.recipe,
+        mlp.exact,
+        mlp.activation if isinstance(mlp.activation, Activation) else None,
+        ranks,
+        is_sorted,
+        autocast_dtype(x.device),
+        training,
+        *keeps,
+        any(keeps) and drops_saved_tensors(),
+        choose_backend(x.device),
+    )
+    options = _check(x, expert_ids, expert_weights, own, call)
+    check_number("lora_scale", mlp.lora_scale)
+    if mlp.lora is not None:
+        check_adapters(mlp.lora, own.down, outputs=mlp.outputs)
+    if mlp.norm is not None and not callable(mlp.norm):
+        raise TypeError(f"post_expert_norm must be callable; got {type(mlp.norm).__name__}")
+    return options
+
+
+def _run(x: Tensor, expert_weights: Tensor, plan: DispatchPlan, mlp: _Mlp, options: Options) -> Tensor:
+    own, factors = mlp.weights, NO_FACTORS
+    biases = own.gate_up_bias, own.down_bias
+    if mlp.lora:
+        factors = join(mlp.lora, own.down.shape[0], mlp.outputs, options.activation.interleaved)
+        training = torch.is_grad_enabled()
+        trains = [training and a is not None and a.requires_grad for a in (factors.gate_up_a, factors.down_a)]
+        options = options._replace(
+            lora_scale=float(mlp.lora_scale), trains_gate_up_a=trains[0], trains_down_a=trains[1]
+        )
+    if mlp.is_fused:
+        gate, up, down = to_tensors(own.gate), to_tensors(own.up), to_tensors(own.down)
+        tensors = (x, expert_weights, gate[0], up[0], down[0], *biases, *factors)
+        return expert_mlp(Inputs(*tensors, *gate[1:], *up[1:], *down[1:], plan.tensors), options)
+    parts = [own.gate] if own.up is None else [own.gate, own.up]
+    each = unfused.Experts(parts, own.down, *biases, mlp.activation, mlp.norm, factors, mlp.lora_scale)
+    # Each rank's GEMMs would choose for themselves.
+    recipe = options.recipe if mlp.recipe == "auto" and options.group is not None else mlp.recipe
+    return unfused.run(x, expert_weights, plan, each, recipe, mlp.exact)
 
 
 def _as_parts(gate_up: Any) -> tuple[Weight, Weight | None]:
@@ -200,13 +280,13 @@ def _check(x: Tensor, expert_ids: Tensor, expert_weights: Tensor, own: _Weights,
     check_choice("recipe", call.recipe, NAMES)
     check_shape("x", x, T=None, H=None)
     _check_weights(x, own, call.activation)
-    check_slots(x, expert_ids, expert_weights, down.shape[0] * call.ranks)
+    check_slots(x, expert_ids, expert_weights, down.shape[0] * (call.ranks or 1))
     for weight in (down, gate):
         if call.autocast is None and not isinstance(weight, Frozen):
             check_dtype("the weights, like x outside autocast,", weight.dtype, [x.dtype])
 
     stored, activation = (storage_of(gate), storage_of(down)), call.activation or SWIGLU
-    rows = None if call.has_group else expert_ids.numel()
+    rows = expert_ids.numel() if call.ranks is None else None
     name = resolve_recipe(call.recipe, call.exact, [gate, down], rows, call.backend)
     is_joined = activation.gated and not activation.interleaved
     has_seam = is_joined and RECIPES[name].w.is_blockwise and bool(down.shape[2] % BLOCK != 0)
@@ -228,7 +308,10 @@ def _check(x: Tensor, expert_ids: Tensor, expert_weights: Tensor, own: _Weights,
         and not is_own_cast(gate, RECIPES[name]),
         keeps_down_cast=call.keeps_down_cast and is_tracked and not is_own_cast(down, RECIPES[name]),
         is_recomputed=call.is_recomputed,
-        keeps_rows=call.has_group and trains_gate_up,
+        # Sorted rows are k times the tokens, so their cast is the cheaper to keep.
+        keeps_rows=trains_gate_up
+        and (not RECIPES[name].is_bf16 if call.is_sorted else call.ranks is not None),
+        is_sorted=call.is_sorted,
         trains_gate_up_a=False,
         trains_down_a=False,
         group=None,

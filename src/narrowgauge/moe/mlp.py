@@ -4,6 +4,9 @@
 
 The routing weight comes before `down`, so y is never saved. Neither is act, which backward computes again,
 unless an adapter needs it. Adapters (`gemm/lora`) add their terms in the epilogues of fprop and dgrad.
+
+Rows that arrive sorted are tokens of one slot each, already in their rows. Their dispatch is only the cast,
+and their combine only clears the tail.
 """
 
 from collections.abc import Sequence
@@ -24,6 +27,7 @@ from narrowgauge.gemm.problem import Epilogue
 from narrowgauge.gemm.weights import Weight, WeightCasts, cast_weight, from_tensors
 from narrowgauge.moe import passes
 from narrowgauge.moe.activations import Activation
+from narrowgauge.moe.kernels import kernels
 from narrowgauge.moe.parallel.dispatcher import TokenDispatcher, open_dispatcher, used_rows
 from narrowgauge.quant.blockwise.cast import recast_fp8
 from narrowgauge.quant.frozen import Frozen, Storage
@@ -45,13 +49,16 @@ class Inputs(NamedTuple):
     gate_up_b: Tensor | None
     down_a: Tensor | None
     down_b: Tensor | None
-    # Of frozen weights, whose elements are above
+    # Of narrow weights, as `to_tensors` gives them
     gate_up_scale: Tensor | None
     gate_up_decode_scale: Tensor | None
+    gate_up_codes: Tensor | None
     up_scale: Tensor | None
     up_decode_scale: Tensor | None
+    up_codes: Tensor | None
     down_scale: Tensor | None
     down_decode_scale: Tensor | None
+    down_codes: Tensor | None
     routing: list[Tensor]  # `open_dispatcher`'s
 
 
@@ -68,7 +75,8 @@ class Options(NamedTuple):
     keeps_gate_up_cast: bool
     keeps_down_cast: bool
     is_recomputed: bool  # what forward saves will be dropped
-    keeps_rows: bool  # across ranks, for wgrad. One rank gathers them from x again
+    keeps_rows: bool  # for wgrad. Otherwise they are gathered from x again
+    is_sorted: bool  # x is the rows
     trains_gate_up_a: bool
     trains_down_a: bool
     group: str | None
@@ -104,14 +112,16 @@ class _Layer(NamedTuple):
     dispatcher: TokenDispatcher
     blocks: RowBlocks
     token_of_row: Tensor | None  # on one rank
+    used: Tensor | None
     options: Options
 
 
 def _read_in_backward(inputs: Inputs, options: Options) -> Inputs:
     needs_gate_up = inputs.x.requires_grad and not options.keeps_gate_up_cast
+    needs_x = options.group is None and (not options.keeps_rows or options.trains_gate_up_a)
     unread = [
         *("routing_weights", "gate_up_bias", "gate_up_a", "gate_up_b", "down_a", "down_b"),
-        *(() if options.group is None else ("x",)),
+        *(() if needs_x else ("x",)),
         *(() if needs_gate_up else ("gate_up", "up")),
         *(("down",) if options.keeps_down_cast else ()),
     ]
@@ -138,15 +148,13 @@ def expert_mlp(inputs: Inputs, options: Options, reused: _Reused | None) -> tupl
     layer.dispatcher.dispatch_weights(inputs.routing_weights, row_weights)
     gate_up, down = reused or _Reused()
 
-    # Up to the activation. Blockwise rows are transposed in backward, which needs no padding until then.
+    # Up to the activation.
     gate_up = gate_up or _cast(_gate_up_parts(inputs, options), layer, True, options.keeps_gate_up_cast)
-    tokens = _dispatch(
-        layer, x, recipe.x, rowwise=True, colwise=options.keeps_rows and not recipe.x.is_blockwise
-    )
+    tokens = _dispatch(layer, x, recipe.x, rowwise=True, colwise=_keeps_colwise(options))
     width = down_parts[0].shape[2]
     preact = _empty_rows(x, rows, 2 * width if options.activation.gated else width)
     first = lora.forward(tokens.for_adapters, inputs.gate_up_a, inputs.gate_up_b, scale, blocks, backend)
-    own = passes.Rows(row_weights, blocks, used_rows(offs), options.activation, recipe, backend)
+    own = passes.Rows(row_weights, blocks, layer.used, options.activation, recipe, backend)
     epilogue = Epilogue(inputs.gate_up_bias, low_rank=first.term)
     act = passes.project_and_activate(tokens.rowwise, gate_up.fprop, epilogue, preact, own)
     kept_gate, kept_up, *_ = (*gate_up.dgrad, None) if options.keeps_gate_up_cast else (None, None)
@@ -163,8 +171,7 @@ def expert_mlp(inputs: Inputs, options: Options, reused: _Reused | None) -> tupl
     kept_down = down.dgrad[0] if options.keeps_down_cast else None
     kept_act = save(act.for_adapters if options.trains_down_a else None)
     del act, down
-    out = x.new_empty(x.shape)
-    layer.dispatcher.combine([y], None, out)
+    out = _combine(layer, [y], x.shape, x.dtype)
 
     casts = save(kept_gate), save(kept_up), save(kept_down)
     return out, Saved(
@@ -209,7 +216,7 @@ def _backward(
         gate_up=any((asked.gate_up, asked.up)),
         down=asked.down is not None,
     )
-    own = passes.Rows(saved.row_weights, blocks, used_rows(offs), options.activation, recipe, backend)
+    own = passes.Rows(saved.row_weights, blocks, layer.used, options.activation, recipe, backend)
     dpreact = passes.activate_backward(
         dact, saved.preact, own, options.parts, wanted, grads.gate_up_bias, terms
     )
@@ -240,7 +247,7 @@ def _backward(
         dx_terms = [_empty_rows(grad, rows, hidden) for _ in gate_up.dgrad]
         dgrad(dpreact_rowwise, gate_up.dgrad, blocks, dx_terms, backend, term)
         del gate_up, dpreact_rowwise
-        layer.dispatcher.combine(dx_terms, None, grads.x)
+        grads.x = _combine(layer, dx_terms, grad.shape, options.via)
         del dx_terms
     if wanted.gate_up:
         tokens = _rows_for_wgrad(layer, inputs.x, saved.rows, hidden)
@@ -260,21 +267,26 @@ for _overload in expert_mlp.overloads:
 
 def _open(routing: Sequence[Tensor], blocks: RowBlocks, options: Options) -> _Layer:
     dispatcher = open_dispatcher(routing, blocks.rows, options.group, options.backend)
-    return _Layer(dispatcher, blocks, routing[2] if options.group is None else None, options)
+    token_of_row = routing[2] if options.group is None else None
+    return _Layer(dispatcher, blocks, token_of_row, used_rows(routing[0]), options)
 
 
 def _gate_up_parts(inputs: Inputs, options: Options) -> Sequence[Weight]:
     storage = options.gate_up_storage
-    first = from_tensors(inputs.gate_up, inputs.gate_up_scale, inputs.gate_up_decode_scale, storage)
+    first = from_tensors(
+        inputs.gate_up, inputs.gate_up_scale, inputs.gate_up_decode_scale, inputs.gate_up_codes, storage
+    )
     if inputs.up is not None:
-        return [first, from_tensors(inputs.up, inputs.up_scale, inputs.up_decode_scale, storage)]
+        second = from_tensors(inputs.up, inputs.up_scale, inputs.up_decode_scale, inputs.up_codes, storage)
+        return [first, second]
     if options.parts == 1:
         return [first]
     return first.halves() if isinstance(first, Frozen) else first.tensor_split(2, dim=1)
 
 
 def _down_parts(inputs: Inputs, options: Options) -> Sequence[Weight]:
-    return [from_tensors(inputs.down, inputs.down_scale, inputs.down_decode_scale, options.down_storage)]
+    stored = inputs.down_scale, inputs.down_decode_scale, inputs.down_codes
+    return [from_tensors(inputs.down, *stored, options.down_storage)]
 
 
 def _cast(parts: Sequence[Weight], layer: _Layer, fprop: bool, dgrad: bool) -> WeightCasts:
@@ -292,9 +304,11 @@ def _empty_rows(like: Tensor, rows: int, width: int) -> Tensor:
 
 def _dispatch(layer: _Layer, tokens: Tensor, formats: Formats, *, rowwise: bool, colwise: bool) -> Operands:
     """Tokens to their experts' rows. Colwise blocks span one expert's tokens, so they are cast last."""
-    dispatcher, blocks, token_of_row, options = layer
+    dispatcher, blocks, token_of_row, _, options = layer
     recipe, backend = RECIPES[options.recipe], options.backend
     to_operands = partial(cast, rowwise=rowwise, colwise=colwise, blocks=blocks)
+    if options.is_sorted and (formats.is_blockwise or _is_dense_bf16(tokens)):
+        return to_operands(tokens, formats, recipe.rule, backend)
     if not formats.is_blockwise:
         rows = _empty_rows(tokens, blocks.rows, tokens.shape[1])
         dispatcher.dispatch(tokens, rows, recipe.wire)
@@ -306,12 +320,30 @@ def _dispatch(layer: _Layer, tokens: Tensor, formats: Formats, *, rowwise: bool,
     return Operands(arrived, _transpose(layer, arrived, formats, tokens.shape[1]) if colwise else None)
 
 
+def _is_dense_bf16(x: Tensor) -> bool:
+    return x.dtype == torch.bfloat16 and x.is_contiguous()
+
+
+def _combine(layer: _Layer, terms: Sequence[Tensor], shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    if layer.options.is_sorted and len(terms) == 1 and terms[0].dtype == dtype:
+        kernels(layer.options.backend).clear_tail(terms[0], layer.used)
+        return terms[0]
+    out = terms[0].new_empty(shape, dtype=dtype)
+    layer.dispatcher.combine(terms, None, out)
+    return out
+
+
+def _keeps_colwise(options: Options) -> bool:
+    """Blockwise rows from other ranks are transposed in backward, which needs no padding until then."""
+    return options.keeps_rows and (options.is_sorted or not RECIPES[options.recipe].x.is_blockwise)
+
+
 def _rows_for_wgrad(layer: _Layer, x: Tensor, kept: Buffers, hidden: int) -> Operand:
-    formats = RECIPES[layer.options.recipe].x
-    if layer.options.group is None:
+    formats, is_colwise = RECIPES[layer.options.recipe].x, _keeps_colwise(layer.options)
+    if not layer.options.keeps_rows:
         return _dispatch(layer, x, formats, rowwise=False, colwise=True).colwise
-    rows = restore(kept, formats, colwise=not formats.is_blockwise)
-    return _transpose(layer, rows, formats, hidden) if formats.is_blockwise else rows
+    rows = restore(kept, formats, colwise=is_colwise)
+    return rows if is_colwise else _transpose(layer, rows, formats, hidden)
 
 
 def _rows_for_adapter(x: Tensor, saved: Saved, options: Options) -> Operand:

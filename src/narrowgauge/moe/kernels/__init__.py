@@ -66,6 +66,9 @@ class Kernels(Protocol):
     def clear_rows(self, expert_of_row: Tensor, out: Tensor) -> None:
         """`out[expert_of_row < 0] = 0`, and no other row is touched."""
 
+    def clear_tail(self, out: Tensor, used: Tensor | None) -> None:
+        """`out[used:] = 0`, or all of it without a count."""
+
     def activate(
         self,
         preact: Preact,

@@ -18,6 +18,7 @@ from narrowgauge.runtime.launch import Launch, launch
 _GATHERED_TILE = (32, 256)
 _SUMMED_TILE = (4, 512)
 _CLEARED_TILE = (16, 512)
+_TAIL_PROGRAMS, _TAIL_WIDTH = 1024, 1024
 
 
 @triton.jit(do_not_specialize=["index", "used", "rows"])
@@ -116,6 +117,18 @@ def clear_unused_rows(
             tl.store(out + row * width + column, 0.0, is_unused & (column < width))
 
 
+@triton.jit(do_not_specialize=["used", "rows"])
+def clear_tail_rows(
+    out: tl.tensor, used: tl.tensor, rows: tl.tensor, width: tl.tensor, BLOCK_N: tl.constexpr
+) -> None:
+    """The grid is fixed, since most calls have no tail."""
+    first = 0 if used is None else tl.minimum(tl.maximum(tl.load(used), 0), rows)
+    for row in range(first + tl.program_id(0), rows, tl.num_programs(0)):
+        for start in range(0, width, BLOCK_N):
+            column = start + tl.arange(0, BLOCK_N)
+            tl.store(out + tl.cast(row, tl.int64) * width + column, 0.0, column < width)
+
+
 def gather_rows(x: Tensor, index: Tensor, out: Tensor, used: Tensor | None = None) -> None:
     arguments = (x, *x.stride(), index, out, used, *out.shape)
     launch(
@@ -153,6 +166,11 @@ def sum_rows(
 def clear_rows(expert_of_row: Tensor, out: Tensor) -> None:
     programs = ceil_div(out.shape[0], _CLEARED_TILE[0])
     launch(out.device, Launch(clear_unused_rows, programs, (expert_of_row, out, *out.shape), _CLEARED_TILE))
+
+
+def clear_tail(out: Tensor, used: Tensor | None) -> None:
+    programs = _TAIL_PROGRAMS if out.is_cuda else 2
+    launch(out.device, Launch(clear_tail_rows, programs, (out, used, *out.shape), (_TAIL_WIDTH,)))
 
 
 def count_tiles(shape: Sequence[int], tile: tuple[int, int]) -> int:

@@ -1,7 +1,7 @@
 """The kernels in portable Triton. `Kernels` describes each function."""
 
 from narrowgauge.moe.kernels.activation import activate, activate_backward, add_terms, bias_backward
-from narrowgauge.moe.kernels.gathers import clear_rows, gather_blockwise, gather_rows, sum_rows
+from narrowgauge.moe.kernels.gathers import clear_rows, clear_tail, gather_blockwise, gather_rows, sum_rows
 from narrowgauge.moe.kernels.sorting import sort_slots, sort_weights, unsort_weights
 
 __all__ = [
@@ -10,6 +10,7 @@ __all__ = [
     "add_terms",
     "bias_backward",
     "clear_rows",
+    "clear_tail",
     "gather_blockwise",
     "gather_rows",
     "sort_slots",

@@ -65,6 +65,11 @@ def clear_rows(expert_of_row: Tensor, out: Tensor) -> None:
     out.masked_fill_(expert_of_row[:, None] < 0, 0)
 
 
+def clear_tail(out: Tensor, used: Tensor | None) -> None:
+    row = torch.arange(out.shape[0], device=out.device)
+    out.masked_fill_(row[:, None] >= (0 if used is None else used), 0)
+
+
 def activate(
     preact: Preact, row_weights: Tensor, activation: Activation, out: Operand, rule: str, used: Tensor | None
 ) -> None:

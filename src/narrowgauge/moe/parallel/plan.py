@@ -44,6 +44,12 @@ def plan_locally(expert_ids: Tensor, experts: int, backend: str) -> DispatchPlan
     return DispatchPlan([order.offs, order.row_of_slot, order.token_of_row], expert_ids.numel(), alone)
 
 
+def plan_sorted(offs: Tensor, rows: int, backend: str) -> DispatchPlan:
+    """Each row is a token of one slot, which stays where it is."""
+    row, alone = torch.arange(rows, device=offs.device), Where(None, 1, backend)  # type: ignore[arg-type]
+    return DispatchPlan([offs.contiguous(), row[:, None], row], rows, alone)
+
+
 def plan_dispatch(
     expert_ids: Tensor,
     experts: int,

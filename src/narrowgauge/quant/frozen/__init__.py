@@ -24,13 +24,14 @@ class Storage(NamedTuple):
 
 
 class Frozen(NamedTuple):
-    """A stack of (N, K) matrices, with any strides. Its gradient is never wanted."""
+    """A stack of (N, K) matrices, with any strides. It has no gradient, unless it has a `master`."""
 
     data: Tensor  # bytes, with the cast dimension last
     scale: Tensor  # not swizzled; float32, or bytes
     decode_scale: Tensor | None
     format: str
     transposed: bool
+    master: Tensor | None = None  # stands for what it was cast from, and takes the gradient. Never read
 
     @property
     def stored_shape(self) -> tuple[int, int, int]:
@@ -48,11 +49,12 @@ class Frozen(NamedTuple):
 
     @property
     def requires_grad(self) -> bool:
-        return False
+        return self.master is not None and self.master.requires_grad
 
     @property
     def mT(self) -> "Frozen":
-        return Frozen(self.data, self.scale, self.decode_scale, self.format, not self.transposed)
+        master = None if self.master is None else self.master.mT
+        return Frozen(self.data, self.scale, self.decode_scale, self.format, not self.transposed, master)
 
     @property
     def splits_anywhere(self) -> bool:

@@ -101,7 +101,7 @@ def decode(weight: Frozen, out: torch.Tensor, blocks: RowBlocks) -> None:
 def _launch(
     weight: Frozen, out: torch.Tensor, out_scales: torch.Tensor | None, blocks: RowBlocks, transposes: bool
 ) -> None:
-    data, scale, second, format, _ = weight
+    data, scale, second, format = weight.data, weight.scale, weight.decode_scale, weight.format
     spec, (matrices, lines, length) = FORMATS[format], weight.stored_shape
     row_tiles = ceil_div(lines, BLOCK.value)
     arguments = (
