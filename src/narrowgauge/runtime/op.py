@@ -7,7 +7,7 @@ Its schema comes from the records' annotations, and its fake is the function its
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, get_args, get_origin, get_type_hints
+from typing import TYPE_CHECKING, Any, NamedTuple, get_args, get_origin, get_type_hints
 
 import torch
 from torch import Tensor
@@ -82,6 +82,10 @@ class Gradients:
         layout = getattr(self.wanted, name)
         gradient = vars(self)[name] = None if layout is None else _Gradient(*layout).allocate(self._like)
         return gradient
+
+    if TYPE_CHECKING:
+
+        def __setattr__(self, name: str, value: Any) -> None: ...
 
 
 class Operation:
