@@ -16,6 +16,7 @@ from narrowgauge.core.groups import RowBlocks
 from narrowgauge.core.operand import BF16, Operand
 from narrowgauge.core.quantized import Quantized
 from narrowgauge.core.switch import Switch
+from narrowgauge.gemm.precast import Precast, as_frozen
 from narrowgauge.gemm.problem import Streamed
 from narrowgauge.quant import frozen
 from narrowgauge.quant.frozen import Frozen, Storage
@@ -41,6 +42,8 @@ ORDINARY = Storage()
 
 
 def as_weight(name: str, value: Any, dims: int = 3) -> Any:
+    if isinstance(value, Precast) and value.dim() == 3:
+        return as_frozen(value)
     return frozen.freeze(name, value, dims) if isinstance(value, Quantized) else value
 
 
@@ -220,11 +223,7 @@ def reused(parts: Sequence[Any], recipe: Recipe, via: torch.dtype, backend: str)
     sources, casts = _remembered.get(key, ([], None))
     if sources and all(map(_Source.is_current, sources)):
         for part, source in zip(parts, sources, strict=True):
-            assert_async(
-                (_sample(part) == source.sample).all(),
-                'a weight changed inside cast_weights("reuse") without autograd or an optimizer knowing, '
-                "as by a write to .data; leave the block before changing it",
-            )
+            assert_unchanged(part, source.sample, 'inside cast_weights("reuse")')
         return casts
 
     _drop_stale_casts()
@@ -233,7 +232,7 @@ def reused(parts: Sequence[Any], recipe: Recipe, via: torch.dtype, backend: str)
     if not all(isinstance(owner, torch.nn.Parameter) and not owner.is_inference() for owner in owners):
         return None
     sources = [
-        _Source(weakref.ref(owner), owner.data_ptr(), version_of(owner), _sample(part).clone())
+        _Source(weakref.ref(owner), owner.data_ptr(), version_of(owner), sample(part).clone())
         for owner, part in zip(owners, parts, strict=True)
     ]
     casts = cast_weight(parts, recipe, via, backend, fprop=True, dgrad=True)
@@ -254,7 +253,16 @@ def _drop_stale_casts() -> None:
                 )
 
 
-def _sample(weight: Tensor) -> Tensor:
+def assert_unchanged(weight: Tensor, earlier: Tensor, when: str) -> None:
+    """Against its `sample`, on the device."""
+    assert_async(
+        (sample(weight) == earlier).all(),
+        f"a weight changed {when} without autograd or an optimizer knowing, as by a write to .data, "
+        "so its cast is stale; write to the parameter itself, under no_grad",
+    )
+
+
+def sample(weight: Tensor) -> Tensor:
     """The bits of a grid of elements in each expert's matrix. Odd steps meet rows of both parities."""
     down, across = (size // _SAMPLES_PER_SIDE | 1 for size in weight.shape[1:])
     return weight.detach()[:, ::down, ::across].view(torch.int16 if weight.itemsize == 2 else torch.int32)

@@ -9,9 +9,19 @@ from torch import Tensor
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 
 
-def wrapper_tensor(cls: type, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Any:
+def wrapper_tensor(
+    cls: type,
+    shape: tuple[int, ...],
+    dtype: torch.dtype,
+    device: torch.device,
+    strides: tuple[int, ...] | None = None,
+) -> Any:
     """An instance of `cls` that has these properties, and no memory of its own."""
-    return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+    return Tensor._make_wrapper_subclass(cls, shape, strides, dtype=dtype, device=device)
+
+
+def is_mutating(op: Any) -> bool:
+    return op._schema.is_mutable
 
 
 def wait_for_collective(result: Tensor) -> Tensor:

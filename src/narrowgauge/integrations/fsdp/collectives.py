@@ -1,4 +1,4 @@
-"""For FSDP2: where to cut stacks of experts, and its collectives with the matrices in a narrow format.
+"""FSDP2's collectives, with the matrices on a narrow wire.
 
 FSDP2 hands over one flat buffer for all of a module's parameters. It is taken apart here, so that no scale is
 shared between parameters, and those that rounding would hurt are not rounded.
@@ -9,43 +9,15 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import ReduceOp
-from torch.distributed.fsdp import FSDPModule
-from torch.distributed.tensor import DTensor
-from torch.distributed.tensor import Shard as ShardPlacement
 
 from narrowgauge import comm
 from narrowgauge.comm.wire import WIRES
-from narrowgauge.core.errors import FLOAT_DTYPES, check_choice, check_integer, check_tensor
-from narrowgauge.integrations.frozen import is_frozen
+from narrowgauge.core.errors import FLOAT_DTYPES, check_choice
+from narrowgauge.integrations.fsdp.sharding import sharded_modules
 from narrowgauge.optim.groups import hidden_matrices
 from narrowgauge.runtime.compat.fsdp import ParamGroup, Shard, param_groups, premul_factor
-
-__all__ = ["placement", "use_narrow_collectives"]
-
-
-def placement(parameter: Tensor, *, ranks: int | None = None) -> ShardPlacement:
-    """For `fully_shard`'s `shard_placement_fn`: cut a stack of matrices along its first even dimension.
-
-    FSDP2 pads dimension 0 to a multiple of the ranks, so each rank would store a whole stack of one.
-    Whole experts come first, as they save Muon an exchange. Other parameters, and frozen narrow ones, are
-    cut as by default.
-
-    Args:
-        ranks: How many shards FSDP2 makes. By default the world's ranks, less the factor that a DTensor's
-            own mesh takes; what that many divide, fewer shards of a sub-mesh divide too.
-    """
-    check_tensor("parameter", parameter, None)
-    if ranks is None:
-        ranks = dist.get_world_size() // (
-            parameter.device_mesh.size() if isinstance(parameter, DTensor) else 1
-        )
-    check_integer("ranks", ranks, 1)
-    shape = (parameter.to_local() if isinstance(parameter, DTensor) else parameter).shape
-    even = [dim for dim, size in enumerate(shape) if size % ranks == 0]
-    return ShardPlacement(even[0] if even and len(shape) == 3 and not is_frozen(parameter) else 0)
 
 
 def use_narrow_collectives(
@@ -60,16 +32,10 @@ def use_narrow_collectives(
         all_gather: The wire for weights: "fp8", "mxfp8" or "int8", or None to round nothing.
         reduce_scatter: The same for gradients.
     """
-    if not isinstance(module, nn.Module):
-        raise TypeError(f"module must be an nn.Module; got {type(module).__name__}")
     for name, wire in (("all_gather", all_gather), ("reduce_scatter", reduce_scatter)):
         if wire is not None:
             check_choice(name, wire, WIRES)
-    sharded = [each for each in module.modules() if isinstance(each, FSDPModule)]
-    if not sharded:
-        raise ValueError(
-            f"module must have been through fully_shard; got a {type(module).__name__} that has not"
-        )
+    sharded = sharded_modules(module)
     matrices = hidden_matrices(module)
     cost = "use_narrow_collectives does nothing: FSDP2 keeps torch's own collectives, at full width"
     for group in param_groups(sharded, cost=cost):
