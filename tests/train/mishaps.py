@@ -7,15 +7,19 @@ import pty
 import resource
 import signal
 import sys
+import weakref
 from pathlib import Path
 from unittest import mock
 
 import torch
+import torch.distributed.checkpoint as dcp
 from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from narrowgauge import comm
-from narrowgauge.train import checkpoint, loop, shards
+from narrowgauge.train import checkpoint, loop, run, shards
 from narrowgauge.train.trainer import Trainer
 from support.ranks import as_its_own_host
 from support.synchronization import forbidding_synchronization
@@ -67,6 +71,42 @@ def watch_gradients(folder, rank, *, may_wait=False):
             yield
 
     return _around_steps(watch)
+
+
+class _PeakMemory(TorchDispatchMode):
+    """The most bytes that the results of all operations, factories included, have held at once."""
+
+    def __init__(self):
+        super().__init__()
+        self.bytes, self._alive = 0, weakref.WeakSet()
+
+    def __torch_dispatch__(self, operation, types, arguments=(), keywords=None):
+        if DTensor in types:
+            # It comes back here with the local tensors.
+            return NotImplemented
+        result = operation(*arguments, **(keywords or {}))
+        tensors = [each for each in tree_leaves(result) if type(each) is torch.Tensor and not each.is_meta]
+        self._alive.update(each.untyped_storage() for each in tensors)
+        self.bytes = max(self.bytes, sum(storage.nbytes() for storage in self._alive))
+        return result
+
+
+@contextlib.contextmanager
+def stop_once_built(folder, rank):
+    """In place of training, write the trainer's first state, and the memory that building it took."""
+    build, peak = run._build_trainer, _PeakMemory()
+
+    def write(trainer, *_):
+        Path(folder, f"peak.{rank}").write_text(str(peak.bytes))
+        dcp.save(trainer.state(), checkpoint_id=folder / "state")
+        return 0
+
+    def measured(*arguments):
+        with peak:
+            return build(*arguments)
+
+    with mock.patch.multiple(run, _build_trainer=measured, _train=write):
+        yield
 
 
 def signal_last_rank(number, at_step, rank):

@@ -15,9 +15,11 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 
 from narrowgauge.core.errors import UserError
 from narrowgauge.train.checkpoint import load_metrics
+from narrowgauge.train.model import build_model
 from narrowgauge.train.parallelism import Parallelism
 from narrowgauge.train.ranks import Ranks
 from narrowgauge.train.settings import Flags
@@ -140,6 +142,26 @@ def test_ranks_on_nccl_give_the_gradients_of_one_rank(ranks, spread, options, to
     actual, norms = train(ranks, f"{options} {spread}", on_nccl=True)
     assert norms == pytest.approx(expected_norms, rel=tolerance)
     assert_follows(actual, expected, max(tolerance / 20, ROUNDING))
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+# Three ranks cut the four experts into shards of two, and pad the last.
+@pytest.mark.parametrize(("ranks", "split", "share"), [(2, 2, 0.5), (3, 1, 0.45), (4, 2, 0.25)])
+def test_a_rank_builds_only_its_share_of_one_ranks_weights(ranks, split, share, launch, tmp_path):
+    options = ["--preset", "tiny", "--seed", 5, "--device", "cpu", "--expert-parallel", split]
+    stop = partial(mishaps.stop_once_built, tmp_path)
+    assert_exits(launch(ranks, TEXT, "--out", tmp_path / "run", *options, around=stop), 0)
+    model = build_model(Flags(seed=5).with_defaults(on_gpu=False), torch.device("cpu"))
+    expected = {f"model/{name}": weight.detach() for name, weight in model.named_parameters()}
+    actual = {name: torch.full_like(weight, torch.nan) for name, weight in expected.items()}
+    dcp.load(actual, checkpoint_id=tmp_path / "state", no_dist=True)
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+    whole = sum(weight.nbytes for weight in expected.values())
+    peaks = [int((tmp_path / f"peak.{rank}").read_text()) for rank in range(ranks)]
+    assert sum(peaks) >= whole
+    # The largest matrix is 6% of this model.
+    assert max(peaks) < (share + 0.07) * whole
 
 
 SHORT = "--preset micro --steps 8 --recipe bf16"

@@ -1,5 +1,8 @@
+import copy
+
 import pytest
 import torch
+from transformers import Qwen3MoeForCausalLM
 from transformers.integrations import moe
 from transformers.models.qwen3_moe.modeling_qwen3_moe import load_balancing_loss_func
 
@@ -22,6 +25,18 @@ def test_a_prediction_sees_only_earlier_bytes():
     after, _ = predict(model, inputs.masked_fill(inputs == 20, 200))
     changed = (before - after).abs().amax(dim=-1)[0] > 1e-5
     assert changed.tolist() == [False] * 20 + [True] * 12
+
+
+def test_the_weights_are_drawn_as_transformers_draws_them_and_no_two_alike():
+    models = [build_model(tiny(seed=seed), CPU) for seed in (0, 1)]
+    stock = Qwen3MoeForCausalLM(copy.deepcopy(models[0].config))
+    torch.testing.assert_close(dict(models[0].named_buffers()), dict(stock.named_buffers()), rtol=0, atol=0)
+    for name, theirs in stock.named_parameters():
+        ours = models[0].get_parameter(name)
+        torch.testing.assert_close(torch.std_mean(ours), torch.std_mean(theirs), rtol=0, atol=4e-3)
+    stacks = [w.view(-1, *w.shape[-2:]) for model in models for w in model.parameters() if w.dim() > 1]
+    starts = [tuple(matrix[0, :4].tolist()) for stack in stacks for matrix in stack]
+    assert len(set(starts)) == len(starts)
 
 
 def test_the_balancing_loss_is_transformers_own_for_each_layer():

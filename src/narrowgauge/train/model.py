@@ -8,11 +8,12 @@ from torch.distributed.tensor import DTensor
 from torch.nn import functional
 from transformers import AttentionInterface, Qwen3MoeConfig, Qwen3MoeForCausalLM
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeRMSNorm
+from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeRMSNorm, Qwen3MoeRotaryEmbedding
 
 from narrowgauge.integrations.transformers import IMPLEMENTATIONS
 from narrowgauge.moe import load_balancing_loss
 from narrowgauge.train.settings import Settings
+from narrowgauge.train.weights import draw_weights
 
 # Under the name "sdpa", transformers waits for the GPU in every forward pass to look for packed
 # sequences. Under a name of our own it builds no mask, and the same function is plainly causal.
@@ -28,8 +29,27 @@ class _FusedNorm(nn.RMSNorm):
         return normed.to(torch.promote_types(x.dtype, self.weight.dtype))
 
 
-def build_model(settings: Settings, device: torch.device) -> Qwen3MoeForCausalLM:
-    """Float32 weights, drawn on `device` from the run's seed."""
+def build_model(
+    settings: Settings, device: torch.device, shard: Callable[[Qwen3MoeForCausalLM], None] | None = None
+) -> Qwen3MoeForCausalLM:
+    """Float32 weights, drawn on `device` from the run's seed.
+
+    `shard` is given the model before it has any memory, so only what it leaves to this rank is allocated.
+    """
+    torch.manual_seed(settings.seed)
+    model = _build_on_meta(settings)
+    if shard is not None:
+        shard(model)
+    if device.type != "meta":
+        model.to_empty(device=device)
+        draw_weights(model, settings.seed, model.config.initializer_range)
+        with device:
+            # It holds the only buffers.
+            model.model.rotary_emb = Qwen3MoeRotaryEmbedding(model.config)
+    return model
+
+
+def _build_on_meta(settings: Settings) -> Qwen3MoeForCausalLM:
     preset = settings.config
     config = Qwen3MoeConfig(
         vocab_size=256,
@@ -45,8 +65,7 @@ def build_model(settings: Settings, device: torch.device) -> Qwen3MoeForCausalLM
         use_cache=False,
     )
     config.head_dim = preset.head_dim
-    torch.manual_seed(settings.seed)
-    with device:
+    with torch.device("meta"):
         model = Qwen3MoeForCausalLM(config)
         for name, module in list(model.named_modules()):
             if isinstance(module, Qwen3MoeRMSNorm):

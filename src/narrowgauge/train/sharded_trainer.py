@@ -44,11 +44,13 @@ class ShardedTrainer(Trainer):
         # One group's fault reaches the others as NaN, which they would take for divergence.
         self._ranks.wait_for_all()
 
-    def _prepare(self) -> Callable[..., Any]:
-        self._root: Any = Predictor(self._model)
+    def _shard(self, model: Any) -> None:
+        self._root: Any = Predictor(model)
         self._meshes = shard_model(
             self._root, self._settings, self._parallelism, self._device, gpu_is_shared=self._gpu_is_shared
         )
+
+    def _prepare(self) -> Callable[..., Any]:
         if self._settings.compile:
             # The parts between FSDP2's hooks and transformers', neither of which the compiler can follow.
             for layer in self._root.model.model.layers:

@@ -6,19 +6,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
 from narrowgauge.optim import clip_grad_norm_
 from narrowgauge.train.model import balancing_loss, build_model, cross_entropy, predict
 from narrowgauge.train.optimizer import build_optimizer, learning_rate
 from narrowgauge.train.settings import Settings
+from narrowgauge.train.weights import own_part
 
 
 class Trainer:
     def __init__(self, settings: Settings, device: torch.device) -> None:
         self._settings = settings
         self._device = device
-        self._model = build_model(settings, device)
+        self._model = build_model(settings, device, self._shard)
         self._predict = self._prepare()
         self._weights: dict[str, Tensor] = dict(self._model.named_parameters())
         self._names = {weight: name for name, weight in self._weights.items() if weight.requires_grad}
@@ -62,13 +62,11 @@ class Trainer:
     def load_state(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
         """From whole tensors, of which a sharded trainer keeps its own part."""
         for path, tensor in tensors:
-            place = self.place_for(path, tensor.shape)
-            if isinstance(place, DTensor):
-                (part,) = place.__create_chunk_list__()
-                place = place.to_local()
-                for dim, (offset, size) in enumerate(zip(part.offsets, part.sizes, strict=True)):
-                    tensor = tensor.narrow(dim, offset, size)
-            place.copy_(tensor)
+            place, index = own_part(self.place_for(path, tensor.shape))
+            place.copy_(tensor[index])
+
+    def _shard(self, model: Any) -> None:
+        """Decide which part of the model is this rank's. One rank keeps it all."""
 
     def _prepare(self) -> Callable[..., Any]:
         """Ready the model for training, and return the function from inputs to `predict`'s results."""
