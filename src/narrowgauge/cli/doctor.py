@@ -1,19 +1,36 @@
 """`narrowgauge doctor`."""
 
+import os
+from typing import Annotated
+
 import torch
 import typer
 
 from narrowgauge.comm.symmetric.topology import find_obstacle_here
 from narrowgauge.core.backend import capability, fastest_backend
 from narrowgauge.core.environment import device_name, versions
-from narrowgauge.core.errors import printable
+from narrowgauge.core.errors import UserError, printable
+from narrowgauge.doctor.run import check_ranks
 from narrowgauge.gemm import RECIPES, blackwell, grouped_mm
 from narrowgauge.runtime.compat.audit import audit
 from narrowgauge.runtime.compat.versions import TESTED
 
+_LONGEST_TIMEOUT = 86400
 
-def doctor() -> None:
-    """Check the versions, try each device's back end, and say if a group would get symmetric memory."""
+
+def doctor(
+    timeout: Annotated[
+        float, typer.Option(help="Under torchrun, the seconds that one check may take.")
+    ] = 120,
+) -> None:
+    """Check the versions, try each device's back end, and say if a group would get symmetric memory.
+
+    Under torchrun, check the collectives and the expert-parallel layer on its ranks instead.
+    """
+    if not 1 <= timeout <= _LONGEST_TIMEOUT:
+        raise UserError(f"--timeout must be from 1 to {_LONGEST_TIMEOUT} seconds; got {timeout:g}")
+    if "LOCAL_RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1":
+        raise typer.Exit(check_ranks(timeout))
     print("  ".join(f"{name} {version}" for name, version in versions().items()))
     for note in _version_notes():
         print(note)
