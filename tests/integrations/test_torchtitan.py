@@ -2,10 +2,9 @@
 
 import copy
 import importlib.metadata
-import json
-import os
+import re
+import runpy
 import shlex
-import subprocess
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -39,6 +38,7 @@ if IS_0_3:
     from torchtitan.distributed import ParallelDims, parallel_dims
     from torchtitan.distributed import utils as distributed_utils
     from torchtitan.distributed.activation_checkpoint import FullAC, SelectiveAC
+    from torchtitan.models.common import token_dispatcher
     from torchtitan.models.common.moe import GroupedExperts
     from torchtitan.models.common.moe_sharding import set_moe_sharding_config
     from torchtitan.protocols.model_spec import ModelSpec
@@ -49,6 +49,7 @@ if IS_0_3:
             patch.setattr(torch.distributed.fsdp, "DataParallelMeshDims", object, raising=False)
         from torchtitan.models import gpt_oss, qwen3  # noqa: F401
         from torchtitan.models.deepseek_v3.sharding import _GROUPED_EXPERTS_PARAM_LAYOUT
+        from torchtitan.models.gpt_oss.sharding import _GPT_OSS_EXPERTS_PARAM_LAYOUT
 else:
     from torchtitan.config.parallelism import ParallelismConfig
     from torchtitan.config.transform import LoRATransform, TokenDispatcherTransform
@@ -58,7 +59,9 @@ else:
         DefaultActivationRematConfig,
         FullActivationRematConfig,
     )
+    from torchtitan.models.common.linear import GroupedLinear
     from torchtitan.models.common.moe import token_dispatcher
+    from torchtitan.quantization.mxfp8.experts import _get_mxfp8_grouped_linear_cls
     from torchtitan.quantization.utils import swap_token_dispatcher
 
 pytestmark = pytest.mark.filterwarnings("ignore:In CPU autocast")  # from torchtitan's router
@@ -147,6 +150,8 @@ def two_ranks():
         ("deepseek_v3", "fp8", torch.bfloat16),
         ("qwen3", "bf16", torch.bfloat16),
         ("qwen3", "fp8", torch.float32),
+        ("gpt_oss", "bf16", torch.bfloat16),
+        ("gpt_oss", "fp8", torch.bfloat16),
     ],
     ids=str,
 )
@@ -169,7 +174,7 @@ def test_the_layer_is_one_fused_call(recipe, options, monkeypatch):
         recipes.append((recipe, exact))
         return torch.zeros_like(x)
 
-    monkeypatch.setattr(f"{PREFIX}.experts", experts)
+    monkeypatch.setattr(f"{PREFIX}.layer.experts", experts)
     assert torch.equal(fused(tokens()), fused.shared_experts(tokens()))
     assert recipes == [(recipe, bool(options))]
 
@@ -228,8 +233,8 @@ def test_remat_follows_the_policy_of_the_projections_and_changes_no_bits(policy,
     model = torch.nn.ModuleDict({"layers": torch.nn.ModuleDict({"0": build(config)})})
     policies = {"full": FullActivationRematConfig(), "default": DefaultActivationRematConfig()}
     policies.get(policy, ActivationRematConfig(save_regions=["*"])).apply(model)
-    experts = mock.Mock(wraps=sys.modules[PREFIX].experts)
-    monkeypatch.setattr(f"{PREFIX}.experts", experts)
+    experts = mock.Mock(wraps=sys.modules[PREFIX].layer.experts)
+    monkeypatch.setattr(f"{PREFIX}.layer.experts", experts)
     torch.testing.assert_close(results(model.layers["0"], tokens()), expected, rtol=0, atol=0)
     assert experts.call_count == runs
 
@@ -242,22 +247,6 @@ def test_padding_is_computed_as_in_stock():
         build(each)(tokens(), padding_mask_T=mask)[mask] for each in (overridden(config, "bf16"), config)
     ]
     assert_close({"out": outputs[0]}, {"out": outputs[1]}, TOLERANCES["bf16"])
-
-
-@since_0_4
-def test_the_trainer_under_fsdp_learns_as_stock_with_the_documented_flag(tmp_path):
-    (tmp_path / "text.jsonl").write_text('{"text": "the quick brown fox jumps over the lazy dog"}\n' * 100)
-    arguments = documented_arguments()
-    assert callable(getattr(importlib.import_module(arguments[1]), arguments[3]))
-    script = [sys.executable, Path(__file__).with_name("torchtitan_trainer.py"), tmp_path]
-    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
-    subprocess.run([*script, *arguments[4:]], env=environment, check=True, timeout=600)
-    stock, fused = (json.loads((tmp_path / f"{name}0.json").read_text()) for name in ("stock", "flagged"))
-    assert (stock["recipe"], fused["recipe"]) == (None, "fp8")
-    # Each step's mean loss, greatest loss and gradient norm.
-    assert fused["steps"] != stock["steps"]
-    torch.testing.assert_close(fused["steps"], stock["steps"], rtol=0.005, atol=0)
-    assert fused["steps"][-1][0] < 0.9 * fused["steps"][0][0]
 
 
 @only_in_0_3
@@ -283,14 +272,14 @@ def test_the_documented_command_replaces_every_layer(monkeypatch):
 
 @only_in_0_3
 @pytest.mark.parametrize("spmd_backend", ["spmd_types", "partial_dtensor"])
-def test_a_tensor_parallel_rank_matches_stock(spmd_backend, two_ranks, monkeypatch):
-    config = moe_config()
-    x = tokens()
-    scores, ids, _ = build(config).router(x)
+@pytest.mark.parametrize("model", ["deepseek_v3", "gpt_oss"])
+def test_a_tensor_parallel_rank_matches_stock(model, spmd_backend, two_ranks, monkeypatch):
+    config = moe_config(model)
+    scores, ids, _ = build(config).router(tokens())
+    x = tokens(torch.bfloat16 if model == "gpt_oss" else torch.float32)  # Its stock experts take no other.
     counts = torch.bincount(ids.flatten(), minlength=config.num_experts)
-    set_moe_sharding_config(
-        config, enable_ep=False, enable_sp=False, expert_param_layout=_GROUPED_EXPERTS_PARAM_LAYOUT
-    )
+    layout = _GPT_OSS_EXPERTS_PARAM_LAYOUT if model == "gpt_oss" else _GROUPED_EXPERTS_PARAM_LAYOUT
+    set_moe_sharding_config(config, enable_ep=False, enable_sp=False, expert_param_layout=layout)
     monkeypatch.setattr(parallel_dims, "device_type", "cpu")
     monkeypatch.setattr(distributed_utils, "_spmd_backend", spmd_backend)
     dims = ParallelDims(1, 1, cp=1, tp=2, pp=1, ep=1, world_size=2, spmd_backend=spmd_backend)
@@ -299,7 +288,7 @@ def test_a_tensor_parallel_rank_matches_stock(spmd_backend, two_ranks, monkeypat
     def run(config):
         module = config.routed_experts.build()
         module.parallelize(dims)
-        assert local(module.inner_experts.w1_EFD).shape == (8, 64, 256)
+        assert local(next(module.parameters())).shape == (8, 128 if model == "gpt_oss" else 64, 256)
         torch.manual_seed(0)
         for weight in module.parameters():
             local(weight.detach()).normal_(std=0.05)
@@ -310,8 +299,11 @@ def test_a_tensor_parallel_rank_matches_stock(spmd_backend, two_ranks, monkeypat
     assert_close(run(overridden(config, "bf16")), run(config), TOLERANCES["bf16"])
 
 
-def test_expert_parallelism_is_refused():
-    fused = overridden(moe_config(), "fp8").routed_experts.build()
+def test_expert_parallelism_without_a_dispatcher_for_it_is_refused():
+    config = moe_config()
+    routed = config.routed_experts
+    routed.token_dispatcher = derive(routed.token_dispatcher, token_dispatcher.LocalTokenDispatcher.Config)
+    fused = overridden(config, "fp8").routed_experts.build()
     degrees = {"dp_replicate": 1, "dp_shard": 2, "cp": 1, "tp": 1, "pp": 1, "ep": 2, "world_size": 2}
     if IS_0_3:
         parallelize, context = fused.parallelize, ParallelDims(**degrees)
@@ -339,11 +331,6 @@ def test_spmd_type_checking_is_refused():
     scores, ids, _ = moe.router(x)
     with spmd_types.checker.typecheck(), pytest.raises(ValueError, match="spmd_typechecking"):
         moe.routed_experts(x, scores, ids, None)
-
-
-def test_gpt_oss_is_refused():
-    with pytest.raises(ValueError, match=r"needs Grouped\w+\.Config, got GptOssGrouped"):
-        overridden(moe_config("gpt_oss"), "fp8")
 
 
 @since_0_4
@@ -381,17 +368,57 @@ def test_adapters_of_the_experts_are_refused():
         overridden(config, "fp8")
 
 
-@pytest.mark.parametrize("dispatcher", ["DeepEP", "HybridEP", *(["minimal_async_ep"] if IS_0_3 else [])])
-def test_other_dispatchers_are_refused(dispatcher):
+def with_dispatcher(name):
     if IS_0_3:
-        config = moe_config(moe_comm_backend=dispatcher.lower())
-    else:
-        chosen = getattr(token_dispatcher, f"{dispatcher}TokenDispatcher")
-        config = TokenDispatcherTransform(dispatcher=chosen, num_max_tokens_per_rank=64).transform(
-            moe_config()
-        )
-    with pytest.raises(ValueError, match=r"got \w+EPTokenDispatcher"):
+        return moe_config(moe_comm_backend=name.lower())
+    chosen = getattr(token_dispatcher, f"{name}TokenDispatcher")
+    return TokenDispatcherTransform(dispatcher=chosen, num_max_tokens_per_rank=64).transform(moe_config())
+
+
+@pytest.mark.parametrize("dispatcher", ["DeepEP", "HybridEP", *(["minimal_async_ep"] if IS_0_3 else [])])
+def test_other_dispatchers_are_kept_and_never_replaced(dispatcher):
+    config = with_dispatcher(dispatcher)
+    fused = overridden(config, "fp8").routed_experts
+    assert (fused.recipe, fused.token_dispatcher) == ("fp8", config.routed_experts.token_dispatcher)
+    with pytest.raises(ValueError, match=r"all-to-all dispatcher only, got \w+EPTokenDispatcher"):
+        overridden(config, "fp8", dispatch="narrow")
+
+
+def test_a_dispatcher_that_may_drop_tokens_is_reported():
+    config = with_dispatcher("HybridEP")
+    config.routed_experts.token_dispatcher.non_blocking_capacity_factor = 0.25
+    with pytest.warns(UserWarning, match="HybridEP drops the tokens that do not fit"):
         overridden(config, "fp8")
+
+
+def test_a_dispatcher_that_pads_runs_without_expert_parallelism_too(monkeypatch):
+    from torchao.prototype.moe_training.ep import kernels
+
+    monkeypatch.setattr(kernels, "fill_indices_wrapper", kernels.fill_indices_cpu)
+    config, x = moe_config("gpt_oss"), tokens(torch.bfloat16)
+    stock = results(build(config, x.dtype), x)
+    swap_token_dispatcher(config.routed_experts, pad_multiple=32)
+    fused = build(overridden(config, "bf16"), x.dtype)
+    dispatcher = fused.routed_experts.token_dispatcher
+    with mock.patch.object(dispatcher, "dispatch", wraps=dispatcher.dispatch) as dispatch:
+        assert_close(results(fused, x), stock, TOLERANCES["bf16"])
+    dispatch.assert_called_once()
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"dispatch": "deepep"}, ValueError, "dispatch must be .*narrow.*deepep"),
+        ({"capacity": 1024}, ValueError, 'capacity needs dispatch="narrow"'),
+        ({"dispatch": "narrow", "capacity": 0}, ValueError, "capacity must be"),
+        ({"dispatch": "narrow", "capacity": 1.5}, (TypeError, ValueError), "capacity must be"),
+        ({"expert_capacity": 8}, TypeError, "expert_capacity"),
+    ],
+    ids=str,
+)
+def test_bad_options_are_refused_before_the_model_is_built(options, error, message):
+    with pytest.raises(error, match=message):
+        overridden(moe_config(), "fp8", **options)
 
 
 def test_quantized_experts_are_refused():
@@ -399,13 +426,27 @@ def test_quantized_experts_are_refused():
     config = moe_config()
     routed = config.routed_experts
     swap_token_dispatcher(routed, pad_multiple=32)
-    with pytest.raises(ValueError, match="got TorchAOTokenDispatcher"):
-        overridden(config, "fp8")
     if IS_0_3:
         quantized = _get_mxfp8_grouped_experts_cls(GroupedExperts)
         routed.inner_experts = derive(routed.inner_experts, quantized.Config)
-        with pytest.raises(ValueError, match="MXFP8GroupedExperts"):
-            overridden(config, "fp8")
+    else:
+        routed.w2 = derive(routed.w2, _get_mxfp8_grouped_linear_cls(GroupedLinear).Config)
+    with pytest.raises(ValueError, match="got .*MXFP8Grouped"):
+        overridden(config, "fp8")
+
+
+@pytest.mark.parametrize("version", ["0.2.2", "0.5.0.dev20270101", "0.0.0+unknown"])
+def test_an_untested_release_is_told_which_are_tested(version, monkeypatch):
+    package = importlib.import_module(PREFIX).__file__
+    monkeypatch.setattr("torchtitan.__version__", version)
+    # The overrides are registered already.
+    monkeypatch.setattr("torchtitan.config.override", lambda **_: lambda factory: factory)
+    told = re.escape(f"tested with torchtitan 0.3 to 0.4, and this is {version}")
+    with pytest.warns(UserWarning, match=told):
+        runpy.run_path(package)
+    monkeypatch.delattr("torchtitan.models.common.moe.RoutedExperts")
+    with pytest.raises(ImportError, match=f"{told}.*RoutedExperts"):
+        runpy.run_path(package)
 
 
 def test_a_subclass_of_the_layer_is_refused():

@@ -1,12 +1,16 @@
-"""Run as `python torchtitan_trainer.py FOLDER FLAG...`: torchtitan 0.4's trainer, on two CPU ranks.
+"""Run as `python torchtitan_trainer.py FOLDER`: torchtitan 0.4's trainer, on CPU ranks.
 
-It trains a small Qwen3 without the flags and then with them, and leaves each run's losses in the folder.
-The trainer expects an accelerator, so its memory statistics and its attention kernel are replaced.
+FOLDER/runs.json has the fields of each `Run`, by name. Each trains a recipe of examples/torchtitan_moe.py, cut
+down, and leaves a report in NAME.pt. The trainer expects an accelerator, so its memory statistics and its
+attention kernel are replaced.
 """
 
+import contextlib
+import gc
 import json
 import os
 import sys
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
@@ -15,6 +19,8 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import distribute_tensor
+from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 from torchtitan.tools import utils
 
 # Its other modules copy these two when they are imported.
@@ -28,83 +34,164 @@ utils.device_module.configure_mock(
         "memory_stats.return_value": {},
     }
 )
+sys.path[:0] = map(str, Path(__file__).parents[1:3])
 
-from torchtitan.components.data import ConcatThenSplitPackingConfig, SingleDatasetConfig  # noqa: E402
-from torchtitan.components.data.sources import IndexedJsonlSource  # noqa: E402
-from torchtitan.components.data.text_datasets import TextProcessor  # noqa: E402
-from torchtitan.components.tokenizer import BaseTokenizer  # noqa: E402
+from examples import torchtitan_moe  # noqa: E402
+from torchtitan.components.checkpointer import CheckpointManager  # noqa: E402
 from torchtitan.config import ConfigLoader  # noqa: E402
+from torchtitan.config.parallelism import ParallelismConfig  # noqa: E402
 from torchtitan.models.common.attention import attention  # noqa: E402
-from torchtitan_recipes.tests.models.qwen3 import qwen3_moe_debug  # noqa: E402
+from torchtitan.models.gpt_oss import flavors as gpt_oss  # noqa: E402
+from torchtitan.models.qwen3 import flavors as qwen3  # noqa: E402
+
+from narrowgauge.integrations.torchtitan import layer  # noqa: E402
+from narrowgauge.moe import api  # noqa: E402
+from support import gloo  # noqa: E402
+
+TOKENS, VOCABULARY = 64, 256
 
 
-class Bytes(BaseTokenizer):
-    @dataclass(kw_only=True, slots=True)
-    class Config(BaseTokenizer.Config):
-        pass
-
-    def __init__(self, config, tokenizer_path):
-        super().__init__()
-
-    def encode(self, text, **_):
-        return list(text.encode())
-
-    def decode(self, ids):
-        return bytes(ids).decode()
-
-    def get_vocab_size(self):
-        return 256
+@dataclass
+class Run:
+    ranks: int
+    model: str
+    steps: int  # where it stops, in a schedule of 30
+    parallelism: dict | None = None  # or else the example's
+    flags: list | None = None  # in place of the example's override
+    saves_at: int | None = None
+    resumes: str | None = None  # a checkpoint, in the folder
+    is_lopsided: bool = False  # gpt-oss's router chooses only the first half of the experts
 
 
 def causal_attention(q, k, v, *_, scale, **__):
-    heads = (each.transpose(0, 1).float() for each in (q, k, v))
-    out = torch.nn.functional.scaled_dot_product_attention(
-        *heads, is_causal=True, scale=scale, enable_gqa=True
-    )
-    return out.transpose(0, 1).to(q.dtype)
+    q, k, v = (each.transpose(0, 1).float() for each in (q, k, v))
+    k, v = (each.repeat_interleave(len(q) // len(k), dim=0) for each in (k, v))
+    scores = (q @ k.mT * scale).masked_fill(~torch.ones(q.shape[1], k.shape[1]).tril().bool(), -torch.inf)
+    return (scores.softmax(-1) @ v).transpose(0, 1).bfloat16(), scores.logsumexp(-1)
+
+
+def with_sizes(module, name, **sizes):
+    build = getattr(module, name)
+    setattr(module, name, lambda **given: build(**given | sizes))
+
+
+def shun_the_second_half(bias):
+    whole = torch.tensor([0.0, -30.0]).repeat_interleave(len(bias) // 2)
+    bias.detach().copy_(distribute_tensor(whole, bias.device_mesh, bias.placements))
 
 
 def small():
-    """torchtitan's own debug recipe, cut down, on our text."""
-    config = qwen3_moe_debug(seq_len=16)
-    del config.model.layers[1:]
-    config.model.local_compile_regions = []
-    routed = config.model.layers[0].feed_forward.routed_experts
-    routed.w13.out_features = routed.w2.in_features = 32
-    config.training.num_tokens_per_microbatch_per_dp_rank = 16
-    config.tokenizer, config.hf_assets_path = Bytes.Config(), str(folder)
-    source = IndexedJsonlSource.Config(patterns=(str(folder / "text.jsonl"),))
-    text = SingleDatasetConfig(source=source, processor=TextProcessor.Config())
-    config.dataloader.dataset = ConcatThenSplitPackingConfig(dataset=text)
-    config.training.steps, config.training.disable_cuda_graphs, config.debug.seed = 4, True, 0
+    """The config that the flags name."""
+    parallelism = None if run.parallelism is None else ParallelismConfig(**run.parallelism)
+    config = getattr(torchtitan_moe, run.model)(TOKENS, parallelism)
+    model = config.model
+    model.vocab_size = model.tok_embeddings.num_embeddings = model.lm_head.out_features = VOCABULARY
+    config.loss.loss_fn.global_vocab_size, config.loss.num_chunks = VOCABULARY, 1
+    model.local_compile_regions = []
+    config.training.num_tokens_per_microbatch_per_dp_rank = TOKENS
     config.training.mixed_precision_reduce = "bfloat16"  # The CPU has no bf16 GEMM with an fp32 result.
+    if run.is_lopsided:
+        gate = model.layers[0].feed_forward.router.gate
+        gate.param_init = gate.param_init | {"bias": shun_the_second_half}
+    if run.flags is not None:
+        config.override.imports = []
+    if run.saves_at or run.resumes:
+        source = run.resumes and str(folder / run.resumes)
+        config.checkpointer = CheckpointManager.Config(
+            interval=run.saves_at or 30,
+            initial_load_path=source,
+            initial_load_model_only=False,
+            load_only=not run.saves_at,
+            keep_latest_k=0,
+        )
     return config
 
 
-def train(rank, name, flags):
-    dist.init_process_group("gloo", init_method=(folder / f"{name}.store").as_uri(), rank=rank, world_size=2)
-    arguments = ["--module", "__main__", "--config", "small", "--output-dir", str(folder), *flags]
-    trainer = ConfigLoader().load(arguments).build()
-    (model,) = trainer.engine.model_parts
+@contextlib.contextmanager
+def counting_calls():
+    """How often each of our entries ran, and whether any call held on to a cast of its weights."""
+    calls = Counter()
+
+    def watch(module, name, describe):
+        def watched(*arguments, function=getattr(module, name), **options):
+            calls.update(describe(*arguments, **options))
+            return function(*arguments, **options)
+
+        return mock.patch.object(module, name, watched)
+
+    with (
+        watch(layer, "sorted_experts", lambda *_, recipe, **__: [f"{recipe} sorted"]),
+        watch(
+            layer, "experts", lambda *_, recipe, group, **__: [f"{recipe} {'narrow' if group else 'local'}"]
+        ),
+        watch(api, "expert_mlp", lambda _, options: ["keeps casts"] * options.keeps_down_cast),
+    ):
+        yield calls
+
+
+def train(name):
+    _clear_sharding_prop_cache()  # It would hand out the last trainer's meshes.
+    flags = ["--module", "__main__", "--config", "small", "--output-dir", str(folder / name)]
+    trainer = ConfigLoader().load([*flags, *(run.flags or [])]).build()
+    engine, report = trainer.engine, {}
+    (model,) = engine.model_parts
     for module in model.modules():
         if isinstance(module, FSDPModule):
             module.set_force_sum_reduction_for_comms(True)  # gloo has no PREMUL_SUM.
+
+    def gathered(part):
+        return {key: part(weight).full_tensor().detach().clone() for key, weight in model.named_parameters()}
+
+    def optim_step(step=engine.optim_step):
+        if "gradients" not in report:
+            report["gradients"], report["loaded"] = gathered(lambda w: w.grad), gathered(lambda w: w)
+        if engine.num_completed_steps == run.saves_at:
+            report["saved"] = gathered(lambda w: w)
+        return step()
+
+    engine.optim_step = optim_step
+    trainer.should_continue_training = lambda: engine.num_completed_steps < run.steps
     metrics = trainer.metrics_processor
-    with mock.patch.object(metrics, "log", wraps=metrics.log) as log:
+    with mock.patch.object(metrics, "log", wraps=metrics.log) as log, counting_calls() as calls:
         trainer.train()
     trainer.close()
-    report = {
-        "steps": [[float(value) for value in call.args[1:4]] for call in log.call_args_list],
-        "recipe": getattr(model.layers["0"].feed_forward.routed_experts, "recipe", None),
-    }
-    (folder / f"{name}{rank}.json").write_text(json.dumps(report))
+    # Each step's mean loss, greatest loss and gradient norm.
+    steps = {call.args[0]: [float(value) for value in call.args[1:4]] for call in log.call_args_list}
+    return report | {"steps": steps, "calls": dict(calls)}
+
+
+def serve(rank, ranks):
+    global run
+    os.environ |= {"LOCAL_RANK": "0", "WORLD_SIZE": str(ranks)}
+    dist.init_process_group(
+        "gloo", init_method=(folder / f"{ranks}.store").as_uri(), rank=rank, world_size=ranks
+    )
+    for name, run in runs.items():
+        if run.ranks == ranks:
+            import time
+
+            t0 = time.process_time()  # DBG
+            report = train(name)
+            print(
+                name, rank, time.process_time() - t0, report["calls"], list(report["steps"].items())[-1]
+            )  # DBG
+            if rank == 0:
+                torch.save(report, folder / f"{name}.pt")
     dist.destroy_process_group()
 
 
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
-    os.environ["LOCAL_RANK"] = "0"
-    attention.varlen_attn = causal_attention
+    runs = {name: Run(**each) for name, each in json.loads((folder / "runs.json").read_text()).items()}
+    attention.varlen_attn = lambda *arguments, **options: causal_attention(*arguments, **options)[0]
+    attention.varlen_attn_with_lse, dist.all_to_all = causal_attention, gloo.all_to_all
+    heads, experts = {"n_heads": 2, "n_kv_heads": 2}, {"n_layers": 1, "num_experts": 8, "top_k": 2}
+    with_sizes(qwen3, "_build_qwen3_moe_layers", **heads, **experts, moe_hidden_dim=64)
+    with_sizes(gpt_oss, "_build_gptoss_layers", **experts, hidden_dim=64)
+    with_sizes(gpt_oss, "_make_gptoss_attn_config", **heads)
+    # The trainer ends with a pause, and collects garbage, which would walk and so copy all that was forked.
+    sys.modules["torchtitan.trainer"].time = SimpleNamespace(**vars(sys.modules["time"]) | {"sleep": float})
+    gc.freeze()
     # Forked, as the imports take longer than the training.
-    for run in [("stock", []), ("flagged", sys.argv[2:])]:
-        torch.multiprocessing.start_processes(train, run, nprocs=2, daemon=True, start_method="fork")
+    for ranks in sorted({each.ranks for each in runs.values()}):
+        torch.multiprocessing.start_processes(serve, (ranks,), nprocs=ranks, daemon=True, start_method="fork")
