@@ -16,7 +16,7 @@ from transformers.integrations.finegrained_fp8 import replace_with_fp8_linear
 from transformers.models.llama4.modeling_llama4 import Llama4TextMoe
 
 import narrowgauge as ng
-from narrowgauge.integrations.transformers import enable
+from narrowgauge.integrations.transformers import enable, load
 from support.compare import assert_all_near, assert_near, assert_same_bits
 from support.paths import watching_paths
 from support.problems import gaussian
@@ -267,6 +267,19 @@ def test_a_part_of_a_model_switches_alone():
     enable(model.model.layers[0], recipe="bf16")
     names = [layer.mlp.experts.config._experts_implementation for layer in model.model.layers]
     assert names == ["narrowgauge_bf16", "narrowgauge", "narrowgauge"]
+    with pytest.raises(ValueError, match=r"give recipe=, .* they have \['bf16', 'fp8'\]"):
+        enable(model)
+
+
+@pytest.mark.parametrize("make", [qwen, llama4])
+def test_what_is_left_out_stays_as_it_was(make, tmp_path):
+    make().save_pretrained(tmp_path)
+    model = load(tmp_path, recipe="mxfp8", exact=True)
+    want = model(TOKENS).logits
+    assert str(enable(model)).startswith("narrowgauge experts in mxfp8, exact:")
+    assert_same_bits(model(TOKENS).logits, want)
+    assert str(enable(model, exact=False)).startswith("narrowgauge experts in mxfp8:")
+    assert str(enable(model, recipe="fp8")).startswith("narrowgauge experts in fp8:")
 
 
 def test_a_forward_that_is_set_on_the_module_is_not_called_fused():

@@ -40,10 +40,12 @@ def runs_class_forward(module: nn.Module) -> bool:
 
 
 def is_switched(module: nn.Module) -> bool:
-    return getattr(vars(module).get(_forward_name(module)), "func", None) in (
-        _block_forward,
-        _experts_forward,
-    )
+    return switched_forward(module) is not None
+
+
+def switched_forward(module: nn.Module) -> functools.partial[Any] | None:
+    own = vars(module).get(_forward_name(module))
+    return own if getattr(own, "func", None) in (_block_forward, _experts_forward) else None
 
 
 def switch(block: nn.Module, experts: nn.Module, *, recipe: str, exact: bool) -> None:

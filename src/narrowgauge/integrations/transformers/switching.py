@@ -46,7 +46,7 @@ class Found(NamedTuple):
 
 
 def enable(
-    model: nn.Module, *, recipe: str = "fp8", frozen: str | None = None, exact: bool = False
+    model: nn.Module, *, recipe: str | None = None, frozen: str | None = None, exact: bool | None = None
 ) -> Report:
     """Run the experts in `model` through narrowgauge, and return a report of each layer's path, to print.
 
@@ -54,14 +54,16 @@ def enable(
 
     Args:
         model: Any module that holds transformers' experts, such as a model, a part of one, or PEFT's wrapper.
-        recipe: As in `ng.moe.experts`.
+        recipe: As in `ng.moe.experts`. By default the one that the model has been given, or else "fp8".
         frozen: "fp8", "mxfp4" or "nvfp4": replace the experts' weights by frozen ones in that format.
-        exact: As in `ng.moe.experts`.
+        exact: Likewise, or else False.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module; got {type(model).__name__}")
-    check_choice("recipe", recipe, RECIPES)
-    check_flag("exact", exact)
+    if recipe is not None:
+        check_choice("recipe", recipe, RECIPES)
+    if exact is not None:
+        check_flag("exact", exact)
     if frozen is not None:
         check_choice("frozen", frozen, freezing.FROZEN)
     stock_loaders.refuse_stock_narrow(model)
@@ -73,6 +75,8 @@ def enable(
             "model must hold experts that are on transformers' experts interface, or Llama 4's; "
             f"{printable(type(model).__name__)} has none that narrowgauge can take{listing}"
         )
+    recipe = _kept("recipe", taken, "fp8") if recipe is None else recipe
+    exact = _kept("exact", taken, False) if exact is None else exact
     # The interface reads the implementation from a config, which layers share.
     on_interface = [found.experts for found in taken if found.llama4_block is None]
     configs = _configs_around(model, on_interface)
@@ -105,6 +109,20 @@ def enable(
         if found.llama4_block is not None:
             llama4.switch(found.llama4_block, found.experts, recipe=recipe, exact=exact)
     return Report(recipe, exact, *_with_adapters(reports, adapters.fuse(model)))
+
+
+def _kept(option: str, taken: list[Found], default: Any) -> Any:
+    """What the layers that are switched already have for this option."""
+    forwards = [
+        layers.FORWARDS.get(found.experts.config._experts_implementation)
+        if found.llama4_block is None
+        else llama4.switched_forward(found.experts)
+        for found in taken
+    ]
+    values = {forward.keywords[option] for forward in forwards if forward is not None}
+    if len(values) > 1:
+        raise ValueError(f"give {option}=, since the model's layers differ in it; they have {sorted(values)}")
+    return values.pop() if values else default
 
 
 def _with_adapters(
