@@ -1,13 +1,8 @@
 """transformers' Trainer on our experts, and `MuonFactory`."""
 
-import os
-from unittest import mock
-
 import peft
 import pytest
 import torch
-from accelerate import DistributedType, PartialState
-from accelerate.state import AcceleratorState
 from torch.distributed.tensor import DTensor
 
 import narrowgauge as ng
@@ -15,7 +10,6 @@ from narrowgauge.integrations.transformers import MuonFactory
 from support import trainers
 from support.compare import assert_all_same, assert_near
 from support.paths import watching_paths
-from support.ranks import Processes
 from support.trainers import STEPS, arguments, losses
 
 HAS_GPU = torch.cuda.is_available()
@@ -108,28 +102,13 @@ def test_muon_needs_a_learning_rate_and_takes_its_own_keywords(tmp_path):
     assert (group["lr"], group["momentum"]) == (0.5, 0.8)
 
 
-def with_fsdp_on_the_cpu():
-    """accelerate turns FSDP on only for accelerators. Nothing else in it needs one."""
-    initialize = AcceleratorState.__init__
-
-    def turning_on(state, *args, fsdp_plugin=None, **options):
-        initialize(state, *args, fsdp_plugin=fsdp_plugin, **options)
-        if fsdp_plugin is not None and state.distributed_type == DistributedType.MULTI_CPU:
-            state.distributed_type = PartialState().distributed_type = DistributedType.FSDP
-            state.fsdp_plugin = fsdp_plugin
-
-    return mock.patch.object(AcceleratorState, "__init__", turning_on)
-
-
 def train_on_two_ranks(group, kind, folder, sharded, muon):
-    own = {"RANK": group.rank(), "LOCAL_RANK": 0 if HAS_GPU else group.rank()}
-    own |= {"WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2, "OMP_NUM_THREADS": 1}
     options = {"per_device_train_batch_size": 2, "muon": muon, "gradient_checkpointing": True}
     options |= {"fsdp": True, "fsdp_config": {"version": 2}} if sharded else {}
-    results, environment = [], {name: str(value) for name, value in own.items()}
+    results = []
     # Trainer cannot resume DDP on the CPU: it reads the optimizer's state onto "cpu:0".
     for name, resume in (("a", None), ("b", f"{folder}/a" if sharded or HAS_GPU else None)):
-        with mock.patch.dict(os.environ, environment), with_fsdp_on_the_cpu():
+        with trainers.as_under_torchrun():
             trainer = trainer_of(kind, f"{folder}/{name}", **options)
             results.append(losses(trainer, resume))
             trainer.save_model()
@@ -138,15 +117,7 @@ def train_on_two_ranks(group, kind, folder, sharded, muon):
     return results
 
 
-@pytest.fixture(scope="module")
-def two_ranks():
-    """Trainer takes the default process group."""
-    with Processes(2, "cpu:gloo,cuda:nccl" if HAS_GPU else "gloo") as pool:
-        yield pool.world(2, "distributed")
-
-
-@pytest.mark.xdist_group("trainer")
-@(pytest.mark.nccl if HAS_GPU else lambda test: test)
+@trainers.on_ranks
 @pytest.mark.parametrize(
     ("kind", "sharded", "muon"),
     [
@@ -158,10 +129,10 @@ def two_ranks():
         ("DPO", True, False),
     ],
 )
-def test_two_ranks_train_and_resume_as_one(kind, sharded, muon, two_ranks, tmp_path):
+def test_two_ranks_train_and_resume_as_one(kind, sharded, muon, trainer_ranks, tmp_path):
     wanted = losses(trainer := trainer_of(kind, tmp_path / "one", muon=muon, save_strategy="no"))
     options = {"kind": kind, "folder": str(tmp_path), "sharded": sharded, "muon": muon}
-    (whole, resumed), _ = two_ranks.run(train_on_two_ranks, [()] * 2, **options)
+    (whole, resumed), _ = trainer_ranks(2).run(train_on_two_ranks, [()] * 2, **options)
     assert whole == resumed == pytest.approx(wanted, rel=0.005)
     if kind != "full":
         base = trainers.model(adapted=False).to(trainer.model.device)

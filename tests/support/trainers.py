@@ -1,9 +1,16 @@
 """Short runs of transformers' Trainer, and of TRL's, on a tiny model."""
 
+import contextlib
+import os
+from unittest import mock
+
 import peft
 import pytest
 import torch
+import torch.distributed as dist
 import transformers
+from accelerate import DistributedType, PartialState
+from accelerate.state import AcceleratorState
 
 from narrowgauge.integrations.frozen import is_frozen
 from narrowgauge.integrations.transformers import enable
@@ -11,6 +18,33 @@ from support import tiny_models
 
 STEPS = 4
 SENTENCES = [f"{count} and {count} make {2 * count}{'!' * (count % 3)}" for count in range(10, 26)]
+
+
+def on_ranks(test):
+    """For tests that take the `trainer_ranks` fixture."""
+    test = pytest.mark.xdist_group("trainer")(test)
+    return pytest.mark.nccl(test) if torch.cuda.is_available() else test
+
+
+@contextlib.contextmanager
+def as_under_torchrun():
+    """Also with FSDP on the CPU. accelerate turns it on only for accelerators, though it needs none."""
+    initialize = AcceleratorState.__init__
+
+    def turning_on(state, *args, fsdp_plugin=None, **options):
+        initialize(state, *args, fsdp_plugin=fsdp_plugin, **options)
+        if fsdp_plugin is not None and state.distributed_type == DistributedType.MULTI_CPU:
+            state.distributed_type = PartialState().distributed_type = DistributedType.FSDP
+            state.fsdp_plugin = fsdp_plugin
+
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    own = {"RANK": rank, "LOCAL_RANK": 0 if torch.cuda.is_available() else rank}
+    own |= {"WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks, "OMP_NUM_THREADS": 1}
+    with (
+        mock.patch.dict(os.environ, {name: str(value) for name, value in own.items()}),
+        mock.patch.object(AcceleratorState, "__init__", turning_on),
+    ):
+        yield
 
 
 def model(frozen=None, *, adapted=True, stock=False):

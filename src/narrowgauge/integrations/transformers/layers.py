@@ -12,12 +12,15 @@ from torch.nn.utils.parametrize import type_before_parametrizations
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, use_experts_implementation
 
 from narrowgauge import moe
+from narrowgauge.comm.control import member_of
+from narrowgauge.core.formats import round_up
 from narrowgauge.gemm import RECIPES
 from narrowgauge.gemm.weights import local_part
 from narrowgauge.integrations.frozen import FrozenWeight, as_quantized
 from narrowgauge.integrations.transformers import gates
 from narrowgauge.moe.lora import Adapters
 from narrowgauge.moe.parallel.ops import sum_gradient
+from narrowgauge.runtime.compat.eager import without_modes
 from narrowgauge.runtime.compat.modules import replacing_parameters, unsaved_buffers
 from narrowgauge.runtime.tracing import autocast_dtype
 
@@ -50,6 +53,7 @@ class Split(NamedTuple):
 
     capacity: int | None
     replicated: tuple[str, ...]  # the gate's and the norm's own parameters
+    fits_each_call: bool = False  # without a capacity, in place of the group's `max_tokens`
 
 
 _FLAGS = (*Layout._fields, "is_concatenated")
@@ -102,6 +106,8 @@ def run_experts(
     if (split := getattr(experts, "_narrowgauge_split", None)) is not None:
         mesh, stacks = stacks[0].device_mesh, [*map(local_part, stacks)]
         group, capacity = mesh.get_group(), split.capacity
+        if capacity is None and split.fits_each_call:
+            capacity = _worst_case(group, ids.numel())
         first_expert = mesh.get_local_rank() * stacks[0].shape[0]
         if lora:
             own = slice(first_expert, first_expert + stacks[0].shape[0])
@@ -141,6 +147,19 @@ def run_experts(
         lora_scale=lora_scale,
     )
     return out.to(x.dtype)
+
+
+@torch.compiler.disable
+def _worst_case(group: Any, slots: int) -> int:
+    """Room for all ranks' slots. The hosts ask each other, and none waits for its device.
+
+    It depends on this call alone, so a recomputed layer gets the same. Rounding up, by an eighth at most,
+    leaves the allocator few sizes.
+    """
+    member: Any = member_of(group)
+    with without_modes():
+        total = sum(count for (count,) in member.hosts.exchange([slots], member.timeout))
+    return round_up(max(total, 1), 1 << max(total.bit_length() - 4, 0))
 
 
 def _operand(stack: Tensor, layout: Layout) -> Any:

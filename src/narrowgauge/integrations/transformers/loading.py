@@ -15,17 +15,21 @@ from typing import Any
 
 import torch
 import transformers
+from torch.distributed.device_mesh import DeviceMesh
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
+from transformers.distributed.fsdp import is_fsdp_enabled
 from transformers.initialization import meta_device_safe_creation_ops
+from transformers.integrations import is_deepspeed_zero3_enabled
 from transformers.models.auto import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
 from transformers.utils.hub import cached_file, cached_files
+from transformers.utils.logging import tqdm
 
 from narrowgauge.core import checkpoint_configs
 from narrowgauge.core.errors import FLOAT_DTYPES, check_choice, check_flag
 from narrowgauge.core.tensor_files import SHARD_INDEX, WHOLE_MODEL, Checkpoint, StoredTensor, read_index
 from narrowgauge.gemm import RECIPES
 from narrowgauge.integrations.frozen import Packing
-from narrowgauge.integrations.transformers import freezing, layers, reading
+from narrowgauge.integrations.transformers import freezing, layers, reading, splitting
 from narrowgauge.integrations.transformers.matching import Match, Matcher
 from narrowgauge.integrations.transformers.switching import enable
 
@@ -57,6 +61,8 @@ def load(
     recipe: str = "fp8",
     frozen: str | None = None,
     exact: bool = False,
+    expert_parallel: int | DeviceMesh | None = None,
+    capacity: int | None = None,
     **keywords: Any,
 ) -> Any:
     """Open a checkpoint as a transformers model that is switched to narrowgauge, for training adapters on.
@@ -68,6 +74,9 @@ def load(
         recipe: As in `ng.moe.experts`.
         frozen: "fp8", "mxfp4" or "nvfp4": narrow the experts to that format as they are read.
         exact: As in `ng.moe.experts`.
+        expert_parallel: Split the experts over so many consecutive ranks, or over a mesh, as `split_experts`
+            does. Each rank reads only its own. All ranks must make the call.
+        capacity: With `expert_parallel`, as in `ng.moe.experts`.
         keywords: Those of `from_pretrained`, such as `device_map`, `dtype` and changes to the config.
     """
     if not isinstance(path, str | os.PathLike):
@@ -80,6 +89,11 @@ def load(
         raise TypeError("load takes no quantization_config: it reads the checkpoint's, and frozen= narrows")
     if keywords.pop("experts_implementation", None) not in (None, layers.implementation_name(recipe, exact)):
         raise TypeError("load takes no other experts_implementation: recipe= and exact= choose it")
+    if expert_parallel is not None:
+        _check_can_split(keywords)
+    elif capacity is not None:
+        raise TypeError("load takes a capacity only with expert_parallel")
+    mesh = None if expert_parallel is None else splitting.mesh_of(expert_parallel)
     path, wants_info = os.fspath(path), keywords.pop("output_loading_info", False)
     hub = {key: keywords.pop(key) for key in _HUB_KEYWORDS if keywords.get(key) is not None}
 
@@ -90,13 +104,17 @@ def load(
     skeleton = _skeleton(config, path)
     # A model that we cannot run is refused before its weights are fetched.
     enable(skeleton)
+    if mesh is not None:
+        splitting.check_splittable(skeleton, mesh, capacity)
 
-    is_plain = quantization is None and frozen is None
+    stacks_floats = frozen is not None or mesh is not None
     others = [key for key in _PLAIN_KEYWORDS if keywords.get(key) is not None]
     files = None if others else _fetch_weights(path, hub)
-    if files is None and not is_plain:
+    if files is None and (stacks_floats or quantization is not None):
         if others:
-            raise TypeError(f"load takes no {others[0]} for a narrow checkpoint, or with frozen=")
+            raise TypeError(
+                f"load takes no {others[0]} for a narrow checkpoint, or with frozen= or expert_parallel="
+            )
         raise FileNotFoundError(f"{path!r} has neither {WHOLE_MODEL} nor {SHARD_INDEX}")
     with Checkpoint(files or folder) as checkpoint:
         match = None
@@ -105,9 +123,9 @@ def load(
             matcher = Matcher(
                 skeleton, checkpoint, has_blocks=has_blocks, key_mapping=keywords.get("key_mapping")
             )
-            match = matcher.match(narrows=frozen is not None)
-        if match is not None and match.is_narrow:
-            model, info = _load_narrow(skeleton, config, match, frozen, keywords)
+            match = matcher.match(stacks_floats=stacks_floats)
+        if match is not None and match.needs_our_reader:
+            model, info = _read_matched(skeleton, config, match, frozen, mesh, keywords)
             model.name_or_path = model.config.name_or_path = path
             if model.can_generate() and keywords.get("generation_config") is None:
                 model.generation_config = _generation_config(path, hub) or model.generation_config
@@ -119,6 +137,8 @@ def load(
         more = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
         raise ValueError(f"{path!r} has no tensor for {missing[0]!r}{more}, which would be left random")
     enable(model, recipe=recipe, exact=exact)
+    if mesh is not None:
+        splitting.split(model, mesh, capacity)
     return (model, info) if wants_info else model
 
 
@@ -208,8 +228,24 @@ def _generation_config(path: str, hub: dict[str, Any]) -> GenerationConfig | Non
     return None if file is None else GenerationConfig.from_pretrained(file.parent)
 
 
-def _load_narrow(
-    skeleton: Any, config: PreTrainedConfig, match: Match, frozen: str | None, keywords: dict[str, Any]
+def _check_can_split(keywords: dict[str, Any]) -> None:
+    if is_deepspeed_zero3_enabled() or is_fsdp_enabled():
+        setting = "FSDP's cpu_ram_efficient_loading" if is_fsdp_enabled() else "DeepSpeed's ZeRO-3"
+        raise ValueError(f"expert_parallel has each rank load its own experts, so turn {setting} off")
+    if keywords.get("device_map") is not None:
+        raise TypeError(
+            "load takes no device_map with expert_parallel: the experts go to this rank's device, and the "
+            "rest stays on the host for FSDP2 to shard"
+        )
+
+
+def _read_matched(
+    skeleton: Any,
+    config: PreTrainedConfig,
+    match: Match,
+    frozen: str | None,
+    mesh: DeviceMesh | None,
+    keywords: dict[str, Any],
 ) -> tuple[Any, dict[str, Any]]:
     if config.dtype is None:
         # As from_pretrained does, which would take it from the first tensor.
@@ -217,35 +253,38 @@ def _load_narrow(
             each.dtype for each in match.others.values() if isinstance(each, StoredTensor)
         )
         config.dtype = max(FLOAT_DTYPES, key=lambda dtype: dtypes[dtype])
+    shapes = {name: each.shape for name, each in skeleton.state_dict().items()}
     with ThreadPoolExecutor(_READERS) as pool:
         readers = {name: functools.partial(reading.read_plain, each) for name, each in match.others.items()}
-        element_sizes = {}
+        element_sizes, shares = {}, {}
         for name, stack in match.stacks.items():
-            format = stack.format
-            if (
-                frozen is not None
-                and len(stack.shape) == 3
-                and not (format and freezing.is_in_format(format, frozen))
-            ):
+            format, has_experts = stack.format, len(stack.shape) == 3
+            if frozen is not None and has_experts and not (format and freezing.is_in_format(format, frozen)):
                 format = freezing.FROZEN[frozen]
-            assert format is not None
-            packing = Packing(format, stack.shape)
-            freezing.check_narrowable(name, packing)
-            element_sizes[name] = packing.row_bytes / math.prod(stack.shape[1:])
-            readers[name] = functools.partial(reading.read_frozen, stack, format, pool)
+            if format is not None:
+                packing = Packing(format, stack.shape)
+                freezing.check_narrowable(name, packing)
+                element_sizes[name] = packing.row_bytes / math.prod(stack.shape[1:])
+                readers[name] = functools.partial(reading.read_frozen, stack, format, pool)
+            if mesh is not None and has_experts:
+                readers[name] = functools.partial(reading.read_nothing, shapes[name])
+                shares[name] = functools.partial(reading.read_share, stack, format, pool, mesh)
         model, info = type(skeleton).from_pretrained(
             None,
             config=config,
             state_dict={name: reading.Deferred(read) for name, read in readers.items()},
-            quantization_config=freezing.FrozenConfig(element_sizes),
+            quantization_config=freezing.FrozenConfig(element_sizes) if element_sizes else None,
             output_loading_info=True,
             **keywords,
         )
-    del model.config.quantization_config
+        # Not before: transformers reads in several threads, and making DTensors there crashes torch.
+        for name in tqdm(shares, desc="Loading this rank's experts") if shares else ():
+            setattr(*layers.owner_of(model, name), shares[name](model.get_parameter(name).dtype))
+    vars(model.config).pop("quantization_config", None)
+    # `save_pretrained` undoes these, and so writes the experts under the checkpoint's own names.
+    model._weight_conversions = [*match.conversions]
     # With a quantizer, transformers 5.17 takes any shape that a conversion gives.
-    for name, needed in skeleton.state_dict().items():
-        if (shape := model.get_parameter_or_buffer(name).shape) != needed.shape:
-            raise ValueError(
-                f"{name!r} must have shape {tuple(needed.shape)} for this config; got {tuple(shape)}"
-            )
+    for name, needed in shapes.items():
+        if (shape := model.get_parameter_or_buffer(name).shape) != needed:
+            raise ValueError(f"{name!r} must have shape {tuple(needed)} for this config; got {tuple(shape)}")
     return model, info

@@ -32,14 +32,18 @@ class Stack(NamedTuple):
     def format(self) -> str | None:
         return self.matrices[0][0].format
 
+    def experts(self, start: int, stop: int) -> "Stack":
+        return self._replace(shape=(stop - start, *self.shape[1:]), matrices=self.matrices[start:stop])
+
 
 class Match(NamedTuple):
     stacks: dict[str, Stack]  # by the model's names
     # By the checkpoint's names, for transformers to place. A narrow one is decoded first.
     others: dict[str, StoredTensor | StoredWeight]
+    conversions: tuple[Any, ...] = ()  # those of transformers that lead from the checkpoint to the model
 
     @property
-    def is_narrow(self) -> bool:
+    def needs_our_reader(self) -> bool:
         return bool(self.stacks) or any(isinstance(each, StoredWeight) for each in self.others.values())
 
 
@@ -61,7 +65,7 @@ class Matcher:
         self._model, self._checkpoint, self._has_blocks = model, checkpoint, has_blocks
         self._tensors, self._state = checkpoint.tensors(), model.state_dict()
         self._narrow = checkpoint_layouts.narrow_weights(self._tensors)
-        conversions = get_model_conversion_mapping(model, key_mapping)
+        self._conversions = conversions = get_model_conversion_mapping(model, key_mapping)
         self._renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
         self._converters = [each for each in conversions if isinstance(each, WeightConverter)]
         experts = list(find_experts(model))
@@ -73,8 +77,8 @@ class Matcher:
             for name in found.layout.weights
         }
 
-    def match(self, *, narrows: bool) -> Match:
-        """With `narrows`, experts in floats are wanted as stacks too. Else they are only checked."""
+    def match(self, *, stacks_floats: bool) -> Match:
+        """With `stacks_floats`, experts in floats are wanted as stacks too. Else they are only checked."""
         held = {name for names in self._narrow.values() for name in names}
         match = Match({}, {})
         experts: dict[str, dict[str, _Target]] = collections.defaultdict(dict)
@@ -87,23 +91,24 @@ class Matcher:
             elif name not in self._narrow:
                 stored = match.others[name] = self._tensors[name]
                 needed = None if target.operations else self._state.get(target.name)
-                if (narrows or self._narrow) and needed is not None and stored.shape != needed.shape:
+                if (stacks_floats or self._narrow) and needed is not None and stored.shape != needed.shape:
                     raise ValueError(
                         f"{stored} must have shape {tuple(needed.shape)} for this config; got {stored.shape}"
                     )
             elif target.name in self._state:
                 self._match_dense(name, target, match)
         for name, sources in experts.items():
-            is_ours = narrows or not self._narrow.keys().isdisjoint(sources)
+            is_ours = stacks_floats or not self._narrow.keys().isdisjoint(sources)
             if is_ours or all(map(_is_plain_stacking, sources.values())):
                 stack = self._match_experts(name, sources)
             if is_ours:
                 match.stacks[name] = stack
             else:
                 match.others.update({source: self._tensors[source] for source in sources})
-        if missing := [name for name in self._layouts if name not in experts and (narrows or self._narrow)]:
+        missing = [name for name in self._layouts if name not in experts]
+        if missing and (stacks_floats or self._narrow):
             raise ValueError(f"{str(self._checkpoint.path)!r} has no tensors for {missing[0]!r}")
-        return match
+        return match._replace(conversions=tuple(each for each in self._conversions if each.was_used()))
 
     def _target(self, name: str) -> _Target:
         prefix = self._model.base_model_prefix
@@ -166,7 +171,8 @@ class Matcher:
             if not _is_plain_stacking(target):
                 raise ValueError(
                     f"transformers rearranges {source!r} by {_names(target)}, which load cannot do tensor by "
-                    "tensor. For a bfloat16 checkpoint, leave frozen= out and call enable(model, frozen=...)."
+                    "tensor. For a bfloat16 checkpoint, leave frozen= out and call enable(model, frozen=...)"
+                    ", and split_experts in place of expert_parallel=."
                 )
             shape = (outputs // target.parts, inputs)
             if target.is_one_expert:

@@ -10,7 +10,9 @@ from concurrent.futures import Executor
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Shard
 
 from narrowgauge.core.checkpoint_layouts import StoredWeight
 from narrowgauge.core.formats import FORMATS
@@ -46,19 +48,42 @@ def read_plain(stored: StoredTensor | StoredWeight, device: torch.device, dtype:
 def read_frozen(
     stack: Stack, format: str, pool: Executor, device: torch.device, dtype: torch.dtype
 ) -> Tensor:
-    """In `format`: the stored bytes if they are in it, and else narrowed on the device."""
+    return nn.Parameter(_read(stack, stack, format, pool, device, dtype), requires_grad=False)
+
+
+def read_nothing(shape: torch.Size, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """Holds a parameter's place, and learns its dtype."""
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def read_share(
+    stack: Stack, format: str | None, pool: Executor, mesh: DeviceMesh, dtype: torch.dtype
+) -> Tensor:
+    """This rank's experts, on its device, as a part of the whole stack."""
+    count, rank = stack.shape[0] // mesh.size(), mesh.get_local_rank()
+    share = stack.experts(rank * count, (rank + 1) * count)
+    own = _read(share, stack, format, pool, torch.device(mesh.device_type), dtype)
+    return nn.Parameter(DTensor.from_local(own, mesh, [Shard(0)]), requires_grad=format is None)
+
+
+def _read(
+    stack: Stack, whole: Stack, format: str | None, pool: Executor, device: torch.device, dtype: torch.dtype
+) -> Tensor:
+    """In floats, or in `format`: the stored bytes if they are in it, and else narrowed on the device."""
+    if format is None:
+        floats = _read_floats(stack, pool, device).to(dtype)
+        return floats.mT.contiguous() if stack.is_transposed else floats
     if format == stack.format:
-        return FrozenWeight(_read_bytes(stack, pool, device, dtype))
+        # All ranks must hold a stack alike.
+        return _read_bytes(stack, _can_join(whole), pool, device, dtype)
 
     def matrices(start: int, stop: int) -> Tensor:
-        some = Stack((stop - start, *stack.shape[1:]), stack.matrices[start:stop])
+        some = stack.experts(start, stop)._replace(is_transposed=False)
         if stack.format is None:
             return _read_floats(some, pool, device)
-        return _read_bytes(some, pool, device, torch.float32).dequantize()
+        return _read_bytes(some, _can_join(some), pool, device, torch.float32).dequantize()
 
-    return FrozenWeight(
-        freezing.narrow(Packing(format, stack.shape, 1, stack.is_transposed), dtype, device, matrices)
-    )
+    return freezing.narrow(Packing(format, stack.shape, 1, stack.is_transposed), dtype, device, matrices)
 
 
 def _read_floats(stack: Stack, pool: Executor, device: torch.device) -> Tensor:
@@ -70,17 +95,20 @@ def _read_floats(stack: Stack, pool: Executor, device: torch.device) -> Tensor:
     return host.to(device)
 
 
-def _read_bytes(stack: Stack, pool: Executor, device: torch.device, dtype: torch.dtype) -> FrozenWeight:
+def _can_join(stack: Stack) -> bool:
+    """Whether each expert's gate and up make one matrix, with no value changed."""
     assert stack.format is not None
-    experts, parts, spec = len(stack.matrices), len(stack.matrices[0]), FORMATS[stack.format]
-    is_joined = parts == 1 or stack.matrices[0][0].shape[0] % spec.height == 0
-    if spec.has_tensor_scale:
-        decode_scales = torch.tensor(
-            [[matrix.read_decode_scale().item() for matrix in own] for own in stack.matrices],
-            dtype=torch.float32,
-            device="cpu",
-        )
-        is_joined = parts == 1 or bool((decode_scales == decode_scales[:, :1]).all())
+    first, spec = stack.matrices[0], FORMATS[stack.format]
+    if len(first) > 1 and spec.has_tensor_scale:
+        return all(gate.read_decode_scale() == up.read_decode_scale() for gate, up in stack.matrices)
+    return len(first) == 1 or first[0].shape[0] % spec.height == 0
+
+
+def _read_bytes(
+    stack: Stack, is_joined: bool, pool: Executor, device: torch.device, dtype: torch.dtype
+) -> FrozenWeight:
+    assert stack.format is not None
+    parts = len(stack.matrices[0])
     packing = Packing(stack.format, stack.shape, 1 if is_joined else parts, stack.is_transposed)
     host = FrozenWeight.empty(packing, dtype, "cpu", pin_memory=device.type == "cuda")
     for index, target in enumerate(host.parts):
@@ -92,7 +120,8 @@ def _read_bytes(stack: Stack, pool: Executor, device: torch.device, dtype: torch
         )
         _run(pool, _read_matrix, matrices, data, scale)
         if target.decode_scale is not None:
-            target.decode_scale.view(experts).copy_(decode_scales[:, index])
+            scales = [own[index].read_decode_scale().reshape(1) for own in stack.matrices]
+            target.decode_scale.view(-1).copy_(torch.cat(scales))
     return host.to(device)  # type: ignore[return-value]
 
 

@@ -16,13 +16,15 @@ class Range(NamedTuple):
         return Version(self.oldest).release <= release <= Version(self.newest).release
 
     def __str__(self) -> str:
-        return f"{self.oldest} to {self.newest}"
+        return self.oldest if self.oldest == self.newest else f"{self.oldest} to {self.newest}"
 
 
 TESTED = {
     "torch": Range("2.11", "2.16"),
     "triton": Range("3.6", "3.9"),
     "transformers": Range("5.17", "5.27"),
+    "accelerate": Range("1.16", "1.16"),
     "peft": Range("0.21", "0.22"),
+    "trl": Range("1.16", "1.20"),
     "torchtitan": Range("0.3", "0.4"),
 }
