@@ -18,7 +18,9 @@ class Operation(NamedTuple):
 
 # Errors give this name to a call that is none of the library's.
 OWN_KERNEL = "a kernel of its own"
-_FOR_EXPERTS = "numbers of experts, top_k, widths, dtypes, recipes, capacities, inputs that require gradients"
+_FOR_EXPERTS = (
+    "numbers of experts, top_k, widths, dtypes, recipes, capacities, chunks, inputs that require gradients"
+)
 # A tag is 5 bits of operation, 5 of dtype and 37 of a hash of all else. Users' own tags have no name.
 # Higher layers' operations are listed too: every rank must number them alike, whatever it has imported.
 _OPERATIONS = (

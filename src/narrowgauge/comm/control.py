@@ -12,6 +12,8 @@ from narrowgauge.core.backend import choose_backend
 from narrowgauge.core.errors import check_integer, check_number, check_tensor
 from narrowgauge.core.formats import round_up
 
+_MAX_CHUNKS = 16
+
 
 class Peers(NamedTuple):
     """Arguments for a kernel that uses `narrowgauge.comm.device`."""
@@ -27,6 +29,7 @@ def configure(
     timeout: float | None = None,
     max_sms: int | None = None,
     max_tokens: int | None = None,
+    chunks: int | None = None,
 ) -> None:
     """Change this rank's settings for a group. It does not communicate, and None leaves a setting alone.
 
@@ -36,6 +39,8 @@ def configure(
             give the same.
         max_tokens: The most tokens that any rank brings to an expert-parallel layer, which sets its default
             capacity; at first, the most of the first such call. All ranks must give the same.
+        chunks: The parts in which such a layer sends its tokens, so that one travels while another is
+            computed; 1 at first. Each has an equal share of the capacity. All ranks must give the same.
     """
     if timeout is not None:
         check_number("timeout", timeout, 0.001, 1e6)
@@ -43,9 +48,12 @@ def configure(
         check_integer("max_sms", max_sms, 1)
     if max_tokens is not None:
         check_integer("max_tokens", max_tokens, 1)
+    if chunks is not None:
+        check_integer("chunks", chunks, 1, _MAX_CHUNKS)
     member = member_of(group)
     member.configure(timeout and float(timeout), max_sms and int(max_sms))
     member.max_tokens = member.max_tokens if max_tokens is None else int(max_tokens)
+    member.chunks = member.chunks if chunks is None else int(chunks)
 
 
 def check(group: Any = None) -> None:

@@ -50,7 +50,7 @@ def mismatch(rank: int, call: Operation, other_rank: int, other_call: Operation)
 def overflow(rank: int, rows: int) -> CommError:
     return CommError(
         f"rank {rank} was sent {rows} rows, which is more than its capacity; where that has a default, it "
-        "follows ng.comm.configure(max_tokens=...)"
+        "follows ng.comm.configure(max_tokens=...), and with chunks=n each chunk has 1 / n of it"
     )
 
 

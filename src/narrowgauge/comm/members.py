@@ -16,6 +16,7 @@ from narrowgauge.comm.calls import Call
 from narrowgauge.comm.distributed import Distributed
 from narrowgauge.comm.faults import Pending
 from narrowgauge.comm.hosts import Hosts
+from narrowgauge.comm.side_stream import SideStream, new_stream
 from narrowgauge.comm.symmetric import memory, topology
 from narrowgauge.comm.symmetric.workspace import Workspace
 from narrowgauge.core.backend import multiprocessors
@@ -44,7 +45,9 @@ class Member:
         self.timeout = DEFAULT_TIMEOUT
         self.max_sms: int | None = None
         self.max_tokens: int | None = None
+        self.chunks = 1
         self.pending = Pending()
+        self._side_streams: dict[torch.device, Any] = {}
         # Launch plans would keep its workspaces.
         weakref.finalize(self, plans.forget).atexit = False
         # By device, once the ranks have agreed. None where they cannot map each other.
@@ -57,6 +60,12 @@ class Member:
         """The symmetric transport, if it is the one in use."""
         transport = self.transport(device, backend)
         return None if isinstance(transport, Distributed) else self.symmetric[device]
+
+    def side_stream(self, device: torch.device) -> SideStream:
+        """Always on the same stream, since the allocator keeps a pool for each."""
+        if device not in self._side_streams:
+            self._side_streams[device] = new_stream(device)
+        return SideStream(self._side_streams[device], device)
 
     def workspaces(self) -> list[Workspace]:
         return [transport.workspace for transport in self.symmetric.values() if transport is not None]

@@ -18,9 +18,17 @@ from narrowgauge.quant.blockwise.cast import cast_fp8
 
 class DistributedDispatcher:
     def __init__(self, member: Member, messages: Messages, backend: str) -> None:
-        self._transport, self._messages, self._backend = connect(member), messages, backend
+        self._member, self._messages, self._backend = member, messages, backend
+        self._transport = connect(member)
         self._sent, self._received = messages.splits.tolist()
         self._rows_of_arrival = messages.rows_of_arrival[: sum(self._received)]
+
+    def split(self, chunks: int) -> list["DistributedDispatcher"]:
+        return [DistributedDispatcher(self._member, own, self._backend) for own in self._messages.split(chunks)]
+
+    def beside_gemms(self) -> "DistributedDispatcher":
+        """The back end chooses its own grids."""
+        return self
 
     def dispatch(self, tokens: Tensor, out: Tensor, wire: str | None) -> None:
         if wire is None:

@@ -1,6 +1,6 @@
 """From tensors to launches of the dispatch and combine kernels. `TokenDispatcher` describes each method."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,15 +11,30 @@ from narrowgauge.comm.symmetric.transport import Symmetric
 from narrowgauge.core.backend import capability
 from narrowgauge.core.elements import writes_fp8
 from narrowgauge.core.operand import Operand
+from narrowgauge.moe.parallel.chunks import token_slices
 from narrowgauge.moe.parallel.symmetric import tiles
 from narrowgauge.moe.parallel.symmetric.combine import portable_combine
 from narrowgauge.moe.parallel.symmetric.dispatch import portable_dispatch
+
+# A block needs all of an SM's registers, as a GEMM's does, so the two run side by side on different SMs.
+_SMS_FOR_EACH_BLOCK_BESIDE_GEMMS = 4
 
 
 class SymmetricDispatcher(NamedTuple):
     transport: Symmetric
     destinations: Tensor
     capacity: int
+    max_blocks: int | None = None
+
+    def split(self, chunks: int) -> list["SymmetricDispatcher"]:
+        return [
+            self._replace(destinations=self.destinations[tokens], capacity=self.capacity // chunks)
+            for tokens in token_slices(self.destinations.shape[0], chunks)
+        ]
+
+    def beside_gemms(self) -> "SymmetricDispatcher":
+        share = self.transport.workspace.channels // _SMS_FOR_EACH_BLOCK_BESIDE_GEMMS
+        return self._replace(max_blocks=max(share, 1))
 
     def dispatch(self, tokens: Tensor, out: Tensor, wire: str | None) -> None:
         self._dispatch(tokens, out, None, wire, None)
@@ -30,7 +45,7 @@ class SymmetricDispatcher(NamedTuple):
     def combine(self, terms: Sequence[Tensor], row_weights: Tensor | None, out: Tensor) -> None:
         top_k, width, ranks = self.destinations.shape[1], out.shape[1], self.transport.workspace.ranks
         configs, span = tiles.for_combine(top_k, width, terms[0].itemsize, len(terms), ranks)
-        tag = self.transport.make_tag("moe.combine", terms[0].dtype, top_k, width, row_weights is None)
+        tag = self._tag("moe.combine", terms[0].dtype, top_k, width, row_weights is None)
         arguments = (terms[0], terms[1] if len(terms) > 1 else None, row_weights, self.destinations, out)
         self._launch(portable_combine, arguments, width, span, tag, *configs, capability(out.device) > 0)
 
@@ -49,7 +64,7 @@ class SymmetricDispatcher(NamedTuple):
     ) -> None:
         top_k, width = self.destinations.shape[1], tokens.shape[1]
         config, span = tiles.for_dispatch(top_k, width, out.itemsize, wire, rule, writes_fp8(out.device))
-        tag = self.transport.make_tag("moe.dispatch", out.dtype, top_k, width, wire, rule)
+        tag = self._tag("moe.dispatch", out.dtype, top_k, width, wire, rule)
         self._launch(
             portable_dispatch,
             (tokens.contiguous(), self.destinations, out, out_scales),
@@ -58,6 +73,9 @@ class SymmetricDispatcher(NamedTuple):
             tag,
             config,
         )
+
+    def _tag(self, name: str, dtype: torch.dtype, *others: Hashable) -> int:
+        return self.transport.make_tag(name, dtype, *others, self.max_blocks)
 
     def _launch(
         self,
@@ -68,8 +86,9 @@ class SymmetricDispatcher(NamedTuple):
         tag: int,
         *configs: object,
     ) -> None:
-        """No host knows the others' tokens, so the grid is always full."""
+        """No host knows the others' tokens, so the grid is always the largest that it may be."""
         space, sizes = self.transport.workspace, (self.destinations.shape[0], self.capacity)
+        blocks = min(space.blocks, self.max_blocks or space.blocks)
         for first in range(0, max(width, 1), span):
             arguments = (*tensors, *sizes, first, min(span, width - first), width, space.state, tag)
-            self.transport.launch_tiles(kernel, space.blocks, arguments, *configs)
+            self.transport.launch_tiles(kernel, blocks, arguments, *configs)

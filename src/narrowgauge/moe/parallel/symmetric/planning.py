@@ -12,6 +12,7 @@ from narrowgauge.comm.calls import Call
 from narrowgauge.comm.kernels import channels
 from narrowgauge.comm.symmetric.transport import Symmetric
 from narrowgauge.moe.kernels.sorting import CHUNK, count_by_expert, in_column, own_slots
+from narrowgauge.moe.parallel.chunks import token_slices
 from narrowgauge.moe.parallel.symmetric.tiles import ROW_BITS
 from narrowgauge.moe.routing import Sizes
 from narrowgauge.runtime.launch import Launch, launch
@@ -87,14 +88,38 @@ def place_slots(
 
 def plan_on_device(transport: Symmetric, expert_ids: Tensor, sizes: Sizes, about: Hashable) -> list[Tensor]:
     """The experts' ends, and each slot's destination: `expert_rank << ROW_BITS | row`, or -1."""
-    space, ids = transport.workspace, expert_ids.contiguous()
-    local = sizes.experts // space.ranks
-    (running, destinations), offs = (
-        count_by_expert(ids, sizes.experts),
-        ids.new_empty(local, dtype=torch.int32),
-    )
+    ids = expert_ids.contiguous()
+    running, destinations = count_by_expert(ids, sizes.experts)
+    offs = ids.new_empty(sizes.experts // transport.workspace.ranks, dtype=torch.int32)
     ends = transport.dense(running[:-1, -1], Call(gather_dim=0, about=about, part_of="moe.dispatch"))
-    padded_rows = sizes.capacity // local if sizes.is_padded else 0
+    _place(transport, sizes, ids, running, ends, destinations, offs)
+    return [offs, destinations]
+
+
+def plan_chunks_on_device(
+    transport: Symmetric, expert_ids: Tensor, sizes: Sizes, about: Hashable, chunks: int
+) -> list[Tensor]:
+    """The same, with a row of ends for each chunk. Their counts cross together."""
+    runs = [expert_ids[tokens].contiguous() for tokens in token_slices(expert_ids.shape[0], chunks)]
+    running, destinations = zip(*(count_by_expert(ids, sizes.experts) for ids in runs), strict=True)
+    offs = expert_ids.new_empty((chunks, sizes.experts // transport.workspace.ranks), dtype=torch.int32)
+    own_ends = torch.stack([each[:-1, -1] for each in running])
+    ends = transport.dense(own_ends, Call(gather_dim=1, about=about, part_of="moe.dispatch"))
+    for tensors in zip(runs, running, ends, destinations, offs, strict=True):
+        _place(transport, sizes, *tensors)
+    return [offs, torch.cat(destinations)]
+
+
+def _place(
+    transport: Symmetric,
+    sizes: Sizes,
+    ids: Tensor,
+    running: Tensor,
+    ends: Tensor,
+    destinations: Tensor,
+    offs: Tensor,
+) -> None:
+    space = transport.workspace
+    padded_rows = sizes.capacity // (sizes.experts // space.ranks) if sizes.is_padded else 0
     arguments = (ids, running, ends, destinations, offs, space.state, ids.numel(), *sizes[:2], padded_rows)
     launch(ids.device, Launch(place_slots, running.shape[1], arguments))
-    return [offs, destinations]
