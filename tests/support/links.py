@@ -1,14 +1,23 @@
-"""Counting the bytes that cross between ranks."""
+"""Counting the bytes that cross between ranks, and slowing them down."""
 
 import contextlib
+import functools
+import time
 from unittest import mock
 
 import numpy as np
+import torch
 import torch.distributed as dist
+import triton
+import triton.language as tl
+from triton.language.extra import cuda
 
 from narrowgauge.comm import distributed
 from narrowgauge.comm.control import member_of
 from narrowgauge.core.backend import choose_backend
+from narrowgauge.moe.parallel.distributed.dispatcher import DistributedDispatcher
+from narrowgauge.moe.parallel.symmetric.dispatcher import SymmetricDispatcher
+from narrowgauge.runtime import plans
 
 
 @contextlib.contextmanager
@@ -55,3 +64,68 @@ def counting_link_bytes(group, device):
         mock.patch.multiple(distributed, **renamed),
     ):
         yield counts
+
+
+@contextlib.contextmanager
+def slowing_exchanges(seconds_for):
+    """Each dispatch and combine lasts at least `seconds_for(bytes)`, if each of its tokens crossed once.
+
+    Yields those times. As on a slow link, the wait runs beside the exchange's own kernels. On a GPU it holds
+    one SM.
+    """
+    times = []
+
+    def slowed(original, count_bytes):
+        def exchange(dispatcher, *arguments):
+            plans.refuse("its exchanges are slowed")
+            tokens, size = count_bytes(*arguments)
+            times.append(seconds_for(len(tokens) * size))
+            with _lasting(times[-1], tokens.device):
+                original(dispatcher, *arguments)
+
+        return exchange
+
+    # The tokens, and the bytes of each.
+    sizes = {
+        "dispatch": lambda tokens, out, wire: (tokens, out.shape[1] * out.itemsize),
+        "dispatch_fp8": lambda tokens, out, rule: (tokens, len(out.data) * (128 + 4)),
+        "combine": lambda terms, row_weights, out: (out, out.shape[1] * terms[0].itemsize),
+    }
+    # A plan would not call them.
+    plans.forget()
+    with contextlib.ExitStack() as stack:
+        stack.callback(plans.forget)
+        for kind in (DistributedDispatcher, SymmetricDispatcher):
+            methods = {name: slowed(getattr(kind, name), count) for name, count in sizes.items()}
+            stack.enter_context(mock.patch.multiple(kind, **methods))
+        yield times
+
+
+@triton.jit(do_not_specialize=["nanoseconds"])
+def spin(nanoseconds: tl.int64):
+    """By the clock, since a count of cycles would stretch at the card's power limit."""
+    started = cuda.globaltimer()
+    now = started
+    while now - started < nanoseconds:
+        now = cuda.globaltimer()
+
+
+@contextlib.contextmanager
+def _lasting(seconds, device):
+    if device.type != "cuda":
+        end = time.perf_counter() + seconds
+        yield
+        time.sleep(max(end - time.perf_counter(), 0))
+        return
+    current = torch.cuda.current_stream(device)
+    link = _link_of(current)
+    link.wait_stream(current)
+    with torch.cuda.stream(link):
+        spin[(1,)](int(seconds * 1e9), num_warps=1)
+    yield
+    current.wait_stream(link)
+
+
+@functools.cache
+def _link_of(stream):
+    return torch.cuda.Stream(stream.device, priority=-1)

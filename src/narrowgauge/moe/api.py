@@ -33,14 +33,16 @@ from narrowgauge.moe import unfused
 from narrowgauge.moe.activations import SWIGLU, Activation, as_activation
 from narrowgauge.moe.lora import NO_FACTORS, Adapters, check_adapters, join, with_summed_gradients
 from narrowgauge.moe.mlp import Inputs, Options, expert_mlp
+from narrowgauge.moe.parallel.chunks import drop_excess_of_chunks
 from narrowgauge.moe.parallel.plan import (
     DispatchPlan,
+    count_chunks,
     describe_call,
     plan_dispatch,
     plan_locally,
     plan_sorted,
 )
-from narrowgauge.moe.routing import check_capacities, check_slots, drop_excess
+from narrowgauge.moe.routing import check_capacities, check_slots
 from narrowgauge.quant.frozen import Frozen
 from narrowgauge.quant.recipe import NAMES, RECIPES
 from narrowgauge.runtime.compat.eager import drops_saved_tensors
@@ -107,8 +109,9 @@ def experts(
     x = x if x.dtype == options.via else x.to(options.via)
 
     num_experts, dropped = own.down.shape[0] * (ranks or 1), None
+    chunks = 1 if group is None else count_chunks(group.group_name, _obstacle_to_chunks(mlp, options))
     if expert_capacity is not None or return_dropped:
-        expert_ids, dropped = drop_excess(expert_ids, num_experts, expert_capacity)
+        expert_ids, dropped = drop_excess_of_chunks(expert_ids, num_experts, expert_capacity, chunks)
     if group is None:
         plan = plan_locally(expert_ids, num_experts, options.backend)
     else:
@@ -121,10 +124,17 @@ def experts(
         about = describe_call(x, how, x, expert_weights, *weights)
         shapes = [size for weight in weights for size in weight.shape]
         plan = plan_dispatch(
-            expert_ids, num_experts, group, capacity, expert_capacity, about=about, shapes=shapes
+            expert_ids,
+            num_experts,
+            group,
+            capacity,
+            expert_capacity,
+            about=about,
+            shapes=shapes,
+            chunks=chunks,
         )
         expert_weights, mlp = expert_weights.float(), mlp._replace(lora=with_summed_gradients(lora, group))
-        options = options._replace(group=plan.where.group, capacity=plan.capacity)
+        options = options._replace(group=plan.where.group, capacity=plan.capacity, chunks=chunks)
     out = _run(x, expert_weights, plan, mlp, options)
     return (out, dropped) if return_dropped else out
 
@@ -265,6 +275,14 @@ def _run(x: Tensor, expert_weights: Tensor, plan: DispatchPlan, mlp: _Mlp, optio
     return unfused.run(x, expert_weights, plan, each, recipe, mlp.exact)
 
 
+def _obstacle_to_chunks(mlp: _Mlp, options: Options) -> str | None:
+    if not mlp.is_fused:
+        return "an activation or a norm in Python"
+    # A microscaled cast's layout follows the groups, so chunks could not be joined for wgrad.
+    recipe = RECIPES[options.recipe]
+    return None if recipe.is_bf16 or recipe.x.is_blockwise else f"the recipe {options.recipe!r}"
+
+
 def _as_parts(gate_up: Any) -> tuple[Weight, Weight | None]:
     if not isinstance(gate_up, tuple | list):
         return as_weight("gate_up", gate_up), None
@@ -316,6 +334,7 @@ def _check(x: Tensor, expert_ids: Tensor, expert_weights: Tensor, own: _Weights,
         trains_down_a=False,
         group=None,
         capacity=0,
+        chunks=1,
         backend=call.backend,
     )
 

@@ -7,19 +7,23 @@ unless an adapter needs it. Adapters (`gemm/lora`) add their terms in the epilog
 
 Rows that arrive sorted are tokens of one slot each, already in their rows. Their dispatch is only the cast,
 and their combine only clears the tail.
+
+Across ranks, the tokens may come in chunks. Each then takes this path in turn, while the others' exchanges
+run on a second stream (`parallel/pipeline.py`). wgrad runs once, on the rows of all (`parallel/joining.py`).
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import NamedTuple
+from functools import partial, reduce
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from narrowgauge.comm import ordering
+from narrowgauge.core.formats import BLOCK, round_up
 from narrowgauge.core.groups import RowBlocks
-from narrowgauge.core.operand import Operand
+from narrowgauge.core.operand import Operand, empty_blockwise
 from narrowgauge.core.row_blocks import plan_blocks
 from narrowgauge.gemm import lora, weights
 from narrowgauge.gemm.grouped_linear import dgrad, fprop, wgrad
@@ -28,12 +32,17 @@ from narrowgauge.gemm.weights import Weight, WeightCasts, cast_weight, from_tens
 from narrowgauge.moe import passes
 from narrowgauge.moe.activations import Activation
 from narrowgauge.moe.kernels import kernels
+from narrowgauge.moe.parallel.chunks import concatenate, own_rows, own_run
 from narrowgauge.moe.parallel.dispatcher import TokenDispatcher, open_dispatcher, used_rows
+from narrowgauge.moe.parallel.joining import Share, plan_shares
+from narrowgauge.moe.parallel.pipeline import Pipeline, open_pipeline
 from narrowgauge.quant.blockwise.cast import recast_fp8
 from narrowgauge.quant.frozen import Frozen, Storage
 from narrowgauge.quant.operands import Buffers, Operands, as_bf16, cast, empty_operand, restore, save
 from narrowgauge.quant.recipe import RECIPES, Formats
 from narrowgauge.runtime.op import Gradients, operation
+
+_SMALL_INPUTS = ("gate_up_bias", "down_bias", "gate_up_a", "gate_up_b", "down_a", "down_b")
 
 
 class Inputs(NamedTuple):
@@ -59,7 +68,7 @@ class Inputs(NamedTuple):
     down_scale: Tensor | None
     down_decode_scale: Tensor | None
     down_codes: Tensor | None
-    routing: list[Tensor]  # `open_dispatcher`'s
+    routing: list[Tensor]  # a `DispatchPlan`'s
 
 
 class Options(NamedTuple):
@@ -81,11 +90,14 @@ class Options(NamedTuple):
     trains_down_a: bool
     group: str | None
     capacity: int  # the rows, if there is a group
+    chunks: int
     backend: str
 
 
 @dataclass
 class Saved:
+    """What has a row for each row holds each chunk's in turn."""
+
     table: Tensor  # of row blocks
     preact: Tensor  # (rows, 2I) bfloat16, laid out like gate_up's outputs
     row_weights: Tensor
@@ -107,13 +119,26 @@ class _Reused(NamedTuple):
 
 
 class _Layer(NamedTuple):
-    """What forward and backward both need to move rows."""
+    """What forward and backward both need to move rows: all of them, or one chunk's."""
 
     dispatcher: TokenDispatcher
     blocks: RowBlocks
     token_of_row: Tensor | None  # on one rank
     used: Tensor | None
     options: Options
+    pipeline: Pipeline | None  # if there are several chunks
+    number: int = 0
+    share: Share | None = None  # of wgrad's operands
+
+    @property
+    def is_last(self) -> bool:
+        return self.number == self.options.chunks - 1
+
+    def of(self, whole: Tensor) -> Tensor:
+        return own_run(whole, self.number, self.options.chunks)
+
+    def adapter_of(self, whole: lora.Adapter) -> lora.Adapter:
+        return whole if whole.u is None else whole._replace(u=self.of(whole.u))
 
 
 def _read_in_backward(inputs: Inputs, options: Options) -> Inputs:
@@ -143,39 +168,57 @@ def expert_mlp(inputs: Inputs, options: Options, reused: _Reused | None) -> tupl
     x, offs, recipe, backend = inputs.x, inputs.routing[0], RECIPES[options.recipe], options.backend
     rows = inputs.routing_weights.numel() if options.group is None else options.capacity
     layer = _open(inputs.routing, plan_blocks(offs, rows, backend, used_rows(offs)), options)
-    blocks, scale, down_parts = layer.blocks, options.lora_scale, _down_parts(inputs, options)
+    pipeline, scale, down_parts = layer.pipeline, options.lora_scale, _down_parts(inputs, options)
+    width = down_parts[0].shape[2] * (2 if options.activation.gated else 1)
     row_weights = x.new_empty(rows, dtype=torch.float32)
-    layer.dispatcher.dispatch_weights(inputs.routing_weights, row_weights)
+    (pipeline or layer.dispatcher).dispatch_weights(inputs.routing_weights, row_weights)
+
+    # The casts serve every chunk, and run while the first one travels.
+    arriving = _send_ahead(layer, x, recipe.x)
     gate_up, down = reused or _Reused()
-
-    # Up to the activation.
     gate_up = gate_up or _cast(_gate_up_parts(inputs, options), layer, True, options.keeps_gate_up_cast)
-    tokens = _dispatch(layer, x, recipe.x, rowwise=True, colwise=_keeps_colwise(options))
-    width = down_parts[0].shape[2]
-    preact = _empty_rows(x, rows, 2 * width if options.activation.gated else width)
-    first = lora.forward(tokens.for_adapters, inputs.gate_up_a, inputs.gate_up_b, scale, blocks, backend)
-    own = passes.Rows(row_weights, blocks, layer.used, options.activation, recipe, backend)
-    epilogue = Epilogue(inputs.gate_up_bias, low_rank=first.term)
-    act = passes.project_and_activate(tokens.rowwise, gate_up.fprop, epilogue, preact, own)
     kept_gate, kept_up, *_ = (*gate_up.dgrad, None) if options.keeps_gate_up_cast else (None, None)
-    kept_rows = save((tokens.colwise or tokens.rowwise) if options.keeps_rows else None)
-    is_kept = options.group is None or (options.keeps_rows and tokens.uncast is None)
-    adapter_rows = save(tokens.for_adapters if options.trains_gate_up_a and not is_kept else None)
-    del tokens, gate_up
+    if pipeline is not None:
+        down = down or _cast(down_parts, layer, True, options.keeps_down_cast)
 
-    # Through down.
-    down = down or _cast(down_parts, layer, True, options.keeps_down_cast)
-    y = _empty_rows(x, rows, x.shape[1])
-    second = lora.forward(act.for_adapters, inputs.down_a, inputs.down_b, scale, blocks, backend)
-    fprop(act.rowwise, down.fprop, blocks, y, backend, inputs.down_bias, row_weights, second.term)
-    kept_down = down.dgrad[0] if options.keeps_down_cast else None
-    kept_act = save(act.for_adapters if options.trains_down_a else None)
-    del act, down
-    out = _combine(layer, [y], x.shape, x.dtype)
+    out, firsts, seconds, acts = None, [], [], []
+    for chunk in _split(layer, inputs.routing):
+        # Up to the activation.
+        blocks = chunk.blocks
+        tokens = _receive(chunk, arriving) or _dispatch(layer, x, recipe.x, colwise=_keeps_colwise(options))
+        if chunk.number == 0:
+            preact = _empty_rows(x, rows, width)
+        first = lora.forward(tokens.for_adapters, inputs.gate_up_a, inputs.gate_up_b, scale, blocks, backend)
+        own = passes.Rows(chunk.of(row_weights), blocks, chunk.used, options.activation, recipe, backend)
+        epilogue = Epilogue(inputs.gate_up_bias, low_rank=first.term)
+        act = passes.project_and_activate(tokens.rowwise, gate_up.fprop, epilogue, chunk.of(preact), own)
+        if chunk.is_last:
+            kept_rows, adapter_rows = _keep_rows(Operands(arriving, None) if arriving else tokens, options)
+            del tokens, arriving, gate_up
+
+        # Through down.
+        down = down or _cast(down_parts, layer, True, options.keeps_down_cast)
+        y = _empty_rows(x, blocks.rows, x.shape[1])
+        second = lora.forward(act.for_adapters, inputs.down_a, inputs.down_b, scale, blocks, backend)
+        fprop(act.rowwise, down.fprop, blocks, y, backend, inputs.down_bias, own.weights, second.term)
+        firsts.append(first)
+        seconds.append(second)
+        acts.append(save(act.for_adapters if options.trains_down_a else None))
+        if chunk.is_last:
+            kept_down = down.dgrad[0] if options.keeps_down_cast else None
+            del down
+        del act
+        out = _combine(chunk, [y], x.shape, x.dtype, out)
+        del y
+    if pipeline is not None:
+        pipeline.finish()
 
     casts = save(kept_gate), save(kept_up), save(kept_down)
+    adapters = _join_adapters(firsts), _join_adapters(seconds)
+    kept_act = Buffers(*map(_concatenate, zip(*acts, strict=True)))
+    assert out is not None
     return out, Saved(
-        blocks.table, preact, row_weights, kept_rows, *casts, first, second, adapter_rows, kept_act
+        layer.blocks.table, preact, row_weights, kept_rows, *casts, *adapters, adapter_rows, kept_act
     )
 
 
@@ -186,79 +229,94 @@ def _backward(
     offs, recipe, backend = inputs.routing[0], RECIPES[options.recipe], options.backend
     (rows, preact_width), hidden = saved.preact.shape, grad.shape[1]
     layer = _open(inputs.routing, RowBlocks(saved.table, rows, offs.shape[0]), options)
-    blocks, width = layer.blocks, preact_width // 2 if options.activation.gated else preact_width
-    (gate_up, down), scale = reused or _Reused(), options.lora_scale
-
-    # Through down. Each pass that meets a row's routing weight adds its terms to that weight's gradient.
-    dy = _dispatch(layer, grad, recipe.dy, rowwise=True, colwise=grads.wanted.down is not None)
-    dact = _empty_rows(grad, rows, width)
-    if options.keeps_down_cast:
-        down = WeightCasts([], [restore(saved.down, recipe.w, colwise=True)])
-    down = down or _cast(_down_parts(inputs, options), layer, False, True)
-    term = lora.backward([dy.for_adapters], saved.down_adapter, scale, grads.down_b, blocks, backend)
-    dgrad([dy.rowwise], down.dgrad, blocks, [dact], backend, term)
-    if term is not None and grads.down_a is not None:
-        lora.factor_gradient(
-            _restore_rowwise(saved.act, options), term.left, grads.down_a.mT, blocks, backend
-        )
-    terms = passes.empty_weight_terms(dact, 0 if inputs.down_bias is None else hidden)
-    if inputs.down_bias is not None:
-        passes.bias_backward(
-            dy.rowwise, saved.row_weights, inputs.down_bias, blocks, grads.down_bias, terms, backend
-        )
-    dy_colwise = dy.colwise
-    del dy, down, saved.down, saved.act
-
-    # Through the activation.
-    asked = grads.wanted
+    pipeline, width = layer.pipeline, preact_width // 2 if options.activation.gated else preact_width
+    (gate_up, down), scale, asked = reused or _Reused(), options.lora_scale, grads.wanted
     wanted = passes.Wanted(
         x=any((asked.x, asked.gate_up_a, asked.gate_up_b)),
         gate_up=any((asked.gate_up, asked.up)),
         down=asked.down is not None,
     )
-    own = passes.Rows(saved.row_weights, blocks, layer.used, options.activation, recipe, backend)
-    dpreact = passes.activate_backward(
-        dact, saved.preact, own, options.parts, wanted, grads.gate_up_bias, terms
-    )
-    del dact, saved.preact
-    if dpreact.act_colwise is not None:
-        wgrad([dy_colwise], dpreact.act_colwise, blocks, [grads.down], backend)
-    dpreact_rowwise, dpreact_colwise, term = dpreact.rowwise, dpreact.colwise, None
-    if wanted.x and saved.gate_up_adapter.u is not None:
-        wide = (
-            dpreact_rowwise[0].split(options.parts) if dpreact.uncast is None else [as_bf16(dpreact.uncast)]
-        )
-        term = lora.backward(wide, saved.gate_up_adapter, scale, grads.gate_up_b, blocks, backend)
-        del wide
-    del dy_colwise, dpreact
+    arriving = _send_ahead(layer, grad, recipe.dy)
+    chunks = _split(layer, inputs.routing, for_wgrad=wanted.gate_up or wanted.down)
+    wgrad_blocks = layer.blocks if chunks[0].share is None else chunks[0].share.joined
+    joined = _empty_joined(chunks[0], wanted, hidden, width, preact_width)
+    own_grads, dx, all_terms = _own_gradients(grad, grads, options.chunks), None, []
 
-    # Through gate and up. Their own gradient is the largest, so it comes when all else is freed.
-    if term is not None and grads.gate_up_a is not None:
-        source = _rows_for_adapter(inputs.x, saved, options)
-        lora.factor_gradient(source, term.left, grads.gate_up_a.mT, blocks, backend, layer.token_of_row)
-    if asked.x is not None:
-        if options.keeps_gate_up_cast:
-            kept = [
-                restore(w, recipe.w, colwise=True) for w in (saved.gate_up, saved.up) if w.data is not None
-            ]
-            gate_up = WeightCasts([], kept)
-            del kept, saved.gate_up, saved.up
-        gate_up = gate_up or _cast(_gate_up_parts(inputs, options), layer, False, True)
-        dx_terms = [_empty_rows(grad, rows, hidden) for _ in gate_up.dgrad]
-        dgrad(dpreact_rowwise, gate_up.dgrad, blocks, dx_terms, backend, term)
-        del gate_up, dpreact_rowwise
-        grads.x = _combine(layer, dx_terms, grad.shape, options.via)
-        del dx_terms
+    for chunk, small in zip(chunks, own_grads, strict=True):
+        # Through down. Each pass that meets a row's routing weight adds its terms to that weight's gradient.
+        blocks, row_weights = chunk.blocks, chunk.of(saved.row_weights)
+        joined = joined and joined._replace(share=chunk.share)
+        dy = _receive(chunk, arriving, joined) or _dispatch(layer, grad, recipe.dy, colwise=wanted.down)
+        dact = _empty_rows(grad, blocks.rows, width)
+        if options.keeps_down_cast:
+            down = WeightCasts([], [restore(saved.down, recipe.w, colwise=True)])
+        down = down or _cast(_down_parts(inputs, options), layer, False, True)
+        adapter = chunk.adapter_of(saved.down_adapter)
+        term = lora.backward([dy.for_adapters], adapter, scale, small.down_b, blocks, backend)
+        dgrad([dy.rowwise], down.dgrad, blocks, [dact], backend, term)
+        if term is not None and small.down_a is not None:
+            act = _restore_rowwise(chunk, saved.act)
+            lora.factor_gradient(act, term.left, small.down_a.mT, blocks, backend)
+            del act
+        all_terms.append(terms := passes.empty_weight_terms(dact, 0 if inputs.down_bias is None else hidden))
+        if inputs.down_bias is not None:
+            passes.bias_backward(
+                dy.rowwise, row_weights, inputs.down_bias, blocks, small.down_bias, terms, backend
+            )
+        dy_colwise = dy.colwise
+        if chunk.is_last:
+            del dy, arriving, down, saved.down, saved.act
+
+        # Through the activation.
+        own = passes.Rows(row_weights, blocks, chunk.used, options.activation, recipe, backend)
+        dpreact = passes.activate_backward(
+            dact, chunk.of(saved.preact), own, options.parts, wanted, small.gate_up_bias, terms, joined
+        )
+        del dact
+        if chunk.is_last:
+            del saved.preact, joined
+            if dpreact.act_colwise is not None:
+                wgrad([dy_colwise], dpreact.act_colwise, wgrad_blocks, [grads.down], backend)
+        dpreact_rowwise, dpreact_colwise, term = dpreact.rowwise, dpreact.colwise, None
+        if wanted.x and saved.gate_up_adapter.u is not None:
+            adapter, uncast = chunk.adapter_of(saved.gate_up_adapter), dpreact.uncast
+            wide = dpreact_rowwise[0].split(options.parts) if uncast is None else [as_bf16(uncast)]
+            term = lora.backward(wide, adapter, scale, small.gate_up_b, blocks, backend)
+            del wide, uncast
+        del dy_colwise, dpreact
+
+        # Through gate and up.
+        if term is not None and small.gate_up_a is not None:
+            source = _rows_for_adapter(chunk, inputs.x, saved)
+            lora.factor_gradient(source, term.left, small.gate_up_a.mT, blocks, backend, layer.token_of_row)
+        if asked.x is not None:
+            gate_up = _kept_gate_up(saved, recipe.w) if options.keeps_gate_up_cast else gate_up
+            gate_up = gate_up or _cast(_gate_up_parts(inputs, options), layer, False, True)
+            dx_terms = [_empty_rows(grad, blocks.rows, hidden) for _ in gate_up.dgrad]
+            dgrad(dpreact_rowwise, gate_up.dgrad, blocks, dx_terms, backend, term)
+            if chunk.is_last:
+                del gate_up, saved.gate_up, saved.up
+            del dpreact_rowwise
+            grads.x = dx = _combine(chunk, dx_terms, grad.shape, options.via, dx)
+            del dx_terms
+
+    # Their own gradient is the largest, so it comes when all else is freed. The last combine runs beside it.
     if wanted.gate_up:
-        tokens = _rows_for_wgrad(layer, inputs.x, saved.rows, hidden)
+        if pipeline is not None:
+            pipeline.advance()
+        tokens = _rows_for_wgrad(chunks, inputs.x, saved.rows, hidden)
         outs = (
             [grads.gate_up, grads.up] if options.is_pair else grads.gate_up.tensor_split(options.parts, dim=1)
         )
         for part, out in zip(dpreact_colwise, outs, strict=True):
             if out is not None:
-                wgrad([part], tokens, blocks, [out], backend)
+                wgrad([part], tokens, wgrad_blocks, [out], backend)
     if grads.routing_weights is not None:
-        layer.dispatcher.combine_weights(passes.add_weight_terms(terms, backend), grads.routing_weights)
+        row_values = concatenate([passes.add_weight_terms(terms, backend) for terms in all_terms])
+        (pipeline or layer.dispatcher).combine_weights(row_values, grads.routing_weights)
+    if pipeline is not None:
+        _add_gradients(own_grads, grads)
+        pipeline.finish()
 
 
 for _overload in expert_mlp.overloads:
@@ -266,9 +324,14 @@ for _overload in expert_mlp.overloads:
 
 
 def _open(routing: Sequence[Tensor], blocks: RowBlocks, options: Options) -> _Layer:
-    dispatcher = open_dispatcher(routing, blocks.rows, options.group, options.backend)
-    token_of_row = routing[2] if options.group is None else None
-    return _Layer(dispatcher, blocks, token_of_row, used_rows(routing[0]), options)
+    group, backend, pipeline = options.group, options.backend, None
+    dispatcher = open_dispatcher(
+        routing if options.chunks == 1 else routing[:-1], blocks.rows, group, backend
+    )
+    if group is not None and options.chunks > 1:
+        pipeline = open_pipeline(dispatcher, routing[1], options.chunks, group, backend)
+    token_of_row = routing[2] if group is None else None
+    return _Layer(dispatcher, blocks, token_of_row, used_rows(routing[0]), options, pipeline)
 
 
 def _gate_up_parts(inputs: Inputs, options: Options) -> Sequence[Weight]:
@@ -302,9 +365,11 @@ def _empty_rows(like: Tensor, rows: int, width: int) -> Tensor:
     return like.new_empty((rows, width), dtype=torch.bfloat16)
 
 
-def _dispatch(layer: _Layer, tokens: Tensor, formats: Formats, *, rowwise: bool, colwise: bool) -> Operands:
+def _dispatch(
+    layer: _Layer, tokens: Tensor, formats: Formats, *, rowwise: bool = True, colwise: bool
+) -> Operands:
     """Tokens to their experts' rows. Colwise blocks span one expert's tokens, so they are cast last."""
-    dispatcher, blocks, token_of_row, _, options = layer
+    dispatcher, blocks, token_of_row, _, options = layer[:5]
     recipe, backend = RECIPES[options.recipe], options.backend
     to_operands = partial(cast, rowwise=rowwise, colwise=colwise, blocks=blocks)
     if options.is_sorted and (formats.is_blockwise or _is_dense_bf16(tokens)):
@@ -324,12 +389,18 @@ def _is_dense_bf16(x: Tensor) -> bool:
     return x.dtype == torch.bfloat16 and x.is_contiguous()
 
 
-def _combine(layer: _Layer, terms: Sequence[Tensor], shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+def _combine(
+    layer: _Layer, terms: Sequence[Tensor], shape: Sequence[int], dtype: torch.dtype, out: Tensor | None
+) -> Tensor:
+    """`out` is what this returned for the chunk before."""
     if layer.options.is_sorted and len(terms) == 1 and terms[0].dtype == dtype:
         kernels(layer.options.backend).clear_tail(terms[0], layer.used)
         return terms[0]
-    out = terms[0].new_empty(shape, dtype=dtype)
-    layer.dispatcher.combine(terms, None, out)
+    out = terms[0].new_empty(shape, dtype=dtype) if out is None else out
+    if layer.pipeline is None:
+        layer.dispatcher.combine(terms, None, out)
+    else:
+        layer.pipeline.combine(layer.number, terms, out)
     return out
 
 
@@ -338,25 +409,46 @@ def _keeps_colwise(options: Options) -> bool:
     return options.keeps_rows and (options.is_sorted or not RECIPES[options.recipe].x.is_blockwise)
 
 
-def _rows_for_wgrad(layer: _Layer, x: Tensor, kept: Buffers, hidden: int) -> Operand:
-    formats, is_colwise = RECIPES[layer.options.recipe].x, _keeps_colwise(layer.options)
+def _keep_rows(tokens: Operands, options: Options) -> tuple[Buffers, Buffers]:
+    """`Saved.rows` and `Saved.adapter_rows`."""
+    is_kept = options.group is None or (options.keeps_rows and tokens.uncast is None)
+    return (
+        save((tokens.colwise or tokens.rowwise) if options.keeps_rows else None),
+        save(tokens.for_adapters if options.trains_gate_up_a and not is_kept else None),
+    )
+
+
+def _kept_gate_up(saved: Saved, formats: Formats) -> WeightCasts:
+    kept = [w for w in (saved.gate_up, saved.up) if w.data is not None]
+    return WeightCasts([], [restore(w, formats, colwise=True) for w in kept])
+
+
+def _rows_for_wgrad(chunks: Sequence[_Layer], x: Tensor, kept: Buffers, hidden: int) -> Operand:
+    layer, recipe = chunks[0], RECIPES[chunks[0].options.recipe]
+    formats, is_colwise = recipe.x, _keeps_colwise(layer.options)
+    if shares := [chunk.share for chunk in chunks if chunk.share is not None]:
+        joined = shares[0].empty(formats, hidden)
+        for chunk, share in zip(chunks, shares, strict=True):
+            share.transpose(_restore_rowwise(chunk, kept), joined, formats, recipe.rule)
+        return joined
     if not layer.options.keeps_rows:
         return _dispatch(layer, x, formats, rowwise=False, colwise=True).colwise
     rows = restore(kept, formats, colwise=is_colwise)
     return rows if is_colwise else _transpose(layer, rows, formats, hidden)
 
 
-def _rows_for_adapter(x: Tensor, saved: Saved, options: Options) -> Operand:
+def _rows_for_adapter(chunk: _Layer, x: Tensor, saved: Saved) -> Operand:
     """On one rank, the tokens that they are gathered from."""
-    if options.group is None:
+    if chunk.options.group is None:
         return as_bf16(x)
-    return _restore_rowwise(saved.rows if saved.adapter_rows.data is None else saved.adapter_rows, options)
+    return _restore_rowwise(chunk, saved.rows if saved.adapter_rows.data is None else saved.adapter_rows)
 
 
-def _restore_rowwise(kept: Buffers, options: Options) -> Operand:
+def _restore_rowwise(chunk: _Layer, kept: Buffers) -> Operand:
     """What `Operands.for_adapters` was."""
-    formats = RECIPES[options.recipe].x
-    return restore(kept, formats if formats.is_blockwise else RECIPES["bf16"].x, colwise=False)
+    formats = RECIPES[chunk.options.recipe].x
+    whole = restore(kept, formats if formats.is_blockwise else RECIPES["bf16"].x, colwise=False)
+    return own_rows(whole, chunk.number, chunk.options.chunks)
 
 
 def _transpose(layer: _Layer, rowwise: Operand, formats: Formats, width: int) -> Operand:
@@ -364,3 +456,85 @@ def _transpose(layer: _Layer, rowwise: Operand, formats: Formats, width: int) ->
     colwise = empty_operand(rowwise.scale, (layer.blocks.rows, width), formats, layer.blocks, colwise=True)
     recast_fp8(rowwise, colwise, layer.blocks, RECIPES[layer.options.recipe].rule, layer.options.backend)
     return colwise
+
+
+# Chunks. With one, each of these does nothing.
+
+
+def _split(layer: _Layer, routing: Sequence[Tensor], *, for_wgrad: bool = False) -> list[_Layer]:
+    if layer.pipeline is None:
+        return [layer]
+    options, offs = layer.options, routing[-1].unbind()
+    blocks = [
+        plan_blocks(own, layer.blocks.rows // len(offs), options.backend, used_rows(own)) for own in offs
+    ]
+    shares: Sequence[Share | None] = [None] * len(offs)
+    if for_wgrad:
+        is_blockwise = RECIPES[options.recipe].x.is_blockwise
+        shares = plan_shares(routing[-1], blocks, layer.blocks, is_blockwise, options.backend)
+    return [
+        layer._replace(blocks=blocks[index], used=used_rows(own), number=index, share=shares[index])
+        for index, own in enumerate(offs)
+    ]
+
+
+def _send_ahead(layer: _Layer, tokens: Tensor, formats: Formats) -> Operand | None:
+    """Where all chunks' rows will arrive."""
+    if layer.pipeline is None:
+        return None
+    chunks, rows, width = layer.options.chunks, layer.blocks.rows, tokens.shape[1]
+    if formats.is_blockwise:
+        arriving = empty_blockwise(tokens, 1, rows // chunks, chunks * round_up(width, BLOCK), 1)
+    else:
+        arriving = as_bf16(_empty_rows(tokens, rows, width))
+    layer.pipeline.start(tokens, arriving, RECIPES[layer.options.recipe])
+    return arriving
+
+
+def _receive(chunk: _Layer, arriving: Operand | None, joined: passes.Joined | None = None) -> Operands | None:
+    """Wait for the chunk's rows. Those of dy also take their place in wgrad's operand."""
+    if chunk.pipeline is None or arriving is None:
+        return None
+    chunk.pipeline.advance()
+    rows, recipe = own_rows(arriving, chunk.number, chunk.options.chunks), RECIPES[chunk.options.recipe]
+    if joined is None or joined.dy is None:
+        return Operands(rows, None)
+    joined.share.transpose(rows, joined.dy, recipe.dy, recipe.rule)
+    return Operands(rows, joined.dy)
+
+
+def _empty_joined(
+    chunk: _Layer, wanted: passes.Wanted, hidden: int, width: int, preact_width: int
+) -> passes.Joined | None:
+    if (share := chunk.share) is None:
+        return None
+    recipe, parts = RECIPES[chunk.options.recipe], chunk.options.parts
+    return passes.Joined(
+        share.empty(recipe.dy, hidden) if wanted.down else None,
+        share.empty(recipe.x, width) if wanted.down else None,
+        [share.empty(recipe.dy, preact_width // parts) for _ in range(parts * wanted.gate_up)],
+        share,
+    )
+
+
+def _own_gradients(like: Tensor, grads: Gradients, chunks: int) -> list[Gradients]:
+    """Those of biases and adapters are small, so each chunk has its own, in float32."""
+    if chunks == 1:
+        return [grads]
+    layouts = {name: getattr(grads.wanted, name) for name in _SMALL_INPUTS}
+    wide = {name: each and (each[0], torch.float32, each[2]) for name, each in layouts.items()}
+    return [Gradients(like, grads.wanted._replace(**wide)) for _ in range(chunks)]
+
+
+def _add_gradients(own: Sequence[Gradients], grads: Gradients) -> None:
+    for name in _SMALL_INPUTS:
+        if (out := getattr(grads, name)) is not None:
+            out.copy_(reduce(Tensor.add_, (getattr(each, name) for each in own)))
+
+
+def _join_adapters(adapters: Sequence[lora.Adapter]) -> lora.Adapter:
+    return adapters[0]._replace(u=_concatenate([each.u for each in adapters]))
+
+
+def _concatenate(runs: Sequence[Any]) -> Tensor | None:
+    return None if runs[0] is None else concatenate(runs)

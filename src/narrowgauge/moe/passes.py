@@ -14,6 +14,7 @@ from narrowgauge.gemm.grouped_linear import fprop
 from narrowgauge.gemm.problem import Epilogue, Gemm
 from narrowgauge.moe.activations import Activation
 from narrowgauge.moe.kernels import BackwardOperands, kernels
+from narrowgauge.moe.parallel.joining import Share
 from narrowgauge.quant.operands import Operands, as_bf16, cast, empty_operand
 from narrowgauge.quant.recipe import Recipe
 from narrowgauge.runtime.context import log
@@ -36,6 +37,15 @@ class Rows(NamedTuple):
     activation: Activation
     recipe: Recipe
     backend: str
+
+
+class Joined(NamedTuple):
+    """The colwise operands of all chunks that are wanted, and the share of them that one chunk fills."""
+
+    dy: Operand | None
+    act: Operand | None
+    dpreact: Sequence[Operand]  # for each part
+    share: Share
 
 
 def project_and_activate(
@@ -69,35 +79,46 @@ def activate_backward(
     wanted: Wanted,
     dbias: Tensor | None,
     weight_terms: Tensor,
+    joined: Joined | None = None,
 ) -> BackwardOperands:
-    """Also fills the gradient of gate_up's bias, and the activation's share of `weight_terms`."""
+    """Also fills the gradient of gate_up's bias, and the activation's share of `weight_terms`.
+
+    For a chunk, the colwise results are those of `joined`.
+    """
     row_weights, blocks, used, activation, recipe, backend = layer
     rows, width = dact.shape
     out, rule = BackwardOperands([], [], None), recipe.rule
     if recipe.dy.is_blockwise:
         part = (rows, preact.shape[1] // parts)
-        joined = (rows, parts * round_up(part[1], BLOCK))
-        out = BackwardOperands(
-            [empty_operand(dact, joined, recipe.dy, blocks)] if wanted.x else [],
-            [
-                empty_operand(dact, part, recipe.dy, blocks, colwise=True)
-                for _ in range(parts * wanted.gate_up)
-            ],
-            empty_operand(dact, dact.shape, recipe.x, blocks, colwise=True) if wanted.down else None,
-        )
+        both = (rows, parts * round_up(part[1], BLOCK))
+        for_dgrad = [empty_operand(dact, both, recipe.dy, blocks)] if wanted.x else []
         # The kernel copies 16 bytes at a time, with 32-bit offsets, and casts the gate and up apart.
         spans_both = parts == 1 and activation.gated and not activation.interleaved and width % BLOCK != 0
-        if backend == "hopper" and width % 16 == 0 and width < 2**23 and not spans_both:
+        is_fused = backend == "hopper" and width % 16 == 0 and width < 2**23 and not spans_both
+        if is_fused and joined is not None:
+            out, blocks = BackwardOperands(for_dgrad, joined.dpreact, joined.act), joined.share.spread
+        else:
+            out = BackwardOperands(
+                for_dgrad,
+                [
+                    empty_operand(dact, part, recipe.dy, blocks, colwise=True)
+                    for _ in range(parts * wanted.gate_up)
+                ],
+                empty_operand(dact, dact.shape, recipe.x, blocks, colwise=True) if wanted.down else None,
+            )
+        if is_fused:
+            # The kernel skips the other chunks' blocks, which the sum does not.
+            new, summed = (
+                (dact.new_empty, blocks) if joined is None else (dact.new_zeros, joined.share.joined)
+            )
             block_sums = (
-                None
-                if dbias is None
-                else dact.new_empty((blocks.capacity, preact.shape[1]), dtype=torch.float32)
+                None if dbias is None else new((blocks.capacity, preact.shape[1]), dtype=torch.float32)
             )
             kernels(backend).activate_backward_fp8(
                 dact, preact, row_weights, activation, blocks, out, block_sums, weight_terms, rule
             )
             if dbias is not None and block_sums is not None:
-                sum_groups(block_sums, blocks, dbias, backend, of_blocks=True)
+                sum_groups(block_sums, summed, dbias, backend, of_blocks=True)
             return out
 
     dpreact, act = preact.new_empty(preact.shape), dact.new_empty(dact.shape) if wanted.down else None
@@ -113,7 +134,7 @@ def activate_backward(
         for i, part in enumerate(dpreact.tensor_split(parts, dim=1))
     ]
     act_target = out.act_colwise or wanted.down
-    return BackwardOperands(
+    out = BackwardOperands(
         out.rowwise or [each.rowwise for each in casts if each.rowwise],
         [each.colwise for each in casts if each.colwise],
         None
@@ -121,6 +142,12 @@ def activate_backward(
         else cast(act, recipe.x, rule, backend, rowwise=False, colwise=act_target, blocks=blocks).colwise,
         None if recipe.dy.is_blockwise else dpreact,
     )
+    if joined is None:
+        return out
+    for own, target in zip([*out.colwise, out.act_colwise], [*joined.dpreact, joined.act], strict=True):
+        if own is not None and target is not None:
+            joined.share.place(own, target)
+    return out._replace(colwise=joined.dpreact, act_colwise=joined.act)
 
 
 def bias_backward(

@@ -5,13 +5,19 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from narrowgauge.core.formats import ceil_div
+from narrowgauge.core.formats import ceil_div, round_up
+from narrowgauge.core.operand import Operand
 from narrowgauge.moe.routing import drop_excess
+
+
+def chunk_length(tokens: int, chunks: int) -> int:
+    """In fours, so that every chunk's routing weights are aligned alike, and take the same kernel."""
+    return tokens if chunks == 1 else round_up(ceil_div(tokens, chunks), 4)
 
 
 def token_slices(tokens: int, chunks: int) -> list[slice]:
     """Equal runs, of which the last ones may be short or empty."""
-    size = ceil_div(tokens, chunks)
+    size = chunk_length(tokens, chunks)
     return [slice(min(index * size, tokens), min((index + 1) * size, tokens)) for index in range(chunks)]
 
 
@@ -20,7 +26,7 @@ def with_own_experts(expert_ids: Tensor, experts: int, chunks: int) -> Tensor:
     if chunks == 1:
         return expert_ids
     tokens = expert_ids.shape[0]
-    chunk = torch.arange(tokens, device=expert_ids.device) // torch.sym_max(ceil_div(tokens, chunks), 1)
+    chunk = torch.arange(tokens, device=expert_ids.device) // torch.sym_max(chunk_length(tokens, chunks), 1)
     return (expert_ids + experts * chunk[:, None]).where((expert_ids >= 0) & (expert_ids < experts), -1)
 
 
@@ -37,10 +43,18 @@ def drop_excess_of_chunks(
 
 def own_run(whole: Tensor, index: int, chunks: int) -> Tensor:
     """One chunk's part of a tensor that holds each chunk's in turn."""
+    if chunks == 1:
+        return whole
     length = whole.shape[0] // chunks
-    return whole if chunks == 1 else whole.narrow(0, index * length, length)
+    return whole.narrow(0, index * length, length)
+
+
+def own_rows(whole: Operand, index: int, chunks: int) -> Operand:
+    """The same for a rowwise operand. A blockwise one holds all K-blocks of a chunk before the next's."""
+    scale = own_run(whole.scale, index, chunks) if whole.is_blockwise else whole.scale
+    return whole._replace(data=own_run(whole.data, index, chunks), scale=scale)
 
 
 def concatenate(runs: Sequence[Tensor]) -> Tensor:
-    """The inverse."""
+    """The inverse of `own_run`."""
     return runs[0] if len(runs) == 1 else torch.cat(list(runs))

@@ -33,6 +33,16 @@ class TokenDispatcher(Protocol):
         """The inverse, which is zero for slots without an expert."""
 
 
+class GroupDispatcher(TokenDispatcher, Protocol):
+    """One that crosses ranks."""
+
+    def split(self, chunks: int) -> Sequence["GroupDispatcher"]:
+        """If the plan has chunks: one for each chunk's tokens and rows. The whole then serves for no more."""
+
+    def beside_gemms(self) -> TokenDispatcher:
+        """One that leaves most SMs free. All ranks must choose it for the same calls."""
+
+
 def open_dispatcher(routing: Sequence[Tensor], rows: int, group: str | None, backend: str) -> TokenDispatcher:
     """`routing` is a `DispatchPlan`'s tensors, which start with `offs` and a (T, k) table."""
     if backend == SHAPES_ONLY:

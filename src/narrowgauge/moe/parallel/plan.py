@@ -1,5 +1,6 @@
 """A call's plan: its sizes, which all ranks must share, and the op that works out the rest."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -9,19 +10,21 @@ from torch import Tensor
 from narrowgauge.comm.members import find_member
 from narrowgauge.comm.ops import Where, define, locate
 from narrowgauge.core.errors import check_integer
-from narrowgauge.core.formats import BLOCK
+from narrowgauge.core.formats import BLOCK, ceil_div
+from narrowgauge.moe.parallel.chunks import chunk_length
 from narrowgauge.moe.parallel.distributed.planning import empty_messages, plan_on_hosts
 from narrowgauge.moe.routing import Sizes, check_ids, sort_slots
 from narrowgauge.runtime.compat.compiler import size_hint
 from narrowgauge.runtime.compat.eager import without_modes
-from narrowgauge.runtime.plans import planned
+from narrowgauge.runtime.plans import planned, refuse
 from narrowgauge.runtime.tracing import is_traced
 
 _MAX_CAPACITY, _MAX_SLOTS = 2**28, 256
 
 
 class DispatchPlan(NamedTuple):
-    tensors: list[Tensor]  # the local experts' ends, were they not padded; then the dispatcher's own
+    # The local experts' ends, were they not padded; the dispatcher's own; and with chunks, each one's ends.
+    tensors: list[Tensor]
     capacity: int
     where: Where
 
@@ -37,6 +40,19 @@ def describe_call(x: Tensor, how: str | None, *leaves: Tensor) -> str:
     """Ranks that differed in their gradients would part ways only in backward, long after the cause."""
     wanted = "".join(["1" if torch.is_grad_enabled() and leaf.requires_grad else "0" for leaf in leaves])
     return f"{x.dtype} {how} {wanted}"
+
+
+@torch.compiler.assume_constant_result
+def count_chunks(group: str, obstacle: str | None) -> int:
+    """The group's setting, unless something keeps this call from following it."""
+    chunks = find_member(group).chunks
+    if chunks > 1 and obstacle is not None:
+        warnings.warn(
+            f"a layer with {obstacle} cannot overlap its exchanges, so it runs in one chunk and not in "
+            f"the {chunks} of ng.comm.configure",
+            stacklevel=1,
+        )
+    return chunks if obstacle is None else 1
 
 
 def plan_locally(expert_ids: Tensor, experts: int, backend: str) -> DispatchPlan:
@@ -60,6 +76,7 @@ def plan_dispatch(
     about: str,
     shapes: Sequence[int] = (),
     is_padded: bool = False,
+    chunks: int = 1,
 ) -> DispatchPlan:
     """Ranks must agree on `about` and `shapes`.
 
@@ -69,19 +86,23 @@ def plan_dispatch(
     check_divides(experts, where.ranks)
     check_integer("with a group, k", slots, 1, _MAX_SLOTS)
     if expert_capacity is not None:
-        capacity = experts * expert_capacity
+        share = experts * ceil_div(expert_capacity, chunks)
     elif capacity is None:
-        capacity = where.ranks * _max_tokens(where.group, _as_of_now(tokens)) * slots
-    if capacity + BLOCK * experts > _MAX_CAPACITY:
+        share = where.ranks * chunk_length(_max_tokens(where.group, _as_of_now(tokens)), chunks) * slots
+    else:
+        share = ceil_div(capacity, chunks)
+    if chunks * (share + BLOCK * experts) > _MAX_CAPACITY:
         raise ValueError(
-            f"capacity + 128 * E must be at most {_MAX_CAPACITY}; got {capacity} and E = {experts}"
+            f"capacity + 128 * E{' * chunks' * (chunks > 1)} must be at most {_MAX_CAPACITY}; "
+            f"got {chunks * share} and E = {experts}"
         )
     # A kernel cannot take a NumPy integer.
-    experts, capacity = torch.sym_int(experts), torch.sym_int(capacity)
-    sizes = Sizes(experts, capacity, expert_capacity is not None, is_padded)
+    experts, share = torch.sym_int(experts), torch.sym_int(share)
+    sizes = Sizes(experts, share, expert_capacity is not None, is_padded)
     on_device = _has_kernels(where.group, expert_ids.device, where.backend)
     run = _plan_op if is_traced(expert_ids) else _plan
-    return DispatchPlan(run(expert_ids, *sizes, about, list(shapes), on_device, *where), capacity, where)
+    tensors = run(expert_ids, *sizes, chunks, about, list(shapes), on_device, *where)
+    return DispatchPlan(tensors, chunks * share, where)
 
 
 def _as_of_now(size: int) -> int:
@@ -112,9 +133,10 @@ def _has_kernels(group: str, device: torch.device, backend: str) -> bool:
 def _plan(
     expert_ids: Tensor,
     experts: int,
-    capacity: int,
+    capacity: int,  # of one chunk
     is_static: bool,
     is_padded: bool,
+    chunks: int,
     about: str,
     shapes: list[int],
     on_device: bool,  # for `_plan_shapes`
@@ -124,20 +146,29 @@ def _plan(
 ) -> list[Tensor]:
     check_ids(expert_ids, experts)
     sizes = Sizes(experts, capacity, is_static, is_padded)
-    member, agreed = find_member(group), (sizes, expert_ids.shape[1], about, *shapes)
+    member, agreed = find_member(group), (sizes, chunks, expert_ids.shape[1], about, *shapes)
     if (transport := member.kernels(expert_ids.device, backend)) is None:
-        return plan_on_hosts(member, expert_ids, sizes, agreed)
-    from narrowgauge.moe.parallel.symmetric.planning import plan_on_device
+        return _with_totals(*plan_on_hosts(member, expert_ids, sizes, agreed, chunks))
+    from narrowgauge.moe.parallel.symmetric.planning import plan_chunks_on_device, plan_on_device
 
-    return plan_on_device(transport, expert_ids, sizes, agreed)
+    if chunks == 1:
+        return plan_on_device(transport, expert_ids, sizes, agreed)
+    refuse("it is in chunks")
+    return _with_totals(*plan_chunks_on_device(transport, expert_ids, sizes, agreed, chunks))
+
+
+def _with_totals(offs: Tensor, *own: Tensor) -> list[Tensor]:
+    """`DispatchPlan.tensors`, from ends that may have a row for each chunk."""
+    return [offs, *own] if offs.dim() == 1 else [offs.sum(0, dtype=torch.int32), *own, offs]
 
 
 def _plan_shapes(expert_ids: Tensor, *others: Any) -> list[Tensor]:
-    sizes, (_, _, on_device, _, ranks, _) = Sizes(*others[:4]), others[4:]
-    offs = expert_ids.new_empty(sizes.experts // ranks, dtype=torch.int32)
+    sizes, (chunks, _, _, on_device, _, ranks, _) = Sizes(*others[:4]), others[4:]
+    local = sizes.experts // ranks
+    offs = expert_ids.new_empty(local if chunks == 1 else (chunks, local), dtype=torch.int32)
     if on_device:
-        return [offs, offs.new_empty(expert_ids.shape)]
-    return [offs, *empty_messages(expert_ids, sizes, ranks)]
+        return _with_totals(offs, offs.new_empty(expert_ids.shape))
+    return _with_totals(offs, *empty_messages(expert_ids, sizes, ranks, chunks))
 
 
 _plan_op = define("plan_dispatch", _plan)

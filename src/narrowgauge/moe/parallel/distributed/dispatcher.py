@@ -24,7 +24,9 @@ class DistributedDispatcher:
         self._rows_of_arrival = messages.rows_of_arrival[: sum(self._received)]
 
     def split(self, chunks: int) -> list["DistributedDispatcher"]:
-        return [DistributedDispatcher(self._member, own, self._backend) for own in self._messages.split(chunks)]
+        return [
+            DistributedDispatcher(self._member, own, self._backend) for own in self._messages.split(chunks)
+        ]
 
     def beside_gemms(self) -> "DistributedDispatcher":
         """The back end chooses its own grids."""

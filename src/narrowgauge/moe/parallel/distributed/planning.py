@@ -31,7 +31,9 @@ class Messages(NamedTuple):
 
     def split(self, chunks: int) -> list["Messages"]:
         """Views."""
-        runs = zip(token_slices(len(self.message_of_slot), chunks), _sent_by(self.splits, chunks), strict=True)
+        runs = zip(
+            token_slices(len(self.message_of_slot), chunks), _sent_by(self.splits, chunks), strict=True
+        )
         return [
             Messages(
                 self.message_of_slot[tokens],
@@ -94,7 +96,8 @@ def plan_on_hosts(
     sent = _sent_by(splits, chunks)
     routes = _routes(slot_of_message[: sent[-1].stop], expert_rank, rows)
     rows_of_arrival, arrival_of_row = zip(
-        *(_invert(own, sizes.capacity) for own in _swap_routes(transport, routes, splits, chunks)), strict=True
+        *(_invert(own, sizes.capacity) for own in _swap_routes(transport, routes, splits, chunks)),
+        strict=True,
     )
     token_of_message = (slot_of_message // top_k).clamp(max=max(len(expert_rank) - 1, 0))
     if chunks > 1:
