@@ -27,12 +27,16 @@ def parse_arguments(words):
     add("--out", default="runs/adapter", help="the adapter's folder (default: %(default)s)")
     add("--frozen", choices=["fp8", "mxfp4", "nvfp4"], help="narrow a bf16 model's experts while loading")
     add("--stock", action="store_true", help="to compare: stock PEFT in bf16, whatever --frozen says")
+    add("--expert-parallel", type=int, help="under torchrun: split the experts over so many ranks")
     add("--rank", type=int, default=8, help="default: %(default)s")
     add("--lr", type=float, default=3e-4, help="default: %(default)s")
     add("--epochs", type=float, default=1.0, help="default: %(default)s")
     add("--batch-size", type=int, default=16, help="default: %(default)s")
     add("--max-length", type=int, default=1024, help="in tokens (default: %(default)s)")
-    return parser.parse_args(words)
+    arguments = parser.parse_args(words)
+    if arguments.stock and arguments.expert_parallel:
+        parser.error("--stock takes no --expert-parallel")
+    return arguments
 
 
 def read_records(file, piece_length):
@@ -132,7 +136,8 @@ def main(words=None):
         kind = getattr(transformers, AutoConfig.from_pretrained(arguments.model).architectures[0])
         model = kind.from_pretrained(arguments.model, dtype=torch.bfloat16, device_map=device)
     else:
-        model = load(arguments.model, frozen=arguments.frozen, dtype=torch.bfloat16, device_map=device)
+        where = {"expert_parallel": ranks} if (ranks := arguments.expert_parallel) else {"device_map": device}
+        model = load(arguments.model, frozen=arguments.frozen, dtype=torch.bfloat16, **where)
 
     set_seed(0)
     model = get_peft_model(
@@ -159,6 +164,7 @@ def main(words=None):
             max_length=arguments.max_length,
             gradient_checkpointing=device == "cuda",
             use_cpu=device == "cpu",
+            fsdp=True if arguments.expert_parallel else None,
             logging_steps=5,
             save_strategy="no",
             report_to="none",
@@ -173,7 +179,8 @@ def main(words=None):
     trainer.train()
     trainer.save_model()
     after = trainer.evaluate()["eval_loss"]
-    print(f"held-out loss: {before:.4f} before, {after:.4f} after. The adapter is in {arguments.out}")
+    if trainer.is_world_process_zero():
+        print(f"held-out loss: {before:.4f} before, {after:.4f} after. The adapter is in {arguments.out}")
 
 
 if __name__ == "__main__":

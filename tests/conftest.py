@@ -27,6 +27,8 @@ if HAS_GPU:
 
     compile_once.use_in_all_processes()
 else:
+    # gloo's thread spins on a lock whose holder it has preempted. Under this policy it preempts nobody.
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     # Triton reads this when it is imported.
     os.environ["TRITON_INTERPRET"] = "1"
     from narrowgauge.runtime.compat.interpreter.repairs import repair

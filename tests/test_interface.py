@@ -16,7 +16,12 @@ from narrowgauge.cli import app
 PINNED = Path(__file__).with_name("interface.txt")
 MODULES = [
     *("", ".comm", ".comm.device", ".fused", ".moe", ".optim", ".suite", ".vocab"),
-    *(".integrations.fsdp", ".integrations.torchtitan", ".integrations.transformers"),
+    *(
+        ".integrations.fsdp",
+        ".integrations.megatron",
+        ".integrations.torchtitan",
+        ".integrations.transformers",
+    ),
 ]
 
 

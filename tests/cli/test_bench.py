@@ -145,6 +145,26 @@ def test_the_sweep_is_over_transformers_quicker_experts(command, timed, monkeypa
     assert command(*MOE, "--sweep", "--hold", "1")[0] == 1
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_the_trainers_experts_are_checked_and_timed_beside_ours(command, timed, monkeypatch):
+    for name in ("torchtitan", "megatron.core"):
+        pytest.importorskip(name, reason="needs both trainers")
+    with torch.compiler.set_stance("force_eager"):
+        status, _, error = command(*MOE, "--sorted", "--compiled", "--json", "a.json", "--plot", "a.png")
+        assert status == 0, error
+        rows = json.loads(Path("a.json").read_text())["results"][0]["rows"]
+        assert [(row["trainer"], row["experts"], row["speedup"]) for row in rows] == [
+            *(
+                ("torchtitan", name, 1 / n)
+                for n, name in enumerate(["stock", "stock, compiled", "bf16", "fp8"], 1)
+            ),
+            *(("megatron", name, 5 / n) for n, name in enumerate(["stock", "bf16", "fp8"], 5)),
+        ]
+        assert all(row["error"] > 0.03 for row in rows if row["experts"] == "fp8")
+        break_fp8_wgrad(monkeypatch, lambda out: out.zero_())
+        assert "torchtitan, fp8: weights is 100.00% from stock" in command(*MOE, "--sorted")[2]
+
+
 @pytest.mark.gpu
 def test_held_sms_the_peak_and_kernel_times_are_measured(command, device):
     status, _, error = command(*MOE, "--hold", "2", "--json", "a.json")

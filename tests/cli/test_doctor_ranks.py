@@ -1,6 +1,5 @@
 """The doctor on several ranks: processes on gloo, which share the GPU if there is one."""
 
-import multiprocessing
 import os
 import re
 import subprocess
@@ -14,6 +13,7 @@ from hypothesis import strategies as st
 
 from narrowgauge.doctor.checks import CHECKS, find_difference
 from support import doctor_faults
+from support.ranks import fork_server
 from support.workers import sharing
 
 pytestmark = sharing("doctor")
@@ -36,8 +36,7 @@ def torchrun(folder, *program):
 @pytest.fixture
 def launch(tmp_path):
     """Start ranks as torchrun does, without its imports. Returns their statuses and outputs."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch", "torch._dynamo", "narrowgauge", "triton", "pytest"])
+    context = fork_server()
     processes = []
 
     def run(size, *arguments, started=None):

@@ -146,7 +146,6 @@ def test_thirty_steps_follow_the_stock_loss_on_four_ranks(on_ranks):
     """With the distributed optimizer, whose all-gathers wait for the experts to ask for their weights."""
     stock, ours = (on_ranks(4, thirty_steps, recipe) for recipe in ("stock", "fp8"))
     want, got = (torch.tensor([losses for losses, _ in ranks]).mean(0) for ranks in (stock, ours))
-    print("FIG", (got / want - 1).abs().max(), got[0], got[-1])
     assert got.tolist() == pytest.approx(want.tolist(), rel=0.01)
     assert got[-1] < got[0] - 1
     for (_, changes), (_, wanted), (_, replica) in zip(ours, stock, ours[2:] + ours[:2], strict=True):
@@ -158,7 +157,7 @@ def test_thirty_steps_follow_the_stock_loss_on_four_ranks(on_ranks):
 
 
 def resumed(group, folder, sharding, runs):
-    """Each run starts from the checkpoint of the one before it. Its weights then, on saving, and a step on."""
+    """Each run starts from the checkpoint of the last. Its weights then, on saving, and a step on."""
     from support import megatron_ranks as megatron
 
     results = []
@@ -224,7 +223,6 @@ def test_the_example_follows_the_stock_loss_on_two_ranks_and_saves_for_it(on_ran
 
     common, folder = ["--expert-parallel", "2", "--steps", "30"], str(tmp_path / "weights")
     (want, none), (got, calls) = run(*common, "--recipe", "stock"), run(*common, "--save", folder)
-    print("FIG", (torch.tensor(got) / torch.tensor(want) - 1).abs().max(), got[0], got[-1])
     assert (none, calls) == (0, 60)
     assert got == pytest.approx(want, rel=0.01)
     assert got[-1] < got[0] - 1
@@ -246,7 +244,9 @@ def on_the_same_rows(group, function, settings, grouped):
     )
     results = []
     for recipe in ("stock", "bf16"):
-        config = megatron.configured(num_moe_experts=8, activation_func=function, init_method_std=0.2, **settings)
+        config = megatron.configured(
+            num_moe_experts=8, activation_func=function, init_method_std=0.2, **settings
+        )
         experts = megatron.build_layer(config, recipe, grouped).experts
         owners = {module for module in experts.modules() if list(module.parameters(recurse=False))}
         for module in owners:
@@ -316,7 +316,8 @@ def refusals(group, changes):
 
 def test_a_setting_that_we_cannot_honour_is_refused_by_name_on_every_rank(on_ranks):
     flags = """activation_func_fp8_input_store batch_invariant_mode cpu_offloading delay_wgrad_compute
-        first_last_layers_bf16 fp4_param fp8_param moe_use_legacy_grouped_gemm overlap_moe_expert_parallel_comm
+        first_last_layers_bf16 fp4_param fp8_param moe_use_legacy_grouped_gemm
+        overlap_moe_expert_parallel_comm
         use_kitchen use_te_activation_func keep_mtp_in_bf16 moe_ncclep_zero_copy moe_paged_stash
         moe_single_grouped_weight moe_virtual_expert_load_balance use_transformer_engine_op_fuser"""
     values = dict.fromkeys(flags.split(), True) | {"activation_func": torch.tanh, "fp8_wgrad": False}
@@ -423,12 +424,3 @@ def check_offsets(group):
 
 def test_equal_counts_are_not_copied_to_the_device(on_ranks):
     on_ranks(2, check_offsets)
-
-
-def cpu(group):  # TEMP
-    import os, time
-    return round(sum(os.times()[:4]), 1), round(time.thread_time(), 1)
-
-
-def test_cpu(on_ranks):
-    print("FIG cpu", on_ranks(2, cpu), on_ranks(4, cpu), cpu(None))

@@ -431,7 +431,7 @@ def test_quantized_experts_are_refused():
         routed.inner_experts = derive(routed.inner_experts, quantized.Config)
     else:
         routed.w2 = derive(routed.w2, _get_mxfp8_grouped_linear_cls(GroupedLinear).Config)
-    with pytest.raises(ValueError, match="got .*MXFP8Grouped"):
+    with pytest.raises(ValueError, match=r"got .*MXFP8Grouped"):
         overridden(config, "fp8")
 
 

@@ -1,6 +1,6 @@
 """torchtitan 0.4's own trainer on 2 and 4 CPU ranks, with the recipes of examples/torchtitan_moe.py.
 
-With NARROWGAUGE_EVERY_RUN=1, every test takes every layout, recipe and dispatch. `-s` shows what they measure.
+With NARROWGAUGE_EVERY_RUN=1, each test takes every layout, recipe and dispatch. `-s` shows the figures.
 """
 
 import importlib.metadata

@@ -1,7 +1,11 @@
 """Trainer and TRL on experts that `load` has split, against the same runs on stock experts and FSDP2."""
 
+import contextlib
 import functools
+import io
+import json
 import re
+import runpy
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
@@ -21,6 +25,7 @@ from narrowgauge.integrations.frozen import is_frozen
 from narrowgauge.integrations.transformers import MuonFactory, enable, load, split_experts
 from support import checkpoints, tiny_models, trainers
 from support.compare import assert_near, assert_same_bits
+from support.manual import ROOT
 from support.paths import watching_paths
 from support.ranks import own_device
 from support.trainers import as_under_torchrun, on_ranks
@@ -95,12 +100,15 @@ class FirstGradients(transformers.TrainerCallback):
 
 
 def train(group, run, folder):
-    run, tokens = Run(*run), []
+    run, tokens, gathered = Run(*run), [], set()
     with as_under_torchrun(), watching_paths() as paths:
         trainer = make_trainer(run, folder)
         trainer.add_callback(first := FirstGradients())
         experts = next(each for each in trainer.model.modules() if "down_proj" in dict(each._parameters))
         experts.register_forward_pre_hook(lambda _, inputs: tokens.append(len(inputs[0])))
+        experts.register_forward_pre_hook(
+            lambda own, _: gathered.add(type(own.down_proj.to_local()).__name__ if run.recipe else None)
+        )
         trainer.train(run.resume)
         trainer.save_model()
     assert set(paths) == ({"fused"} if run.recipe else set())
@@ -111,6 +119,7 @@ def train(group, run, folder):
         "norms": [entry["grad_norm"] for entry in history],
         "gradients": first.gradients,
         "tokens": tokens,
+        "gathered": gathered,
         "groups": [group | {"params": len(group["params"])} for group in trainer.optimizer.param_groups],
     }
 
@@ -160,6 +169,7 @@ def test_a_full_fine_tune_follows_stock(ranks, expert_parallel, models, train_on
     assert stock["losses"][-1] < stock["losses"][0] - 1
     assert ours["losses"] == pytest.approx(stock["losses"], rel=0.01)
     assert ours["groups"] == stock["groups"]
+    assert ("Precast" in ours["gathered"]) == (ranks > expert_parallel)
     assert_first_step(ours, stock, 0.1)
     assert_first_step(train_on(ranks, run._replace(recipe="bf16", steps=1)), stock, 0.02)
     start = saved(Path(models["qwen"]))
@@ -220,7 +230,8 @@ def test_longer_batches_and_idle_ranks_lose_no_token(ranks, options, models, tra
     pair = ours["tokens"][:2]
     assert (pair[0] != pair[1]).any()
     assert pair.sum(0).max() > 2 * pair[:, 0].max(), "a later batch must not fit the first one's capacity"
-    assert not ours["gradients"]["model.layers.0.mlp.experts.down_proj"][2:].any()
+    (down,) = (each for name, each in ours["gradients"].items() if name.endswith("experts.down_proj"))
+    assert not down[2:].any()
     assert_first_step(ours, stock, 0.03)
     assert ours["losses"] == pytest.approx(stock["losses"], rel=0.003)
 
@@ -261,6 +272,27 @@ def test_dpo_follows_stock(models, train_on):
     assert ours["losses"] == pytest.approx(stock["losses"], rel=0.03)
 
 
+def run_example(group, *words):
+    script = runpy.run_path(str(ROOT / "examples" / "finetune.py"))
+    with as_under_torchrun(), watching_paths() as paths, contextlib.redirect_stdout(io.StringIO()) as printed:
+        script["main"](words)
+    return set(paths), printed.getvalue()
+
+
+@on_ranks
+def test_the_example_trains_on_split_experts(models, trainer_ranks, tmp_path):
+    pytest.importorskip("trl", reason="needs TRL, which the finetune extra has")
+    tiny_models.tokenizer().save_pretrained(models["narrow"])
+    (data := tmp_path / "data.jsonl").write_text("\n".join(json.dumps({"text": each}) for each in TEXTS))
+    options = f"--out {tmp_path}/adapter --expert-parallel 2 --batch-size 2 --lr 0.01"
+    (paths, printed), (_, others) = trainer_ranks(2).run(
+        run_example, [(models["narrow"], str(data), *options.split())] * 2
+    )
+    before, after = map(float, re.search(r"held-out loss: (\S+) before, (\S+) after", printed).groups())
+    assert (paths, after < before - 0.1, "held-out" in others) == ({"fused"}, True, False)
+    assert any("experts" in name and each.any() for name, each in saved(tmp_path / "adapter").items())
+
+
 # Loading
 
 
@@ -273,7 +305,7 @@ def read_own_share(group, path, folder, frozen):
         read(stored, out)
 
     with mock.patch.object(StoredTensor, "read_into", counting):
-        model = load(path, frozen=frozen, expert_parallel=group.size())
+        model = load(path, frozen=frozen, expert_parallel=group.size(), capacity=64)
     reference = load(path, frozen=frozen, device_map=own_device())
     for (name, got), want in zip(model.named_parameters(), reference.parameters(), strict=True):
         assert isinstance(got, DTensor) == (".experts." in name)

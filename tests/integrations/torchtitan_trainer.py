@@ -1,7 +1,7 @@
 """Run as `python torchtitan_trainer.py FOLDER`: torchtitan 0.4's trainer, on CPU ranks.
 
-FOLDER/runs.json has the fields of each `Run`, by name. Each trains a recipe of examples/torchtitan_moe.py, cut
-down, and leaves a report in NAME.pt. The trainer expects an accelerator, so its memory statistics and its
+FOLDER/runs.json has the fields of each `Run`, by name. Each trains a recipe of examples/torchtitan_moe.py,
+cut down, and leaves a report in NAME.pt. The trainer expects an accelerator, so its memory statistics and its
 attention kernel are replaced.
 """
 
@@ -36,7 +36,6 @@ utils.device_module.configure_mock(
 )
 sys.path[:0] = map(str, Path(__file__).parents[1:3])
 
-from examples import torchtitan_moe  # noqa: E402
 from torchtitan.components.checkpointer import CheckpointManager  # noqa: E402
 from torchtitan.config import ConfigLoader  # noqa: E402
 from torchtitan.config.parallelism import ParallelismConfig  # noqa: E402
@@ -44,6 +43,7 @@ from torchtitan.models.common.attention import attention  # noqa: E402
 from torchtitan.models.gpt_oss import flavors as gpt_oss  # noqa: E402
 from torchtitan.models.qwen3 import flavors as qwen3  # noqa: E402
 
+from examples import torchtitan_moe  # noqa: E402
 from narrowgauge.integrations.torchtitan import layer  # noqa: E402
 from narrowgauge.moe import api  # noqa: E402
 from support import gloo  # noqa: E402
@@ -113,7 +113,9 @@ def counting_calls():
     calls = Counter()
 
     def watch(module, name, describe):
-        def watched(*arguments, function=getattr(module, name), **options):
+        function = getattr(module, name)
+
+        def watched(*arguments, **options):
             calls.update(describe(*arguments, **options))
             return function(*arguments, **options)
 
@@ -168,13 +170,7 @@ def serve(rank, ranks):
     )
     for name, run in runs.items():
         if run.ranks == ranks:
-            import time
-
-            t0 = time.process_time()  # DBG
             report = train(name)
-            print(
-                name, rank, time.process_time() - t0, report["calls"], list(report["steps"].items())[-1]
-            )  # DBG
             if rank == 0:
                 torch.save(report, folder / f"{name}.pt")
     dist.destroy_process_group()

@@ -84,7 +84,10 @@ class Recorder(TorchDispatchMode):
             with self:
                 return op.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CPU), *args, **kwargs)
         result = op(*args, **kwargs)
-        if not op.is_view:
+        # `to` and `reshape` count as views even when they copy.
+        if not op.is_view or not all(
+            each.untyped_storage() is args[0].untyped_storage() for each in tree_leaves(result)
+        ):
             given = dict(zip((each.name for each in op._schema.arguments), args, strict=False)) | kwargs
             written = [given.get(each.name) for each in op._schema.arguments if each.is_write]
             written.append(result)

@@ -44,7 +44,8 @@ def _narrowgauge(arguments, ranks=1):
 def _torchrun(arguments):
     options = get_args_parser().parse_args(arguments)
     # torchtitan's options have a test beside its override's.
-    assert options.training_script in ("narrowgauge", "torchtitan.train", "example.py")
+    script = options.training_script
+    assert script in ("narrowgauge", "torchtitan.train", "example.py") or (ROOT / script).is_file()
     assert options.module != options.training_script.endswith(".py")
     if options.training_script == "narrowgauge":
         _narrowgauge(options.training_script_args, int(options.nproc_per_node))

@@ -59,7 +59,7 @@ def router_gemm():
 
 
 def adam_steps():
-    """With torch's Adam, loading makes one tensor the step count of all parameters, and 0.16 may fail on it."""
+    """With torch's Adam, loading gives all parameters one step count, on which 0.16 may fail."""
     from megatron.core.optimizer import distrib_optimizer
 
     restore = distrib_optimizer.DistributedOptimizer._set_main_param_and_optimizer_states

@@ -26,6 +26,12 @@ from narrowgauge.runtime.context import watching_launches
 from support import inductor
 
 _PATIENCE = 120
+_PRELOADED = ["torch", "torch._dynamo", "narrowgauge", "triton", "pytest"]
+# Each rank would take longer over these than over its tests. With a GPU they may start CUDA before the fork.
+_TRAINERS = [
+    *("transformers.trainer", "peft", "trl.trainer.sft_trainer", "narrowgauge.integrations.transformers"),
+    *("megatron.core.models.gpt.gpt_layer_specs", "megatron.core.optimizer"),
+]
 
 
 def worlds(*, kernels=(), distributed=(), streams=()):
@@ -164,8 +170,7 @@ class Processes:
             return None, []
 
     def _start(self):
-        self._folder, context = tempfile.TemporaryDirectory(), multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["torch", "torch._dynamo", "narrowgauge", "triton", "pytest"])
+        self._folder, context = tempfile.TemporaryDirectory(), fork_server()
         workers = []
         for rank in range(self.size):
             ours, theirs = context.Pipe()
@@ -176,6 +181,12 @@ class Processes:
             theirs.close()
             workers.append((process, ours))
         return workers
+
+
+def fork_server():
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(_PRELOADED + ([] if torch.cuda.is_available() else _TRAINERS))
+    return context
 
 
 def _pack(message):

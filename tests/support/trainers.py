@@ -35,6 +35,8 @@ def as_under_torchrun():
         initialize(state, *args, fsdp_plugin=fsdp_plugin, **options)
         if fsdp_plugin is not None and state.distributed_type == DistributedType.MULTI_CPU:
             state.distributed_type = PartialState().distributed_type = DistributedType.FSDP
+            if state.mixed_precision != "no":
+                fsdp_plugin.set_mixed_precision(state.mixed_precision)
             state.fsdp_plugin = fsdp_plugin
 
     rank, ranks = dist.get_rank(), dist.get_world_size()

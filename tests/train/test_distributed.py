@@ -116,6 +116,7 @@ def test_ranks_follow_one_rank(ranks, split, train):
         (3, "", "--experts grouped_mm", 1e-4),
         (2, "--expert-parallel 2", "--recipe nvfp4 --freeze-experts", 0.05),
         (2, "--fsdp-wire fp8", "--recipe mxfp8", 0.15),
+        (4, "--expert-parallel 2 --fsdp-wire fp8", "--recipe fp8", 0.15),
     ],
 )
 def test_options_give_the_gradients_of_one_rank(ranks, spread, options, tolerance, train):

@@ -86,6 +86,10 @@ def moe(
     sweep: Annotated[
         bool, typer.Option("--sweep", help="Time one shape's experts instead, from 1 to 65,536 tokens.")
     ] = False,
+    is_sorted: Annotated[
+        bool,
+        typer.Option("--sorted", help="Time torchtitan's and Megatron's experts instead, and ours in them."),
+    ] = False,
     peers: Peers = True,
     json: Json = None,
     plot: Plot = None,
@@ -97,8 +101,13 @@ def moe(
 
     shapes = [Shape.parse(text) for text in shape or SHAPES]
     is_parallel = ranks is not None or _is_under_torchrun()
-    if sweep + is_parallel + bool(hold) > 1 or (sweep and len(shape or ()) > 1):
-        raise UserError("choose one of --hold, --ranks or torchrun, and --sweep, which takes one shape")
+    if sweep + is_sorted + is_parallel + bool(hold) > 1 or (sweep and len(shape or ()) > 1):
+        raise UserError("choose one of --hold, --sorted, --ranks or torchrun, and --sweep with one shape")
+    if is_sorted:
+        from narrowgauge.bench.moe import trainers
+
+        with _finishing(json, plot):
+            return trainers.run(shapes, _gpu(), rounds=rounds, with_compiled=compiled, json=json, plot=plot)
     if sweep:
         from narrowgauge.bench.moe.sweep import run as run_sweep
 

@@ -12,7 +12,7 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from narrowgauge import comm
 from narrowgauge.core.backend import multiprocessors
 from narrowgauge.core.formats import ceil_div
-from narrowgauge.integrations.fsdp import placement, use_narrow_collectives
+from narrowgauge.integrations.fsdp import gather_experts_in_fp8, placement, use_narrow_collectives
 from narrowgauge.integrations.transformers import split_experts
 from narrowgauge.train.model import Predictor
 from narrowgauge.train.parallelism import Parallelism
@@ -48,6 +48,12 @@ def shard_model(
         comm.configure(meshes.experts.get_group(), max_tokens=sequences * config.sequence_length)
     # torch's grouped GEMM ignores autocast, so transformers' experts are gathered in bf16.
     _apply_fsdp(root, meshes, experts_in_bf16=settings.experts == "grouped_mm" and device.type == "cuda")
+    if (
+        wire == settings.recipe == "fp8"
+        and settings.experts == "narrowgauge"
+        and meshes.expert_shards.size() > 1
+    ):
+        gather_experts_in_fp8(root)
     if wire or gpu_is_shared:
         use_narrow_collectives(root, all_gather=wire, reduce_scatter=wire)
         _share_multiprocessors(meshes, device)

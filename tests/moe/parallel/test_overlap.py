@@ -52,9 +52,13 @@ def joined(results):
     return [torch.cat(pieces) for pieces in zip(*results, strict=True)]
 
 
-def assert_like_one_chunk(results, wanted, recipe):
+def assert_like_one_chunk(world, results, wanted, recipe):
     """Each token's own results have the same bits. wgrad adds in another order, and casts other blocks."""
-    assert_all_same(results[:3], wanted[:3])
+    if world.kind == "distributed":
+        # The reference's sums are those of BLAS, whose order follows the number of rows.
+        assert_all_near(results[:3], wanted[:3], 0.001)
+    else:
+        assert_all_same(results[:3], wanted[:3])
     assert_all_near(results[3:], wanted[3:], 0.004 if recipe == "bf16" else 0.06)
 
 
@@ -72,7 +76,7 @@ def test_any_chunks_of_any_tokens_give_what_one_chunk_gives(world):
         results, wanted = (
             joined(across(world, run_layer, layer, tokens, chunks=n, **options)) for n in (chunks, 1)
         )
-        assert_like_one_chunk(results, wanted, recipe)
+        assert_like_one_chunk(world, results, wanted, recipe)
         assert_all_near(results, layer.exact(), TOLERANCE[recipe])
 
 
@@ -89,7 +93,7 @@ def test_biases_adapters_and_frozen_weights(world, name, format, recipe):
     shares = [(*own.layer, *own.factors) for own in tuned.split([37, 23])]
     options = {"name": name, "format": format, "recipe": recipe, "capacity": 192}
     results, wanted = (joined(world.run(run_adapted, shares, chunks=n, **options)) for n in (3, 1))
-    assert_like_one_chunk(results, wanted, recipe)
+    assert_like_one_chunk(world, results, wanted, recipe)
     assert_all_near(results[-6:], wanted[-6:], 0.004)
 
 
@@ -109,7 +113,7 @@ def train_only(group, *tensors, chunks):
 def test_inference_and_each_gradient_alone(world):
     layer = Layer.draw(40, 32, 16, 4, 2, CPU)
     results, wanted = (joined(across(world, train_only, layer, [25, 15], chunks=n)) for n in (2, 1))
-    assert_like_one_chunk(results, wanted, "fp8")
+    assert_like_one_chunk(world, results, wanted, "fp8")
 
 
 def record(group, *tensors, chunks, **options):
@@ -160,7 +164,8 @@ def test_the_same_on_symmetric_memory_where_they_leave_sms_to_the_gemms(world, r
     assert beside == (schedule(2),) * 2
     # The first two and the last two carry the routing weights.
     assert grids == ([2, 2, *(1 if gemms else 2 for _, gemms in schedule(2)), 2, 2],) * 2
-    assert_all_near(joined(results), layer.exact(), TOLERANCE[recipe])
+    wanted = joined(across(world, run_layer, layer, tokens, chunks=1, recipe=recipe, capacity=40))
+    assert_like_one_chunk(world, joined(results), wanted, recipe)
 
 
 def record_with_a_flaw(group, *tensors, flaw):
@@ -334,9 +339,7 @@ def test_a_bad_number_of_chunks_is_refused(chunks):
 
 
 def compile_and_checkpoint(group, *tensors, backend):
-    def experts(*given):
-        return ng.moe.experts(*given, group=group, expert_capacity=12)
-
+    experts = functools.partial(ng.moe.experts, group=group, expert_capacity=12)
     torch.compiler.reset()
     recomputed = functools.partial(checkpoint, experts, use_reentrant=False)
     compiled = torch.compile(recomputed, fullgraph=True, backend=backend, dynamic=True)

@@ -82,8 +82,8 @@ class FusedBase(RoutedExperts):
             )
         elif (getattr(dispatcher, "non_blocking_capacity_factor", None) or 1) < 1:
             warnings.warn(
-                "With non_blocking_capacity_factor below 1, HybridEP drops the tokens that do not fit, before "
-                "they reach narrowgauge's experts. Set it to 1 or None to keep them all.",
+                "With non_blocking_capacity_factor below 1, HybridEP drops the tokens that do not fit, "
+                "before they reach narrowgauge's experts. Set it to 1 or None to keep them all.",
                 stacklevel=1,
             )
         return derive(config, cls.Config, recipe=recipe, exact=exact, dispatch=dispatch, capacity=capacity)

@@ -46,7 +46,7 @@ class FusedRoutedExperts(FusedBase):
         return reshape_result(self._route(*tokens, tokens_per_expert, self._weights()), x.shape)
 
     def _weights(self) -> Weights:
-        """Without expert parallelism, tensor parallelism slices the width, and torchtitan sums the outputs."""
+        """Tensor parallelism alone slices the width, and torchtitan sums the outputs."""
         inner = self.inner_experts
         if not self.is_gpt_oss:
             return Weights(local(inner.w1_EFD), local(inner.w3_EFD), local(inner.w2_EDF))

@@ -25,6 +25,7 @@ from narrowgauge import comm
 from narrowgauge.comm.control import member_of
 from narrowgauge.comm.members import DEFAULT_TIMEOUT
 from narrowgauge.integrations.frozen import is_frozen
+from narrowgauge.integrations.fsdp import gather_experts_in_fp8
 from narrowgauge.integrations.transformers import layers
 from narrowgauge.runtime.compat.modules import replacing_parameters
 from narrowgauge.runtime.compat.versions import TESTED
@@ -148,7 +149,21 @@ def _shard(experts: Any, grid: DeviceMesh, accelerator: Any) -> None:
     experts.set_gradient_divide_factor(grid.size())
     # gloo needs this. With one rank, it would make torch 2.11 divide twice.
     experts.set_force_sum_reduction_for_comms(grid.size(0) > 1)
+    if _can_gather_in_fp8(experts, grid.size(0), policy):
+        gather_experts_in_fp8(nn.ModuleDict({"experts": experts}))
     experts._narrowgauge_split = experts._narrowgauge_split._replace(fits_each_call=True)
+
+
+def _can_gather_in_fp8(experts: Any, ranks: int, policy: MixedPrecisionPolicy) -> bool:
+    """Where the layer would cast the gathered weights to those very blocks."""
+    down = experts.down_proj
+    return (
+        experts.config._experts_implementation == layers.IMPLEMENTATIONS["fp8"]
+        and policy.param_dtype == torch.bfloat16
+        and down.requires_grad
+        and down.shape[0] % down.device_mesh.size() == 0
+        and ranks > 1
+    )
 
 
 def _placement(ranks: int, weight: Any) -> Shard:
