@@ -63,6 +63,10 @@ def call_every_hopper_variant(ranks):
     Problem.draw([70, 131], 256, 256, CPU, bias=True).run(recipe="nvfp4")
     Problem.draw([70, 131], 256, 256, CPU).run(recipe="mxfp8", exact=True)
     ng.quantize(torch.ones(32, 1), "nvfp4", dim=-2, rule="torchao")
+    for options in ({"rule": "four_over_six", "per_row": True}, {"seed": 1}):
+        ng.quantize(torch.ones(256, 256, dtype=torch.bfloat16), "nvfp4", **options)
+    for transposed in (True, False):
+        Problem.draw([70, 131], 256, 256, CPU, transposed=transposed).run(recipe="mxfp4")
     for recipe in ("bf16", "fp8"):
         for dtype in (torch.bfloat16, torch.float32) if recipe == "fp8" else (torch.bfloat16,):
             for transposed in (True, False):
@@ -247,7 +251,7 @@ def test_every_kernel_compiles_for_hopper_and_no_gemm_or_cast_spills():
     for report in reports:
         name, _, stack_bytes, shared_bytes, *_ = report
         assert shared_bytes <= SHARED_MEMORY_KIB[90] * 1024, name
-        if re.search("gemm|_(re)?cast|micro|amax|activation|lora|frozen", name):
+        if re.search("gemm|_(re)?cast|micro|amax|activation|lora|frozen|fold", name):
             assert stack_bytes <= ALLOWED_SPILLS.get(name, 0), name
     gemms = [report for report in reports if report.name.startswith("hopper") and "gemm" in report.name]
     for report, sass in zip(gemms, offline.hopper_sass(gemms), strict=True):

@@ -404,6 +404,16 @@ def test_the_table_of_memory_is_as_computed():
 
 
 @on_the_cpu
+@runs("export.md#export")
+def test_training_for_a_format_and_exporting_it(example, released_model):
+    from narrowgauge.integrations.transformers import load
+
+    trained = []
+    example.run(name="Qwen/Qwen3-30B-A3B", tokenizer=None, train=trained.append)
+    assert trained[0].config._experts_implementation == "narrowgauge_mxfp4"
+    assert load("served").model.layers[0].mlp.experts.down_proj.packing.format == "mxfp4"
+
+
 @runs("transformers.md#expert-parallelism")
 def test_splitting_a_model(example):
     """On one rank, since each would take seconds to import transformers."""

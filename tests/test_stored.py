@@ -35,6 +35,11 @@ def test_a_quantized_tensor_opens(format, options):
     assert_same_cast(stored, ng.quantize(X, format, **options))
 
 
+def test_a_quantized_tensor_with_a_scale_for_each_row_opens():
+    stored = ng.Quantized.load(STORED / "quantized-2-nvfp4.safetensors")
+    assert_same_cast(stored, ng.quantize(X, "nvfp4", per_row=True))
+
+
 def test_muons_state_opens():
     matrix, vector = torch.nn.Parameter(X.clone()), torch.nn.Parameter(X[0].clone())
     optimizer = ng.optim.Muon([{"params": [matrix]}, {"params": [vector], "algorithm": "adamw"}])

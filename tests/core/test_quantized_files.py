@@ -91,9 +91,9 @@ def test_a_file_that_is_replaced_during_a_load_gives_the_old_value(kind, tmp_pat
 
 def test_a_newer_version_is_named(saved, monkeypatch):
     with monkeypatch.context() as newer:
-        newer.setattr(quantized_files, "VERSION", "2")
+        newer.setattr(quantized_files, "VERSIONS", ("3",))
         WEIGHT.save(saved)
-    with pytest.raises(ValueError, match="has format version '2'; this narrowgauge reads 1"):
+    with pytest.raises(ValueError, match="has format version '3'; this narrowgauge reads 1 and 2"):
         ng.Quantized.load(saved)
 
 

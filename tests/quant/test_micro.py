@@ -273,8 +273,8 @@ def test_the_padding_of_swizzled_scales_is_written_and_matters_to_nothing(backen
 @pytest.mark.parametrize(("format", "dim", "grouped"), [("mxfp8", -1, False), ("nvfp4", -2, True)])
 def test_opcheck(format, dim, grouped, device):
     x, offs = gaussian(200, 160, device=device), ends_of([30, 140], device) if grouped else None
-    options = ("encode_scale", format, dim, FORMATS[format].rules[0], True, choose_backend(device))
-    torch.library.opcheck(torch.ops.narrowgauge.quantize_micro, (x, offs, None, *options))
+    options = ("encode_scale", format, dim, FORMATS[format].rules[0], True, False, choose_backend(device))
+    torch.library.opcheck(torch.ops.narrowgauge.quantize_micro, (x, offs, None, None, *options))
 
 
 @two_formats

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import narrowgauge
-from narrowgauge.cli import bench, doctor, suite, train
+from narrowgauge.cli import bench, doctor, export, suite, train
 from narrowgauge.cli.terminal import outliving_terminal
 from narrowgauge.core.errors import UserError, printable
 
@@ -17,6 +17,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command()(train.train)
+app.command()(export.export)
 app.add_typer(bench.app, name="bench")
 app.add_typer(suite.app, name="suite")
 app.command()(doctor.doctor)

@@ -33,6 +33,11 @@ class StoredWeight(NamedTuple):
     scale: StoredTensor | None = None
     decode_scale: StoredTensor | None = None
 
+    @property
+    def has_encode_scale(self) -> bool:
+        """What is stored is the reciprocal of `decode_scale`."""
+        return self.decode_scale is not None and self.decode_scale.name.endswith(_RECIPROCAL)
+
     def select(self, index: int) -> "StoredWeight":
         """One matrix of a stack."""
         return self._replace(
@@ -67,7 +72,7 @@ class StoredWeight(NamedTuple):
     def read_decode_scale(self) -> Tensor:
         assert self.decode_scale is not None
         stored = self.decode_scale.read().float()
-        scale = 1 / stored if self.decode_scale.name.endswith(_RECIPROCAL) else stored
+        scale = 1 / stored if self.has_encode_scale else stored
         if not (is_finite := scale.isfinite()).all():
             raise ValueError(f"{self.decode_scale} must give finite weights; got {stored[~is_finite][0]}")
         return scale

@@ -103,6 +103,27 @@ def inf_to_nan(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def with_sign_of(magnitude: tl.tensor, x: tl.tensor) -> tl.tensor:
+    sign = x.to(tl.int32, bitcast=True) & -0x80000000
+    return (magnitude.to(tl.int32, bitcast=True) | sign).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def e2m1_binade(magnitude: tl.tensor) -> tl.tensor:
+    """1, 2 or 4: twice the distance between the elements around a magnitude under 8."""
+    return tl.maximum(magnitude.to(tl.int32, bitcast=True) & 0x7F800000, 0x3F800000).to(
+        tl.float32, bitcast=True
+    )
+
+
+@triton.jit
+def nearest_e2m1(magnitude: tl.tensor) -> tl.tensor:
+    """The value, for a magnitude of at most 6. The sum's last place is that distance, so it rounds."""
+    large = e2m1_binade(magnitude) * 2.0**22
+    return magnitude + large - large
+
+
+@triton.jit
 def _round_fp8(x: tl.tensor, MANTISSA: tl.constexpr, BIAS: tl.constexpr, LARGEST: tl.constexpr) -> tl.tensor:
     DROPPED: tl.constexpr = 23 - MANTISSA
     magnitude = tl.minimum(magnitude_bits(x), LARGEST)

@@ -5,7 +5,7 @@ import fcntl
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from narrowgauge.core.errors import UserError
@@ -25,6 +25,25 @@ def atomically(path: Path) -> Iterator[Path]:
         flush_to_disk(partial)
         partial.replace(path)
         flush_to_disk(path.parent)
+
+
+@contextlib.contextmanager
+def filling(folder: Path, last: Sequence[str]) -> Iterator[Path]:
+    """Yield a folder to write to, then move its files into `folder`. Those in `last` mark it as whole."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with _owning(scratch := folder / ".partial"):
+        for stale in scratch.glob("*.*"):
+            stale.unlink()
+        yield scratch
+        others = [path for path in scratch.iterdir() if path.name not in last]
+        for path in [*others, *(scratch / name for name in last)]:
+            if path.is_file():
+                with contextlib.suppress(PermissionError):
+                    path.chmod(scratch.stat().st_mode & 0o666)
+            flush_to_disk(path)
+        for path in [*others, *(scratch / name for name in last)]:
+            path.replace(folder / path.name)
+            flush_to_disk(folder)
 
 
 @contextlib.contextmanager

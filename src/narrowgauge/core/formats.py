@@ -50,11 +50,13 @@ FORMATS = {
     "mxfp8": Format(1, 32, ELEMENTS["e4m3"], E8M0, MX_RULES),
     "mxfp8_e5m2": Format(1, 32, ELEMENTS["e5m2"], E8M0, MX_RULES),
     "mxfp4": Format(1, 32, ELEMENTS["e2m1"], E8M0, MX_RULES),
-    "nvfp4": Format(1, 16, ELEMENTS["e2m1"], E4M3, ("mslk", "torchao")),
+    "nvfp4": Format(1, 16, ELEMENTS["e2m1"], E4M3, ("mslk", "torchao", "four_over_six")),
 }
 
 # NVFP4's tensor-wide scale maps the largest magnitude to the largest element times the largest block scale.
 NVFP4_RANGE = 6.0 * E4M3_MAX
+# Less, so that a block whose largest magnitude goes to 4 still finds a scale.
+FOUR_OVER_SIX_RANGE = 6.0 * 256
 # What that magnitude counts as when it is zero, and the least that keeps every multiplier finite.
 NVFP4_ZERO_AMAX, NVFP4_LEAST_AMAX = 1e-8, 2.0**-107
 

@@ -76,7 +76,9 @@ def block_scales(cast: Operand, dim: int, offs: torch.Tensor | None) -> torch.Te
 def broadcast_by_group(
     per_group: torch.Tensor, shape: torch.Size, dim: int, ends: torch.Tensor | None
 ) -> torch.Tensor:
-    """One value for each matrix or group, made to broadcast against scales of `shape`. The tail gets 1."""
+    """One value for each matrix, group or row, to broadcast against scales of `shape`. The tail gets 1."""
+    if ends is None and per_group.numel() != math.prod(shape[:-2]):
+        return per_group.view(*shape[:-1], 1)
     if ends is None:
         return per_group.view(*shape[:-2], *[1] * len(shape[-2:]))
     length = shape[0 if dim == -1 else 1]

@@ -29,7 +29,8 @@ class Quantized:
         dim: -1 or -2, the dimension that the blocks run along.
         swizzled: Whether `scale` is laid out for torch's scaled matmuls.
         offs: The ends of the groups of rows, in elements, if it was cast with groups.
-        decode_scale: NVFP4's second, float32 scale: one for each matrix of a stack, or for each group.
+        decode_scale: NVFP4's second, float32 scale: one for each matrix of a stack, or for each group. Or one
+            for each row, shaped like unswizzled scales with one column.
     """
 
     data: torch.Tensor
@@ -89,7 +90,10 @@ class Quantized:
     @staticmethod
     def stack(matrices: Sequence["Quantized"]) -> "Quantized":
         """Join like matrices, such as each expert's weight, along a new first dimension."""
-        kinds = {(tuple(q.shape), q.format, q.dim, q.swizzled, q.decode_scale is None) for q in matrices}
+        kinds = {
+            (tuple(q.shape), q.format, q.dim, q.swizzled, q.decode_scale is None, has_row_scales(q))
+            for q in matrices
+        }
         if len(kinds) != 1 or any(q.data.dim() < 2 or q.offs is not None for q in matrices):
             raise ValueError(
                 "stack needs one or more matrices of one shape, format, dim and layout, without groups; "
@@ -165,6 +169,10 @@ def oriented_data(q: Quantized) -> torch.Tensor:
     return q.data if q.dim == -1 else q.data.mT
 
 
+def has_row_scales(q: Quantized) -> bool:
+    return q.decode_scale is not None and q.decode_scale.dim() == q.data.dim()
+
+
 def as_operand(q: Quantized) -> operand.Operand:
     data, scale = oriented_data(q).view(torch.uint8), q.scale.view(torch.uint8)
     decode_scale = None if q.decode_scale is None else q.decode_scale.detach().contiguous()
@@ -195,7 +203,10 @@ def _check_decode_scale(q: Quantized) -> None:
         raise ValueError(f"{q.format} has no tensor-wide scale, so decode_scale must be None")
     check_tensor("decode_scale", q.decode_scale, [torch.float32])
     check_device("decode_scale", q.decode_scale, q.data.device)
-    if q.decode_scale.shape != (needed := operand.decode_scale_shape(q.shape, _group_count(q))):
+    needed = operand.decode_scale_shape(q.shape, _group_count(q))
+    if has_row_scales(q) and q.offs is None:
+        needed = (*oriented_data(q).shape[:-1], 1)
+    if q.decode_scale.shape != needed:
         raise ValueError(f"decode_scale must have shape {needed}; got {tuple(q.decode_scale.shape)}")
 
 

@@ -17,7 +17,8 @@ from narrowgauge.core.files import atomically
 from narrowgauge.core.formats import FORMATS
 from narrowgauge.core.tensor_files import Checkpoint, TensorFile, checksum
 
-VERSION = "1"
+# The second adds a decode scale for each row. Only such a file has it, so that older releases read the rest.
+VERSIONS = ("1", "2")
 _VERSION_KEY = "narrowgauge_quantized"
 
 Built = TypeVar("Built")
@@ -47,7 +48,8 @@ def save(q: Stored, path: str | os.PathLike[str]) -> None:
         if part is not None
     }
     layout = json.dumps({"format": q.format, "dim": q.dim, "swizzled": bool(q.swizzled)})
-    header = {_VERSION_KEY: VERSION, "layout": layout, "crc32": _checksum(layout, tensors)}
+    version = VERSIONS[q.decode_scale is not None and q.decode_scale.dim() == data.dim()]
+    header = {_VERSION_KEY: version, "layout": layout, "crc32": _checksum(layout, tensors)}
     try:
         with atomically(Path(path)) as partial:
             save_file(tensors, partial, header)
@@ -77,9 +79,10 @@ def _checksum(layout: str, tensors: dict[str, Tensor]) -> str:
 
 def _read_ours(file: TensorFile, path: Path, device: torch.device) -> dict[str, Any]:
     header = file.metadata
-    if header[_VERSION_KEY] != VERSION:
+    if header[_VERSION_KEY] not in VERSIONS:
         raise ValueError(
-            f"{str(path)!r} has format version {header[_VERSION_KEY]!r}; this narrowgauge reads {VERSION}"
+            f"{str(path)!r} has format version {header[_VERSION_KEY]!r}; "
+            f"this narrowgauge reads {' and '.join(VERSIONS)}"
         )
     tensors = {name: stored.read() for name, stored in file.tensors.items()}
     if header.get("crc32") != _checksum(header.get("layout", ""), tensors):

@@ -8,7 +8,8 @@ from narrowgauge.core.backend import choose_backend
 from narrowgauge.core.errors import Shaped, check_choice, check_device, check_dtype, check_shape, check_tensor
 from narrowgauge.core.formats import FORMATS
 from narrowgauge.core.groups import MAX_ROWS, check_offs
-from narrowgauge.core.quantized import Quantized
+from narrowgauge.core.operand import BF16
+from narrowgauge.core.quantized import Quantized, has_row_scales
 from narrowgauge.gemm import scaled
 from narrowgauge.gemm.choice import resolve_recipe
 from narrowgauge.gemm.grouped_linear import Inputs, Options, grouped_linear
@@ -51,11 +52,12 @@ def grouped_mm(
             A `Quantized` is frozen, and only its own bytes are held.
         offs: (G,) int32 group ends on x's device. Groups may have any size, zero included.
         recipe: "fp8", "mxfp8" or "bf16": the format of the operands in all three GEMMs. "nvfp4" rounds
-            x and w, and passes gradients straight through. "auto" chooses by the shapes.
+            x and w, and passes gradients straight through. "nvfp4a16" does so for w alone, and "mxfp4" for w
+            beside x in FP8. "auto" chooses by the shapes.
         bias: (G, N), added in float32.
         out_dtype: Defaults to x's dtype, or to autocast's.
         exact: Multiply MXFP8's own values, in bfloat16, rather than fold its scales for FP8 tensor cores.
-            Likewise for a frozen w that is not in 128x128 blocks. Nothing else is folded.
+            Likewise for "mxfp4", and a frozen w that is not in 128x128 blocks. Nothing else is folded.
     """
     return multiply(x, as_weight("w", w), offs, recipe, bias, out_dtype, exact, in_layer=False)
 
@@ -78,8 +80,9 @@ def multiply(
     state = (autocast, torch.is_grad_enabled(), in_layer, keeps_w, backend)
     options = _check(x, w, offs, bias, recipe, out_dtype, exact, *state)
     data, scale, decode_scale, codes = to_tensors(w)
-    if recipes.RECIPES[options.recipe].is_bf16:
-        x, data = x.bfloat16(), data if in_layer or scale is not None else data.bfloat16()
+    if (resolved := recipes.RECIPES[options.recipe]).is_bf16:
+        is_cast_later = in_layer or scale is not None or resolved.has_fp4_weights
+        x, data = x.bfloat16(), data if is_cast_later else data.bfloat16()
     if bias is not None and autocast is not None:
         bias = bias.to(autocast)
     return grouped_linear(Inputs(x, data, bias, offs, scale, decode_scale, codes), options)
@@ -114,7 +117,7 @@ def _check(
     check_dtype("out_dtype", out_dtype)
     name = resolve_recipe(recipe, exact, [w], x.shape[0], backend)
     resolved = recipes.RECIPES[name]
-    is_w_cast = not resolved.is_bf16 or (in_layer and not is_own_cast(w, resolved))
+    is_w_cast = resolved.w.rowwise != BF16 or (in_layer and not is_own_cast(w, resolved))
     return Options(
         name,
         via=dtype,
@@ -188,6 +191,8 @@ def scaled_grouped_mm(
             "qx and qw must both be blockwise FP8, or both MX or NVFP4, for their blocks to line up; "
             f"got {qx.format} and {qw.format}"
         )
+    if has_row_scales(qw):
+        raise ValueError("qw must have one second scale for each matrix; got one for each row, from per_row")
     _check_operands(qx, qw, offs, names=("qx", "qw"))
     check_dtype("out_dtype", out_dtype)
     return scaled.grouped_mm(qx, qw, offs, out_dtype, choose_backend(offs.device))

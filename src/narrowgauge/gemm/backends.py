@@ -80,7 +80,7 @@ def _decoded(problem: Gemm, backend: str) -> Gemm:
     if b.format == BF16:
         # A frozen weight's K is not padded to whole blocks.
         return Gemm(as_bf16(a.values[:, : b.values.shape[2]]), b, blocks, out, epilogue)
-    shape = (blocks.groups, b.data.shape[1], out.shape[1] if b.transposed else b.length)
+    shape = (blocks.groups, b.data.shape[1], out.shape[1] if b.transposed else a.values.shape[1])
     w = as_bf16(decode_micro(b, shape, -1, None, backend))._replace(transposed=b.transposed)
     return Gemm(a, w, blocks, out, epilogue)
 

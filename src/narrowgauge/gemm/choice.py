@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from narrowgauge.gemm import blackwell
 from narrowgauge.gemm.weights import Weight
 from narrowgauge.quant.frozen import NATIVE, Frozen
-from narrowgauge.quant.recipe import FEW_ROWS, UNFOLDED_MXFP8
+from narrowgauge.quant.recipe import FEW_ROWS, RECIPES, UNFOLDED_MXFP4, UNFOLDED_MXFP8
 
 # Mean rows in a group. Up to the first, a GEMM only waits for its weights. From the second, and for weights
 # whose sides are at least the third, FP8's tensor cores pay for its casts.
@@ -21,6 +21,12 @@ def resolve_recipe(name: str, exact: bool, weights: Sequence[Weight], rows: int 
             return FEW_ROWS
         pays = side >= LEAST_FP8_SIDE and (rows is None or rows >= LEAST_FP8_ROWS * groups)
         name = "fp8" if frozen or pays else "bf16"
+    if RECIPES[name].has_fp4_weights and any(weight.master is not None for weight in frozen):
+        raise ValueError(
+            f"the recipe {name!r} rounds the weights themselves, so it cannot take gather_experts_in_fp8's"
+        )
+    if name == "mxfp4" and exact:
+        return UNFOLDED_MXFP4
     if name == "fp8" and exact and any(weight.format != NATIVE for weight in frozen):
         return "bf16"
     unfolded = name == "mxfp8" and (exact or blackwell.is_available(weights[0].device, backend))

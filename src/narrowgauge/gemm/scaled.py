@@ -60,7 +60,9 @@ def _multiply(inputs: _Inputs, options: _Options) -> _Result:
     if FORMATS[options.x_format].is_micro:
         a = Operand(x, inputs.x_scale, inputs.x_decode_scale, options.x_format, options.x_swizzled)
         b = Operand(w, inputs.w_scale, inputs.w_decode_scale, options.w_format, options.w_swizzled)
-        if not options.same_groups:
+        if inputs.x_decode_scale is not None and inputs.x_decode_scale.dim() == 2:
+            a, row_scale = decode_rows(a._replace(decode_scale=None), None, backend)[0], a.decode_scale[:, 0]  # type: ignore[index]
+        elif not options.same_groups:
             a, row_scale = decode_rows(a, inputs.x_offs, backend)
     else:
         # Groups start anywhere, so a tile of rows could meet two 128x128 blocks.

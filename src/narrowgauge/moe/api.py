@@ -83,7 +83,7 @@ def experts(
             (E, I, H). For weights that are stored the other way round, pass their `.mT`.
         down: (E, H, I). All weights have one dtype, which is x's unless autocast is on. Any may be a
             `Quantized` instead, which is frozen, and of which only its own bytes are held.
-        recipe: "fp8", "mxfp8", "nvfp4", "bf16" or "auto", as in `grouped_mm`.
+        recipe: As in `grouped_mm`.
         exact: As in `grouped_mm`.
         group: A ProcessGroup, for expert parallelism. Each rank passes its own tokens, and rank r the r-th
             equal run of the experts; ids count all of them. Gradients are of the sum of all ranks' losses.

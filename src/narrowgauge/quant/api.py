@@ -5,7 +5,14 @@ import math
 import torch
 
 from narrowgauge.core.backend import choose_backend
-from narrowgauge.core.errors import check_choice, check_device, check_shape, check_tensor
+from narrowgauge.core.errors import (
+    check_choice,
+    check_device,
+    check_flag,
+    check_integer,
+    check_shape,
+    check_tensor,
+)
 from narrowgauge.core.formats import FORMATS
 from narrowgauge.core.groups import check_offs
 from narrowgauge.core.operand import decode_scale_shape
@@ -26,6 +33,8 @@ def quantize(
     swizzle: bool = False,
     encode_scale: torch.Tensor | float | None = None,
     decode_scale: torch.Tensor | float | None = None,
+    per_row: bool = False,
+    seed: torch.Tensor | int | None = None,
 ) -> Quantized:
     """Cast `x` to a block-scaled format. The result carries no gradient.
 
@@ -36,12 +45,15 @@ def quantize(
         dim: The dimension that blocks run along, one of the last two. -2 is the cast of the transpose,
             with `data` transposed back.
         rule: How a block's scale is chosen. The default comes first: "torchao", "deepgemm", "ue8m0" or
-            "divide" for FP8; "rceil" or "floor" for MX; "mslk" or "torchao" for NVFP4.
+            "divide" for FP8; "rceil" or "floor" for MX; "mslk", "torchao" or "four_over_six" for NVFP4.
         offs: int32 ends of groups of rows, for a 2-D `x`. Rows past the last end count as zeros. With
             `dim=-2` each group is zero-padded to whole blocks, and the result's `offs` are the padded ends.
         swizzle: Lay the scales out for torch's `scaled_mm` and `scaled_grouped_mm`.
         encode_scale, decode_scale: NVFP4's tensor-wide scale, in either convention: one value, or one for
             each matrix or group. Without them it is computed for each matrix or group.
+        per_row: Compute that scale for each row instead, or with `dim=-2` for each column.
+        seed: Round FP4 elements stochastically. An int, or an int64 tensor of one element on x's device,
+            which a CUDA graph reads anew. An element's draw depends only on the seed and its position.
     """
     check_tensor("x", x)
     check_choice("format", format, FORMATS)
@@ -60,11 +72,13 @@ def quantize(
     if not pads_groups:
         check_whole_blocks(x.shape, format, dim)
     given, kind = _given_scale(x, format, offs, encode_scale, decode_scale)
+    _check_per_row(per_row, format, offs, given)
+    seed = None if seed is None else _as_seed(seed, x, format, rule)
 
     x, swizzle, backend = x.detach(), bool(swizzle), choose_backend(x.device)
     if spec.is_micro:
         data, scale, computed, ends = micro.quantize(
-            x, offs, given, kind, format, dim, rule, swizzle, backend
+            x, offs, given, seed, kind, format, dim, rule, swizzle, per_row, backend
         )
         data, scale = data.view(spec.element.dtype), scale.view(spec.scale)
     else:
@@ -80,6 +94,31 @@ def quantize(
         offs=None if offs is None else ends,
         decode_scale=computed if spec.has_tensor_scale else None,
     )
+
+
+def _check_per_row(per_row: bool, format: str, offs: torch.Tensor | None, given: torch.Tensor | None) -> None:
+    check_flag("per_row", per_row)
+    if per_row and not FORMATS[format].has_tensor_scale:
+        raise ValueError(f"{format} has no second scale, so per_row must be False")
+    if per_row and (offs is not None or given is not None):
+        raise ValueError(
+            "per_row computes each row's scale, so it takes no offs, encode_scale or decode_scale"
+        )
+
+
+def _as_seed(seed: torch.Tensor | int, x: torch.Tensor, format: str, rule: str) -> torch.Tensor:
+    if FORMATS[format].element.name != "e2m1":
+        raise ValueError(f"only mxfp4 and nvfp4 round stochastically, so seed must be None; got {format}")
+    if rule == "four_over_six":
+        raise ValueError("four_over_six chooses by the error of rounding to nearest, so seed must be None")
+    if not isinstance(seed, torch.Tensor):
+        check_integer("seed", seed, 0, 2**63 - 1)
+        return x.new_ones((), dtype=torch.int64) * seed
+    check_tensor("seed", seed, [torch.int64])
+    check_device("seed", seed, x.device)
+    if seed.numel() != 1:
+        raise ValueError(f"seed must hold one value; got shape {tuple(seed.shape)}")
+    return seed.reshape(())
 
 
 def _given_scale(

@@ -9,6 +9,7 @@ from narrowgauge.core.formats import BLOCK, E4M3, FORMATS
 from narrowgauge.core.groups import RowBlocks
 from narrowgauge.core.operand import BF16, Operand, empty_blockwise, empty_micro
 from narrowgauge.quant.blockwise.cast import cast_fp8
+from narrowgauge.quant.frozen import round_and_fold
 from narrowgauge.quant.micro.cast import Job, cast_micro, normalize_rows
 from narrowgauge.quant.recipe import Formats
 
@@ -60,9 +61,20 @@ def cast(
         columns = (
             empty_operand(x, x.shape, formats, blocks, colwise=True) if colwise is True else colwise or None
         )
-        cast_fp8(
-            x, rows, columns, backend=backend, blocks=blocks, rule=rule, via=via, gather=gather, routed=routed
-        )
+        if formats.through_mxfp4:
+            round_and_fold(x, rows, columns, via or x.dtype, routed, backend)
+        else:
+            cast_fp8(
+                x,
+                rows,
+                columns,
+                backend=backend,
+                blocks=blocks,
+                rule=rule,
+                via=via,
+                gather=gather,
+                routed=routed,
+            )
         return Operands(rows, columns)
     if formats.colwise is not None:
         return _cast_micro(x, formats, rule, backend, bool(rowwise), bool(colwise), blocks, via or x.dtype)

@@ -20,6 +20,7 @@ class Formats(NamedTuple):
     colwise: str | None = None  # None if the rowwise operand is read transposed
     # NVFP4's second scale follows each row, so that no token's rounding depends on another token.
     scales_rows: bool = False
+    through_mxfp4: bool = False  # a weight is rounded to MXFP4 first, and its blocks are folded from that
 
     @property
     def is_blockwise(self) -> bool:
@@ -36,7 +37,12 @@ class Recipe(NamedTuple):
 
     @property
     def is_bf16(self) -> bool:
+        """Of the tokens. The weights may still be rounded."""
         return self.x.rowwise == BF16
+
+    @property
+    def has_fp4_weights(self) -> bool:
+        return self.w.through_mxfp4 or self.w.rowwise.endswith("fp4")
 
 
 # 128x128 blocks on x's transpose make wgrad the same kernel as the other two.
@@ -46,16 +52,20 @@ _BLOCKWISE = (
     Formats("fp8_1x128", "fp8_1x128"),
 )
 _MXFP8 = Formats("mxfp8", "mxfp8")
-UNFOLDED_MXFP8, FEW_ROWS = "unfolded mxfp8", "bf16 for few rows"
+_FOLDED_MXFP4 = _BLOCKWISE[1]._replace(through_mxfp4=True)
+UNFOLDED_MXFP8, UNFOLDED_MXFP4, FEW_ROWS = "unfolded mxfp8", "unfolded mxfp4", "bf16 for few rows"
 
-NAMES = ("bf16", "fp8", "mxfp8", "nvfp4", "auto")
+NAMES = ("bf16", "fp8", "mxfp8", "mxfp4", "nvfp4", "nvfp4a16", "auto")
 RECIPES = {
     "bf16": Recipe(Formats(BF16), Formats(BF16), Formats(BF16), rule="", wire=None),
     FEW_ROWS: Recipe(Formats(BF16), Formats(BF16), Formats(BF16), rule="", wire=None, streams=True),
     "fp8": Recipe(*_BLOCKWISE, rule="torchao", wire="fp8"),
     "mxfp8": Recipe(*_BLOCKWISE, rule="mxfp8", wire="mxfp8"),
     UNFOLDED_MXFP8: Recipe(_MXFP8, _MXFP8, _MXFP8, rule="rceil", wire="mxfp8"),
-    # Straight through: dy meets the very values that fprop saw.
+    # The rest are straight through: dy meets the very values of w that fprop saw.
+    "mxfp4": Recipe(_BLOCKWISE[0], _FOLDED_MXFP4, _BLOCKWISE[2], rule="torchao", wire="fp8"),
+    UNFOLDED_MXFP4: Recipe(Formats(BF16), Formats("mxfp4"), Formats(BF16), rule="rceil", wire=None),
+    "nvfp4a16": Recipe(Formats(BF16), Formats("nvfp4"), Formats(BF16), rule="mslk", wire=None),
     "nvfp4": Recipe(
         Formats("nvfp4", scales_rows=True), Formats("nvfp4"), Formats(BF16), rule="mslk", wire="mxfp8"
     ),

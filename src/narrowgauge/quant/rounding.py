@@ -22,6 +22,38 @@ def encode(x: torch.Tensor, element: Element) -> torch.Tensor:
     return codes[..., 0::2] | codes[..., 1::2] << 4
 
 
+def nearest_e2m1(magnitude: torch.Tensor) -> torch.Tensor:
+    """The value, for a magnitude of at most 6."""
+    step = _e2m1_step(magnitude)
+    return (magnitude / step).round() * step
+
+
+def round_stochastically(x: torch.Tensor, noise: torch.Tensor) -> torch.Tensor:
+    """To one of the two e2m1 values around x, with a mean of x."""
+    magnitude = x.abs().clamp(max=6)
+    step = _e2m1_step(magnitude)
+    below = (magnitude / step).floor() * step
+    return (below + step * (noise * step < magnitude - below)).copysign(x)
+
+
+def uniform(seed: torch.Tensor, line: torch.Tensor, position: torch.Tensor) -> torch.Tensor:
+    """In [0, 1), by a hash of an element's line in the whole stack and its place along that line."""
+    key = _mix(_mix(_mix(seed >> 32) ^ seed) ^ line)
+    return (_mix(key ^ _mix(~position)) >> 8).float() * 2.0**-24
+
+
+def _mix(x: torch.Tensor) -> torch.Tensor:
+    """A permutation of the low 32 bits, in which each bit affects all."""
+    x = x & 0xFFFFFFFF
+    x = (x ^ x >> 16) * 0x7FEB352D & 0xFFFFFFFF
+    x = (x ^ x >> 15) * 0x31848BAB & 0xFFFFFFFF
+    return x ^ x >> 16
+
+
+def _e2m1_step(magnitude: torch.Tensor) -> torch.Tensor:
+    return 0.5 + 0.5 * (magnitude >= 2) + (magnitude >= 4)
+
+
 def choose_power(amax: torch.Tensor, element: Element, rule: str) -> tuple[torch.Tensor, torch.Tensor]:
     """The e8m0 code, as int32, and the reciprocal of its value. Both are NaN unless `amax` is finite."""
     if rule == "floor":

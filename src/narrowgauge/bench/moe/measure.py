@@ -14,7 +14,7 @@ from narrowgauge.integrations.transformers import IMPLEMENTATIONS
 from narrowgauge.moe import cast_weights
 
 EAGER, COMPILED = "transformers eager", "transformers compiled"
-_FP8_TOLERANCE, _BF16_TOLERANCE = 0.09, 0.015
+_FP4_TOLERANCE, _FP8_TOLERANCE, _BF16_TOLERANCE = 0.3, 0.09, 0.015
 
 
 class Contender(NamedTuple):
@@ -96,6 +96,8 @@ def _contenders(case: Case, with_compiled: bool, with_peers: bool) -> Iterator[C
     yield Contender("mxfp8", IMPLEMENTATIONS["mxfp8"], _FP8_TOLERANCE, case, case.block)
     yield Contender("fp8", IMPLEMENTATIONS["fp8"], _FP8_TOLERANCE, case, case.block)
     yield Contender("fp8, recast", IMPLEMENTATIONS["fp8"], _FP8_TOLERANCE, case, case.block, "recast")
+    for recipe in ("mxfp4", "nvfp4", "nvfp4a16"):
+        yield Contender(recipe, IMPLEMENTATIONS[recipe], _FP4_TOLERANCE, case, case.block)
 
 
 def _check(entrants: list[Contender], case: Case) -> dict[str, dict[str, float]]:

@@ -49,6 +49,8 @@ def ours(x: torch.Tensor) -> Iterator[Contender]:
     yield contender(f"{GROUPS} groups", "nvfp4", offs=offs, decode_scale=scale.repeat(GROUPS))
     yield contender("rows, scale computed", "nvfp4")
     yield contender(f"{GROUPS} groups, scales computed", "nvfp4", offs=offs)
+    yield contender("rows, a scale for each", "nvfp4", per_row=True)
+    yield contender("rows, four over six", "nvfp4", rule="four_over_six", decode_scale=scale * 448 / 256)
 
 
 def torchao(x: torch.Tensor) -> Iterator[Contender]:

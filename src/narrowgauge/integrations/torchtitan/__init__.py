@@ -25,7 +25,7 @@ with naming_tested_releases():
     else:
         from narrowgauge.integrations.torchtitan.v0_3 import FusedRoutedExperts as _Fused  # type: ignore[assignment]
 
-__all__ = ["auto", "bf16", "fp8", "mxfp8", "nvfp4"]
+__all__ = ["auto", "bf16", "fp8", "mxfp4", "mxfp8", "nvfp4", "nvfp4a16"]
 
 
 @override(target=RoutedExperts.Config, description="narrowgauge's fused experts in bf16")
@@ -61,6 +61,17 @@ def mxfp8(
     return _Fused.replace(config, "mxfp8", exact, dispatch, capacity)
 
 
+@override(target=RoutedExperts.Config, description="narrowgauge's fused experts on MXFP4 weights")
+def mxfp4(
+    config: RoutedExperts.Config,
+    *,
+    exact: bool = False,
+    dispatch: str = "torchtitan",
+    capacity: int | None = None,
+) -> RoutedExperts.Config:
+    return _Fused.replace(config, "mxfp4", exact, dispatch, capacity)
+
+
 @override(target=RoutedExperts.Config, description="narrowgauge's fused experts in NVFP4")
 def nvfp4(
     config: RoutedExperts.Config,
@@ -70,6 +81,17 @@ def nvfp4(
     capacity: int | None = None,
 ) -> RoutedExperts.Config:
     return _Fused.replace(config, "nvfp4", exact, dispatch, capacity)
+
+
+@override(target=RoutedExperts.Config, description="narrowgauge's fused experts on NVFP4 weights")
+def nvfp4a16(
+    config: RoutedExperts.Config,
+    *,
+    exact: bool = False,
+    dispatch: str = "torchtitan",
+    capacity: int | None = None,
+) -> RoutedExperts.Config:
+    return _Fused.replace(config, "nvfp4a16", exact, dispatch, capacity)
 
 
 @override(target=RoutedExperts.Config, description="narrowgauge's fused experts in bf16 or FP8, by shape")

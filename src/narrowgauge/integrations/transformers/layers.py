@@ -116,13 +116,20 @@ def run_experts(
             replicated[name] = sum_gradient(getattr(*owner_of(experts, name)).to_local(), group)
     gate_up, down, *biases = stacks
     activation = fused_activation(experts, layout, gate_up)
+    # Calibration must see each projection's input, which the fused layer never stores.
+    if (observers := getattr(experts, "_narrowgauge_observers", None)) is not None:
+        activation = None
+        observers[layout.weights[0]](x)
 
     def with_local_parameters() -> contextlib.AbstractContextManager[None]:
         return replacing_parameters(experts, replicated) if replicated else contextlib.nullcontext()
 
     def gate(preactivations: Tensor) -> Tensor:
         with with_local_parameters():
-            return gates.apply_gate(experts, preactivations, gated=layout.has_gate)
+            act = gates.apply_gate(experts, preactivations, gated=layout.has_gate)
+        if observers is not None:
+            observers["down_proj"](act)
+        return act
 
     def norm(rows: Tensor, local_ids: Tensor) -> Tensor:
         # Its parameters are whole on every rank.

@@ -280,6 +280,11 @@ def _read_matched(
         # Not before: transformers reads in several threads, and making DTensors there crashes torch.
         for name in tqdm(shares, desc="Loading this rank's experts") if shares else ():
             setattr(*layers.owner_of(model, name), shares[name](model.get_parameter(name).dtype))
+    for name, stack in match.stacks.items():
+        # For `export`: the reciprocal of a reciprocal may differ in its last bit.
+        if (given := reading.read_encode_scales(stack)) is not None:
+            module, own = layers.owner_of(model, name)
+            vars(module).setdefault("_narrowgauge_encode_scales", {})[own] = given
     vars(model.config).pop("quantization_config", None)
     # `save_pretrained` undoes these, and so writes the experts under the checkpoint's own names.
     model._weight_conversions = [*match.conversions]

@@ -66,6 +66,14 @@ def read_share(
     return nn.Parameter(DTensor.from_local(own, mesh, [Shard(0)]), requires_grad=format is None)
 
 
+def read_encode_scales(stack: Stack) -> Tensor | None:
+    """(matrices, parts), if NVFP4's second scales are stored as what divides."""
+    if not all(matrix.has_encode_scale for parts in stack.matrices for matrix in parts):
+        return None
+    stored: list[Any] = [matrix.decode_scale for parts in stack.matrices for matrix in parts]
+    return torch.stack([each.read().float().reshape(()) for each in stored]).view(len(stack.matrices), -1)
+
+
 def _read(
     stack: Stack, whole: Stack, format: str | None, pool: Executor, device: torch.device, dtype: torch.dtype
 ) -> Tensor:

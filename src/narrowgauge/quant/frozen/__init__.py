@@ -10,7 +10,7 @@ from narrowgauge.core.formats import BLOCK, E4M3, E8M0, FORMATS
 from narrowgauge.core.groups import RowBlocks
 from narrowgauge.core.micro_values import plain_scale_codes
 from narrowgauge.core.operand import BF16, Operand, blockwise
-from narrowgauge.core.quantized import Quantized, as_operand, oriented_data, plain_scale
+from narrowgauge.core.quantized import Quantized, as_operand, has_row_scales, oriented_data, plain_scale
 
 # The format that FP8 tensor cores take weights in.
 NATIVE = "fp8_128x128"
@@ -73,6 +73,10 @@ def freeze(name: str, q: Quantized, dims: int = 3) -> Frozen:
             f"{name} must have {dims} dimensions and no groups; "
             f"got shape {tuple(q.shape)}{'' if q.offs is None else ' with offs'}"
         )
+    if has_row_scales(q):
+        raise ValueError(
+            f"{name} must have one second scale for each matrix; got one for each row, from per_row"
+        )
     second = q.decode_scale
     if q.data.requires_grad or q.scale.requires_grad or (second is not None and second.requires_grad):
         raise ValueError(
@@ -127,6 +131,18 @@ def fold(weight: Frozen, target: Operand, blocks: RowBlocks, backend: str, *, co
     """
     weight = _row_major(weight)
     implementation(__name__, backend).fold(weight, target, blocks, colwise != weight.transposed)
+
+
+def round_and_fold(
+    weight: Tensor,
+    rowwise: Operand | None,
+    colwise: Operand | None,
+    via: torch.dtype,
+    routed: RowBlocks | None,
+    backend: str,
+) -> None:
+    """What `fold` would give, both ways, if this stack were frozen in MXFP4. It is read once."""
+    implementation(__name__, backend).round_and_fold(weight, rowwise, colwise, via, routed)
 
 
 def decode(weight: Frozen, blocks: RowBlocks, backend: str) -> Operand:

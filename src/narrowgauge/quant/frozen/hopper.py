@@ -1,5 +1,5 @@
-"""Hopper runs the portable kernel."""
+"""Hopper runs the portable kernels."""
 
-from narrowgauge.quant.frozen.portable import decode, fold
+from narrowgauge.quant.frozen.portable import decode, fold, round_and_fold
 
-__all__ = ["decode", "fold"]
+__all__ = ["decode", "fold", "round_and_fold"]

@@ -11,9 +11,10 @@ from narrowgauge.core.groups import RowBlocks
 from narrowgauge.core.operand import Operand
 from narrowgauge.quant.blockwise.portable import measure_rows
 from narrowgauge.quant.blockwise.rules import choose_scale
-from narrowgauge.quant.blockwise.tiling import Target, locate, row_index
+from narrowgauge.quant.blockwise.tiling import Span, Target, locate, row_index
 from narrowgauge.quant.frozen import Frozen, folding_rule
-from narrowgauge.runtime.launch import Launch, launch
+from narrowgauge.quant.powers import choose_power
+from narrowgauge.runtime.launch import TRITON_DTYPES, Launch, launch
 
 _WARPS = 4
 
@@ -75,19 +76,96 @@ def convert_frozen_tiles(
             has_column = colwise.first + lane[None, :] < size * PER_BYTE
             tl.store(out, values.to(tl.bfloat16), has_line & has_column)
         else:
-            values, amax = measure_rows(values, RULE)
-            scale, factor = choose_scale(tl.max(amax, 0).to(tl.float32, bitcast=True), RULE)
-            codes = elements.encode(values * factor, "e4m3", out.dtype.element_ty.is_fp8())
+            codes, scale = _fold_tile(values, RULE, out.dtype.element_ty.is_fp8())
 
     if out_scales is not None:
-        if TRANSPOSES:
-            span, row, element = colwise, lane[None, :], lane[:, None]
-        else:
-            span, row, element = rowwise, lane[:, None], lane[None, :]
-        target = Target(out, out_scales, BLOCK, True)
-        tl.store(out_scales + row_index(target, span, 0, BLOCK), scale)
-        out += row_index(target, span, 0, 1) * BLOCK
-        tl.store(out + row * BLOCK + element, codes.to(out.dtype.element_ty, bitcast=True), row < span.count)
+        _store_tile(codes, scale, out, out_scales, colwise if TRANSPOSES else rowwise, TRANSPOSES)
+
+
+@triton.jit(do_not_specialize=["matrices", "row_tiles"])
+def round_and_fold_tiles(
+    weight: tl.tensor,
+    stride_group: tl.tensor,
+    stride_line: tl.tensor,
+    stride_column: tl.tensor,
+    rows: tl.tensor,
+    row_scales: tl.tensor,
+    columns: tl.tensor,
+    column_scales: tl.tensor,
+    routed: tl.tensor,
+    matrices: tl.tensor,
+    lines: tl.tensor,
+    length: tl.tensor,
+    row_tiles: tl.tensor,
+    VIA: tl.constexpr,
+    NATIVE: tl.constexpr,
+) -> None:
+    """The MXFP4 values stay in registers. A square block's bytes serve both of its operands."""
+    rowwise, colwise, _ = locate(None, None, matrices, lines, length, row_tiles)
+    if routed is not None:  # noqa: SIM102
+        if first_block(routed, rowwise.matrix) == first_block(routed, rowwise.matrix + 1):
+            return
+    line, column = tl.arange(0, BLOCK)[:, None], tl.arange(0, BLOCK)[None, :]
+    weight += rowwise.matrix * stride_group + (rowwise.first + line) * stride_line
+    is_inside = (line < rowwise.count) & (column < colwise.count)
+    values = tl.load(weight + (colwise.first + column) * stride_column, is_inside, other=0.0)
+    blocks = tl.reshape(values.to(VIA).to(tl.float32), (BLOCK, BLOCK // 32, 32))
+    amax = tl.max(elements.magnitude_bits(blocks), 2).to(tl.float32, bitcast=True)
+    code, factor = choose_power(amax, "e2m1", "rceil")
+    rounded = elements.nearest_e2m1(tl.minimum(tl.abs(blocks) * factor[:, :, None], 6.0))
+    blocks = elements.with_sign_of(rounded, blocks) * elements.decode_e8m0(code)[:, :, None]
+    codes, scale = _fold_tile(tl.reshape(blocks, (BLOCK, BLOCK)), "mxfp8", NATIVE)
+    if rows is not None:
+        _store_tile(codes, scale, rows, row_scales, rowwise, False)
+    if columns is not None:
+        _store_tile(codes, scale, columns, column_scales, colwise, True)
+
+
+@triton.jit
+def _fold_tile(values: tl.tensor, RULE: tl.constexpr, NATIVE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    values, amax = measure_rows(values, RULE)
+    scale, factor = choose_scale(tl.max(amax, 0).to(tl.float32, bitcast=True), RULE)
+    return elements.encode(values * factor, "e4m3", NATIVE), scale
+
+
+@triton.jit
+def _store_tile(
+    codes: tl.tensor,
+    scale: tl.tensor,
+    out: tl.tensor,
+    scales: tl.tensor,
+    span: Span,
+    TRANSPOSES: tl.constexpr,
+) -> None:
+    lane = tl.arange(0, BLOCK)
+    if TRANSPOSES:
+        row, element = lane[None, :], lane[:, None]
+    else:
+        row, element = lane[:, None], lane[None, :]
+    target = Target(out, scales, BLOCK, True)
+    tl.store(scales + row_index(target, span, 0, BLOCK), scale)
+    out += row_index(target, span, 0, 1) * BLOCK
+    tl.store(out + row * BLOCK + element, codes.to(out.dtype.element_ty, bitcast=True), row < span.count)
+
+
+def round_and_fold(
+    weight: torch.Tensor,
+    rowwise: Operand | None,
+    colwise: Operand | None,
+    via: torch.dtype,
+    routed: RowBlocks | None,
+) -> None:
+    matrices, lines, length = weight.shape
+    row_tiles = ceil_div(lines, BLOCK.value)
+    arguments = (
+        *(weight, *weight.stride()),
+        *((None, None) if rowwise is None else (elements.for_writing(rowwise.data), rowwise.scale)),
+        *((None, None) if colwise is None else (elements.for_writing(colwise.data), colwise.scale)),
+        *(None if routed is None else routed.table, *weight.shape, row_tiles),
+    )
+    constants = (TRITON_DTYPES[via], elements.writes_fp8(weight.device))
+    programs = matrices * row_tiles * ceil_div(length, BLOCK.value)
+    launch(weight.device, Launch(round_and_fold_tiles, programs, arguments, constants, 2 * _WARPS))
 
 
 def fold(weight: Frozen, target: Operand, blocks: RowBlocks, transposes: bool) -> None:

@@ -6,9 +6,10 @@ from torch import Tensor
 from narrowgauge.core import micro_values
 from narrowgauge.core.formats import BLOCK, FORMATS
 from narrowgauge.core.groups import RowBlocks
-from narrowgauge.core.operand import Operand
+from narrowgauge.core.operand import Operand, empty_micro
 from narrowgauge.quant.blockwise.cast import cast_fp8
 from narrowgauge.quant.frozen import NATIVE, Frozen, folding_rule
+from narrowgauge.quant.micro.cast import Job, cast_micro
 
 
 def fold(weight: Frozen, target: Operand, blocks: RowBlocks, transposes: bool) -> None:
@@ -24,6 +25,19 @@ def fold(weight: Frozen, target: Operand, blocks: RowBlocks, transposes: bool) -
             values = _values(weight, group, weight.decode_scale)
             values = values.T.contiguous() if transposes else values
             cast_fp8(values, own, None, backend="reference", rule=folding_rule(weight.format))
+
+
+def round_and_fold(
+    weight: Tensor,
+    rowwise: Operand | None,
+    colwise: Operand | None,
+    via: torch.dtype,
+    routed: RowBlocks | None,
+) -> None:
+    rounded = empty_micro(weight, weight.shape, "mxfp4", -1, None, False)
+    cast_micro(Job(weight, rounded, None, FORMATS["mxfp4"].rules[0], via), "reference")
+    values = micro_values.dequantize(rounded, -1, None)[..., : weight.shape[2]]
+    cast_fp8(values, rowwise, colwise, backend="reference", rule=folding_rule("mxfp4"))
 
 
 def decode(weight: Frozen, out: Tensor, blocks: RowBlocks) -> None:

@@ -29,6 +29,7 @@ def reduce_amax(
     width: tl.tensor,
     strips: tl.tensor,
     VIA: tl.constexpr,
+    PER_ROW: tl.constexpr,
 ) -> None:
     # From the end, so that the cast finds the start of x in L2.
     program = tl.num_programs(0) - 1 - tl.program_id(0)
@@ -41,7 +42,10 @@ def reduce_amax(
     if offs is not None:
         cursor, _ = seek(grid, strip.index * BLOCK, lane)
     bits = elements.finite_magnitude_bits(values.to(VIA).to(tl.float32))
-    if offs is None:
+    if PER_ROW:
+        own = amax + strip.matrix * tl.cast(height, tl.int64) + strip.first + lane
+        tl.atomic_max(own, tl.max(bits, 1), lane < strip.count, sem="relaxed")
+    elif offs is None:
         tl.atomic_max(amax + strip.matrix, tl.max(bits), sem="relaxed")
     else:
         row_amax, own = tl.max(bits, 1), strip.index * BLOCK + lane
@@ -84,7 +88,9 @@ def normalize_rows(x: torch.Tensor, out: torch.Tensor, row_scale: torch.Tensor) 
     launch(x.device, Launch(normalize_each_row, x.shape[0], (x, *x.stride(), out, row_scale, x.shape[1])))
 
 
-def find_amax(x: torch.Tensor, offs: torch.Tensor | None, via: torch.dtype, amax: torch.Tensor) -> None:
+def find_amax(
+    x: torch.Tensor, offs: torch.Tensor | None, via: torch.dtype, amax: torch.Tensor, per_row: bool
+) -> None:
     programs, grid = plan_grid(x, offs, x.shape[-2], across_groups=True)
     arguments = (x, stacking(x)[1], *x.stride()[-2:], amax, *grid)
-    launch(x.device, Launch(reduce_amax, programs, arguments, (TRITON_DTYPES[via],), _WARPS))
+    launch(x.device, Launch(reduce_amax, programs, arguments, (TRITON_DTYPES[via], per_row), _WARPS))

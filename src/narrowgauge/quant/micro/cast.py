@@ -23,6 +23,8 @@ class Job(NamedTuple):
     padded_ends: Tensor | None = None  # receives the groups' ends in `colwise`, or without those in `rowwise`
     given: Tensor | None = None  # NVFP4's scale for each matrix or group, unless it is to be computed
     given_as: str = "encode_scale"  # or "decode_scale", or "amax" once computed
+    per_row: bool = False  # that scale is computed for each row of `rowwise`
+    seed: Tensor | None = None  # of stochastic rounding
 
     @property
     def target(self) -> Operand:
@@ -39,12 +41,12 @@ ROW_EXPONENT, LEAST_BIASED_EXPONENT = 10, 20
 def cast_micro(job: Job, backend: str) -> None:
     if backend == SHAPES_ONLY:
         return
-    if job.offs is None and is_column_major(job.x):
+    if job.offs is None and not job.per_row and is_column_major(job.x):
         job = job._replace(x=job.x.mT, rowwise=job.colwise, colwise=job.rowwise)
     module = implementation("narrowgauge.quant.micro", backend if job.x.numel() else "reference")
     if job.given is None and (decode_scale := job.target.decode_scale) is not None:
         amax = decode_scale.new_full((decode_scale.numel(),), NO_AMAX, dtype=torch.int32)
-        module.find_amax(job.x, job.offs, job.via, amax)
+        module.find_amax(job.x, job.offs, job.via, amax, job.per_row)
         job = job._replace(given=amax, given_as="amax")
     module.cast(job)
 

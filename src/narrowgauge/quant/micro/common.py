@@ -37,7 +37,14 @@ class Tile(NamedTuple):
     cursor: Cursor | None  # only if the strip runs across groups
 
 
-def launch_cast(kernel: triton.KernelInterface, job: Job, warps: int, registers: int | None = None) -> None:
+def launch_cast(
+    kernel: triton.KernelInterface,
+    job: Job,
+    warps: int,
+    registers: int | None = None,
+    own: tuple[object, ...] = (),
+) -> None:
+    """`own` are the arguments that only this kernel has."""
     x, rowwise, colwise, target = job.x, job.rowwise, job.colwise, job.target
     spec = FORMATS[target.format]
     column_blocks = 0 if colwise is None else colwise.line_blocks
@@ -48,10 +55,12 @@ def launch_cast(kernel: triton.KernelInterface, job: Job, warps: int, registers:
         *((None, None) if rowwise is None else rowwise[:2]),
         *((None, None) if colwise is None else colwise[:2]),
         *((None, 0) if job.given is None else (job.given, job.given.stride(0))),
-        *(target.decode_scale, job.padded_ends, *grid, column_blocks),
+        *(target.decode_scale, job.padded_ends, *grid, column_blocks, *own),
     )
     native, via = elements.writes_fp8(x.device), TRITON_DTYPES[job.via]
-    config = CastConfig(spec.element.name, spec.length, job.rule, job.given_as, native, target.swizzled, via)
+    config = CastConfig(
+        spec.element.name, spec.length, job.rule, job.given_as, native, target.swizzled, via, job.per_row
+    )
     launch(x.device, Launch(kernel, programs, arguments, (config,), warps, registers=registers))
 
 
@@ -94,7 +103,12 @@ def resolve_groups(
 def write_group_results(
     tile: Tile, decode_scale: tl.tensor, padded_ends: tl.tensor, lane: tl.tensor, CONFIG: tl.constexpr
 ) -> None:
-    if tl.program_id(0) == 0:
+    if CONFIG.per_row:
+        # Every tile of a strip stores the same.
+        row = _row_number(tile, lane)
+        given = tl.load(tile.given + row, lane < tile.strip.count, other=1)
+        tl.store(decode_scale + row, tensor_scales(given, CONFIG).decode, lane < tile.strip.count)
+    elif tl.program_id(0) == 0:
         if padded_ends is not None:
             write_padded_ends(padded_ends, tile.grid, lane, CONFIG.length if tile.cursor is None else 1)
         if tile.given is not None:
@@ -129,7 +143,17 @@ def scales_for(
             mask &= line < span.valid_lines
         else:
             pointers, mask = scales_at(scales, span, line, block, False)
-    return _scales_of(tile, group, CONFIG), pointers, mask
+    if CONFIG.per_row:
+        given = tl.load(tile.given + _row_number(tile, line), line < tile.strip.count, other=1)
+        second = tensor_scales(given, CONFIG)
+    else:
+        second = _scales_of(tile, group, CONFIG)
+    return second, pointers, mask
+
+
+@triton.jit
+def _row_number(tile: Tile, line: tl.tensor) -> tl.tensor:
+    return tile.strip.matrix.to(tl.int64) * tile.grid.height + tile.strip.first + line
 
 
 @triton.jit

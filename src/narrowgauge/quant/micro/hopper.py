@@ -56,7 +56,7 @@ def _cast_lines(
             tensor_scales, targets, wanted = scales_for(
                 tile, scales, span, line, block, half * 64 + 64, CONFIG
             )
-            codes, scale_codes = cast_blocks(blocks, amax, tensor_scales, CONFIG)
+            codes, scale_codes = cast_blocks(blocks, amax, tensor_scales, None, CONFIG)
             gl.store(targets, gl.where(is_valid(span, line, block), scale_codes, 0), wanted)
             line, byte = _indices(codes, half)
             pointers, mask = data_at(data, span, line, byte, CONFIG.length)
@@ -118,7 +118,7 @@ def hopper_micro_cast(
 
 
 def cast(job: Job) -> None:
-    if has_aligned_rows(job.x):
+    if has_aligned_rows(job.x) and job.seed is None:
         launch_cast(hopper_micro_cast, job, _WARPS, _REGISTERS)
     else:
         portable.cast(job)

@@ -14,19 +14,23 @@ from narrowgauge.runtime.plans import planned
 from narrowgauge.runtime.tracing import is_traced
 
 
-def quantize(x: Tensor, offs: Tensor | None, given: Tensor | None, *options: Any) -> list[Tensor]:
-    return (_op if is_traced(x, offs, given) else _planned)(x, offs, given, *options)
+def quantize(
+    x: Tensor, offs: Tensor | None, given: Tensor | None, seed: Tensor | None, *options: Any
+) -> list[Tensor]:
+    return (_op if is_traced(x, offs, given, seed) else _planned)(x, offs, given, seed, *options)
 
 
 def _quantize(
     x: Tensor,
     offs: Tensor | None,
     given: Tensor | None,
+    seed: Tensor | None,
     given_as: str,
     format: str,
     dim: int,
     rule: str,
     swizzle: bool,
+    per_row: bool,
     backend: str,
 ) -> list[Tensor]:
     """Bytes of the elements and scales with the cast dimension last, decode scales, and the groups' ends."""
@@ -34,22 +38,28 @@ def _quantize(
         check_ends(offs, x.shape[0])
     if given is not None and given.is_cpu and (bad := given[~(given.isfinite() & (given > 0))]).numel():
         raise ValueError(f"{given_as} must be positive and finite; got {bad[0].item()}")
-    out, padded_ends = _empty(x, offs, format, dim, swizzle)
+    out, padded_ends = _empty(x, offs, format, dim, swizzle, per_row)
+    if per_row and dim == -2:
+        x, dim = x.mT, -1
     stack = as_stack(x, by_rows=dim == -1 and not swizzle and not FORMATS[format].has_tensor_scale)
     rows, columns = (out, None) if dim == -1 else (None, out)
-    cast_micro(Job(stack, rows, columns, rule, x.dtype, offs, padded_ends, given, given_as), backend)
+    cast_micro(
+        Job(stack, rows, columns, rule, x.dtype, offs, padded_ends, given, given_as, per_row, seed), backend
+    )
     return _results(out, padded_ends)
 
 
-def _shapes(x: Tensor, offs: Tensor | None, given: Tensor | None, *options: Any) -> list[Tensor]:
-    _, format, dim, _, swizzle, _ = options
-    return _results(*_empty(x, offs, format, dim, swizzle))
+def _shapes(x: Tensor, offs: Tensor | None, *others: Any) -> list[Tensor]:
+    *_, format, dim, _, swizzle, per_row, _ = others
+    return _results(*_empty(x, offs, format, dim, swizzle, per_row))
 
 
 def _empty(
-    x: Tensor, offs: Tensor | None, format: str, dim: int, swizzle: bool
+    x: Tensor, offs: Tensor | None, format: str, dim: int, swizzle: bool, per_row: bool
 ) -> tuple[Operand, Tensor | None]:
     out = empty_micro(x, x.shape, format, dim, None if offs is None else offs.shape[0], swizzle)
+    if per_row:
+        out = out._replace(decode_scale=x.new_empty((*out.data.shape[:-1], 1), dtype=torch.float32))
     return out, offs.new_empty(offs.shape) if offs is not None else None
 
 

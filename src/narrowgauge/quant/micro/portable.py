@@ -17,7 +17,7 @@ from narrowgauge.quant.micro.common import (
     write_group_results,
 )
 from narrowgauge.quant.micro.decoding import decode
-from narrowgauge.quant.micro.rules import cast_blocks
+from narrowgauge.quant.micro.rules import cast_blocks, uniform
 from narrowgauge.quant.micro.spans import Span, colwise_span, data_at, is_valid
 from narrowgauge.quant.micro.strips import WARP, Grid
 
@@ -42,6 +42,7 @@ def _read(
 @triton.jit
 def _cast_lines(
     blocks: tl.tensor,
+    noise: tl.tensor,
     data: tl.tensor,
     scales: tl.tensor,
     span: Span,
@@ -51,13 +52,13 @@ def _cast_lines(
     amax = tl.max(elements.magnitude_bits(blocks), 2).to(tl.float32, bitcast=True)
     line, block = tl.arange(0, BLOCK)[:, None], tl.arange(0, blocks.shape[1])[None, :]
     tensor_scales, targets, wanted = scales_for(tile, scales, span, line, block, BLOCK, CONFIG)
-    codes, scale_codes = cast_blocks(blocks, amax, tensor_scales, CONFIG)
+    codes, scale_codes = cast_blocks(blocks, amax, tensor_scales, noise, CONFIG)
     tl.store(targets, tl.where(is_valid(span, line, block), scale_codes, 0), wanted)
     pointers, mask = data_at(data, span, line, tl.arange(0, codes.shape[1])[None, :], CONFIG.length)
     tl.store(pointers, codes, mask)
 
 
-@triton.jit(do_not_specialize=UNSPECIALIZED)
+@triton.jit(do_not_specialize=[*UNSPECIALIZED, "seed"])
 def portable_micro_cast(
     x: tl.tensor,
     matrix_stride: tl.int64,
@@ -77,6 +78,7 @@ def portable_micro_cast(
     width: tl.tensor,
     strips: tl.tensor,
     column_blocks: tl.tensor,
+    seed: tl.tensor,
     CONFIG: tl.constexpr,
 ) -> None:
     grid = Grid(offs, groups, height, width, strips)
@@ -96,7 +98,11 @@ def portable_micro_cast(
         row, column = lane[:, None], first_column + lane[None, :]
         values = _read(x, row, column, row_stride, column_stride, strip.valid_rows, width, CONFIG)
         blocks = tl.reshape(values, (BLOCK, PER_TILE, CONFIG.length))
-        _cast_lines(blocks, rowwise, rowwise_scales, row_span, tile, CONFIG)
+        noise = None
+        if seed is not None:
+            noise = uniform(seed, strip.matrix * tl.cast(height, tl.int64) + strip.first + row, column)
+            noise = tl.reshape(noise, blocks.shape)
+        _cast_lines(blocks, noise, rowwise, rowwise_scales, row_span, tile, CONFIG)
     if colwise is not None:
         # Read in this order, a block stays in few threads. After a mere transpose it would lie in all.
         row = (
@@ -105,8 +111,11 @@ def portable_micro_cast(
         column = first_column + lane[:, None, None]
         values = _read(x, row, column, row_stride, column_stride, strip.valid_rows, width, CONFIG)
         span = colwise_span(grid, strip, column_tile, column_blocks, CONFIG.length)
-        _cast_lines(values, colwise, colwise_scales, span, tile, CONFIG)
+        noise = None
+        if seed is not None:
+            noise = uniform(seed, strip.matrix * tl.cast(width, tl.int64) + column, strip.first + row)
+        _cast_lines(values, noise, colwise, colwise_scales, span, tile, CONFIG)
 
 
 def cast(job: Job) -> None:
-    launch_cast(portable_micro_cast, job, warps=8)
+    launch_cast(portable_micro_cast, job, warps=8, own=(job.seed,))

@@ -14,13 +14,13 @@ from narrowgauge.quant.micro.cast import LEAST_BIASED_EXPONENT, NO_AMAX, ROW_EXP
 _FLOAT32_MAX = torch.finfo(torch.float32).max
 
 
-def find_amax(x: Tensor, offs: Tensor | None, via: torch.dtype, amax: Tensor) -> None:
-    """Raise `amax` to the bits of each matrix's or group's largest finite magnitude."""
+def find_amax(x: Tensor, offs: Tensor | None, via: torch.dtype, amax: Tensor, per_row: bool) -> None:
+    """Raise `amax` to the bits of each matrix's, group's or row's largest finite magnitude."""
     if not x.numel():
         return
     bits = x.to(via).float().abs().nan_to_num(0, 0).view(torch.int32)
     if offs is None:
-        amax.copy_(bits.amax((-2, -1)))
+        amax.copy_(bits.amax(-1 if per_row else (-2, -1)).flatten())
     else:
         group, _ = group_of_each(group_bounds(offs, x.shape[-2]), x.shape[-2])
         with_tail = pad(amax, (0, 1)).scatter_reduce(0, group, bits.amax(-1).flatten(), "amax")
@@ -51,14 +51,17 @@ def cast(job: Job) -> None:
         if job.padded_ends is not None:
             job.padded_ends.copy_(pad_bounds(bounds, 1 if job.colwise is None else length)[1:-1])
     if job.rowwise is not None:
-        _cast_lines(x, job.rowwise, job, scales, -1, ends)
+        _cast_lines(x, job.rowwise, job, scales, -1, ends, None)
     if job.colwise is not None:
+        positions = None
         if job.offs is not None:
             padded = pad_bounds(bounds, length)
             columns = x.new_zeros(1, x.shape[2], job.colwise.length)
             columns[..., padded[group] + place] = x.mT
+            positions = place.new_zeros(job.colwise.length)
+            positions[padded[group] + place] = torch.arange(height, device=x.device)
             ends = padded[1:-1] // length
-        _cast_lines(columns, job.colwise, job, scales, -2, ends)
+        _cast_lines(columns, job.colwise, job, scales, -2, ends, positions)
 
 
 def decode(cast: Operand, dim: int, offs: Tensor | None, out: Tensor, row_scales: Tensor | None) -> None:
@@ -82,8 +85,9 @@ def _tensor_scales(given: Tensor, given_as: str, rule: str) -> tuple[Tensor, Ten
     if given_as == "amax":
         amax = given.view(torch.float32)
         amax = amax.clamp(min=formats.NVFP4_LEAST_AMAX).masked_fill(amax == 0, formats.NVFP4_ZERO_AMAX)
-        span, empty = one * formats.NVFP4_RANGE, given == NO_AMAX
-        if rule == "mslk":
+        span = one * (formats.FOUR_OVER_SIX_RANGE if rule == "four_over_six" else formats.NVFP4_RANGE)
+        empty = given == NO_AMAX
+        if rule != "torchao":
             given, given_as = (span / amax).masked_fill(empty, _FLOAT32_MAX), "encode_scale"
         else:
             given, given_as = (amax / span).masked_fill(empty, 1), "decode_scale"
@@ -92,9 +96,18 @@ def _tensor_scales(given: Tensor, given_as: str, rule: str) -> tuple[Tensor, Ten
 
 
 def _cast_lines(
-    x: Tensor, out: Operand, job: Job, scales: tuple[Tensor, Tensor] | None, dim: int, ends: Tensor | None
+    x: Tensor,
+    out: Operand,
+    job: Job,
+    scales: tuple[Tensor, Tensor] | None,
+    dim: int,
+    ends: Tensor | None,
+    positions: Tensor | None,
 ) -> None:
-    """Cast (matrices, lines, length) along its last dimension. `ends` counts lines or, for dim -2, blocks."""
+    """Cast (matrices, lines, length) along its last dimension. `ends` counts lines or, for dim -2, blocks.
+
+    `positions` are where the elements of a line were before its groups were padded.
+    """
     spec, length = FORMATS[out.format], out.length
     blocks = pad(x, (0, length - x.shape[2])).unflatten(2, (out.line_blocks, spec.length))
     amax = blocks.abs().amax(3)
@@ -105,10 +118,17 @@ def _cast_lines(
     else:
         encode, decode = (micro_values.broadcast_by_group(scale, shape, dim, ends) for scale in scales)
         amax = amax.masked_fill(amax.isinf(), torch.nan) if job.given_as == "amax" else amax
-        codes, factor = _choose_nvfp4(amax, encode, decode, job.rule)
-    out.data.copy_(
-        rounding.encode((blocks * factor[..., None]).flatten(2), spec.element).view(out.data.shape)
-    )
+        codes, factor = _choose_nvfp4(amax, 6, encode, decode, job)
+        if job.rule == "four_over_six":
+            other = _choose_nvfp4(amax, 4, encode, decode, job)
+            is_better = _error(blocks, *other) < _error(blocks, codes, factor)
+            codes, factor = other[0].where(is_better, codes), other[1].where(is_better, factor)
+    values = (blocks * factor[..., None]).flatten(2)
+    if job.seed is not None:
+        lines = torch.arange(x.shape[0] * x.shape[1], device=x.device).view(*x.shape[:2], 1)
+        positions = torch.arange(length, device=x.device) if positions is None else positions
+        values = rounding.round_stochastically(values, rounding.uniform(job.seed, lines, positions))
+    out.data.copy_(rounding.encode(values, spec.element).view(out.data.shape))
 
     index = micro_values.swizzled_index(amax.shape[1], amax.shape[2], x.device, dim, ends)
     codes = codes.byte().masked_fill(index < 0, 0)
@@ -120,9 +140,21 @@ def _cast_lines(
     out.scale.copy_(codes.reshape(out.scale.shape))
 
 
-def _choose_nvfp4(amax: Tensor, encode: Tensor, decode: Tensor, rule: str) -> tuple[Tensor, Tensor]:
-    """The e4m3 scale's code, and what the block's values are multiplied by."""
-    unit = amax / torch.full_like(amax, ELEMENTS["e2m1"].largest)
-    wanted = (unit * encode).clamp(min=2**-9) if rule == "mslk" else (unit / decode).clamp(min=2**-6)
+def _choose_nvfp4(
+    amax: Tensor, largest: int, encode: Tensor, decode: Tensor, job: Job
+) -> tuple[Tensor, Tensor]:
+    """The code of the e4m3 scale that takes amax to `largest`, and what the block is multiplied by."""
+    unit = amax / torch.full_like(amax, largest)
+    wanted = (unit / decode).clamp(min=2**-6) if job.rule == "torchao" else (unit * encode).clamp(min=2**-9)
     codes = rounding.encode(wanted, ELEMENTS["e4m3"])
+    if job.seed is not None:
+        # Upwards, since an element that saturates would be biased.
+        codes += (codes.view(E4M3).float() < wanted) & (codes < 0x7E)
     return codes, (encode / codes.view(E4M3).float()).clamp(max=_FLOAT32_MAX)
+
+
+def _error(blocks: Tensor, codes: Tensor, factor: Tensor) -> Tensor:
+    """Each block's squared error. On a grid of 2^-8 its sum is exact, and so the same in any order."""
+    magnitude = (blocks.abs().double() * factor[..., None] * 2**8).round().float() / 2**8
+    error = magnitude - rounding.nearest_e2m1(magnitude.clamp(max=6))
+    return error.square().sum(3) * codes.view(E4M3).float().square()

@@ -11,6 +11,7 @@ from narrowgauge.quant.micro import cast
 from narrowgauge.quant.powers import choose_power
 
 _RANGE = tl.constexpr(formats.NVFP4_RANGE)
+_FOUR_OVER_SIX_RANGE = tl.constexpr(formats.FOUR_OVER_SIX_RANGE)
 _ZERO_AMAX = tl.constexpr(formats.NVFP4_ZERO_AMAX)
 _LEAST_AMAX = tl.constexpr(formats.NVFP4_LEAST_AMAX)
 _NO_AMAX = tl.constexpr(cast.NO_AMAX)
@@ -28,6 +29,7 @@ class CastConfig:
     native: bool
     swizzled: bool
     via: tl.dtype
+    per_row: bool
 
 
 class TensorScales(NamedTuple):
@@ -48,14 +50,15 @@ def tensor_scales(given: tl.tensor, CONFIG: tl.constexpr) -> TensorScales:
     """Plain `/` is approximate, hence `div_rn`."""
     if CONFIG.given_as == "amax":
         amax = tl.where(given == 0, _ZERO_AMAX, tl.maximum(given.to(tl.float32, bitcast=True), _LEAST_AMAX))
-        if CONFIG.rule == "mslk":
-            scale = tl.where(given == _NO_AMAX, _FLOAT32_MAX, tl.div_rn(_RANGE, amax))
+        if CONFIG.rule != "torchao":
+            RANGE: tl.constexpr = _RANGE if CONFIG.rule == "mslk" else _FOUR_OVER_SIX_RANGE
+            scale = tl.where(given == _NO_AMAX, _FLOAT32_MAX, tl.div_rn(RANGE, amax))
         else:
             scale = tl.where(given == _NO_AMAX, 1.0, tl.div_rn(amax, _RANGE))
     else:
         scale = given
     ENCODES: tl.constexpr = (
-        CONFIG.rule == "mslk" if CONFIG.given_as == "amax" else CONFIG.given_as == "encode_scale"
+        CONFIG.rule != "torchao" if CONFIG.given_as == "amax" else CONFIG.given_as == "encode_scale"
     )
     inverse = _finite(tl.div_rn(1.0, scale))
     return TensorScales(scale, inverse) if ENCODES else TensorScales(inverse, scale)
@@ -63,25 +66,77 @@ def tensor_scales(given: tl.tensor, CONFIG: tl.constexpr) -> TensorScales:
 
 @triton.jit
 def cast_blocks(
-    blocks: tl.tensor, amax: tl.tensor, scales: TensorScales, CONFIG: tl.constexpr
+    blocks: tl.tensor, amax: tl.tensor, scales: TensorScales, noise: tl.tensor, CONFIG: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """From float32 (lines, blocks, elements): the bytes of each line, and the byte of each block's scale."""
     if CONFIG.length == 32:
         code, factor = choose_power(amax, tl.constexpr(CONFIG.element), tl.constexpr(CONFIG.rule))
     else:
-        code, factor = _choose_nvfp4(amax, scales.encode, scales.decode, CONFIG)
-    values = tl.reshape(blocks * factor[:, :, None], (blocks.shape[0], blocks.shape[1] * blocks.shape[2]))
+        code, factor = _choose_nvfp4(amax, 6.0, scales, noise is not None, CONFIG)
+        if CONFIG.rule == "four_over_six":
+            other_code, other_factor = _choose_nvfp4(amax, 4.0, scales, False, CONFIG)
+            is_better = _error(blocks, other_code, other_factor, False, CONFIG) < _error(
+                blocks, code, factor, True, CONFIG
+            )
+            code, factor = tl.where(is_better, other_code, code), tl.where(is_better, other_factor, factor)
+    values = blocks * factor[:, :, None]
+    if noise is not None:
+        values = _round_stochastically(values, noise)
+    values = tl.reshape(values, (blocks.shape[0], blocks.shape[1] * blocks.shape[2]))
     return elements.encode(values, tl.constexpr(CONFIG.element), CONFIG.native), code.to(tl.uint8)
 
 
 @triton.jit
 def _choose_nvfp4(
-    amax: tl.tensor, encode: tl.tensor, decode: tl.tensor, CONFIG: tl.constexpr
+    amax: tl.tensor, LARGEST: tl.constexpr, scales: TensorScales, UPWARDS: tl.constexpr, CONFIG: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
+    """The scale that takes amax to `LARGEST`. Rounded upwards, it lets no element saturate."""
     if CONFIG.given_as == "amax":
         amax = elements.inf_to_nan(amax)
-    unit = tl.div_rn(amax, 6.0)
-    wanted = unit * encode if CONFIG.rule == "mslk" else tl.div_rn(unit, decode)
-    LEAST: tl.constexpr = 2.0**-9 if CONFIG.rule == "mslk" else 2.0**-6
+    unit = tl.div_rn(amax, LARGEST)
+    wanted = tl.div_rn(unit, scales.decode) if CONFIG.rule == "torchao" else unit * scales.encode
+    LEAST: tl.constexpr = 2.0**-6 if CONFIG.rule == "torchao" else 2.0**-9
     code = elements.encode(tl.where(wanted < LEAST, LEAST, wanted), "e4m3", CONFIG.native)
-    return code, _finite(tl.div_rn(encode, elements.decode(code, "e4m3", CONFIG.native)))
+    if UPWARDS:
+        code += ((elements.decode(code, "e4m3", CONFIG.native) < wanted) & (code < 0x7E)).to(tl.uint8)
+    return code, _finite(tl.div_rn(scales.encode, elements.decode(code, "e4m3", CONFIG.native)))
+
+
+@triton.jit
+def _error(
+    blocks: tl.tensor, code: tl.tensor, factor: tl.tensor, SATURATES: tl.constexpr, CONFIG: tl.constexpr
+) -> tl.tensor:
+    """Each block's squared error. On a grid of 2^-8 its sum is exact, and so the same in any order.
+
+    The scale for 4 lets an element pass 7 only if both scales are the largest, when the choice is moot.
+    """
+    magnitude = tl.fma(tl.abs(blocks), factor[:, :, None], 2.0**15) - 2.0**15
+    error = magnitude - elements.nearest_e2m1(tl.minimum(magnitude, 6.0) if SATURATES else magnitude)
+    scale = elements.decode(code, "e4m3", CONFIG.native)
+    return tl.sum(error * error, 2) * (scale * scale)
+
+
+@triton.jit
+def _round_stochastically(x: tl.tensor, noise: tl.tensor) -> tl.tensor:
+    """To one of the two e2m1 values around x, with a mean of x."""
+    magnitude = tl.minimum(tl.abs(x), 6.0)
+    step = elements.e2m1_binade(magnitude) * 0.5
+    below = elements.nearest_e2m1(magnitude)
+    below = tl.where(below > magnitude, below - step, below)
+    rounded = tl.where(noise * step < magnitude - below, below + step, below)
+    return tl.where(x == x, elements.with_sign_of(rounded, x), x)
+
+
+@triton.jit
+def uniform(seed: tl.tensor, line: tl.tensor, position: tl.tensor) -> tl.tensor:
+    """`rounding.uniform`, from a pointer to the seed."""
+    both = tl.load(seed + line * 0)
+    key = _mix(_mix(_mix((both >> 32).to(tl.uint32)) ^ both.to(tl.uint32)) ^ line.to(tl.uint32))
+    return (_mix(key ^ _mix((~position).to(tl.uint32))) >> 8).to(tl.float32) * 2.0**-24
+
+
+@triton.jit
+def _mix(x: tl.tensor) -> tl.tensor:
+    x = (x ^ x >> 16) * 0x7FEB352D
+    x = (x ^ x >> 15) * 0x31848BAB
+    return x ^ x >> 16
