@@ -98,7 +98,7 @@ $(VENV)/.finetune: pyproject.toml constraints.txt | $(BIN)/uv
 
 $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/uv
 	$(call install,$(VENV),constraints.txt,--editable ".[$(DEV_EXTRAS)]")
-	$(call install,$(VENV),constraints.txt,--no-deps torchtitan)
+	$(call install,$(VENV),constraints.txt,--no-deps torchtitan megatron-core)
 	touch $(VENV)/.train $(VENV)/.finetune $@
 
 $(NEWEST)/.dev: pyproject.toml constraints-newest.txt | $(BIN)/uv

@@ -498,7 +498,7 @@ def test_experts_of_ones_own(example, world):
 
 
 @on_two_ranks
-@runs("scaling.md#fsdp2")
+@runs("scaling.md#narrow-collectives")
 def test_fsdp_rounds_only_the_matrices(example, world):
     for stored, (weight, bias) in world.run(manual_ranks.gather_under_fsdp, [()] * 2, example=example):
         assert 0.01 < (weight - stored[0]).norm() / stored[0].norm() < 0.03

@@ -227,6 +227,18 @@ def test_an_untouched_narrow_checkpoint_comes_back_the_same(family, source, form
     )
 
 
+@pytest.mark.parametrize(("change", "dtype"), [(0, torch.bfloat16), (2**-12, torch.float32)])
+def test_a_tensor_that_loading_widens_stays_wide_only_if_it_needs_the_bits(change, dtype, tmp_path):
+    checkpoints.tiny_model("deepseek_v3", width=96, num_hidden_layers=2).save_pretrained(tmp_path / "model")
+    stored, name = read_tensors(tmp_path / "model"), "model.layers.0.mlp.gate.e_score_correction_bias"
+    (tmp_path / "model" / "model.safetensors").unlink()
+    checkpoints.write_tensors(tmp_path / "model", stored | {name: torch.ones(4, dtype=torch.bfloat16)})
+    model = load(tmp_path / "model")
+    assert model.state_dict()[name].add_(change).dtype == torch.float32
+    export(model, tmp_path / "out", format="nvfp4")
+    assert_same_bits(read_tensors(tmp_path / "out")[name], torch.full([4], 1.0 + change, dtype=dtype))
+
+
 def adapted(model, **options):
     torch.manual_seed(1)
     options = {"target_modules": ["q_proj"], "init_lora_weights": False} | options

@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 
 from narrowgauge.integrations.megatron import with_experts
-from support.compare import assert_near, assert_same_bits
+from support.compare import assert_near, assert_same_bits, limit_near_two
 from support.manual import ROOT
 from support.ranks import Processes
 
@@ -266,7 +266,7 @@ def on_the_same_rows(group, function, settings, grouped):
 
 
 BIASED, UNGATED = {"add_bias_linear": True}, {"gated_linear_unit": False}
-CLAMPED = {"activation_func_clamp_value": 2.0, "glu_linear_offset": 1.0}
+CLAMPED = {"activation_func_clamp_value": limit_near_two(), "glu_linear_offset": 1.0}
 
 
 @pytest.mark.parametrize(

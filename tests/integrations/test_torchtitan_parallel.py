@@ -13,6 +13,8 @@ import torch.distributed as dist
 import torch.distributed.fsdp
 
 import narrowgauge as ng
+from support import gloo
+from support.compare import limit_near_two
 from support.ranks import own_device, worlds
 
 pytest.importorskip("torchtitan", reason="needs torchtitan")
@@ -45,8 +47,8 @@ else:
     from torchtitan.models.gpt_oss.moe import GptOssGroupedLinear
 
 EXPERTS, TOP_K, HIDDEN, WIDTH = 4, 2, 64, 32
-# The gradient jumps at a limit, so the one that values reach suits only bf16, in which no value equals it.
-LIMITS = {"gpt_oss": 7.0, "gpt_oss, clamping": 2.001}
+# The gradient jumps at a limit, so the one that values reach suits only bf16.
+LIMITS = {"gpt_oss": 7.0, "gpt_oss, clamping": limit_near_two()}
 # Norm of the difference from stock, which rounds to bf16 itself, over the norm.
 TOLERANCES = {"bf16": 0.015, "fp8": 0.09}
 
@@ -130,7 +132,10 @@ def step(module, x, scores, ids, grad, run=None):
     x, scores = x.clone().requires_grad_(), scores.clone().requires_grad_()
     tokens = [each[None] if IS_0_3 else each for each in (x, scores, ids)]
     # As torchtitan's trainer does, since its meshes belong to a thread.
-    with torch.autograd.set_multithreading_enabled(False):
+    with (
+        torch.autograd.set_multithreading_enabled(False),
+        mock.patch.object(dist, "all_to_all", gloo.all_to_all),
+    ):
         out = (module if run is None else run)(
             *tokens, torch.bincount(ids.flatten(), minlength=EXPERTS)
         ).view_as(x)

@@ -47,3 +47,11 @@ def assert_near(got, want, tolerance):
     got, want = got.detach().double(), want.detach().double().to(got.device)
     error, norm = (got - want).norm().item(), want.norm().item()
     assert error <= tolerance * norm, f"error {error:.3g} against norm {norm:.3g}, over {tolerance:.3g} of it"
+
+
+def limit_near_two():
+    """A clamp's limit that no bfloat16 equals, at which torch's gradient is also the exact one.
+
+    torch rounds it to 2, where 2.11 passes the gradient on and 2.16 does not.
+    """
+    return 2.001 if torch.func.grad(lambda x: x.clamp(max=2))(torch.tensor(2.0)) else 1.999

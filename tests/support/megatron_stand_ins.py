@@ -18,18 +18,24 @@ def cuda():
         setattr(torch, name, functools.partial(_on_the_cpu, getattr(torch, name)))
     stream, type_of = mock.Mock(), torch.Tensor.type
     torch.cuda.current_device = lambda: "cpu"
-    torch.cuda.Stream = torch.cuda.current_stream = lambda *_, **__: stream
+    # Dynamo has a rule for each of these functions, so no two may be one object.
+    torch.cuda.Stream = lambda *_, **__: stream
+    torch.cuda.current_stream = lambda *_, **__: stream
     torch.cuda.stream = lambda _: contextlib.nullcontext()
-    torch.cuda.synchronize = torch.cuda.set_device = lambda *_: None
+    torch.cuda.synchronize = lambda *_: None
+    torch.cuda.set_device = lambda *_: None
     torch.cuda.is_current_stream_capturing = lambda: False
     torch.cuda.manual_seed = torch.default_generator.manual_seed
     torch.cuda.get_rng_state = torch.cuda.random.get_rng_state = lambda *_, **__: torch.get_rng_state()
     torch.Tensor.cuda = lambda x, *_, **__: x
     torch.Tensor.type = lambda x, *to: type_of(x, *to) if to else type_of(x).replace(".", ".cuda.")
 
+    from megatron.core.models.common.embeddings import RotaryEmbedding
     from megatron.core.tensor_parallel import random
     from megatron.core.transformer.moe import token_dispatcher
 
+    # 0.21 keys this cache by a CUDA device.
+    RotaryEmbedding._get_cached_emb = lambda self, length, offset, *_: (self.get_emb(length, offset), 1.0)
     token_dispatcher.maybe_move_tensor_to_cpu = _to_the_host
     random._set_cuda_rng_state = lambda state, *_, **__: torch.set_rng_state(state)
 

@@ -67,8 +67,8 @@ def recovery(options):
         for recipe in options.recipes:
             wide, rounded, trained = losses["bf16", "bf16"], losses["bf16", recipe], losses[recipe, recipe]
             print(
-                f"seed {seed}, {recipe}: {trained:.4f}, against {rounded:.4f} rounded afterwards and {wide:.4f} "
-                f"in bf16, so it recovers {(rounded - trained) / (rounded - wide):.0%}",
+                f"seed {seed}, {recipe}: {trained:.4f}, against {rounded:.4f} rounded afterwards and "
+                f"{wide:.4f} in bf16, so it recovers {(rounded - trained) / (rounded - wide):.0%}",
                 flush=True,
             )
 

@@ -55,7 +55,7 @@ def export(
 
 
 def _tokenizer(model: str) -> Any:
-    from transformers import AutoTokenizer
+    from transformers.models.auto import AutoTokenizer
     from transformers.utils.hub import cached_file
 
     has_one = cached_file(model, "tokenizer_config.json", _raise_exceptions_for_missing_entries=False)

@@ -245,7 +245,8 @@ def _backward(
     for chunk, small in zip(chunks, own_grads, strict=True):
         # Through down. Each pass that meets a row's routing weight adds its terms to that weight's gradient.
         blocks, row_weights = chunk.blocks, chunk.of(saved.row_weights)
-        joined = joined and joined._replace(share=chunk.share)
+        if joined is not None and chunk.share is not None:
+            joined = joined._replace(share=chunk.share)
         dy = _receive(chunk, arriving, joined) or _dispatch(layer, grad, recipe.dy, colwise=wanted.down)
         dact = _empty_rows(grad, blocks.rows, width)
         if options.keeps_down_cast:

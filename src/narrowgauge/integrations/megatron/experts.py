@@ -75,6 +75,8 @@ class _Experts(nn.Module):
 
 
 class NarrowSequentialMLP(_Experts, SequentialMLP):
+    local_experts: nn.ModuleList
+
     def _linears(self, name: str) -> Sequence[Any]:
         return [_stock(getattr(expert, name), name) for expert in self.local_experts]
 

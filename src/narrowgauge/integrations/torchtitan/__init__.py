@@ -23,7 +23,7 @@ with naming_tested_releases():
     if "w13" in {field.name for field in dataclasses.fields(RoutedExperts.Config)}:
         from narrowgauge.integrations.torchtitan.v0_4 import FusedRoutedExperts as _Fused
     else:
-        from narrowgauge.integrations.torchtitan.v0_3 import FusedRoutedExperts as _Fused  # type: ignore[assignment]
+        from narrowgauge.integrations.torchtitan.v0_3 import FusedRoutedExperts as _Fused
 
 __all__ = ["auto", "bf16", "fp8", "mxfp4", "mxfp8", "nvfp4", "nvfp4a16"]
 

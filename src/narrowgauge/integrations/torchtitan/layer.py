@@ -97,10 +97,9 @@ class FusedBase(RoutedExperts):
         _check_share(weights.down.shape[0], dispatcher.num_experts, 1 if mesh is None else mesh.size())
         if mesh is None and type(dispatcher) in self.PLAIN_DISPATCHERS:
             return self._region(self._run_tokens, communicates=False)(x, scores, ids, weights, None)
-        if self.dispatch == "narrow":
-            return self._region(self._run_tokens, communicates=True)(
-                x, scores, ids, weights, mesh.get_group()
-            )
+        if mesh is not None and self.dispatch == "narrow":
+            run = self._region(self._run_tokens, communicates=True)
+            return run(x, scores, ids, weights, mesh.get_group())
         # Every dispatcher counts its padding with the group, and applies the scores in combine.
         rows, rows_per_expert, metadata = dispatcher.dispatch(x, scores, ids, counts)
         offs = rows_per_expert.cumsum(0, dtype=torch.int32)

@@ -133,6 +133,11 @@ def load(
             model, info = type(skeleton).from_pretrained(
                 path, config=config, output_loading_info=True, **hub, **keywords
             )
+        if files is not None:
+            # For `export`: transformers widens some, and which ones depends on its release.
+            model._narrowgauge_stored_dtypes = {
+                name: each.dtype for name, each in checkpoint.tensors().items() if each.dtype.itemsize == 2
+            }
     if missing := sorted(info["missing_keys"]):
         more = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
         raise ValueError(f"{path!r} has no tensor for {missing[0]!r}{more}, which would be left random")

@@ -42,7 +42,7 @@ def install() -> None:
         if split := [each for each in trainer.model.modules() if "_narrowgauge_split" in vars(each)]:
             _adopt(trainer, split)
 
-    Trainer.__init__ = initialize_and_adopt  # type: ignore[method-assign]
+    Trainer.__init__ = initialize_and_adopt  # type: ignore[method-assign, assignment]
 
 
 def _adopt(trainer: Any, split: list[Any]) -> None:

@@ -50,7 +50,8 @@ class ShardedParam:
 
     def gather_through(self, extension: AllGatherExtension) -> None:
         if not isinstance(self._own, _Extended):
-            self._own.__class__ = _extend(type(self._own))
+            kind: type = type(self._own)
+            self._own.__class__ = _extend(kind)
         self._own.extension = extension
         self._own._init_extensions()
 

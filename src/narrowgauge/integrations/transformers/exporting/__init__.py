@@ -87,7 +87,8 @@ def export(
 
     is_writer = not found.is_sharded or dist.get_rank() == 0
     errors: dict[str, Tensor] = collections.defaultdict(lambda: torch.zeros(2, dtype=torch.float64))
-    files, floats, size = {}, set(), 0
+    files: dict[str, str] = {}
+    floats, size = set(), 0
     with contextlib.ExitStack() as stack:
         with _together(found.is_sharded):
             scratch = stack.enter_context(filling(folder, (SHARD_INDEX, _CONFIG))) if is_writer else folder
@@ -155,7 +156,13 @@ def _together(is_sharded: bool) -> Iterator[None]:
 def _floats(found: weights.Found, layer: list[Weight], dtype: torch.dtype) -> dict[str, Tensor]:
     """Under the checkpoint's names. transformers may join or split some, so it gets a whole layer's."""
     values = {weight.name: weight.values().to("cpu", weight.dtype_in(dtype)) for weight in layer}
-    return dict(revert_weight_conversion(found.model, values))
+    tensors = dict(revert_weight_conversion(found.model, values))
+    stored = getattr(found.model, "_narrowgauge_stored_dtypes", {})
+    for name, wide in tensors.items():
+        # One that loading widened goes back as it came, unless training has used the extra bits.
+        if wide.dtype == torch.float32 and stored.get(name) == dtype and wide.to(dtype).float().equal(wide):
+            tensors[name] = wide.to(dtype)
+    return tensors
 
 
 def _save(tensors: dict[str, Tensor], path: Path) -> int:

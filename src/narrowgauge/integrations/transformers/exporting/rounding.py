@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
-from narrowgauge.core.dtensors import is_dtensor
 from narrowgauge.core.errors import printable
 from narrowgauge.core.formats import FORMATS
 from narrowgauge.core.quantized import Quantized
@@ -37,7 +37,7 @@ class Matrix(NamedTuple):
 
 
 def keeps_bytes(weight: Weight, format: str) -> bool:
-    local = weight.tensor.to_local() if is_dtensor(weight.tensor) else weight.tensor
+    local = weight.tensor.to_local() if isinstance(weight.tensor, DTensor) else weight.tensor
     return is_frozen(local) and local.packing.format == format and not weight.adapters
 
 
@@ -57,7 +57,7 @@ def check(weight: Weight, format: str, dtype: torch.dtype) -> None:
         raise ValueError(f"{format} needs a multiple of {spec.length} inputs; {name} has {weight.shape[-1]}")
     factors = [factor for adapter in weight.adapters for factor in adapter[:2]]
     for index, tensor in enumerate([weight.tensor, *factors]):
-        local = tensor.detach().to_local() if is_dtensor(tensor) else tensor.detach()
+        local = (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
         # A buffer may be a mask of infinities.
         if is_frozen(local) or not local.is_floating_point() or not local.numel():
             continue

@@ -151,7 +151,8 @@ def find_weights(wrapped: nn.Module, format: str) -> Found:
 
 def _plain_weights(model: Any, format: str) -> dict[str, Weight]:
     modules = dict(model.named_modules(remove_duplicate=False))
-    adapters, dropped, renamed = collections.defaultdict(list), [], {}
+    adapters: dict[str, list[Adapter]] = collections.defaultdict(list)
+    dropped, renamed = [], {}
     for path, module in modules.items():
         if _is_of_peft(module, "tuners.tuners_utils", "BaseTunerLayer"):
             adapters[f"{_plain(path)}.{getattr(module, 'parameter_name', 'weight')}"] += _adapters(
