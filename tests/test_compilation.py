@@ -120,7 +120,9 @@ def call_collectives(x, group):
 
 def call_expert_parallel(tokens, capacity, group):
     layer = Layer.draw(tokens, 256, 128, 2, 3, CPU)
-    layer.run(recipe="fp8", group=group, capacity=capacity)
+    for chunks in (2, 1):
+        ng.comm.configure(group, chunks=chunks)
+        layer.run(recipe="fp8", group=group, capacity=capacity)
     ng.moe.dispatch(*layer[:3], 4, group=group, capacity=capacity, wire="fp8")
 
 

@@ -30,7 +30,7 @@ QX, QW = ng.quantize(X, "fp8_1x128"), ng.quantize(W, "fp8_128x128", dim=-2)
         (
             {"recipe": "int8"},
             ValueError,
-            "recipe must be one of 'bf16', 'fp8', 'mxfp8', 'nvfp4', 'auto'; got",
+            "recipe must be one of 'bf16', 'fp8', 'mxfp8', 'mxfp4', 'nvfp4', 'nvfp4a16', 'auto'; got",
         ),
         ({"bias": W[0, 0]}, ValueError, r"bias must have shape \(G=2, N=8\); got \(8,\)"),
         ({"bias": W[:, 0].to("meta")}, ValueError, "bias must be on cpu.*; got meta"),

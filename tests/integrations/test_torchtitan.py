@@ -69,6 +69,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:In CPU autocast")  # from torcht
 PREFIX = "narrowgauge.integrations.torchtitan"
 # Norm of the difference from stock, which rounds to bf16 itself, over the norm.
 TOLERANCES = {"auto": 0.015, "bf16": 0.015, "fp8": 0.09, "mxfp8": 0.09, "nvfp4": 0.35}
+TOLERANCES |= {"mxfp4": 0.3, "nvfp4a16": 0.25}
 
 
 def whole_model(name, **options):

@@ -302,7 +302,7 @@ X, OFFS = torch.ones(4, 64), torch.tensor([2, 4], dtype=torch.int32)
         (X[:, :48], "mxfp8", {}, ValueError, r"multiple of 32 elements along dim -1; got shape \(4, 48\)"),
         (X, "nvfp4", {"dim": 0}, ValueError, "nvfp4 needs a multiple of 16 elements along dim -2"),
         (X, "mxfp4", {"rule": "mslk"}, ValueError, "'rceil', 'floor'; got 'mslk'"),
-        (X, "nvfp4", {"rule": "floor"}, ValueError, "'mslk', 'torchao'; got 'floor'"),
+        (X, "nvfp4", {"rule": "floor"}, ValueError, "'mslk', 'torchao', 'four_over_six'; got 'floor'"),
         (X, "mxfp8", {"encode_scale": 1.0}, ValueError, "mxfp8 has no tensor-wide scale"),
         (X, "nvfp4", {"encode_scale": 1.0, "decode_scale": 1.0}, ValueError, "reciprocals; got both"),
         (X, "nvfp4", {"encode_scale": 0}, ValueError, "encode_scale must be positive"),

@@ -18,7 +18,7 @@ from narrowgauge.runtime.compat.versions import TESTED, Range
 
 SOURCE, CHECKOUT = Path(narrowgauge.__file__).parent, Path(__file__).parents[2]
 OUTSIDE = [path for path in SOURCE.rglob("*.py") if "compat" not in path.relative_to(SOURCE).parts]
-# A NamedTuple's, the standard library's, the hooks that nn.Module has us override, and transformers' own.
+# NamedTuple's, the standard library's, the hooks that nn.Module has us override, transformers' and PEFT's.
 NOT_TORCHS = {
     "_replace",
     "_asdict",
@@ -29,6 +29,7 @@ NOT_TORCHS = {
     "_save_to_state_dict",
 }
 NOT_TORCHS |= {"_experts_implementation", "_apply_gate", "_apply_post_expert_norm"}
+NOT_TORCHS |= {"_keep_in_fp32_modules_strict", "_did_swap_in_out_features"}
 
 
 def is_private(name):

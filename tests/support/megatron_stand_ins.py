@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-import multiprocessing
+import multiprocessing.queues
 from unittest import mock
 
 import torch
@@ -54,7 +54,13 @@ def checkpoint_writers():
     with contextlib.suppress(ImportError):
         from megatron.core.dist_checkpointing.strategies import filesystem_async
 
-        filesystem_async._results_queue = multiprocessing.get_context("fork").Queue()
+        filesystem_async._results_queue = _Results(ctx=multiprocessing.get_context("fork"))
+
+
+class _Results(multiprocessing.queues.Queue):
+    def get_nowait(self):
+        """Unlike that server's, this queue's `put` returns before the item can be got."""
+        return self.get(timeout=60)
 
 
 def router_gemm():

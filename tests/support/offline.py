@@ -5,6 +5,7 @@ interpreter and the compiler on import, so tests do this inside `in_compiler_pro
 """
 
 import contextlib
+import functools
 import itertools
 import os
 import pickle
@@ -72,18 +73,14 @@ def compiling_for(arch):
     from narrowgauge.moe.kernels import hopper, portable, reference
     from narrowgauge.moe.parallel.symmetric import planning
 
-    launch_fill, launch_plan, launch_sort = (
-        group_kernels.fill_table,
-        planning.plan_on_device,
-        portable.sort_slots,
-    )
+    launch_fill, launch_sort = group_kernels.fill_table, portable.sort_slots
 
     def fill_table(offs, blocks, used=None):
         # The host's own operations index with the table, so it must be real.
         launch_fill(offs, blocks, used)
         row_blocks.fill_table(offs, blocks)
 
-    def plan_nothing(*arguments):
+    def plan_nothing(launch_plan, *arguments):
         # The host checks the experts' ends, which no kernel has written.
         ends, places = launch_plan(*arguments)
         return [ends.zero_(), places]
@@ -98,7 +95,9 @@ def compiling_for(arch):
             stack.enter_context(mock.patch.object(module, "sort_slots", sort_on_the_host_too))
         stack.enter_context(mock.patch.object(JITFunction, "run", compile_only))
         stack.enter_context(mock.patch.object(group_kernels, "fill_table", fill_table))
-        stack.enter_context(mock.patch.object(planning, "plan_on_device", plan_nothing))
+        for name in ("plan_on_device", "plan_chunks_on_device"):
+            plan = functools.partial(plan_nothing, getattr(planning, name))
+            stack.enter_context(mock.patch.object(planning, name, plan))
         for name, module in list(sys.modules.items()):
             for query, answer in (("capability", arch), ("multiprocessors", 132)):
                 if name.startswith("narrowgauge.") and hasattr(module, query):

@@ -15,7 +15,13 @@ from torch import Tensor
 from narrowgauge.core.formats import BLOCK, E4M3, ceil_div
 from narrowgauge.core.quantized import Quantized
 from narrowgauge.quant.frozen import NATIVE, Frozen
-from narrowgauge.runtime.compat.subclasses import is_mutating, no_torch_function, wrapper_tensor
+from narrowgauge.runtime.compat.subclasses import (
+    is_conversion,
+    is_mutating,
+    is_reshape,
+    no_torch_function,
+    wrapper_tensor,
+)
 
 aten = torch.ops.aten
 
@@ -86,12 +92,12 @@ def _keeping_blocks(op: Any, weight: Precast, *given: Any, **options: Any) -> Pr
     is_whole = op == aten.as_strided.default and [*given[:2]] == [[*codes.shape], [*codes.stride()]]
     if is_whole or op in (aten.detach.default, aten.alias.default):
         return Precast(codes.detach(), scale.detach(), weight.dtype)
-    if op == aten._to_copy.default and options.get("device", codes.device) == codes.device:
+    if is_conversion(op) and options.get("device", codes.device) == codes.device:
         dtype = options.get("dtype", weight.dtype)
         return Precast(codes.detach(), scale.detach(), dtype) if dtype.is_floating_point else None
     if op == aten.transpose.int and {dim % dims for dim in given} == {dims - 2, dims - 1}:
         return Precast(codes.mT, scale.mT, weight.dtype)
-    if op in (aten.view.default, aten._unsafe_view.default):
+    if is_reshape(op):
         viewed = codes.view(*given)
         if viewed.shape == codes.shape:
             return Precast(viewed, scale.detach(), weight.dtype)

@@ -10,7 +10,7 @@ from torch import Tensor
 from narrowgauge.comm.members import find_member
 from narrowgauge.comm.ops import Where, define, locate
 from narrowgauge.core.errors import check_integer
-from narrowgauge.core.formats import BLOCK, ceil_div
+from narrowgauge.core.formats import BLOCK, ceil_div, round_up
 from narrowgauge.moe.parallel.chunks import chunk_length
 from narrowgauge.moe.parallel.distributed.planning import empty_messages, plan_on_hosts
 from narrowgauge.moe.routing import Sizes, check_ids, sort_slots
@@ -91,6 +91,8 @@ def plan_dispatch(
         share = where.ranks * chunk_length(_max_tokens(where.group, _as_of_now(tokens)), chunks) * slots
     else:
         share = ceil_div(capacity, chunks)
+    if chunks > 1:
+        share = round_up(share, 4)  # Every chunk's scales are then aligned alike, and take the same kernels.
     if chunks * (share + BLOCK * experts) > _MAX_CAPACITY:
         raise ValueError(
             f"capacity + 128 * E{' * chunks' * (chunks > 1)} must be at most {_MAX_CAPACITY}; "

@@ -27,3 +27,12 @@ def is_mutating(op: Any) -> bool:
 def wait_for_collective(result: Tensor) -> Tensor:
     """Of a functional collective, such as `DTensor.full_tensor` makes."""
     return torch.ops._c10d_functional.wait_tensor(result)
+
+
+def is_conversion(op: Any) -> bool:
+    """Whether it is what `Tensor.to` runs."""
+    return str(op) == "aten._to_copy.default"
+
+
+def is_reshape(op: Any) -> bool:
+    return str(op) in ("aten.view.default", "aten._unsafe_view.default")
