@@ -165,6 +165,7 @@ def train(name):
 def serve(rank, ranks):
     global run
     os.environ |= {"LOCAL_RANK": "0", "WORLD_SIZE": str(ranks)}
+    gloo.share_one_device()
     dist.init_process_group(
         "gloo", init_method=(folder / f"{ranks}.store").as_uri(), rank=rank, world_size=ranks
     )

@@ -1,4 +1,4 @@
-"""What gloo lacks, and other libraries ask of it."""
+"""What gloo lacks, for other libraries and for ranks that outnumber the cores."""
 
 import torch
 import torch.distributed as dist
@@ -10,3 +10,17 @@ def all_to_all(outputs, inputs, group=None):
     dist.all_to_all_single(arrived, torch.cat(inputs), sizes, [len(each) for each in inputs], group=group)
     for output, part in zip(outputs, arrived.split(sizes), strict=True):
         output.copy_(part)
+
+
+def share_one_device():
+    """Call after forking. Each group's own device has a thread that polls, and tests leave many groups."""
+    gloo, initialize = dist.ProcessGroupGloo, dist.ProcessGroupGloo.__init__
+    device = gloo.create_default_device()
+
+    def on_shared_device(backend, store, rank, size, timeout, enable_reconfigure=False):
+        assert not enable_reconfigure
+        options = gloo._Options()
+        options._devices, options._timeout = [device], timeout
+        initialize(backend, store, rank, size, options)
+
+    gloo.__init__ = on_shared_device

@@ -23,7 +23,7 @@ from torch.utils._pytree import tree_map_only
 import narrowgauge as ng
 from narrowgauge.runtime import plans
 from narrowgauge.runtime.context import watching_launches
-from support import inductor
+from support import gloo, inductor
 
 _PATIENCE = 120
 _PRELOADED = ["torch", "torch._dynamo", "narrowgauge", "triton", "pytest"]
@@ -231,6 +231,7 @@ def _serve(rank, size, backend, folder, pipe):
         from narrowgauge.runtime.compat.interpreter.repairs import repair
 
         repair()
+        gloo.share_one_device()
     inductor.compile_plainly()
     dist.init_process_group(backend, init_method=f"file://{folder}/store", rank=rank, world_size=size)
     groups = {tuple(range(first, size)): dist.new_group(range(first, size)) for first in range(1, size)}
