@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor
 from narrowgauge.core.errors import printable
 from narrowgauge.core.formats import FORMATS
 from narrowgauge.core.quantized import Quantized
-from narrowgauge.integrations.frozen import is_frozen
+from narrowgauge.integrations.frozen import FrozenWeight, is_frozen
 from narrowgauge.integrations.transformers.exporting.weights import Weight
 from narrowgauge.quant import quantize
 
@@ -38,7 +38,7 @@ class Matrix(NamedTuple):
 
 def keeps_bytes(weight: Weight, format: str) -> bool:
     local = weight.tensor.to_local() if isinstance(weight.tensor, DTensor) else weight.tensor
-    return is_frozen(local) and local.packing.format == format and not weight.adapters
+    return isinstance(local, FrozenWeight) and local.packing.format == format and not weight.adapters
 
 
 def check(weight: Weight, format: str, dtype: torch.dtype) -> None:
