@@ -1,5 +1,7 @@
 """What gloo lacks, for other libraries and for ranks that outnumber the cores."""
 
+import os
+
 import torch
 import torch.distributed as dist
 
@@ -19,6 +21,10 @@ def share_one_device():
 
     def on_shared_device(backend, store, rank, size, timeout, enable_reconfigure=False):
         assert not enable_reconfigure
+        if "GLOO_SOCKET_IFNAME" in os.environ:
+            # The test has chosen another interface than the shared device's.
+            initialize(backend, store, rank, size, timeout=timeout)
+            return
         options = gloo._Options()
         options._devices, options._timeout = [device], timeout
         initialize(backend, store, rank, size, options)
