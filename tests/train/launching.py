@@ -69,6 +69,7 @@ def _import_everything():
     sys.modules["torchao"] = None
     torch.set_num_threads(1)
     from narrowgauge.cli import app
+    from narrowgauge.integrations.transformers import trainer  # noqa: F401
     from narrowgauge.train import loop, run  # noqa: F401
 
     # typer imports more when it first parses.
