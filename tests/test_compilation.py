@@ -3,12 +3,14 @@
 import importlib
 import pkgutil
 import re
+from unittest import mock
 
 import pytest
 import torch
 import triton
 
 import narrowgauge as ng
+from narrowgauge.gemm import tiles
 from narrowgauge.runtime.compat.versions import TESTED
 from support import offline, suite_kernels
 from support.adapted import Adapted
@@ -89,6 +91,7 @@ def call_every_hopper_variant(ranks):
     for format in (None, "fp8_128x128", "nvfp4"):
         x, w = torch.ones(2, 256, dtype=torch.bfloat16), torch.ones(256, 256, dtype=torch.bfloat16)
         ng.linear(x, w if format is None else ng.quantize(w, format), recipe="auto")
+    ng.moe.experts(*Layer.draw(1, 256, 128, 2, 3, CPU)[:5], recipe="auto")
     a = torch.ones(8, 512, 512, dtype=torch.bfloat16)
     ng.syrk(a.repeat(2, 1, 1).mT, a.repeat(2, 1, 1), beta=1)
     ng.optim.newton_schulz(a.repeat(3, 1, 1), steps=1)
@@ -104,7 +107,11 @@ def call_every_hopper_variant(ranks):
 
 def compile_every_hopper_variant():
     with offline.compiling_for(90) as kernels:
-        call_every_hopper_variant(ranks=8)
+        # Problems this small would seldom get the tiles that are shortest of registers.
+        with mock.patch.object(tiles, "fp8_block_n", return_value=256):
+            call_every_hopper_variant(ranks=8)
+        Problem.draw([70, 131], 128, 128, CPU, bias=True, dtype=torch.float32).run(recipe="fp8")
+        Adapted.draw("nemotron", 70, 128, 128, 2, 3, CPU, rank=72).run("nemotron", "fp8_128x128")
     return [offline.report(kernel) for kernel in kernels], entry_points()
 
 

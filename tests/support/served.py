@@ -53,7 +53,7 @@ def perplexity(options):
 
 def recovery(options):
     """`narrowgauge train`'s model, batches and steps, with a last validation in the served format."""
-    for seed in range(options.seeds):
+    for seed in options.seeds:
         losses = {}
         for recipe in ("bf16", *options.recipes):
             flags = Flags(preset=options.preset, recipe=recipe, steps=options.steps, seed=seed)
@@ -80,7 +80,7 @@ if __name__ == "__main__":
     parser.add_argument("--tokens", type=int, default=2048, help="a multiple of 512")
     parser.add_argument("--preset", default="small")
     parser.add_argument("--steps", type=int)
-    parser.add_argument("--seeds", type=int, default=2)
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1])
     parser.add_argument("--recipes", nargs="+", default=["mxfp4", "nvfp4a16", "nvfp4"])
     given = parser.parse_args()
     {"perplexity": perplexity, "recovery": recovery}[given.what](given)

@@ -4,6 +4,8 @@ The operands are swapped: a tile of weights is the tensor cores' tall side, and 
 read once, in their stored format, and widened in registers. Every back end with kernels runs this one.
 """
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -50,7 +52,9 @@ def _load_weights(
     return tile.to(tl.bfloat16)
 
 
-@triton.jit(do_not_specialize=["decode_scale", "stride_second", "stride_s_group", "bias_scale", "groups"])
+@triton.jit(
+    do_not_specialize=["decode_scale", "stride_second", "stride_s_group", "bias_scale", "slots", "groups"]
+)
 def few_rows_gemm(
     x: tl.tensor,
     stride_xm: tl.tensor,
@@ -75,6 +79,7 @@ def few_rows_gemm(
     out: tl.tensor,
     stride_out: tl.tensor,
     table: tl.tensor,
+    slots: tl.tensor,
     groups: tl.tensor,
     columns: tl.tensor,
     k: tl.tensor,
@@ -84,11 +89,19 @@ def few_rows_gemm(
     READS_FP8: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
-    """One row block by BLOCK_N columns. A block of more than 16 rows finds its weights again in L2."""
+    """One row block by BLOCK_N columns. A block of more than 16 rows finds its weights again in L2.
+
+    With `slots`, `table` is each output row's group, and so many of those rows share one of x.
+    """
     column_tiles = tl.cdiv(columns, BLOCK_N)
     block = tl.program_id(0) // column_tiles
     column = (tl.program_id(0) % column_tiles).to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)[:, None]
-    group, start, end = group_of(table, block), start_row(table, block), start_row(table, block + 1)
+    if slots is None:
+        group, start, end = group_of(table, block), start_row(table, block), start_row(table, block + 1)
+    else:
+        group, start, end = tl.load(table + block), block, block + 1
+        group = tl.where(group < 0, groups, group)
+        x += (block // slots - block).to(tl.int64) * stride_xm
     # The tail's sums are empty.
     has_column, length = (column < columns) & (group < groups), tl.where(group < groups, k, 0)
     group = group.to(tl.int64)
@@ -114,7 +127,9 @@ def few_rows_gemm(
             acc *= tl.load(decode_scale + group * stride_second, group < groups, other=0.0)
         if bias is not None:
             addend = tl.load(bias + group * columns + column, has_column, other=0.0)
-            acc += addend if bias_scale is None else addend * tl.load(bias_scale + row, has_row, other=0.0)
+            if bias_scale is not None:
+                addend = addend * tl.load(bias_scale + row, has_row, other=0.0).to(tl.float32)
+            acc += addend
         if low_left is not None:
             for low in range(0, rank, 16):
                 across, down = low + tl.arange(0, 16)[None, :], low + tl.arange(0, 16)[:, None]
@@ -131,6 +146,24 @@ def few_rows_gemm(
 
 def gemm(x: Tensor, weight: Tensor | Frozen, blocks: RowBlocks, out: Tensor, epilogue: Epilogue) -> None:
     """x is bfloat16, and the weights count as rounded to that if they are not frozen."""
+    # Every block in use has a row.
+    _launch(x, weight, _Rows(blocks.table, None, minimum(blocks.capacity, blocks.rows)), out, epilogue)
+
+
+def gemm_by_slot(
+    x: Tensor, weight: Tensor | Frozen, ids: Tensor, slots: int, out: Tensor, epilogue: Epilogue
+) -> None:
+    """The same, unsorted: row i is `x[i // slots]` by the group that dense `ids` name, or else zero."""
+    _launch(x, weight, _Rows(ids, slots, out.shape[0]), out, epilogue)
+
+
+class _Rows(NamedTuple):
+    table: Tensor
+    slots: int | None
+    blocks: int
+
+
+def _launch(x: Tensor, weight: Tensor | Frozen, rows: _Rows, out: Tensor, epilogue: Epilogue) -> None:
     bias, bias_scale, _, _, low_rank = epilogue
     constants: tuple[object, ...]
     if isinstance(weight, Frozen):
@@ -145,9 +178,8 @@ def gemm(x: Tensor, weight: Tensor | Frozen, blocks: RowBlocks, out: Tensor, epi
         *(x, *x.stride(), data, *data.stride(), data.shape[2], *scales),
         *(None if bias is None else bias.contiguous(), bias_scale),
         *((None,) * 4 if low_rank is None else (*low_rank, low_rank.right.stride(0), low_rank.left.shape[1])),
-        *(out, out.stride(0), blocks.table, blocks.groups, out.shape[1], x.shape[1]),
+        *(out, out.stride(0), rows.table, rows.slots, data.shape[0], out.shape[1], x.shape[1]),
     )
-    # Every block in use has a row.
-    programs = minimum(blocks.capacity, blocks.rows) * ceil_div(out.shape[1], _BLOCK_N)
+    programs = rows.blocks * ceil_div(out.shape[1], _BLOCK_N)
     constants = (*constants, elements.reads_fp8(out.device), _BLOCK_N)
     launch(out.device, Launch(few_rows_gemm, programs, arguments, constants, _WARPS, _STAGES))

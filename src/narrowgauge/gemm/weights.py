@@ -92,7 +92,7 @@ def cast_weight(
 
     Without `fills_dgrad`, its operand is wanted only for its shape.
     """
-    if fprop and recipe.streams and backend != "reference" and all(map(_can_stream, parts)):
+    if fprop and recipe.streams and backend != "reference" and all(map(can_stream, parts)):
         rest = cast_weight(parts, recipe, via, backend, fprop=False, dgrad=dgrad, blocks=blocks)
         return WeightCasts([*map(Streamed, parts)], rest.dgrad)
     if isinstance(parts[0], Frozen):
@@ -116,7 +116,7 @@ def cast_weight(
     return WeightCasts([each.rowwise for each in casts if each.rowwise], colwise)
 
 
-def _can_stream(weight: Weight) -> bool:
+def can_stream(weight: Weight) -> bool:
     """Its scales must follow K."""
     return not isinstance(weight, Frozen) or not weight.transposed or weight.format == frozen.NATIVE
 

@@ -29,8 +29,9 @@ from narrowgauge.gemm.weights import (
     storage_of,
     to_tensors,
 )
-from narrowgauge.moe import unfused
+from narrowgauge.moe import decoding, unfused
 from narrowgauge.moe.activations import SWIGLU, Activation, as_activation
+from narrowgauge.moe.decoding import Weights
 from narrowgauge.moe.lora import NO_FACTORS, Adapters, check_adapters, join, with_summed_gradients
 from narrowgauge.moe.mlp import Inputs, Options, expert_mlp
 from narrowgauge.moe.parallel.chunks import drop_excess_of_chunks
@@ -101,12 +102,15 @@ def experts(
     """
     check_tensor("x", x)
     check_capacities(capacity, expert_capacity)
-    own = _Weights(*_as_parts(gate_up), as_weight("down", down), gate_up_bias, down_bias)
+    own = Weights(*_as_parts(gate_up), as_weight("down", down), gate_up_bias, down_bias)
     mlp = _Mlp(own, as_activation(activation), post_expert_norm, lora, lora_scale, recipe, exact)
     ranks = None if group is None else resolve_group(group).size()
     options = _prepare(x, expert_ids, expert_weights, mlp, ranks, is_sorted=False)
     # Once, rather than in each of the k gathers.
     x = x if x.dtype == options.via else x.to(options.via)
+    is_plain = mlp.is_fused and not lora and expert_capacity is None and not return_dropped
+    if is_plain and decoding.takes(x, expert_ids, expert_weights, own, options):
+        return decoding.run(x, expert_ids, expert_weights, own, options)
 
     num_experts, dropped = own.down.shape[0] * (ranks or 1), None
     chunks = 1 if group is None else count_chunks(group.group_name, _obstacle_to_chunks(mlp, options))
@@ -167,7 +171,7 @@ def sorted_experts(
     """
     check_tensor("rows", rows)
     check_shape("rows", rows, R=None, H=None)
-    own = _Weights(*_as_parts(gate_up), as_weight("down", down), gate_up_bias, down_bias)
+    own = Weights(*_as_parts(gate_up), as_weight("down", down), gate_up_bias, down_bias)
     check_weight("down", own.down)
     check_shape("down", own.down, E=None, H=rows.shape[1], I=None)
     check_offs(offs, rows, own.down.shape[0])
@@ -183,18 +187,10 @@ def sorted_experts(
     return _run(rows if rows.dtype == options.via else rows.to(options.via), weights, plan, mlp, options)
 
 
-class _Weights(NamedTuple):
-    gate: Weight  # or all of gate_up
-    up: Weight | None
-    down: Weight
-    gate_up_bias: Tensor | None
-    down_bias: Tensor | None
-
-
 class _Mlp(NamedTuple):
     """The experts, as the user described them."""
 
-    weights: _Weights
+    weights: Weights
     activation: Activation | Callable[[Tensor], Tensor]
     norm: Callable[[Tensor, Tensor], Tensor] | None
     lora: Adapters | None
@@ -293,7 +289,7 @@ def _as_parts(gate_up: Any) -> tuple[Weight, Weight | None]:
 
 
 @planned
-def _check(x: Tensor, expert_ids: Tensor, expert_weights: Tensor, own: _Weights, call: _Call) -> Options:
+def _check(x: Tensor, expert_ids: Tensor, expert_weights: Tensor, own: Weights, call: _Call) -> Options:
     gate, up, down = own[:3]
     check_choice("recipe", call.recipe, NAMES)
     check_shape("x", x, T=None, H=None)
@@ -339,7 +335,7 @@ def _check(x: Tensor, expert_ids: Tensor, expert_weights: Tensor, own: _Weights,
     )
 
 
-def _check_weights(x: Tensor, own: _Weights, activation: Activation | None) -> None:
+def _check_weights(x: Tensor, own: Weights, activation: Activation | None) -> None:
     gate, up, down, gate_up_bias, down_bias = own
     check_weight("down", down)
     check_shape("down", down, E=None, H=x.shape[1], I=None)

@@ -8,7 +8,8 @@ in flight.
 
 A low-rank term's K-blocks come first, and are promoted like the others.
 
-If b's box spans two matrices, a tile's halves are the same 128 columns of each: a gate and its up.
+If b's box spans two matrices, a tile's halves are the same 128 columns of each: a gate and its up. If it has
+only 128 rows, a tile is only its left half, and its elements get the same bits.
 """
 
 from typing import NamedTuple
@@ -23,6 +24,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_accumulator,
     warpgroup_mma_wait,
 )
+from triton.tools.ragged_tma import to_ragged_indices
 
 from narrowgauge.gemm import tiles
 from narrowgauge.gemm.hopper import low_rank, tickets
@@ -95,25 +97,28 @@ def producer(
     K_GROUPED: gl.constexpr,
     low: gl.tuple = None,
     counter: gl.tensor = None,
+    ragged_rows: gl.tensor = None,
 ) -> None:
     """`WAIT(wait_args, coord)`, if given, blocks until a tile's rows of `a` may be loaded.
 
-    Without a `counter` of tickets, the programs take the tiles in turn.
+    Without a `counter` of tickets, the programs take the tiles in turn. With `ragged_rows`, `a` is a ragged
+    descriptor of K-blocks with so many rows each, and a tile's rows past its group's end arrive as zeros.
     """
     MATRICES: gl.constexpr = b.block_shape[1]
     pipeline, problem = work
-    total_k_blocks, matrices, a_rows = a.shape[0], b.shape[1], a.shape[2]
+    total_k_blocks, matrices = b.shape[0], b.shape[1]
+    a_rows = a.shape[2] if ragged_rows is None else ragged_rows
     b_scale_blocks = gl.cdiv(problem.columns, 128)
     lane, n_half = gl.arange(0, 128, LANES), gl.arange(0, 2, LANES)
     half_scale, half_column = (
         (n_half, n_half * 128) if MATRICES == 1 else (n_half * b_scale_blocks, n_half * 0)
     )
     stage, phase, timeouts_left = 0, 1, gl.to_tensor(tickets.MAX_TIMEOUTS)
-    tile, end = gl.program_id(0), count_tiles(problem, BLOCK_N // MATRICES, K_GROUPED)
+    tile, end = gl.program_id(0), count_tiles(problem, b.block_shape[2], K_GROUPED)
     while tile < end:
         if counter is not None:
             requested = tickets.request(counter)
-        coord = tile_coord(tile, problem, BLOCK_N // MATRICES, GROUP_M, K_GROUPED)
+        coord = tile_coord(tile, problem, b.block_shape[2], GROUP_M, K_GROUPED)
         if WAIT is not None:
             WAIT(wait_args, coord)
         group, row, row_end, column = coord
@@ -151,7 +156,11 @@ def producer(
             pipeline.tile_info.index(stage).store(info)
             ready = pipeline.full.index(stage)
             mbarrier.expect(ready, a.block_type.nbytes + b.block_type.nbytes)
-            compat.tma_load(a, [k_block, 0, row, 0], ready, pipeline.a_tiles.index(stage))
+            if ragged_rows is None:
+                compat.tma_load(a, [k_block, 0, row, 0], ready, pipeline.a_tiles.index(stage))
+            else:
+                i, j, k = to_ragged_indices(k_block * a_rows + row, valid_m, 0)
+                compat.tma_load(a, [i, j, k, 0], ready, pipeline.a_tiles.index(stage))
             compat.tma_load(b, [k_block, matrix, column, 0], ready, pipeline.b_tiles.index(stage))
             # Scales come by cp.async, since TMA cannot start at a group's unaligned first row.
             compat.async_load(pipeline.a_scales.index(stage), a_scale_ptr + lane, lane < valid_m)
@@ -173,7 +182,8 @@ def _issue_mma(
 ) -> warpgroup_mma_accumulator:
     if low is None:
         a_tile = pipeline.a_tiles.index(stage).reshape([128, 128]).slice(WARPGROUP * 64, 64)
-        b_tile = pipeline.b_tiles.index(stage).reshape([256, 128]).slice(N_HALF * 128, 128)
+        WIDTH: gl.constexpr = pipeline.b_tiles.shape[2] * pipeline.b_tiles.shape[3]
+        b_tile = pipeline.b_tiles.index(stage).reshape([WIDTH, 128]).slice(N_HALF * 128, 128)
     else:
         STAGES: gl.constexpr = pipeline.full.shape[0]
         a_tile, both = low_rank.read_block(low, pipeline.a_tiles, pipeline.b_tiles, stage, STAGES, WARPGROUP)
@@ -298,13 +308,88 @@ def consumer(
     tma.store_wait(0)
 
 
-@gluon.jit(do_not_specialize=["bias_scale", "matrix_rows", "counter", "groups", "rows", "columns"])
+@gluon.jit
+def _narrow_k_block(
+    state: gl.tuple, pipeline: Pipeline, WARPGROUP: gl.constexpr, low: gl.tuple = None
+) -> gl.tuple:
+    """One that is not a tile's first."""
+    acc, partial, stage, phase = state
+    stage, phase = _wait_next_stage(pipeline, stage, phase)
+    in_flight = _issue_mma(pipeline, stage, partial, WARPGROUP, 0, low)
+    mbarrier.arrive(pipeline.empty.index(previous(stage, pipeline.full.shape[0])))
+    acc, partial = _promote(acc, in_flight, _read_scales(pipeline, stage, WARPGROUP, low)[0])
+    return acc, partial, stage, phase
+
+
+@gluon.jit
+def _narrow_consumer(
+    out: tma.tensor_descriptor,
+    staging: gl.shared_memory_descriptor,
+    bias: gl.tensor,
+    work: gl.tuple,
+    K_GROUPED: gl.constexpr,
+    WARPGROUP: gl.constexpr,
+    bias_scale: gl.tensor,
+    matrix_rows: gl.tensor,
+    low: gl.tuple,
+) -> None:
+    pipeline, problem = work
+    stage, phase, zero = 0, 0, 0
+    acc, partial = gl.zeros([64, 128], gl.float32, MMA), gl.zeros([64, 128], gl.float32, MMA)
+    coord = TileCoord(zero, zero, zero, zero)
+    tiles_left = count_tiles(problem, 128, K_GROUPED) - gl.program_id(0)
+    while tiles_left > 0:
+        mbarrier.wait(pipeline.full.index(stage), phase)
+        in_flight = _issue_mma(pipeline, stage, partial, WARPGROUP, 0, low)
+        store_acc(acc, out, staging, problem, coord, matrix_rows, WARPGROUP, 0, K_GROUPED)
+        info = pipeline.tile_info.index(stage)
+        coord, k_blocks, tiles_left = (
+            _read_coord(info),
+            read_tile_info(info, 4, MMA),
+            read_tile_info(info, 5, MMA),
+        )
+        acc = init_acc(bias, bias_scale, problem, coord, coord.column, WARPGROUP, 128, MMA)
+        acc, partial = _promote(acc, in_flight, _read_scales(pipeline, stage, WARPGROUP, low)[0])
+        if low is not None and low[0].block_shape[3] == 64:
+            for _block in range(low_rank.count_blocks(low) - 1):
+                state = (acc, partial, stage, phase)
+                acc, partial, stage, phase = _narrow_k_block(state, pipeline, WARPGROUP, low)
+        for _step in range(gl.maximum(k_blocks - 1, 1)):
+            acc, partial, stage, phase = _narrow_k_block((acc, partial, stage, phase), pipeline, WARPGROUP)
+        mbarrier.arrive(pipeline.empty.index(stage))
+        stage, phase = advance(stage, phase, pipeline.full.shape[0])
+    store_acc(acc, out, staging, problem, coord, matrix_rows, WARPGROUP, 0, K_GROUPED)
+    tma.store_wait(0)
+
+
+@gluon.jit
+def _consume(
+    out: tma.tensor_descriptor,
+    staging: gl.shared_memory_descriptor,
+    bias: gl.tensor,
+    work: gl.tuple,
+    K_GROUPED: gl.constexpr,
+    WARPGROUP: gl.constexpr,
+    bias_scale: gl.tensor,
+    matrix_rows: gl.tensor,
+    low: gl.tuple,
+) -> None:
+    if work[0].b_tiles.shape[3] == BLOCK_N:
+        consumer(out, staging, bias, work, K_GROUPED, WARPGROUP, bias_scale, matrix_rows, low)
+    else:
+        _narrow_consumer(out, staging, bias, work, K_GROUPED, WARPGROUP, bias_scale, matrix_rows, low)
+
+
+@gluon.jit(
+    do_not_specialize=["ragged_rows", "bias_scale", "matrix_rows", "counter", "groups", "rows", "columns"]
+)
 def hopper_fp8_gemm(
     a: tma.tensor_descriptor,
     b: tma.tensor_descriptor,
     out: tma.tensor_descriptor,
     a_scale: gl.tensor,
     b_scale: gl.tensor,
+    ragged_rows: gl.tensor,
     bias: gl.tensor,
     bias_scale: gl.tensor,
     low_left: tma.tensor_descriptor,
@@ -328,9 +413,12 @@ def hopper_fp8_gemm(
     low, top, bottom = None if low_left is None else (low_left, low_right), staging.index(0), staging.index(1)
     gl.warp_specialize(
         [
-            (consumer, (out, top, bias, work, K_GROUPED, gl.constexpr(0), bias_scale, matrix_rows, low)),
-            (consumer, (out, bottom, bias, work, K_GROUPED, gl.constexpr(1), bias_scale, matrix_rows, low)),
-            (producer, (a, b, a_scale, b_scale, work, None, None, GROUP_M, K_GROUPED, low, counter)),
+            (_consume, (out, top, bias, work, K_GROUPED, gl.constexpr(0), bias_scale, matrix_rows, low)),
+            (_consume, (out, bottom, bias, work, K_GROUPED, gl.constexpr(1), bias_scale, matrix_rows, low)),
+            (
+                producer,
+                (a, b, a_scale, b_scale, work, None, None, GROUP_M, K_GROUPED, low, counter, ragged_rows),
+            ),
         ],
         [4, 1],
         [CONSUMER_REGISTERS, PRODUCER_REGISTERS],

@@ -7,6 +7,7 @@ import triton
 
 from narrowgauge.core.backend import multiprocessors
 from narrowgauge.core.formats import BLOCK, ceil_div
+from narrowgauge.core.groups import MAX_ROWS
 from narrowgauge.core.operand import Operand
 from narrowgauge.gemm import tiles
 from narrowgauge.gemm.hopper.bf16 import BLOCK_K, hopper_bf16_gemm
@@ -38,12 +39,16 @@ def decline(problem: Gemm) -> str | None:
 
 
 def gemm(problem: Gemm) -> None:
-    a, b, _, out, epilogue = problem
+    a, b, blocks, out, epilogue = problem
+    arguments: tuple[object, ...]
     if _is_empty(problem):
         out.zero_()
     elif a.is_blockwise:
-        scales = (a.scale.contiguous(), b.scale.contiguous())
-        _launch(hopper_fp8_gemm, fp8_operands(a, b), scales, problem)
+        row_tiles = blocks.groups * ceil_div(out.shape[1], BLOCK) if problem.is_k_grouped else None
+        block_n = tiles.fp8_block_n(out.shape[-1], row_tiles, multiprocessors(out.device))
+        left, ragged_rows = (tiled(a.data, BLOCK, BLOCK), None) if problem.is_k_grouped else clipped_rows(a)
+        arguments = (a.scale.contiguous(), b.scale.contiguous(), ragged_rows)
+        _launch(hopper_fp8_gemm, (left, tiled(b.data, block_n, BLOCK)), arguments, problem, block_n)
     elif problem.is_k_grouped:
         left, right = addressable(a.values.T), addressable(b.values.T)
         boxes = [
@@ -69,6 +74,13 @@ def fp8_operands(a: Operand, b: Operand) -> tuple[object, object]:
     return tiled(a.data, BLOCK, BLOCK), tiled(b.data, _BLOCK_N, BLOCK)
 
 
+def clipped_rows(a: Operand) -> tuple[object, int | None]:
+    """The producer's `a` and `ragged_rows`. Zeros draw less power than the next group's rows."""
+    if a.data.is_contiguous() and a.data.numel() < MAX_ROWS * BLOCK:
+        return ragged(a.data, BLOCK, BLOCK, BLOCK, BLOCK), a.data.shape[2]
+    return tiled(a.data, BLOCK, BLOCK), None
+
+
 def _is_empty(problem: Gemm) -> bool:
     return not (problem.a.data.numel() and problem.b.data.numel() and problem.out.numel())
 
@@ -78,6 +90,7 @@ def _launch(
     operands: Sequence[object],
     arguments: tuple[object, ...],
     problem: Gemm,
+    block_n: int = _BLOCK_N,
 ) -> None:
     _, _, blocks, out, (bias, bias_scale, _, _, low_rank) = problem
     k_grouped, (rows, columns), transposed = problem.is_k_grouped, out.shape[-2:], out.stride(-1) != 1
@@ -89,16 +102,16 @@ def _launch(
     has_gaps = k_grouped and target.stride(0) != target.shape[1] * target.stride(1)
     matrix_rows = target.stride(0) // target.stride(1) if has_gaps else None
     row_tiles = blocks.groups * ceil_div(rows, BLOCK) if k_grouped else blocks.capacity
-    count = row_tiles * ceil_div(columns, _BLOCK_N)
+    count = row_tiles * ceil_div(columns, block_n)
     programs = minimum(count, multiprocessors(out.device))
     low = (
-        (None, None) if low_rank is None else (narrow(low_rank.left, BLOCK), narrow(low_rank.right, _BLOCK_N))
+        (None, None) if low_rank is None else (narrow(low_rank.left, BLOCK), narrow(low_rank.right, block_n))
     )
     arguments = (
         *(*operands, boxes, *arguments, None if bias is None else bias.contiguous(), bias_scale, *low),
         *(matrix_rows, blocks.counter, blocks.table, blocks.groups, rows, columns),
     )
-    constants = (*tiles.hopper_tiles(out.element_size()), k_grouped)
+    constants = (*tiles.hopper_tiles(out.element_size(), block_n), k_grouped)
     launch(out.device, Launch(kernel, programs, arguments, constants, registers=LAUNCH_REGISTERS))
     if not fits:
         stored.copy_(target)

@@ -62,8 +62,10 @@ def read_block(
     STAGES: gl.constexpr,
     WARPGROUP: gl.constexpr,
 ) -> tuple[gl.shared_memory_descriptor, gl.shared_memory_descriptor]:
-    """A consumer's 64 rows of the left factor, and all 256 of the right."""
+    """A consumer's 64 rows of the left factor, and all of the right."""
     left, right = boxes
     WIDTH: gl.constexpr = left.block_shape[3]
     a_tile = _borrow(a_tiles, left, stage, STAGES).reshape([128, WIDTH]).slice(WARPGROUP * 64, 64)
-    return a_tile, _borrow(b_tiles, right, stage, STAGES).reshape([256, WIDTH])
+    return a_tile, _borrow(b_tiles, right, stage, STAGES).reshape(
+        [right.block_shape[1] * right.block_shape[2], WIDTH]
+    )

@@ -63,6 +63,9 @@ class Kernels(Protocol):
     ) -> None:
         """`out = sum(term[index].sum(1) for term in terms)`, for 1 or 2. -1 and unused rows add nothing."""
 
+    def sum_slots(self, rows: Tensor, slots: int, out: Tensor) -> None:
+        """Not in the reference: the same, where each token's slots are adjacent rows."""
+
     def clear_rows(self, expert_of_row: Tensor, out: Tensor) -> None:
         """`out[expert_of_row < 0] = 0`, and no other row is touched."""
 

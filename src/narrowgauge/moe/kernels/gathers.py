@@ -89,7 +89,9 @@ def sum_token_rows(
     total = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
     end = None if used is None else tl.load(used)
     for slot in tl.range(0, SLOTS, loop_unroll_factor=4):
-        row = tl.load(index + token * SLOTS + slot, token < tokens, other=-1)
+        row = token * SLOTS + slot
+        if index is not None:
+            row = tl.load(index + row, token < tokens, other=-1)
         if used is not None:
             row = tl.where(row < end, row, -1)
         offset, exists = row * width + column, inside & (row >= 0)
@@ -161,6 +163,14 @@ def sum_rows(
     arguments = (terms[0], terms[1] if len(terms) > 1 else None, row_weights, index, out, used, *out.shape)
     programs, constants = count_tiles(out.shape, _SUMMED_TILE), (index.shape[1], *_SUMMED_TILE)
     launch(out.device, Launch(sum_token_rows, programs, arguments, constants, stages=1))
+
+
+def sum_slots(rows: Tensor, slots: int, out: Tensor) -> None:
+    arguments, programs = (
+        (rows, None, None, None, out, None, *out.shape),
+        count_tiles(out.shape, _SUMMED_TILE),
+    )
+    launch(out.device, Launch(sum_token_rows, programs, arguments, (slots, *_SUMMED_TILE), stages=1))
 
 
 def clear_rows(expert_of_row: Tensor, out: Tensor) -> None:
