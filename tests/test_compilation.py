@@ -91,6 +91,8 @@ def call_every_hopper_variant(ranks):
     for format in (None, "fp8_128x128", "nvfp4"):
         x, w = torch.ones(2, 256, dtype=torch.bfloat16), torch.ones(256, 256, dtype=torch.bfloat16)
         ng.linear(x, w if format is None else ng.quantize(w, format), recipe="auto")
+    with torch.no_grad():
+        ng.moe.experts(*Layer.draw(70, 256, 128, 2, 3, CPU)[:5], recipe="nvfp4")
     ng.moe.experts(*Layer.draw(1, 256, 128, 2, 3, CPU)[:5], recipe="auto")
     a = torch.ones(8, 512, 512, dtype=torch.bfloat16)
     ng.syrk(a.repeat(2, 1, 1).mT, a.repeat(2, 1, 1), beta=1)
@@ -260,6 +262,8 @@ def test_every_kernel_compiles_for_hopper_and_no_gemm_or_cast_spills():
     for report in reports:
         name, _, stack_bytes, shared_bytes, *_ = report
         assert shared_bytes <= SHARED_MEMORY_KIB[90] * 1024, name
+        # Triton's own conversion of a pair, which ptxas may miscompile. See `elements._convert_fp8`.
+        assert not re.search(r"cvt\.rn\.satfinite\.e\dm\dx2\S* +%", report.ptx), name
         if re.search("gemm|_(re)?cast|micro|amax|activation|lora|frozen|fold", name):
             assert stack_bytes <= ALLOWED_SPILLS.get(name, 0), name
     gemms = [report for report in reports if report.name.startswith("hopper") and "gemm" in report.name]

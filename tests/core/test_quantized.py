@@ -50,3 +50,10 @@ def test_unlike_matrices_do_not_stack(dims):
 def test_parts_that_do_not_fit_are_refused(change, error, message):
     with pytest.raises(error, match=message):
         ng.Quantized(**{"data": ONES, "scale": torch.ones(130, 2), "format": "fp8_1x128"} | change)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("format", ["mxfp4", "nvfp4", "mxfp8"])
+def test_it_changes_device_in_deterministic_mode(format, device, dirty_memory):
+    q = ng.quantize(torch.linspace(-3, 3, 64 * 32).view(64, 32), format, dim=-2)
+    assert torch.equal(q.to(device).to("cpu").dequantize(), q.dequantize())

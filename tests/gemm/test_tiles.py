@@ -14,8 +14,8 @@ from support.problems import Problem
 @pytest.mark.parametrize(
     ("columns", "row_tiles", "want"),
     [
-        *[(columns, None, 128) for columns in (1, 128, 384, 640)],
-        *[(columns, None, 256) for columns in (129, 256, 768, 2048, 2880)],
+        *[(columns, None, 128) for columns in (1, 128, 384)],
+        *[(columns, None, 256) for columns in (129, 256, 640, 768, 2048, 2880)],
         (2048, 4, 128),
         (2048, 16, 256),
         (768, 2048, 256),

@@ -4,13 +4,15 @@ import pytest
 import torch
 
 import narrowgauge as ng
+from narrowgauge.core.row_blocks import plan_blocks
 from narrowgauge.gemm.precast import Precast
+from narrowgauge.quant.micro.cast import decode_micro
 from narrowgauge.quant.operands import cast
 from narrowgauge.quant.recipe import RECIPES
 from support.compare import assert_all_near, assert_all_same, assert_near, assert_same_bits
 from support.families import Experts
 from support.layers import Layer
-from support.problems import Problem, gaussian
+from support.problems import Problem, ends_of, gaussian
 from support.ranks import worlds
 
 each_recipe = pytest.mark.parametrize(
@@ -92,6 +94,34 @@ def test_gradients_pass_straight_through_a_gemm_of_any_size(options, format, dty
     problem = Problem.draw([21, 0, 30], 72, 40, device, dtype=dtype, bias=True)
     want = problem._replace(w=served(problem.w.mT, format).mT).exact()
     assert_all_near(problem.run(**options), want, 0.045 if options == {"recipe": "mxfp4"} else 0.005)
+
+
+@pytest.mark.any_kernel
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_a_layers_nvfp4_values_are_those_of_the_codes(dtype, backend, device, launches):
+    sizes = torch.logspace(-9, 9, 37, device=device)[:, None]
+    x, w = (gaussian(*shape, 300, device=device, dtype=dtype) * sizes.to(dtype) for shape in ((37,), (3, 37)))
+    x[4], w[1], x[7, 20], w[2, 30, 299] = 0, 0, torch.nan, torch.inf
+    blocks = plan_blocks(ends_of([37], device), 37, backend)
+    for name, source, groups in (("w", w, None), ("w", w.mT.contiguous().mT, None), ("x", x, blocks)):
+        options = {"rowwise": True, "colwise": False, "blocks": groups, "via": torch.bfloat16}
+        got = cast(source, getattr(RECIPES["nvfp4 in bf16"], name), "mslk", backend, **options).rowwise
+        codes = cast(source, getattr(RECIPES["nvfp4"], name), "mslk", "reference", **options).rowwise
+        want = decode_micro(codes, source.shape, -1, groups and groups.ends(), "reference")
+        assert_same_bits(got.data, want if groups is None else (want * codes.row_scale[:, None]).bfloat16())
+        assert_same_bits(got.decode_scale, codes.decode_scale)
+    assert backend == "reference" or {"round_micro_weights", "round_micro_rows"} <= set(launches)
+
+
+@pytest.mark.replayed
+def test_the_fused_nvfp4_layer_rounds_as_its_gemms_do(backend, device, launches):
+    layer = Layer.draw(40, 160, 96, 3, 2, device)
+    # Powers of two, which change no rounding whether they come before `down` or after it.
+    layer = layer._replace(weights=layer.weights.mul(3).floor().exp2())
+    got = layer.run(recipe="nvfp4")
+    assert "decode_micro_tiles" not in launches
+    apart = layer.run(recipe="nvfp4", activation=lambda z: ng.moe.Activation()(z.float()).to(z.dtype))
+    assert_all_near(got, apart, 0.02)
 
 
 def across_ranks(group, *tensors, **options):

@@ -154,3 +154,12 @@ def test_bad_input_is_named(change, error, message):
     }
     with pytest.raises(error, match=message):
         ng.moe.sorted_experts(**given | change)
+
+
+@pytest.mark.replayed
+@pytest.mark.parametrize("recipe", ["fp8", "mxfp4"])
+def test_a_gate_and_an_up_of_whole_blocks_share_one_gemm(recipe, backend, device, launches):
+    layer = Layer.draw(40, 160, 128, 3, 2, device)
+    got = layer.run(recipe=recipe, pair=True)
+    assert ("hopper_gated_gemm" in launches) == (backend == "hopper")
+    assert_all_same(got, layer.run(recipe=recipe))

@@ -48,13 +48,12 @@ def test_four_over_six_keeps_the_better_of_its_two_scales():
 
 
 @pytest.mark.replayed
+@pytest.mark.any_kernel
 @fp4_formats
 @pytest.mark.parametrize("dim", [-1, -2])
 def test_a_seed_gives_the_same_bits_on_every_back_end_and_in_every_layout(format, dim, backend, device):
     x, seed = awkward(device), 2**40 + 5
-    # Hopper's own kernel has no seed.
-    with ng.backend("triton" if backend == "hopper" else backend):
-        q = as_the_cpu_casts(x, format, dim=dim, seed=seed)
+    q = as_the_cpu_casts(x, format, dim=dim, seed=seed)
     assert_same_cast(
         ng.quantize(x.mT.contiguous().mT, format, dim=dim, seed=torch.tensor([seed], device=device)), q
     )

@@ -14,6 +14,9 @@ import statistics
 import time
 from typing import NamedTuple
 
+# Before any import starts the driver, which reads it once.
+os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "32"
+
 import torch
 import torch.distributed as dist
 
@@ -105,7 +108,6 @@ def _worlds(ranks):
         yield "symmetric memory", world
         yield "torch.distributed", OverTorchDistributed(dist.new_group(), world.device)
     else:
-        os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "32"
         device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
         if device.type == "cuda":
             yield "symmetric memory", worlds.OneGpu(ranks, device)

@@ -9,6 +9,15 @@ import triton.language as tl
 
 from narrowgauge.core.backend import capability
 
+_IS_INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
+_TO_E4M3, _TO_E5M2 = (
+    tl.constexpr(
+        f"{{ .reg .b16 low, high; cvt.rn.satfinite.{name}x2.f32 low, $2, $1; "
+        f"cvt.rn.satfinite.{name}x2.f32 high, $4, $3; mov.b32 $0, {{low, high}}; }}"
+    )
+    for name in ("e4m3", "e5m2")
+)
+
 
 def reads_fp8(device: torch.device) -> bool:
     """FP8 tensor cores begin with sm_89; before that, Triton refuses e4m3."""
@@ -38,7 +47,7 @@ def encode(x: tl.tensor, ELEMENT: tl.constexpr, NATIVE: tl.constexpr) -> tl.tens
         even, odd = tl.split(tl.reshape(_round_e2m1(x), (x.shape[0], x.shape[1] // 2, 2)))
         codes = (even + odd * 16).to(tl.uint8)
     elif NATIVE:
-        codes = x.to(tl.float8e4nv if ELEMENT == "e4m3" else tl.float8e5).to(tl.uint8, bitcast=True)
+        codes = _convert_fp8(x, ELEMENT)
     elif ELEMENT == "e4m3":
         codes = _round_fp8(x, 3, 7, 0x43E00000)
     else:
@@ -121,6 +130,21 @@ def nearest_e2m1(magnitude: tl.tensor) -> tl.tensor:
     """The value, for a magnitude of at most 6. The sum's last place is that distance, so it rounds."""
     large = e2m1_binade(magnitude) * 2.0**22
     return magnitude + large - large
+
+
+@triton.jit
+def _convert_fp8(x: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
+    """Four at a time, so that nothing else can read a pair.
+
+    Triton's `.to` converts pairs. If a pair is both packed into a word and used by itself, ptxas 12.8 merges
+    its conversion into the word's, and may leave the other use ahead of that, reading a stale register.
+    """
+    if _IS_INTERPRETED:
+        codes = x.to(tl.float8e4nv if ELEMENT == "e4m3" else tl.float8e5).to(tl.uint8, bitcast=True)
+    else:
+        ASM: tl.constexpr = _TO_E4M3 if ELEMENT == "e4m3" else _TO_E5M2
+        codes = tl.inline_asm_elementwise(ASM, "=r,r,r,r,r", [x], tl.uint8, is_pure=True, pack=4)
+    return codes
 
 
 @triton.jit

@@ -84,7 +84,14 @@ class Quantized:
 
     def to(self, device: torch.device | str | int) -> "Quantized":
         device = torch.device(device)
-        parts = {name: part.to(device) for name, part in vars(self).items() if isinstance(part, torch.Tensor)}
+        parts = {
+            # As bytes, since torch's deterministic mode cannot allocate every narrow dtype.
+            name: part.view(torch.uint8).to(device).view(part.dtype)
+            if part.itemsize == 1
+            else part.to(device)
+            for name, part in vars(self).items()
+            if isinstance(part, torch.Tensor)
+        }
         return dataclasses.replace(self, **parts)  # type: ignore[arg-type]
 
     @staticmethod

@@ -41,8 +41,9 @@ def gemm(
         if blackwell.takes(problem, backend):
             return blackwell.gemm(problem)
         problem = _decoded(problem, backend)
-    elif b.decode_scale is not None:
-        problem = Gemm(a, b, blocks, out, epilogue._replace(group_scale=b.decode_scale))
+    elif scales := [each.decode_scale for each in (a, b) if each.decode_scale is not None]:
+        product = scales[0] if len(scales) == 1 else scales[0].clone().mul_(scales[1])
+        problem = Gemm(a, b, blocks, out, epilogue._replace(group_scale=product))
     kernels = implementation("narrowgauge.gemm", backend)
     if backend == "hopper" and (reason := kernels.decline(problem)) is not None:
         _log.debug("the portable GEMM stands in for Hopper's, because %s", reason)

@@ -2,14 +2,22 @@
 
 from collections.abc import Sequence
 
+import torch
+
 from narrowgauge.gemm import blackwell
 from narrowgauge.gemm.weights import Weight
 from narrowgauge.quant.frozen import NATIVE, Frozen
-from narrowgauge.quant.recipe import FEW_ROWS, RECIPES, UNFOLDED_MXFP4, UNFOLDED_MXFP8
+from narrowgauge.quant.recipe import FEW_ROWS, IN_BF16, RECIPES, UNFOLDED_MXFP4, UNFOLDED_MXFP8
 
 # Mean rows in a group. Up to the first, a GEMM only waits for its weights. From the second, and for weights
 # whose sides are at least the third, FP8's tensor cores pay for its casts.
 MOST_FEW_ROWS, LEAST_FP8_ROWS, LEAST_FP8_SIDE = 8, 512, 512
+
+
+def for_layer(name: str, device: torch.device, backend: str) -> str:
+    """A layer spends memory on speed: it keeps NVFP4's values, where `grouped_mm` keeps the codes."""
+    is_native = name == "nvfp4" and blackwell.is_available(device, backend)
+    return name if is_native else IN_BF16.get(name, name)
 
 
 def resolve_recipe(name: str, exact: bool, weights: Sequence[Weight], rows: int | None, backend: str) -> str:

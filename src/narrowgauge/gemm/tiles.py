@@ -6,7 +6,7 @@ from narrowgauge.core.formats import ceil_div
 
 HOPPER_SHARED_BYTES = 227 * 1024
 # What two 128x128 FP8 tiles cost, over one of 128x256.
-_NARROW_COST = 1.1
+_NARROW_COST = 1.25
 _HOPPER_STAGE_EXTRA_BYTES = 640  # scales, barriers and tile coordinates
 # An M-grouped FP8 GEMM with at least this many K-blocks synchronizes its programs between waves. A short K
 # would lose by it, and a K-grouped GEMM's tiles differ in length.

@@ -13,7 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from narrowgauge.core.errors import check_choice, check_tensor
 from narrowgauge.core.formats import BLOCK, round_up
 from narrowgauge.core.groups import RowBlocks
-from narrowgauge.core.operand import BF16, Operand
+from narrowgauge.core.operand import Operand, empty_blockwise
 from narrowgauge.core.quantized import Quantized
 from narrowgauge.core.switch import Switch
 from narrowgauge.gemm.precast import Precast, as_frozen
@@ -22,6 +22,7 @@ from narrowgauge.quant import frozen
 from narrowgauge.quant.frozen import Frozen, Storage
 from narrowgauge.quant.operands import cast, empty_operand
 from narrowgauge.quant.recipe import Recipe
+from narrowgauge.quant.stacks import is_column_major
 from narrowgauge.runtime.compat.distributed import is_gathered
 from narrowgauge.runtime.compat.eager import assert_async, base_of, version_of
 from narrowgauge.runtime.op import SHAPES_ONLY
@@ -33,7 +34,7 @@ _SAMPLES_PER_SIDE = 8
 class WeightCasts(NamedTuple):
     """A projection comes in parts of shape (groups, N, K): one, or a gate and an up."""
 
-    fprop: list[Any]  # for each part, an `Operand` or a `Streamed`
+    fprop: list[Any]  # for each part or for all, an `Operand` or a `Streamed`
     dgrad: list[Operand]  # likewise, but blockwise ones are joined into one, which sums over all the parts
 
 
@@ -106,14 +107,31 @@ def cast_weight(
     if dgrad and recipe.w.is_blockwise:
         joined = _empty_joined(parts[0], parts, recipe)
         targets = joined.split(len(parts)) if fills_dgrad else [False] * len(parts)
+    stacked, halves = (
+        _empty_stacked(parts) if fprop and _can_stack(parts, recipe) else (None, [fprop] * len(parts))
+    )
     # What is saved is written whole, so that the same call saves the same bits.
     routed = None if fprop and dgrad and fills_dgrad else blocks
     casts = [
-        cast(part, recipe.w, recipe.rule, backend, rowwise=fprop, colwise=target, via=via, routed=routed)
-        for part, target in zip(parts, targets, strict=True)
+        cast(part, recipe.w, recipe.rule, backend, rowwise=half, colwise=target, via=via, routed=routed)
+        for part, half, target in zip(parts, halves, targets, strict=True)
     ]
     colwise = [joined] if joined else [each.colwise for each in casts if each.colwise]
-    return WeightCasts([each.rowwise for each in casts if each.rowwise], colwise)
+    return WeightCasts([stacked] if stacked else [each.rowwise for each in casts if each.rowwise], colwise)
+
+
+def _can_stack(parts: Sequence[Tensor], recipe: Recipe) -> bool:
+    """Whether a gate and an up can be cast into one operand, whose GEMM may then fuse the activation."""
+    is_pair = len(parts) == 2 and recipe.w.is_blockwise and parts[0].shape[1] % BLOCK == 0
+    return is_pair and not any(map(is_column_major, parts))
+
+
+def _empty_stacked(parts: Sequence[Tensor]) -> tuple[Operand, Sequence[Any]]:
+    """And each part's rows of it."""
+    groups, outputs, inputs = parts[0].shape
+    whole = empty_blockwise(parts[0], groups, 2 * outputs, inputs, BLOCK)
+    halves = zip(whole.data.tensor_split(2, dim=2), whole.scale.tensor_split(2, dim=2), strict=True)
+    return whole, [whole._replace(data=data, scale=scale) for data, scale in halves]
 
 
 def can_stream(weight: Weight) -> bool:
@@ -148,7 +166,7 @@ def _thaw(
 
 
 def is_own_cast(weight: Weight, recipe: Recipe) -> bool:
-    return recipe.w.rowwise == BF16 and not isinstance(weight, Frozen) and weight.dtype == torch.bfloat16
+    return recipe.w.is_bf16 and not isinstance(weight, Frozen) and weight.dtype == torch.bfloat16
 
 
 class _Source(NamedTuple):

@@ -19,7 +19,7 @@ from narrowgauge.core.errors import (
 from narrowgauge.core.formats import BLOCK
 from narrowgauge.core.groups import MAX_ROWS, check_offs
 from narrowgauge.core.quantized import Quantized
-from narrowgauge.gemm.choice import resolve_recipe
+from narrowgauge.gemm.choice import for_layer, resolve_recipe
 from narrowgauge.gemm.weights import (
     Weight,
     as_weight,
@@ -258,7 +258,10 @@ def _run(x: Tensor, expert_weights: Tensor, plan: DispatchPlan, mlp: _Mlp, optio
         training = torch.is_grad_enabled()
         trains = [training and a is not None and a.requires_grad for a in (factors.gate_up_a, factors.down_a)]
         options = options._replace(
-            lora_scale=float(mlp.lora_scale), trains_gate_up_a=trains[0], trains_down_a=trains[1]
+            lora_scale=float(mlp.lora_scale),
+            adapts_gate_up=factors.gate_up_a is not None,
+            trains_gate_up_a=trains[0],
+            trains_down_a=trains[1],
         )
     if mlp.is_fused:
         gate, up, down = to_tensors(own.gate), to_tensors(own.up), to_tensors(own.down)
@@ -302,6 +305,7 @@ def _check(x: Tensor, expert_ids: Tensor, expert_weights: Tensor, own: Weights, 
     stored, activation = (storage_of(gate), storage_of(down)), call.activation or SWIGLU
     rows = expert_ids.numel() if call.ranks is None else None
     name = resolve_recipe(call.recipe, call.exact, [gate, down], rows, call.backend)
+    name = for_layer(name, x.device, call.backend)
     is_joined = activation.gated and not activation.interleaved
     has_seam = is_joined and RECIPES[name].w.is_blockwise and bool(down.shape[2] % BLOCK != 0)
     # A frozen block that spans both is one already.
@@ -326,6 +330,7 @@ def _check(x: Tensor, expert_ids: Tensor, expert_weights: Tensor, own: Weights, 
         keeps_rows=trains_gate_up
         and (not RECIPES[name].is_bf16 if call.is_sorted else call.ranks is not None),
         is_sorted=call.is_sorted,
+        adapts_gate_up=False,
         trains_gate_up_a=False,
         trains_down_a=False,
         group=None,

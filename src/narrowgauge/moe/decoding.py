@@ -34,7 +34,9 @@ class Weights(NamedTuple):
 def takes(x: Tensor, ids: Tensor, routing_weights: Tensor, own: Weights, options: Options) -> bool:
     if options.recipe != FEW_ROWS or options.backend == "reference":
         return False
-    tensors = [tensor for weight in own for tensor in to_tensors(weight) if tensor is not None]
+    tensors = [
+        each for weight in own if weight is not None for each in to_tensors(weight) if each is not None
+    ]
     if needs_op("moe.experts", x, ids, routing_weights, *tensors):
         return False
     is_sparse = ids.shape[0] == 1 or _EXPERTS_PER_SLOT * ids.numel() <= own.down.shape[0]

@@ -86,6 +86,7 @@ class Options(NamedTuple):
     is_recomputed: bool  # what forward saves will be dropped
     keeps_rows: bool  # for wgrad. Otherwise they are gathered from x again
     is_sorted: bool  # x is the rows
+    adapts_gate_up: bool
     trains_gate_up_a: bool
     trains_down_a: bool
     group: str | None
@@ -375,6 +376,13 @@ def _dispatch(
     to_operands = partial(cast, rowwise=rowwise, colwise=colwise, blocks=blocks)
     if options.is_sorted and (formats.is_blockwise or _is_dense_bf16(tokens)):
         return to_operands(tokens, formats, recipe.rule, backend)
+    if formats.through_nvfp4 and token_of_row is not None and not options.adapts_gate_up:
+        # A row's rounding is its token's, so it is done once and not k times.
+        rounded = to_operands(tokens, formats, recipe.rule, backend, rowwise=True).rowwise
+        dispatcher.dispatch(rounded.data, rows := _empty_rows(tokens, blocks.rows, tokens.shape[1]), None)
+        return Operands(
+            rounded._replace(data=rows), rounded._replace(data=rows, transposed=True) if colwise else None
+        )
     if not formats.is_blockwise:
         rows = _empty_rows(tokens, blocks.rows, tokens.shape[1])
         dispatcher.dispatch(tokens, rows, recipe.wire)

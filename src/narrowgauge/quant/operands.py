@@ -10,7 +10,7 @@ from narrowgauge.core.groups import RowBlocks
 from narrowgauge.core.operand import BF16, Operand, empty_blockwise, empty_micro
 from narrowgauge.quant.blockwise.cast import cast_fp8
 from narrowgauge.quant.frozen import round_and_fold
-from narrowgauge.quant.micro.cast import Job, cast_micro, normalize_rows
+from narrowgauge.quant.micro.cast import Job, cast_micro, normalize_rows, round_to_nvfp4
 from narrowgauge.quant.recipe import Formats
 
 
@@ -78,13 +78,15 @@ def cast(
         return Operands(rows, columns)
     if formats.colwise is not None:
         return _cast_micro(x, formats, rule, backend, bool(rowwise), bool(colwise), blocks, via or x.dtype)
-    if formats.rowwise == BF16:
+    if formats.through_nvfp4:
+        only = round_to_nvfp4(x, rule, via or x.dtype, None if blocks is None else blocks.groups, backend)
+    elif formats.is_bf16:
         only = as_bf16(
             x.to(torch.bfloat16, memory_format=torch.contiguous_format) if x.dtype != torch.bfloat16 else x
         )
     else:
         only = _cast_micro(x, formats, rule, backend, True, False, blocks, via or x.dtype).rowwise
-    uncast = None if formats.rowwise == BF16 else as_bf16(x)
+    uncast = None if formats.is_bf16 else as_bf16(x)
     return Operands(only if rowwise else None, only._replace(transposed=True) if colwise else None, uncast)
 
 

@@ -21,6 +21,11 @@ class Formats(NamedTuple):
     # NVFP4's second scale follows each row, so that no token's rounding depends on another token.
     scales_rows: bool = False
     through_mxfp4: bool = False  # a weight is rounded to MXFP4 first, and its blocks are folded from that
+    through_nvfp4: bool = False  # the bfloat16 operand holds NVFP4's values
+
+    @property
+    def is_bf16(self) -> bool:
+        return self.rowwise == BF16 and not self.through_nvfp4
 
     @property
     def is_blockwise(self) -> bool:
@@ -38,11 +43,11 @@ class Recipe(NamedTuple):
     @property
     def is_bf16(self) -> bool:
         """Of the tokens. The weights may still be rounded."""
-        return self.x.rowwise == BF16
+        return self.x.is_bf16
 
     @property
     def has_fp4_weights(self) -> bool:
-        return self.w.through_mxfp4 or self.w.rowwise.endswith("fp4")
+        return self.w.through_mxfp4 or self.w.through_nvfp4 or self.w.rowwise.endswith("fp4")
 
 
 # 128x128 blocks on x's transpose make wgrad the same kernel as the other two.
@@ -53,6 +58,7 @@ _BLOCKWISE = (
 )
 _MXFP8 = Formats("mxfp8", "mxfp8")
 _FOLDED_MXFP4 = _BLOCKWISE[1]._replace(through_mxfp4=True)
+_ROUNDED = Formats(BF16, through_nvfp4=True)
 UNFOLDED_MXFP8, UNFOLDED_MXFP4, FEW_ROWS = "unfolded mxfp8", "unfolded mxfp4", "bf16 for few rows"
 
 NAMES = ("bf16", "fp8", "mxfp8", "mxfp4", "nvfp4", "nvfp4a16", "auto")
@@ -69,4 +75,8 @@ RECIPES = {
     "nvfp4": Recipe(
         Formats("nvfp4", scales_rows=True), Formats("nvfp4"), Formats(BF16), rule="mslk", wire="mxfp8"
     ),
+    "nvfp4a16 in bf16": Recipe(Formats(BF16), _ROUNDED, Formats(BF16), rule="mslk", wire=None),
+    "nvfp4 in bf16": Recipe(_ROUNDED, _ROUNDED, Formats(BF16), rule="mslk", wire="mxfp8"),
 }
+# The same values without their codes, which tensor cores before Blackwell's would only have to decode.
+IN_BF16 = {name: f"{name} in bf16" for name in ("nvfp4", "nvfp4a16")}

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.autograd import forward_ad
 
 from narrowgauge.runtime.compat import eager
 
@@ -30,9 +29,7 @@ def refuse_transforms(name: str, *tensors: torch.Tensor | None) -> None:
     """A custom op would silently give these a derivative of zero."""
     if torch.compiler.is_compiling():
         return
-    if eager.is_under_transform(tensors) or any(
-        tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors
-    ):
+    if eager.is_under_transform(tensors) or eager.has_tangent(tensors):
         raise NotImplementedError(
             f"{name} needs reverse-mode autograd; got a torch.func transform or a forward-mode tangent"
         )

@@ -16,11 +16,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.fx.experimental.symbolic_shapes import guard_scalar
-from torch.nn.utils.parametrize import type_before_parametrizations
 from transformers import PreTrainedConfig
 
 from narrowgauge.moe import Activation
 from narrowgauge.moe.activations import FUNCTIONS
+from narrowgauge.runtime.compat.modules import class_of
 
 # A snapshot is a scalar, a function, or a tuple that starts with its kind. Dynamo takes those for constants.
 _OPAQUE = ("opaque",)
@@ -33,7 +33,7 @@ _TOLERANCE = 5e-6
 
 def recognize(experts: Any, *, gated: bool, width: int) -> Activation | None:
     """None unless one gives the values and gradients of `apply_gate` on `width` pre-activations."""
-    cls = type_before_parametrizations(experts)
+    cls = class_of(experts)
     if "_apply_gate" in experts.__dict__:
         return None
     entry = getattr(cls, "_apply_gate", _glu) if gated else _ungated

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.parametrize import type_before_parametrizations
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, use_experts_implementation
 
 from narrowgauge import moe
@@ -21,7 +20,13 @@ from narrowgauge.integrations.transformers import gates
 from narrowgauge.moe.lora import Adapters
 from narrowgauge.moe.parallel.ops import sum_gradient
 from narrowgauge.runtime.compat.eager import without_modes
-from narrowgauge.runtime.compat.modules import replacing_parameters, unsaved_buffers
+from narrowgauge.runtime.compat.modules import (
+    class_of,
+    member_names,
+    own_attribute,
+    replacing_parameters,
+    unsaved_buffers,
+)
 from narrowgauge.runtime.tracing import autocast_dtype
 
 # The name that transformers knows each recipe by.
@@ -103,7 +108,7 @@ def run_experts(
     refuse_unknown_features(experts, layout)
     stacks = [getattr(experts, name) for name in layout.stacks]
     group, capacity, first_expert, replicated = None, None, 0, {}
-    if (split := getattr(experts, "_narrowgauge_split", None)) is not None:
+    if (split := own_attribute(experts, "_narrowgauge_split")) is not None:
         mesh, stacks = stacks[0].device_mesh, [*map(local_part, stacks)]
         group, capacity = mesh.get_group(), split.capacity
         if capacity is None and split.fits_each_call:
@@ -117,7 +122,7 @@ def run_experts(
     gate_up, down, *biases = stacks
     activation = fused_activation(experts, layout, gate_up)
     # Calibration must see each projection's input, which the fused layer never stores.
-    if (observers := getattr(experts, "_narrowgauge_observers", None)) is not None:
+    if (observers := own_attribute(experts, "_narrowgauge_observers")) is not None:
         activation = None
         observers[layout.weights[0]](x)
 
@@ -137,7 +142,7 @@ def run_experts(
             return experts._apply_post_expert_norm(rows, local_ids + first_expert)
 
     out = moe.experts(
-        x.to(autocast_dtype(x.device) or x.dtype),
+        x if (dtype := autocast_dtype(x.device)) is None else x.to(dtype),
         ids,
         weights,
         _operand(gate_up, layout),
@@ -153,7 +158,7 @@ def run_experts(
         lora=lora,
         lora_scale=lora_scale,
     )
-    return out.to(x.dtype)
+    return out if dtype is None else out.to(x.dtype)
 
 
 @torch.compiler.disable
@@ -203,14 +208,16 @@ def unknown_features(experts: Any, layout: Layout) -> list[str]:
         flags += [
             name for name in raised if name.startswith(("has_", "is_")) and name not in _NEW_FLAG_DEFAULTS
         ]
-    cls: Any = type_before_parametrizations(experts)
-    known = [*layout.stacks, "act_fn", *_WRAPPER_STATE]
+    cls: Any = class_of(experts)
+    stacks = layout.stacks
+    members = [name for name in member_names(experts) if name not in stacks and name != "act_fn"]
+    if not members and not _other_hooks(cls):
+        return flags
+    known = [*_WRAPPER_STATE]
     for hook in ["_apply_gate", *(["_apply_post_expert_norm"] if layout.has_post_expert_norm else [])]:
         known += gates.names_in(cls, getattr(cls, hook, None))
     # torch's pruning and weight norm compute a stack from these before each forward.
-    known += [stack + suffix for stack in layout.stacks for suffix in ("_orig", "_mask", "_g", "_v")]
-    state = [*experts.named_parameters(recurse=False), *experts.named_buffers(recurse=False)]
-    members = [name for name, _ in (*state, *experts.named_children())]
+    known += [stack + suffix for stack in stacks for suffix in ("_orig", "_mask", "_g", "_v")]
     # A gate that is set on the module may use any member, and an unsaved buffer may be someone's statistic.
     # Those count only if the forward that we replace names them.
     excused = members if "_apply_gate" in experts.__dict__ else unsaved_buffers(experts)
@@ -220,6 +227,11 @@ def unknown_features(experts: Any, layout: Layout) -> list[str]:
 
 @torch.compiler.assume_constant_result
 def _other_hooks(cls: type) -> tuple[str, ...]:
+    return _find_other_hooks(cls)
+
+
+@functools.lru_cache(1024)
+def _find_other_hooks(cls: type) -> tuple[str, ...]:
     own = [name for base in cls.__mro__ if base not in (nn.Module, object) for name in vars(base)]
     ours = ("_apply_gate", "_apply_post_expert_norm")
     return tuple(name for name in own if name.startswith("_apply_") and name not in ours)

@@ -21,6 +21,7 @@ from narrowgauge.quant.blockwise.tiling import (
     launch_recast,
     locate,
     row_index,
+    with_rows,
 )
 from narrowgauge.quant.stacks import has_aligned_rows
 
@@ -125,6 +126,7 @@ def hopper_fp8_cast(
     gather: gl.tensor,
     rowwise: gl.tensor,
     rowwise_scales: gl.tensor,
+    rowwise_rows: gl.tensor,
     colwise: gl.tensor,
     colwise_scales: gl.tensor,
     table: gl.tensor,
@@ -144,6 +146,7 @@ def hopper_fp8_cast(
     rowwise_span, colwise_span, valid_rows = locate(
         table, groups, matrices, height, width, row_tiles, gather is not None
     )
+    rowwise_span = with_rows(rowwise_span, rowwise_rows)
     # No GEMM reads a block without rows, and a gathered cast is never saved.
     if gather is not None and rowwise_span.count == 0:
         return

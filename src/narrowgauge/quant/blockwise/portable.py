@@ -19,6 +19,7 @@ from narrowgauge.quant.blockwise.tiling import (
     launch_recast,
     locate,
     row_index,
+    with_rows,
 )
 
 
@@ -58,6 +59,7 @@ def portable_fp8_cast(
     gather: tl.tensor,
     rowwise: tl.tensor,
     rowwise_scales: tl.tensor,
+    rowwise_rows: tl.tensor,
     colwise: tl.tensor,
     colwise_scales: tl.tensor,
     table: tl.tensor,
@@ -77,6 +79,7 @@ def portable_fp8_cast(
     rowwise_span, colwise_span, valid_rows = locate(
         table, groups, matrices, height, width, row_tiles, gather is not None
     )
+    rowwise_span = with_rows(rowwise_span, rowwise_rows)
     # No GEMM reads a block without rows, and a gathered cast is never saved.
     if gather is not None and rowwise_span.count == 0:
         return

@@ -14,7 +14,16 @@ from narrowgauge.quant.stacks import stacking
 from narrowgauge.runtime.launch import TRITON_DTYPES, Launch, launch
 
 # Sizes that follow the token count, which must not pick the kernel.
-UNSPECIALIZED = ["rowwise_scales", "gather", "groups", "matrices", "height", "row_tiles", "skips"]
+UNSPECIALIZED = [
+    "rowwise_scales",
+    "rowwise_rows",
+    "gather",
+    "groups",
+    "matrices",
+    "height",
+    "row_tiles",
+    "skips",
+]
 # With more rows for each group, few have none, and the look-up would only delay each program.
 _MOST_ROWS_TO_SKIP = 16
 
@@ -112,6 +121,18 @@ def decode_tile(
     return tl.where(row < valid_rows, values * tl.load(scales + index, row < valid_rows), 0.0).to(tl.bfloat16)
 
 
+def rows_between_matrices(target: Operand | None) -> int:
+    """More than its own, if it is a gate's or an up's half of an operand."""
+    if target is None:
+        return 0
+    return target.data.stride(1) // formats.BLOCK if target.swizzled else target.data.shape[2]
+
+
+@triton.jit
+def with_rows(span: Span, rows: tl.tensor) -> Span:
+    return Span(span.matrix, span.matrices, span.k_block, span.k_blocks, span.first, span.count, rows)
+
+
 def launch_recast(
     kernel: triton.KernelInterface,
     rowwise: Operand,
@@ -153,6 +174,7 @@ def launch_cast(
     arguments = (
         *(x, matrix_stride, *x.stride()[-2:], gather),
         *((None, None) if rowwise is None else (elements.for_writing(rowwise.data), rowwise.scale)),
+        rows_between_matrices(rowwise),
         *((None, None) if colwise is None else (elements.for_writing(colwise.data), colwise.scale)),
         *((None, 0) if blocks is None else (blocks.table, blocks.groups)),
         *(matrices, height, width, row_tiles),

@@ -11,7 +11,14 @@ from narrowgauge.core.groups import RowBlocks
 from narrowgauge.core.operand import Operand
 from narrowgauge.quant.blockwise.portable import measure_rows
 from narrowgauge.quant.blockwise.rules import choose_scale
-from narrowgauge.quant.blockwise.tiling import Span, Target, locate, row_index
+from narrowgauge.quant.blockwise.tiling import (
+    Span,
+    Target,
+    locate,
+    row_index,
+    rows_between_matrices,
+    with_rows,
+)
 from narrowgauge.quant.frozen import Frozen, folding_rule
 from narrowgauge.quant.powers import choose_power
 from narrowgauge.runtime.launch import TRITON_DTYPES, Launch, launch
@@ -82,7 +89,7 @@ def convert_frozen_tiles(
         _store_tile(codes, scale, out, out_scales, colwise if TRANSPOSES else rowwise, TRANSPOSES)
 
 
-@triton.jit(do_not_specialize=["matrices", "row_tiles"])
+@triton.jit(do_not_specialize=["row_scales", "rowwise_rows", "matrices", "row_tiles"])
 def round_and_fold_tiles(
     weight: tl.tensor,
     stride_group: tl.tensor,
@@ -90,6 +97,7 @@ def round_and_fold_tiles(
     stride_column: tl.tensor,
     rows: tl.tensor,
     row_scales: tl.tensor,
+    rowwise_rows: tl.tensor,
     columns: tl.tensor,
     column_scales: tl.tensor,
     routed: tl.tensor,
@@ -116,7 +124,7 @@ def round_and_fold_tiles(
     blocks = elements.with_sign_of(rounded, blocks) * elements.decode_e8m0(code)[:, :, None]
     codes, scale = _fold_tile(tl.reshape(blocks, (BLOCK, BLOCK)), "mxfp8", NATIVE)
     if rows is not None:
-        _store_tile(codes, scale, rows, row_scales, rowwise, False)
+        _store_tile(codes, scale, rows, row_scales, with_rows(rowwise, rowwise_rows), False)
     if columns is not None:
         _store_tile(codes, scale, columns, column_scales, colwise, True)
 
@@ -160,6 +168,7 @@ def round_and_fold(
     arguments = (
         *(weight, *weight.stride()),
         *((None, None) if rowwise is None else (elements.for_writing(rowwise.data), rowwise.scale)),
+        rows_between_matrices(rowwise),
         *((None, None) if colwise is None else (elements.for_writing(colwise.data), colwise.scale)),
         *(None if routed is None else routed.table, *weight.shape, row_tiles),
     )

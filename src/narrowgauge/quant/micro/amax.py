@@ -57,6 +57,13 @@ def reduce_amax(
 
 
 @triton.jit
+def power_of_row(amax_bits: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """What a row is divided by, and its reciprocal."""
+    exponent = tl.maximum(amax_bits >> 23, _LEAST_EXPONENT) - _ROW_EXPONENT
+    return (exponent << 23).to(tl.float32, bitcast=True), (254 - exponent << 23).to(tl.float32, bitcast=True)
+
+
+@triton.jit
 def normalize_each_row(
     x: tl.tensor,
     row_stride: tl.tensor,
@@ -72,9 +79,8 @@ def normalize_each_row(
     for first in range(0, width, _ROW_CHUNK):
         values = tl.load(x + (first + lane) * column_stride, first + lane < width, other=0.0)
         largest = tl.maximum(largest, elements.finite_magnitude_bits(values.to(VIA).to(tl.float32)))
-    exponent = tl.maximum(tl.max(largest, 0) >> 23, _LEAST_EXPONENT) - _ROW_EXPONENT
-    tl.store(row_scale + row, (exponent << 23).to(tl.float32, bitcast=True))
-    factor = (254 - exponent << 23).to(tl.float32, bitcast=True)
+    power, factor = power_of_row(tl.max(largest, 0))
+    tl.store(row_scale + row, power)
     for first in range(0, width, _ROW_CHUNK):
         values = tl.load(x + (first + lane) * column_stride, first + lane < width, other=0.0)
         tl.store(

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from narrowgauge.core.backend import implementation
-from narrowgauge.core.operand import Operand
+from narrowgauge.core.operand import BF16, Operand
 from narrowgauge.quant.stacks import is_column_major
 from narrowgauge.runtime.op import SHAPES_ONLY
 
@@ -36,6 +36,7 @@ class Job(NamedTuple):
 NO_AMAX = -1
 # `normalize_rows` gives each row's largest magnitude this exponent, unless it is less than 2^-107.
 ROW_EXPONENT, LEAST_BIASED_EXPONENT = 10, 20
+ROW_BOUND = (127 + ROW_EXPONENT + 1) << 23  # the bits of the power of two above that
 
 
 def cast_micro(job: Job, backend: str) -> None:
@@ -58,7 +59,26 @@ def normalize_rows(x: Tensor, via: torch.dtype, groups: int, backend: str) -> tu
     """
     out, row_scale = x.new_empty(x.shape, dtype=via), x.new_empty(x.shape[0], dtype=torch.float32)
     implementation("narrowgauge.quant.micro", backend).normalize_rows(x, out, row_scale)
-    return out, row_scale, x.new_full((groups,), (127 + ROW_EXPONENT + 1) << 23, dtype=torch.int32)
+    return out, row_scale, x.new_full((groups,), ROW_BOUND, dtype=torch.int32)
+
+
+def round_to_nvfp4(x: Tensor, rule: str, via: torch.dtype, groups: int | None, backend: str) -> Operand:
+    """Its values in bfloat16, and their second scales. x is rows in so many groups, or else weights.
+
+    Each row is rounded as by `normalize_rows`, and keeps its power of two.
+    """
+    out = x.new_empty(x.shape, dtype=torch.bfloat16)
+    decode_scale = x.new_empty(x.shape[0] if groups is None else groups, dtype=torch.float32)
+    module = implementation("narrowgauge.quant.micro", backend)
+    if groups is not None:
+        module.round_rows(x, rule, out, decode_scale)
+    elif x.numel():
+        amax = x.new_full((x.shape[0],), NO_AMAX, dtype=torch.int32)
+        module.find_amax(x, None, via, amax, False)
+        module.round_weights(x, amax, rule, via, out, decode_scale)
+    else:
+        decode_scale.fill_(1)
+    return Operand(out, None, decode_scale, BF16, False)  # type: ignore[arg-type]
 
 
 def decode_micro(

@@ -18,12 +18,13 @@ from narrowgauge.quant.micro.common import (
     write_group_results,
 )
 from narrowgauge.quant.micro.decoding import decode
+from narrowgauge.quant.micro.rounded import round_rows, round_weights
 from narrowgauge.quant.micro.rules import cast_blocks
 from narrowgauge.quant.micro.spans import Span, colwise_span, data_at, is_valid, scales_at
 from narrowgauge.quant.micro.strips import Grid
 from narrowgauge.quant.stacks import has_aligned_rows
 
-__all__ = ["cast", "decode", "find_amax", "normalize_rows"]
+__all__ = ["cast", "decode", "find_amax", "normalize_rows", "round_rows", "round_weights"]
 
 _WARPS, _REGISTERS = 4, 128
 

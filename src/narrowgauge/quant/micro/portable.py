@@ -17,11 +17,12 @@ from narrowgauge.quant.micro.common import (
     write_group_results,
 )
 from narrowgauge.quant.micro.decoding import decode
+from narrowgauge.quant.micro.rounded import round_rows, round_weights
 from narrowgauge.quant.micro.rules import cast_blocks, uniform
 from narrowgauge.quant.micro.spans import Span, colwise_span, data_at, is_valid
 from narrowgauge.quant.micro.strips import WARP, Grid
 
-__all__ = ["cast", "decode", "find_amax", "normalize_rows"]
+__all__ = ["cast", "decode", "find_amax", "normalize_rows", "round_rows", "round_weights"]
 
 
 @triton.jit

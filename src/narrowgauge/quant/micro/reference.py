@@ -7,9 +7,9 @@ from torch.nn.functional import pad
 from narrowgauge.core import formats, micro_values
 from narrowgauge.core.formats import E4M3, ELEMENTS, FORMATS
 from narrowgauge.core.groups import group_bounds, group_of_each, pad_bounds
-from narrowgauge.core.operand import Operand
+from narrowgauge.core.operand import Operand, empty_micro
 from narrowgauge.quant import rounding
-from narrowgauge.quant.micro.cast import LEAST_BIASED_EXPONENT, NO_AMAX, ROW_EXPONENT, Job
+from narrowgauge.quant.micro.cast import LEAST_BIASED_EXPONENT, NO_AMAX, ROW_BOUND, ROW_EXPONENT, Job
 
 _FLOAT32_MAX = torch.finfo(torch.float32).max
 
@@ -32,6 +32,22 @@ def normalize_rows(x: Tensor, out: Tensor, row_scale: Tensor) -> None:
     exponent = pad(x.abs().nan_to_num(0, 0), (0, 1)).amax(1).view(torch.int32) >> 23
     row_scale.view(torch.int32).copy_(exponent.clamp(min=LEAST_BIASED_EXPONENT) - ROW_EXPONENT << 23)
     out.copy_(x / row_scale[:, None])
+
+
+def round_weights(
+    x: Tensor, amax: Tensor, rule: str, via: torch.dtype, out: Tensor, decode_scale: Tensor
+) -> None:
+    codes = empty_micro(x, x.shape, "nvfp4", -1, None, False)._replace(decode_scale=decode_scale)
+    cast(Job(x, codes, None, rule, via, given=amax, given_as="amax"))
+    decode(codes, -1, None, out, None)
+
+
+def round_rows(x: Tensor, rule: str, out: Tensor, decode_scale: Tensor) -> None:
+    power, bound = x.new_empty(len(x), dtype=torch.float32), x.new_full((1,), ROW_BOUND, dtype=torch.int32)
+    normalize_rows(x, out, power)
+    round_weights(out[None], bound, rule, out.dtype, out[None], shared := power.new_empty(1))
+    out.mul_(power[:, None])
+    decode_scale.copy_(shared)
 
 
 def cast(job: Job) -> None:
@@ -154,7 +170,9 @@ def _choose_nvfp4(
 
 
 def _error(blocks: Tensor, codes: Tensor, factor: Tensor) -> Tensor:
-    """Each block's squared error. On a grid of 2^-8 its sum is exact, and so the same in any order."""
-    magnitude = (blocks.abs().double() * factor[..., None] * 2**8).round().float() / 2**8
-    error = magnitude - rounding.nearest_e2m1(magnitude.clamp(max=6))
-    return error.square().sum(3) * codes.view(E4M3).float().square()
+    """Each block's squared error in float16, summed as integers, and so the same in any order."""
+    magnitude = (blocks.abs() * factor[..., None]).half().double()
+    fraction, exponent = (2 + (magnitude - rounding.nearest_e2m1(magnitude.clamp(max=6))).square()).frexp()
+    # How far its bits lie above those of 2.
+    steps = (fraction * 2**11).round() + (exponent - 3) * 2**10
+    return steps.sum(3).float() * codes.view(E4M3).float().square()

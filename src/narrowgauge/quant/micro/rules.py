@@ -72,9 +72,9 @@ def cast_blocks(
     if CONFIG.length == 32:
         code, factor = choose_power(amax, tl.constexpr(CONFIG.element), tl.constexpr(CONFIG.rule))
     else:
-        code, factor = _choose_nvfp4(amax, 6.0, scales, noise is not None, CONFIG)
+        code, factor = choose_nvfp4(amax, 6.0, scales, noise is not None, CONFIG)
         if CONFIG.rule == "four_over_six":
-            other_code, other_factor = _choose_nvfp4(amax, 4.0, scales, False, CONFIG)
+            other_code, other_factor = choose_nvfp4(amax, 4.0, scales, False, CONFIG)
             is_better = _error(blocks, other_code, other_factor, False, CONFIG) < _error(
                 blocks, code, factor, True, CONFIG
             )
@@ -87,13 +87,13 @@ def cast_blocks(
 
 
 @triton.jit
-def _choose_nvfp4(
+def choose_nvfp4(
     amax: tl.tensor, LARGEST: tl.constexpr, scales: TensorScales, UPWARDS: tl.constexpr, CONFIG: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The scale that takes amax to `LARGEST`. Rounded upwards, it lets no element saturate."""
     if CONFIG.given_as == "amax":
         amax = elements.inf_to_nan(amax)
-    unit = tl.div_rn(amax, LARGEST)
+    unit = amax * 0.25 if LARGEST == 4 else tl.div_rn(amax, LARGEST)
     wanted = tl.div_rn(unit, scales.decode) if CONFIG.rule == "torchao" else unit * scales.encode
     LEAST: tl.constexpr = 2.0**-6 if CONFIG.rule == "torchao" else 2.0**-9
     code = elements.encode(tl.where(wanted < LEAST, LEAST, wanted), "e4m3", CONFIG.native)
@@ -106,14 +106,24 @@ def _choose_nvfp4(
 def _error(
     blocks: tl.tensor, code: tl.tensor, factor: tl.tensor, SATURATES: tl.constexpr, CONFIG: tl.constexpr
 ) -> tl.tensor:
-    """Each block's squared error. On a grid of 2^-8 its sum is exact, and so the same in any order.
+    """Each block's squared error, in float16, of which one instruction takes two.
 
-    The scale for 4 lets an element pass 7 only if both scales are the largest, when the choice is moot.
+    The squares are summed as integers, in steps of 2^-9, and so to the same total in any order. The scale
+    for 4 lets an element pass 7 only if both scales are the largest, when the choice is moot.
     """
-    magnitude = tl.fma(tl.abs(blocks), factor[:, :, None], 2.0**15) - 2.0**15
-    error = magnitude - elements.nearest_e2m1(tl.minimum(magnitude, 6.0) if SATURATES else magnitude)
+    magnitude = (tl.abs(blocks) * factor[:, :, None]).to(tl.float16)
+    inside = tl.minimum(magnitude, tl.cast(6.0, tl.float16)) if SATURATES else magnitude
+    binade = (
+        tl.maximum(inside.to(tl.int16, bitcast=True) & 0x7C00, 0x3C00)
+        .to(tl.int16)
+        .to(tl.float16, bitcast=True)
+    )
+    large = binade * 512.0
+    error = magnitude - (inside + large - large)
+    # The sum's last place is that step. Sixteen times the bits of 2 wrap round to zero.
+    squares = tl.fma(error, error, tl.cast(2.0, tl.float16)).to(tl.uint16, bitcast=True)
     scale = elements.decode(code, "e4m3", CONFIG.native)
-    return tl.sum(error * error, 2) * (scale * scale)
+    return tl.sum(squares, 2, dtype=tl.uint16).to(tl.float32) * (scale * scale)
 
 
 @triton.jit

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from narrowgauge.runtime.compat.lookup import optional, required
 
@@ -41,6 +42,12 @@ def is_under_transform(tensors: Iterable[Tensor | None]) -> bool:
     if (answer := _are_transforms_active()) is None:
         return any(tensor is not None and is_wrapped(tensor) for tensor in tensors)
     return answer
+
+
+def has_tangent(tensors: Iterable[Tensor | None]) -> bool:
+    return getattr(forward_ad, "_current_level", 0) >= 0 and any(
+        tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors
+    )
 
 
 without_modes = optional(

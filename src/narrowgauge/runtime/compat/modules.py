@@ -2,8 +2,11 @@
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 from torch import Tensor, nn
+from torch.compiler import is_compiling
+from torch.nn.utils.parametrize import type_before_parametrizations
 
 from narrowgauge.runtime.compat.lookup import optional
 
@@ -26,6 +29,31 @@ replacing_parameters = optional(
     instead=_shadowing,
     cost="split experts whose gate or norm has parameters cannot be compiled as one graph",
 )
+
+
+# A module's failed look-up raises and catches an error, and its iterators are slow. These run for each token
+# that is generated, so outside the compiler they read its dictionaries.
+
+
+def member_names(module: nn.Module) -> list[str]:
+    """Of its own parameters, buffers and children."""
+    if is_compiling():
+        state = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
+        return [name for name, _ in (*state, *module.named_children())]
+    tables = (module._parameters, module._buffers, module._modules)
+    return [name for table in tables for name, member in table.items() if member is not None]
+
+
+def class_of(module: nn.Module) -> type:
+    """From before any parametrization."""
+    if is_compiling() or "parametrizations" in module._modules:
+        return type_before_parametrizations(module)
+    return type(module)
+
+
+def own_attribute(module: nn.Module, name: str) -> Any:
+    """A plain one that was set on it, or None."""
+    return getattr(module, name, None) if is_compiling() else vars(module).get(name)
 
 
 def unsaved_buffers(module: nn.Module) -> list[str]:
