@@ -70,7 +70,7 @@ gpu-others: $(VENV)/.dev
 	$(call ON_GPU,2) -n 15 -k "not streams" -m "not nccl"
 
 gpu-nccl: $(VENV)/.dev
-	$(call ON_GPU,2) -n 4 -m nccl
+	$(call ON_GPU,2) -n 6 -m nccl
 
 gpu-sm80 gpu-sm89: $(VENV)/.dev
 	TRITON_OVERRIDE_ARCH=$(@:gpu-%=%) $(call ON_GPU,2) -n 5 -k "triton and not replayed" $(OTHER_CARDS_TESTS)

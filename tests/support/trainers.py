@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import zlib
 from unittest import mock
 
 import peft
@@ -15,6 +16,7 @@ from accelerate.state import AcceleratorState
 from narrowgauge.integrations.frozen import is_frozen
 from narrowgauge.integrations.transformers import enable
 from support import tiny_models
+from support.workers import sharing
 
 STEPS = 4
 SENTENCES = [f"{count} and {count} make {2 * count}{'!' * (count % 3)}" for count in range(10, 26)]
@@ -22,7 +24,7 @@ SENTENCES = [f"{count} and {count} make {2 * count}{'!' * (count % 3)}" for coun
 
 def on_ranks(test):
     """For tests that take the `trainer_ranks` fixture."""
-    test = pytest.mark.xdist_group("trainer")(test)
+    test = sharing("trainer", part=zlib.crc32(test.__name__.encode()) % 4)(test)
     return pytest.mark.nccl(test) if torch.cuda.is_available() else test
 
 
