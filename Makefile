@@ -21,7 +21,7 @@ install = $(BIN)/uv pip install --quiet --python $(1)/bin/python --constraint $(
 # Without the thresholds, glibc gives each large tensor back to the system and faults its pages in anew.
 ON_CPU = MALLOC_MMAP_THRESHOLD_=33554432 MALLOC_TRIM_THRESHOLD_=268435456 $(1)/bin/pytest -n 2 $(ARGS)
 
-.PHONY: finetune train bench test test-newest refresh-newest test-gpu pytest lint package
+.PHONY: finetune train bench test test-long test-newest refresh-newest test-gpu pytest lint package
 .PHONY: gpu-streams gpu-others gpu-nccl gpu-sm80 gpu-sm89
 
 train: $(VENV)/.train
@@ -38,7 +38,10 @@ test: $(VENV)/.dev
 	$(MAKE) --no-print-directory -j 2 pytest lint package
 
 pytest: $(VENV)/.dev
-	$(call ON_CPU,$(VENV))
+	$(call ON_CPU,$(VENV)) -m "not long"
+
+test-long: $(VENV)/.dev
+	$(call ON_CPU,$(VENV)) -m long
 
 test-newest: $(NEWEST)/.dev
 	$(call ON_CPU,$(NEWEST))

@@ -16,7 +16,7 @@ from support import doctor_faults
 from support.ranks import fork_server
 from support.workers import sharing
 
-pytestmark = sharing("doctor")
+pytestmark = [sharing("doctor"), pytest.mark.long]
 
 ON_GPU = torch.cuda.is_available()
 FIRST = "symmetric memory" if ON_GPU else "torch.distributed"

@@ -23,7 +23,7 @@ HAS_GPU = torch.cuda.is_available()
 pytestmark = [
     pytest.mark.skipif(not importlib.util.find_spec("megatron"), reason="needs megatron-core"),
     pytest.mark.xdist_group("megatron"),
-    *([pytest.mark.nccl] if HAS_GPU else []),
+    pytest.mark.nccl if HAS_GPU else pytest.mark.long,
 ]
 
 # The manual's bounds from float64. In bf16 the stock experts are as far from it as ours.

@@ -20,6 +20,7 @@ IS_0_3 = importlib.metadata.version("torchtitan").startswith("0.3.")
 pytestmark = [
     pytest.mark.skipif(IS_0_3, reason="torchtitan 0.3's trainer needs a newer torch than its stack has"),
     pytest.mark.xdist_group("torchtitan_trainer"),
+    pytest.mark.long,
 ]
 
 ROOT = Path(__file__).parents[2]

@@ -25,7 +25,7 @@ SENTENCES = [f"{count} and {count} make {2 * count}{'!' * (count % 3)}" for coun
 def on_ranks(test):
     """For tests that take the `trainer_ranks` fixture."""
     test = sharing("trainer", part=zlib.crc32(test.__name__.encode()) % 4)(test)
-    return pytest.mark.nccl(test) if torch.cuda.is_available() else test
+    return (pytest.mark.nccl if torch.cuda.is_available() else pytest.mark.long)(test)
 
 
 @contextlib.contextmanager
