@@ -122,7 +122,7 @@ def test_the_moe_block_is_reported_beside_transformers(command, timed):
     assert list(rows["fp8"]["errors"]) == ["out", "x", "router", "gate_up", "down"]
     assert all(0.04 < error < 0.09 for error in rows["fp8"]["errors"].values())
     kept = {name: row["cast_weight_bytes"] for name, row in rows.items() if row["cast_weight_bytes"]}
-    in_nvfp4 = dict.fromkeys(["nvfp4", "nvfp4a16"], 8 * (3 * 128 * 128 * 9 // 16 + 2 * 4))
+    in_nvfp4 = dict.fromkeys(["nvfp4", "nvfp4a16"], 8 * (3 * 128 * 128 * 2 + 2 * 4))
     assert kept == dict.fromkeys(["mxfp8", "fp8", "mxfp4", "fp8, skewed"], 8 * 3 * (128 * 128 + 4)) | in_nvfp4
     assert (
         256 * 128 * 2 * 5

@@ -279,7 +279,11 @@ def _obstacle_to_chunks(mlp: _Mlp, options: Options) -> str | None:
         return "an activation or a norm in Python"
     # A microscaled cast's layout follows the groups, so chunks could not be joined for wgrad.
     recipe = RECIPES[options.recipe]
-    return None if recipe.is_bf16 or recipe.x.is_blockwise else f"the recipe {options.recipe!r}"
+    return (
+        None
+        if recipe.is_bf16 or recipe.x.is_blockwise
+        else f"the recipe {mlp.recipe!r}" + " with exact" * mlp.exact
+    )
 
 
 def _as_parts(gate_up: Any) -> tuple[Weight, Weight | None]:
