@@ -10,6 +10,7 @@ import torch
 import triton
 
 import narrowgauge as ng
+from narrowgauge.bench.comm import races
 from narrowgauge.gemm import tiles
 from narrowgauge.runtime.compat.versions import TESTED
 from support import offline, suite_kernels
@@ -99,6 +100,7 @@ def call_every_hopper_variant(ranks):
     ng.optim.newton_schulz(a.repeat(3, 1, 1), steps=1)
     ng.optim.newton_schulz(a[0], steps=1)
     call_collectives(a[0], group := offline.lone_rank(ranks))
+    races._on_own_sms(a[0], a[0], group)
     with ng.backend("triton"):
         ng.fused.matmul_all_reduce(a[0], a[0], group=group)
     call_expert_parallel(70, 256, group := offline.lone_rank(2))

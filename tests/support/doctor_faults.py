@@ -114,7 +114,8 @@ def hung_process_group():
 
 def kernels():
     """Each rank leaves the names of the kernels that it launched in the current folder."""
-    if not torch.cuda.is_available():
+    # Unlike is_available, counting does not start the driver, which the workers could not inherit.
+    if not torch.cuda.device_count():
         from narrowgauge.runtime.compat.interpreter.repairs import repair
 
         repair()

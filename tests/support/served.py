@@ -1,8 +1,11 @@
 """What rounding for serving costs. In tests/: python -m support.served perplexity, or recovery."""
 
 import argparse
+import itertools
 import json
+import multiprocessing
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 
 import torch
 import transformers
@@ -51,21 +54,29 @@ def perplexity(options):
             )
 
 
+def train(options, seed, recipe):
+    """`narrowgauge train`'s model, batches and steps. Returns the validation loss in each served format."""
+    flags = Flags(preset=options.preset, recipe=recipe, steps=options.steps, seed=seed)
+    settings, losses = flags.with_defaults(on_gpu=DEVICE.type == "cuda"), {}
+    trainer, text = Trainer(settings, DEVICE), Text([], settings.config)
+    for step in range(settings.steps):
+        trainer.step(step, text.training_batch(seed, step))
+    for served in ("bf16", *options.recipes) if recipe == "bf16" else [recipe]:
+        enable(trainer._model, recipe=served, exact=True)
+        losses[served] = trainer.validate(text.validation_batches())
+    print(f"seed {seed}, trained in {recipe}: {losses}", flush=True)
+    return losses
+
+
 def recovery(options):
-    """`narrowgauge train`'s model, batches and steps, with a last validation in the served format."""
+    runs = list(itertools.product(options.seeds, ("bf16", *options.recipes)))
+    # One run leaves a GPU waiting for the host.
+    with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
+        futures = {run: pool.submit(train, options, *run) for run in runs}
     for seed in options.seeds:
-        losses = {}
-        for recipe in ("bf16", *options.recipes):
-            flags = Flags(preset=options.preset, recipe=recipe, steps=options.steps, seed=seed)
-            settings = flags.with_defaults(on_gpu=DEVICE.type == "cuda")
-            trainer, text = Trainer(settings, DEVICE), Text([], settings.config)
-            for step in range(settings.steps):
-                trainer.step(step, text.training_batch(seed, step))
-            for served in ("bf16", *options.recipes) if recipe == "bf16" else [recipe]:
-                enable(trainer._model, recipe=served, exact=True)
-                losses[recipe, served] = trainer.validate(text.validation_batches())
         for recipe in options.recipes:
-            wide, rounded, trained = losses["bf16", "bf16"], losses["bf16", recipe], losses[recipe, recipe]
+            plain, trained = futures[seed, "bf16"].result(), futures[seed, recipe].result()[recipe]
+            wide, rounded = plain["bf16"], plain[recipe]
             print(
                 f"seed {seed}, {recipe}: {trained:.4f}, against {rounded:.4f} rounded afterwards and "
                 f"{wide:.4f} in bf16, so it recovers {(rounded - trained) / (rounded - wide):.0%}",
@@ -81,6 +92,7 @@ if __name__ == "__main__":
     parser.add_argument("--preset", default="small")
     parser.add_argument("--steps", type=int)
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1])
+    parser.add_argument("--jobs", type=int, default=1, help="runs at a time")
     parser.add_argument("--recipes", nargs="+", default=["mxfp4", "nvfp4a16", "nvfp4"])
     given = parser.parse_args()
     {"perplexity": perplexity, "recovery": recovery}[given.what](given)

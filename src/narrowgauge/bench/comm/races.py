@@ -168,7 +168,7 @@ def _on_own_sms(a: Tensor, b: Tensor, group: Any) -> Tensor:
 
     out, blocks, side = torch.empty_like(a), member_of(group).workspaces()[0].blocks, len(a)
     tensors = (*launchers.bf16_operands(a, b), launchers.ragged(out, side, side, 64, 128))
-    arguments = (*tensors, side, *[None] * 6, 1, side, side, 0, 2**30)
+    arguments = (*tensors, side, *[None] * 9, 1, side, side)
     constants = (hopper_tiles(out.itemsize).stages, heuristics.group_m(blocks), False)
     call = Launch(
         launchers.hopper_bf16_gemm, blocks, arguments, constants, registers=launchers.LAUNCH_REGISTERS
