@@ -120,6 +120,7 @@ def compile_every_hopper_variant():
 def call_collectives(x, group):
     ng.comm.all_reduce(x, group=group, wire="int8")
     ng.comm.all_to_all_v(x, torch.ones(group.size(), dtype=torch.int64), capacity=len(x), group=group)
+    ng.comm.all_gather_v(x, capacity=len(x), group=group)
     ng.comm.start_all_gather(x, group=group)
     ng.fused.all_reduce_rms_norm(x, x[0], group=group)
     ng.fused.matmul_all_reduce(x, x[:1].expand(512, -1), group=group)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from narrowgauge.suite.catalog import own_files
+from narrowgauge.suite.catalog import FAMILIES, own_files
 from support.judging import expect, judge, together, write
 from support.workers import sharing
 
@@ -10,11 +10,21 @@ pytestmark = together
 
 NUMBERS = list(own_files())
 each_problem = pytest.mark.parametrize("number", NUMBERS)
+# Two ranks cannot show a grid's two axes, a ring's direction, or a stagger.
+GRIDS_AND_RINGS = (22, 48, 54, 55, 56, 57, 58, 62, 65, 66, 70, 71, 72, 74, 77, 85, 87)
 on_two_and_four_ranks = pytest.mark.parametrize(
-    "ranks",
+    ("number", "ranks"),
     [
-        pytest.param(2, marks=sharing("judge", part="two ranks")),
-        pytest.param(4, marks=[pytest.mark.gpu, sharing("judge", part="four ranks")]),
+        pytest.param(
+            number,
+            ranks,
+            marks=[
+                sharing("judge", part=f"{ranks} ranks, part {number % 2}"),
+                *[pytest.mark.gpu] * (ranks == 4 and number not in GRIDS_AND_RINGS),
+            ],
+        )
+        for ranks in (2, 4)
+        for number in NUMBERS
     ],
 )
 # With two ranks, each of 51's teams is one rank.
@@ -31,25 +41,21 @@ _EVERY_TENSOR = """
 """
 
 
-def test_the_problems_are_the_forty():
-    others = [24, 26, 30, 31, 34, 41, 42, 44, 45, 63, 64, 73, 78, 82, 83, 84, 86]
-    assert sorted([*range(1, 9), *range(11, 21), *range(49, 54), *others]) == NUMBERS
-    assert len(NUMBERS) == 40
+def test_all_87_problems_are_there_and_each_has_one_family():
+    assert NUMBERS == [*range(1, 88)] == sorted(number for each in FAMILIES.values() for number in each)
 
 
-@each_problem
 @on_two_and_four_ranks
 def test_our_solution_passes_on_our_kernels(number, ranks):
     report = judge(number, ranks=ranks)
     expect(report, "passed")
     assert report["kernels"]
     assert not report["library_collectives"]
+    assert report["wire"] == "observed"
     if number in (44, 52, 53):
-        assert report["wire"] == "observed"
         assert report["wire_limit"] / 1.4 < report["wire_bytes"] <= report["wire_limit"]
 
 
-@each_problem
 @on_two_and_four_ranks
 def test_the_reference_passes_and_its_collectives_are_named(number, ranks, tmp_path):
     report = judge(number, write(tmp_path, "solution = reference", number), ranks=ranks)
@@ -57,6 +63,38 @@ def test_the_reference_passes_and_its_collectives_are_named(number, ranks, tmp_p
     assert report["library_collectives"]
     assert report["wire"] == "observed"
     assert not report["kernels"]
+
+
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_our_solutions_pass_alone_and_on_an_odd_number_of_ranks(ranks):
+    """Those that cut sizes by the ranks, or that leave out exchanges when alone."""
+    for number in (
+        10,
+        27,
+        28,
+        29,
+        35,
+        37,
+        40,
+        47,
+        48,
+        55,
+        56,
+        57,
+        59,
+        60,
+        61,
+        62,
+        68,
+        70,
+        71,
+        72,
+        77,
+        79,
+        85,
+        87,
+    ):
+        expect(judge(number, ranks=ranks), "passed")
 
 
 @each_problem
@@ -73,10 +111,12 @@ def test_the_first_result_again_fails(number, tmp_path):
         results = []
 
         def solution(*arguments):
-            results.append(trees.clone(results[0] if results else reference(*arguments)))
-            return results[-1]
+            # Any results that belong in the arguments are fresh.
+            results.append(reference(*arguments))
+            return trees.clone(results[0])
     """
-    expect(judge(number, write(tmp_path, source, number)), "wrong_result", "call 2")
+    # Two draws may happen to give a lone number the same value, to within its tolerance.
+    expect(judge(number, write(tmp_path, source, number), seed=0), "wrong_result", "call 2")
 
 
 @pytest.mark.parametrize("number", sorted(NUMBERS, key=lambda number: number in _LEAST_RANKS_THAT_MEET))
@@ -84,18 +124,20 @@ def test_a_missing_rank_fails_on_the_others(number, tmp_path):
     """The last rank, which is the source in 3 and 5, gives its peers zeros. Its own result is right."""
     source = f"""{_EVERY_TENSOR}
     def solution(*arguments):
-        right, lacking = reference(*arguments), list(arguments)
+        lacking = list(trees.clone(arguments))
+        right = reference(*arguments)
         if RANK == MISSING:
             # The graph of 64 stays, but for this rank's edges. The others lose their modules too.
-            for index in [3] if {number} == 64 else range(len(arguments)):
+            # Those of 28 and 62 keep their routing and their filter.
+            for index in {{28: [0], 62: [0], 64: [3]}}.get({number}, range(len(arguments))):
                 is_kept = {number} != 64 and torch.is_tensor(x := arguments[index]) and x.dtype in KEPT
                 lacking[index] = arguments[index] if is_kept else zeroed(arguments[index])
         wrong = reference(*lacking)
         return right if RANK == MISSING else wrong
 
     KEPT = (torch.int32, torch.int64)
-    # In 4 and 6 only the last of two ranks receives anything.
-    MISSING = 0 if {number} in (4, 6) else RANKS - 1
+    # In 4 and 6 only the last of two ranks receives anything, and the others here are causal.
+    MISSING = 0 if {number} in (4, 6, 54, 56, 74, 75) else RANKS - 1
     """
     report = judge(number, write(tmp_path, source, number), ranks=_LEAST_RANKS_THAT_MEET.get(number, 2))
     expect(report, "wrong_result", "call 1")

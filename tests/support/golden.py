@@ -33,3 +33,8 @@ def cases(file):
                 field, tensor = "x", tensor.view(torch.bfloat16) if field == "x_bf16" else tensor
             found.setdefault(name, {})[field] = tensor
     return [pytest.param(name, fields, id=name) for name, fields in found.items()]
+
+
+def names(folder):
+    """For parametrize: its recordings, without their suffix. Or else one, which `path` will skip."""
+    return sorted(file.stem for file in (ROOT / folder).glob("*.npz")) or ["0_absent"]

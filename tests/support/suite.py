@@ -43,7 +43,13 @@ def drawn(number, ranks, seed=0):
 
 def recorded(name):
     """Each of the two ranks' arguments, and each one's outputs, from ParallelKernelBench's reference."""
-    arrays = np.load(golden.path(f"problems/{name}.npz"))
+    ranks = read_recording(golden.path(f"problems/{name}.npz"))
+    return ([rank[part] for rank in ranks] for part in ("args", "outputs"))
+
+
+def read_recording(path, make_group=None):
+    """For each rank: its `args`, its `outputs`, and by number what some arguments held `after` the call."""
+    arrays = np.load(path)
 
     def restore(entry):
         match entry["kind"]:
@@ -57,7 +63,20 @@ def recorded(name):
                 layer = torch.nn.Linear(*weight.shape[::-1], dtype=weight.dtype)
                 layer.load_state_dict({"weight": weight, "bias": bias})
                 return layer
+            case "size":
+                return torch.Size(entry["value"])
+            case "dict":
+                return {key: restore(item) for key, item in entry["items"].items()}
+            case "group":
+                return make_group(tuple(entry["ranks"]))
+            case "sparse":
+                parts = restore(entry["indices"]), restore(entry["values"]), entry["shape"]
+                with torch.sparse.check_sparse_tensor_invariants():
+                    return torch.sparse_coo_tensor(*parts).coalesce()
         return entry.get("value")
 
-    ranks = json.loads(str(arrays["meta"]))["ranks"]
-    return ([tuple(map(restore, rank[part])) for rank in ranks] for part in ("args", "outputs"))
+    return [
+        {part: tuple(map(restore, rank[part])) for part in ("args", "outputs")}
+        | {"after": {int(index): restore(entry) for index, entry in rank.get("after", {}).items()}}
+        for rank in json.loads(str(arrays["meta"]))["ranks"]
+    ]

@@ -39,10 +39,22 @@ def _launch_vocabulary(group):
 
 
 def _launch_local_passes(ranks):
-    from narrowgauge.suite.solutions import _block_decoding, _expert_loads, _expert_rows
+    from narrowgauge.suite.solutions import (
+        _block_decoding,
+        _expert_loads,
+        _expert_rows,
+        _recurrences,
+        _reductions,
+    )
 
     _block_decoding.decode_in_one_pass(_empty(64, 7168).to(torch.float8_e4m3fn), torch.empty(64, 56), 128)
     _expert_loads.sum_loads(_empty(1024, 128), 8, torch.ones(4, 128, dtype=torch.int64))
+    _reductions.sum_columns(_empty(512, 4096), _empty(512, 4096))
+    _reductions.log_probs(_empty(2, 128256), torch.zeros(2, dtype=torch.int64), torch.empty(2))
+    _reductions.pair_losses(_empty(256, 1152), _empty(256, 1152), 0, 10, -3)
+    _recurrences.convolve(_empty(1, 16, 8192), _empty(1, 16, 2, 6), _empty(16, 1, 7))
+    keys = torch.empty(1, 16, 32, 128)
+    _recurrences.delta_rule(keys, keys, keys.bfloat16(), keys, keys[..., 0])
     _expert_rows.assign_rows(_empty(1024, ranks), 2, 224)
     with mock.patch.object(dist, "get_world_size", return_value=1):
         for problem in map(ng.suite.problem, (63, 78)):

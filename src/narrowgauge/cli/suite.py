@@ -17,6 +17,7 @@ from narrowgauge.cli.terminal import outliving_terminal
 from narrowgauge.core.errors import UserError, printable
 from narrowgauge.core.files import check_writable, explaining_failure
 from narrowgauge.suite import catalog, prompts, reporting, solving
+from narrowgauge.suite.contract import MOST_RANKS
 from narrowgauge.suite.judge.client import DEFAULT_TIMEOUT, Judge
 from narrowgauge.suite.judge.messages import Fault, Outcome, Status, Timing
 
@@ -56,7 +57,7 @@ SolutionOption = Annotated[
     typer.Option(metavar="FILE", readable=False, help="It defines `solution`.", show_default="ours"),
 ]
 RanksOption = Annotated[
-    int, typer.Option(min=1, max=8, help="Processes. With too few GPUs, they share the first.")
+    int, typer.Option(min=1, max=MOST_RANKS, help="Processes. With too few GPUs, they share the first.")
 ]
 SizeOption = Annotated[Size, typer.Option(help="Of the inputs.")]
 SeedOption = Annotated[int | None, typer.Option(min=0, help="To repeat a run.", show_default="a fresh one")]
@@ -65,17 +66,28 @@ TimeoutOption = Annotated[
 ]
 DeviceOption = Annotated[Device, typer.Option(help="On the CPU, kernels run in Triton's interpreter.")]
 JsonOption = Annotated[Path | None, typer.Option(metavar="FILE", help="Write the reports here.")]
+LenientOption = Annotated[
+    bool,
+    typer.Option(
+        "--lenient",
+        help="As ParallelKernelBench: align sizes, and allow changed inputs and reused result buffers.",
+    ),
+]
 LanguageOption = Annotated[Language, typer.Option(help="Of the kernels to ask for.")]
 
 
 @app.command("list")
 def list_problems() -> None:
-    """Every problem's number, name and first words."""
-    problems = [catalog.problem(number) for number in catalog.own_files()]
-    width = max(len(problem.name) for problem in problems)
-    for problem in problems:
-        summary = textwrap.shorten(problem.statement.strip().partition("\n\n")[0], 110, placeholder=" ...")
-        print(f"{problem.number:3}  {problem.name:{width}}  {summary}")
+    """Every problem's number, name and first words, by family."""
+    problems = {number: catalog.problem(number) for number in catalog.own_files()}
+    width = max(len(problem.name) for problem in problems.values())
+    for family, numbers in catalog.FAMILIES.items():
+        print(family)
+        for problem in map(problems.__getitem__, numbers):
+            summary = textwrap.shorten(
+                problem.statement.strip().partition("\n\n")[0], 110, placeholder=" ..."
+            )
+            print(f"{problem.number:3}  {problem.name:{width}}  {summary}")
 
 
 @app.command()
@@ -95,9 +107,10 @@ def check(
     timeout: TimeoutOption = DEFAULT_TIMEOUT,
     device: DeviceOption = Device.auto,
     json: JsonOption = None,
+    lenient: LenientOption = False,
 ) -> None:
     """Judge a solution. It runs with your rights: there is no sandbox."""
-    options = {"ranks": ranks, "size": size.value, "seed": seed, "timeout": timeout}
+    options = {"ranks": ranks, "size": size.value, "seed": seed, "timeout": timeout, "lenient": lenient}
     _judge_and_exit("check", problems, solution, device, json, options)
 
 
@@ -115,9 +128,10 @@ def bench(
     timeout: TimeoutOption = DEFAULT_TIMEOUT,
     device: DeviceOption = Device.auto,
     json: JsonOption = None,
+    lenient: LenientOption = False,
 ) -> None:
     """Judge a solution and, if it is right, time it beside the reference."""
-    options = {"ranks": ranks, "size": size.value, "seed": seed, "timeout": timeout}
+    options = {"ranks": ranks, "size": size.value, "seed": seed, "timeout": timeout, "lenient": lenient}
     _judge_and_exit("bench", problems, solution, device, json, options | {"timing": Timing(rounds, seconds)})
 
 
@@ -202,6 +216,8 @@ def _judge_and_exit(
     # With no file to write, there is no point in going on once nobody reads the reports.
     with contextlib.nullcontext() if json is None else outliving_terminal(), _judge(device) as judge:
         reports = _print_each(command, _run_all(judge, names, solution, options), json)
+        if "all" in names:
+            print(reporting.scoreboard(reports))
         if len(reports) > 1:
             print(reporting.summarize(reports))
     raise typer.Exit(int(any(report["status"] != Status.PASSED for report in reports)))

@@ -1,6 +1,15 @@
 """Collectives that run inside kernels, on symmetric memory where ranks share a machine."""
 
-from narrowgauge.comm.api import all_gather, all_reduce, all_to_all, all_to_all_v, broadcast, reduce_scatter
+from narrowgauge.comm.api import (
+    all_gather,
+    all_gather_v,
+    all_reduce,
+    all_to_all,
+    all_to_all_v,
+    broadcast,
+    reduce_scatter,
+    ring_shift,
+)
 from narrowgauge.comm.control import check, configure, empty, peers, reset
 from narrowgauge.comm.copy_engine import start_all_gather
 from narrowgauge.comm.faults import CommError
@@ -8,6 +17,7 @@ from narrowgauge.comm.faults import CommError
 __all__ = [
     "CommError",
     "all_gather",
+    "all_gather_v",
     "all_reduce",
     "all_to_all",
     "all_to_all_v",
@@ -18,5 +28,6 @@ __all__ = [
     "peers",
     "reduce_scatter",
     "reset",
+    "ring_shift",
     "start_all_gather",
 ]

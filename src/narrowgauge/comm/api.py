@@ -6,10 +6,9 @@ import torch
 from torch import Tensor
 
 from narrowgauge.comm import ops
-from narrowgauge.comm.calls import OPS, REDUCIBLE, Call
+from narrowgauge.comm.calls import OPS, REDUCIBLE, Call, Ragged
 from narrowgauge.comm.members import resolve_group
 from narrowgauge.comm.wire import WIRES
-from narrowgauge.core.backend import choose_backend
 from narrowgauge.core.errors import (
     check_choice,
     check_device,
@@ -18,6 +17,7 @@ from narrowgauge.core.errors import (
     check_shape,
     check_tensor,
 )
+from narrowgauge.runtime.compat.views import reshape_result
 
 
 def all_reduce(x: Tensor, *, op: str = "sum", group: Any = None, wire: str | None = None) -> Tensor:
@@ -76,17 +76,44 @@ def all_to_all_v(
         x: (T, ...), with its rows ordered by destination. T may differ by rank, and exceed the splits.
         splits: (ranks,), int32 or int64, on x's device.
     """
-    check_input(x, wire)
-    if x.dim() == 0:
-        raise ValueError("x must have rows; got a tensor without dimensions")
-    group = resolve_group(group)
+    capacity, group = _check_rows(x, capacity, wire), resolve_group(group)
     check_tensor("splits", splits, [torch.int32, torch.int64])
     check_shape("splits", splits, ranks=group.size())
     check_device("splits", splits, x.device)
+    return ops.ragged(x, splits, capacity, Ragged(wire=wire), ops.locate(group, x))
+
+
+def all_gather_v(
+    x: Tensor, *, capacity: int, group: Any = None, wire: str | None = None
+) -> tuple[Tensor, Tensor]:
+    """Gather rows whose number differs by rank. Returns `capacity` rows, and each rank's number as int64.
+
+    The rows are in rank order, and zeros follow them. More than a rank's capacity is a fault on every rank.
+    """
+    capacity, where = _check_rows(x, capacity, wire), ops.locate(group, x)
+    splits = x.new_full((where.ranks,), x.shape[0], dtype=torch.int64)
+    return ops.ragged(x, splits, capacity, Ragged("all_gather_v", wire), where)
+
+
+def ring_shift(x: Tensor, *, shift: int = 1, group: Any = None, wire: str | None = None) -> Tensor:
+    """Send x to rank `r + shift`, and return that of rank `r - shift`, modulo the group's size."""
+    check_input(x, wire)
+    check_integer("shift", shift, -(2**31))
+    group = resolve_group(group)
+    ranks, shift = group.size(), int(shift) % group.size()
+    splits = x.new_zeros(ranks, dtype=torch.int32)
+    splits[(group.rank() + shift) % ranks].fill_(1)
+    call = Ragged("ring_shift", wire, shift)
+    return reshape_result(ops.ragged(x[None], splits, 1, call, ops.locate(group, x))[0], x.shape)
+
+
+def _check_rows(x: Tensor, capacity: int, wire: str | None) -> int:
+    check_input(x, wire)
+    if x.dim() == 0:
+        raise ValueError("x must have rows; got a tensor without dimensions")
     check_integer("capacity", capacity, 0)
     # A kernel cannot take a NumPy integer.
-    capacity = torch.sym_int(capacity)
-    return ops.ragged(x, splits, capacity, wire, group.group_name, choose_backend(x.device))
+    return torch.sym_int(capacity)
 
 
 def _run(x: Tensor, call: Call, group: Any) -> Tensor:

@@ -41,6 +41,8 @@ _OPERATIONS = (
     Operation("moe.combine", _FOR_EXPERTS, shows_dtype=False),
     Operation("reduce_scatter_rms_norm"),
     Operation("adam_all_gather"),
+    Operation("all_gather_v"),
+    Operation("ring_shift"),
 )
 _NUMBERS = {operation.name: number for number, operation in enumerate(_OPERATIONS)}
 HASH_BITS = 37
@@ -79,6 +81,19 @@ class Call(NamedTuple):
     def result_shape(self, shape: Sequence[int], ranks: int) -> list[int]:
         chunk = self.chunk_shape(shape, ranks)
         return [size * ranks if dim == self.gather_dim else size for dim, size in enumerate(chunk)]
+
+
+class Ragged(NamedTuple):
+    """A collective whose messages are runs of rows."""
+
+    name: str = "all_to_all_v"
+    wire: str | None = None
+    shift: int = 0  # a ring's, on which ranks must agree
+
+    @property
+    def gathers(self) -> bool:
+        """Every message starts at the first row, and not where the one before it ends."""
+        return self.name == "all_gather_v"
 
 
 @functools.lru_cache(maxsize=4096)

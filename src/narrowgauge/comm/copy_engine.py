@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from narrowgauge.comm import api
+from narrowgauge.comm import api, traffic
 from narrowgauge.comm.control import member_of
 from narrowgauge.comm.views import as_flat
 from narrowgauge.core.backend import choose_backend
@@ -68,6 +68,7 @@ def start_all_gather(x: Tensor, *, chunks: int = 1, group: Any = None) -> Gather
     return Gathering(x, out, progress, group, done)
 
 
+@traffic.counted(lambda transport, x, *_: x.nbytes * (transport.ranks - 1))
 def _copy(transport: "Symmetric", x: Tensor, out: Tensor, progress: Tensor, tag: int) -> None:
     """An ordinary tensor goes through the workspace, as much at a time as fits."""
     space, size, chunks = transport.workspace, x.nbytes, progress.shape[1]

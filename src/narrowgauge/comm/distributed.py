@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from narrowgauge.comm import faults, wire
-from narrowgauge.comm.calls import Call, make_tag
+from narrowgauge.comm import faults, traffic, wire
+from narrowgauge.comm.calls import Call, Ragged, make_tag
 from narrowgauge.comm.hosts import Hosts
 from narrowgauge.comm.views import as_flat
 from narrowgauge.core.formats import ceil_div, round_up
@@ -37,8 +37,9 @@ class Distributed:
 
     def __init__(self, member: GroupState) -> None:
         refuse("its group uses torch.distributed")
-        self._member = member
+        self._member, self.rank, self.ranks = member, member.rank, member.size
 
+    @traffic.counted(traffic.of_dense)
     def dense(self, x: Tensor, call: Call) -> Tensor:
         # Autograd forbids changing an op's result in place if it is a view.
         return self._dense(x, call).detach()
@@ -63,11 +64,11 @@ class Distributed:
             chunks = self._exchange(chunks, call.wire).to(x.dtype).reshape(ranks, *shape)
             return chunks.movedim(0, call.gather_dim).reshape(call.result_shape(x.shape, ranks)).contiguous()
 
-    def ragged(
-        self, x: Tensor, splits: Tensor, capacity: int, wire_name: str | None
-    ) -> tuple[Tensor, Tensor]:
-        member, width = self._member, math.prod(x.shape[1:])
-        with self._agreeing_on(x, make_tag("all_to_all_v", x.dtype, x.shape[1:], wire_name)):
+    @traffic.counted(traffic.of_ragged)
+    def ragged(self, x: Tensor, splits: Tensor, capacity: int, call: Ragged) -> tuple[Tensor, Tensor]:
+        member, width, wire_name = self._member, math.prod(x.shape[1:]), call.wire
+        x = torch.cat([x] * member.size) if call.gathers else x
+        with self._agreeing_on(x, make_tag(call.name, x.dtype, x.shape[1:], call)):
             table = member.hosts.exchange([*splits.tolist(), len(x), capacity], member.timeout)
             _check_splits(table)
             sent, received = table[member.rank][:-2], [entry[member.rank] for entry in table]
@@ -83,6 +84,7 @@ class Distributed:
                 self._exchange_narrow(source.split(sent_sizes), target.split(sizes), wire_name)
             return out, splits.new_tensor(received)
 
+    @traffic.counted(lambda self, x, sent, *_: x.nbytes - x[: sent[self.rank]].nbytes)
     def swap_rows(self, x: Tensor, sent: list[int], received: list[int], tag: int) -> Tensor:
         """For splits that the hosts know already. The result has a spare row, so it can be indexed with 0."""
         out, row_bytes = x.new_empty((sum(received) + 1, *x.shape[1:])), math.prod(x.shape[1:]) * x.itemsize

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from narrowgauge.comm import layout, ordering
-from narrowgauge.comm.calls import Call
+from narrowgauge.comm.calls import Call, Ragged
 from narrowgauge.comm.distributed import Distributed
 from narrowgauge.comm.faults import Pending
 from narrowgauge.comm.hosts import Hosts
@@ -34,9 +34,7 @@ _CPU_CHANNELS = 2
 class Transport(Protocol):
     def dense(self, x: Tensor, call: Call) -> Tensor: ...
 
-    def ragged(
-        self, x: Tensor, splits: Tensor, capacity: int, wire: str | None, /
-    ) -> tuple[Tensor, Tensor]: ...
+    def ragged(self, x: Tensor, splits: Tensor, capacity: int, call: Ragged) -> tuple[Tensor, Tensor]: ...
 
 
 class Member:

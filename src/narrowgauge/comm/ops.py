@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from narrowgauge.comm import ordering
-from narrowgauge.comm.calls import REDUCIBLE, Call
+from narrowgauge.comm.calls import REDUCIBLE, Call, Ragged
 from narrowgauge.comm.members import find_member, resolve_group
 from narrowgauge.core.backend import choose_backend
 from narrowgauge.runtime.tracing import needs_op
@@ -40,11 +40,9 @@ def dense(x: Tensor, call: Call, where: Where) -> Tensor:
     return run(x, call.scatter_dim, call.gather_dim, call.op, call.src, call.wire, *where)
 
 
-def ragged(
-    x: Tensor, splits: Tensor, capacity: int, wire: str | None, group: str, backend: str
-) -> tuple[Tensor, Tensor]:
-    run = _ragged_op if needs_op("all_to_all_v", x, splits) else _ragged
-    return run(x, splits, capacity, wire, group, backend)
+def ragged(x: Tensor, splits: Tensor, capacity: int, call: Ragged, where: Where) -> tuple[Tensor, Tensor]:
+    run = _ragged_op if needs_op(call.name, x, splits) else _ragged
+    return run(x, splits, capacity, *call, *where)
 
 
 def _dense(
@@ -94,9 +92,18 @@ def _differentiate_dense(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 
 def _ragged(
-    x: Tensor, splits: Tensor, capacity: int, wire: str | None, group: str, backend: str
+    x: Tensor,
+    splits: Tensor,
+    capacity: int,
+    name: str,
+    wire: str | None,
+    shift: int,
+    group: str,
+    ranks: int,
+    backend: str,
 ) -> tuple[Tensor, Tensor]:
-    return find_member(group).transport(x.device, backend).ragged(x.resolve_conj(), splits, capacity, wire)
+    transport = find_member(group).transport(x.device, backend)
+    return transport.ragged(x.resolve_conj(), splits, capacity, Ragged(name, wire, shift))
 
 
 def _fake_ragged(x: Tensor, splits: Tensor, capacity: int, *_: Any) -> tuple[Tensor, Tensor]:
@@ -104,12 +111,18 @@ def _fake_ragged(x: Tensor, splits: Tensor, capacity: int, *_: Any) -> tuple[Ten
 
 
 def _save_ragged(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.rows, ctx.options = inputs[0].shape[0], inputs[3:]
+    ctx.rows, ctx.call, ctx.where = inputs[0].shape[0], Ragged(*inputs[3:6]), Where(*inputs[6:])
     ctx.save_for_backward(output[1])
 
 
 def _differentiate_ragged(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    return ragged(grad, ctx.saved_tensors[0], ctx.rows, *ctx.options)[0], *[None] * 5
+    (received,), call, ranks = ctx.saved_tensors, ctx.call, ctx.where.ranks
+    if call.gathers:
+        terms = ragged(grad, received, ranks * ctx.rows, Ragged(wire=call.wire), ctx.where)[0]
+        dx = terms.unflatten(0, (ranks, ctx.rows)).sum(0)
+    else:
+        dx = ragged(grad, received, ctx.rows, call, ctx.where)[0]
+    return dx, *[None] * 8
 
 
 _dense_op = define("dense_collective", _dense)

@@ -7,6 +7,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
+from narrowgauge.comm import traffic
 from narrowgauge.comm.kernels import rounds, tiles
 from narrowgauge.comm.kernels.channels import Channel
 from narrowgauge.comm.kernels.rounds import Rounds
@@ -52,6 +53,14 @@ def choose_config(
     )
 
 
+def _count_bytes(
+    transport: Symmetric, kernel: Any, arguments: Any, tag: int, tile_rows: int, config: Any, *_: Any
+) -> int:
+    """Each peer takes one chunk, in whole rows of tiles."""
+    return tile_rows * config.tile_bytes // config.block_rows * (transport.ranks - 1)
+
+
+@traffic.counted(_count_bytes)
 def launch(
     transport: Symmetric,
     kernel: triton.KernelInterface,

@@ -15,6 +15,21 @@ from narrowgauge.suite.contract import Draw, Rules
 _FILE_NAME = re.compile(r"p?([0-9]+)_(\w+)\.py")
 _OWN_FOLDER = Path(__file__).resolve().with_name("problems")
 
+FAMILIES = {
+    "Collectives": range(1, 9),
+    "Tensor parallelism": (*range(11, 19), 45, 46, 48),
+    "Narrow formats": (19, 20, 44, 52, 53),
+    "Data-parallel steps": (9, 21, 22, 40, 41, 42, 43, 47, 63, 86),
+    "Expert parallelism": (24, *range(26, 33), 49, 50, 51),
+    "Ulysses": (*range(33, 40), 77),
+    "Ring attention": range(54, 58),
+    "Linear attention and long convolutions": (71, 72, 74, 75),
+    "Losses and heads": (23, 25, 58, 73, 80, 82, 83, 84),
+    "Sharded tables and graphs": (10, *range(64, 69), 70),
+    "Ranking and sorting": (69, 79, 81, 85),
+    "Convolutions, FFTs and graphics": (*range(59, 63), 76, 78, 87),
+}
+
 
 class Entry(NamedTuple):
     """What is known of a problem without running its file."""
@@ -26,6 +41,12 @@ class Entry(NamedTuple):
     @property
     def is_own(self) -> bool:
         return self.path.parent == _OWN_FOLDER
+
+    @property
+    def family(self) -> str:
+        return next(
+            (name for name, each in FAMILIES.items() if self.is_own and self.number in each), "Others"
+        )
 
 
 @dataclass(frozen=True)
@@ -83,8 +104,8 @@ def find(number: int | str | os.PathLike[str]) -> Entry:
     files, text = own_files(), str(number)
     path = files.get(int(text)) if re.fullmatch("[0-9]{1,9}", text) else Path(text)
     if path is None or not os.path.isfile(path):
-        known = ", ".join(map(str, files))
-        raise ValueError(f"a problem must be one of {known}, or the path of a problem's file; got {text!r}")
+        known = f"a number from {min(files)} to {max(files)}"
+        raise ValueError(f"a problem must be {known}, or the path of a problem's file; got {text!r}")
     if not (match := _FILE_NAME.fullmatch(path.name)):
         raise ValueError(f"a problem's file must be named NUMBER_name.py; got {path.name!r}")
     return Entry(int(match[1]), match[2], path.parent.resolve() / path.name)

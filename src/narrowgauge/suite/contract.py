@@ -5,7 +5,7 @@ The file is named `NUMBER_name.py`, with an optional `p` in front. Its docstring
 - `reference(*arguments)`, in plain PyTorch and torch.distributed. The judge also calls it with every
   floating-point argument of 16 bits or more in float64, and that result is the truth.
 - `inputs(draw)`, which returns one rank's arguments. Shapes and all but tensors' values must not depend on
-  the seed.
+  the seed, unless the rules say so.
 - `RULES`, unless the defaults hold.
 """
 
@@ -15,6 +15,9 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+
+from narrowgauge.core.formats import round_up
+from narrowgauge.suite.grids import Grid, grid
 
 Size = TypeVar("Size")
 
@@ -28,9 +31,16 @@ class Rules:
     # From the arguments, what some outputs would be if nothing were learnt. Only the difference is judged.
     before: Callable[..., Mapping[int, Any]] | None = None
     # For some outputs, the error that is allowed as a share of the truth's norm, in place of the usual one.
-    tolerances: Mapping[int, float] = field(default_factory=dict)
+    # One that is left in an argument is named as in "argument 0".
+    tolerances: Mapping[int | str, float] = field(default_factory=dict)
     # Outputs that may be an argument itself, as where a rank is to return its input.
     passed_through: tuple[int, ...] = ()
+    # Arguments in which results are left. They are judged like outputs, and need not stay unchanged.
+    in_place: tuple[int, ...] = ()
+    # Whether the arguments' shapes, and those that are not tensors, may differ from call to call.
+    varies: bool = False
+    # Whether no value may be copied to the host.
+    stays_on_device: bool = False
     # From the number of ranks and the arguments, the most bytes that may reach other ranks in a call, as a
     # mean over the ranks that send them.
     wire_bytes: Callable[..., int] | None = None
@@ -38,17 +48,37 @@ class Rules:
     refuse_ranks: Callable[[int], str | None] | None = None
 
 
+MOST_RANKS = 8
+_ALIGNMENT = 16
+
+
+def find_refusal(rules: Rules, ranks: int) -> str | None:
+    if rules.refuse_ranks is None or not (reason := rules.refuse_ranks(ranks)):
+        return None
+    usable = [str(count) for count in range(1, MOST_RANKS + 1) if not rules.refuse_ranks(count)]
+    return f"the problem cannot run on {ranks} ranks: {reason}. It can on {', '.join(usable) or 'no number'}"
+
+
 class Draw:
     """One rank's source of random inputs."""
 
-    def __init__(self, rank: int, ranks: int, size: str, device: torch.device, seed: int) -> None:
-        self.rank, self.ranks, self.size, self.device = rank, ranks, size, device
+    def __init__(
+        self, rank: int, ranks: int, size: str, device: torch.device, seed: int, *, aligned: bool = False
+    ) -> None:
+        self.rank, self.ranks, self.size, self.device, self.aligned = rank, ranks, size, device, aligned
         self._own, self._shared = (
             torch.Generator(device).manual_seed(hash((seed, stream)) % 2**63) for stream in (rank + 1, 0)
         )
 
     def pick(self, *, tiny: Size, realistic: Size) -> Size:
-        return tiny if self.size == "tiny" else realistic
+        """If sizes are to be aligned, each tiny integer over 16 is rounded up to a multiple of that."""
+        if self.size != "tiny":
+            return realistic
+        return _aligned(tiny) if self.aligned else tiny
+
+    def grid(self, inner_size: int) -> Grid:
+        """This rank's group of so many consecutive ranks, and that of the ranks with its place in those."""
+        return grid(inner_size)
 
     def generator(self, *, shared: bool = False) -> torch.Generator:
         """The shared one gives every rank the same values, if they all draw the same shapes from it."""
@@ -63,3 +93,9 @@ class Draw:
 
     def integers(self, end: int, *shape: int, shared: bool = False) -> Tensor:
         return torch.randint(end, shape, generator=self.generator(shared=shared), device=self.device)
+
+
+def _aligned(size: Any) -> Any:
+    if type(size) in (tuple, list):
+        return type(size)(map(_aligned, size))
+    return round_up(size, _ALIGNMENT) if type(size) is int and size > _ALIGNMENT else size

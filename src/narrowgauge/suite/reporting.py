@@ -9,7 +9,7 @@ from typing import Any
 from narrowgauge.core.environment import versions
 from narrowgauge.core.errors import printable
 from narrowgauge.core.files import replacing
-from narrowgauge.suite.catalog import Entry
+from narrowgauge.suite.catalog import FAMILIES, Entry
 from narrowgauge.suite.judge.messages import Findings, Outcome, Status, Task, Topology
 
 Report = dict[str, Any]
@@ -29,6 +29,7 @@ def make_report(entry: Entry | str, task: Task | None, outcome: Outcome) -> Repo
     return {
         "problem": entry.number if isinstance(entry, Entry) else None,
         "name": entry.name if isinstance(entry, Entry) else entry,
+        "family": entry.family if isinstance(entry, Entry) else None,
         "solution": task and task.solution and str(task.solution),
         **{name: task and getattr(task, name) for name in ("ranks", "placement", "size", "seed")},
         "device": findings[0].device if findings else None,
@@ -36,6 +37,8 @@ def make_report(entry: Entry | str, task: Task | None, outcome: Outcome) -> Repo
         "rank": fault and fault.rank,
         "message": fault.message if fault else "",
         "detail": fault.detail if fault else "",
+        "lenient": bool(task and task.is_lenient),
+        "waived": {each.status: each.message for each in findings[0].waived} if findings else {},
         "error_share": None if fault else max(each.error for each in findings),
         "library_collectives": sorted({name for each in findings for name in each.library_collectives}),
         "kernels": sorted({name for each in findings for name in each.kernels}),
@@ -55,6 +58,7 @@ def describe(report: Report) -> str:
         ranks = _describe_ranks(report["ranks"], report["placement"])
         heading += f" ({ranks}, {report['size']}, seed {report['seed']}, {report['seconds']:.1f} s)"
     lines = [report["message"], textwrap.indent(report["detail"], "  ")]
+    lines += [f"waived, {status}: {printable(message)}" for status, message in report["waived"].items()]
     if report["status"] == Status.PASSED:
         lines += [
             f"largest error: {report['error_share']:.0%} of what is allowed",
@@ -75,6 +79,15 @@ def summarize(reports: list[Report]) -> str:
     if (mean := geometric_mean(reports)) is not None:
         text += f"\ngeometric mean of {len(_speedups(reports))} speed-ups: {mean:.2f}x"
     return text
+
+
+def scoreboard(reports: list[Report]) -> str:
+    """A line for each family."""
+    lines, width = [], max(map(len, FAMILIES))
+    for family in (*FAMILIES, "Others"):
+        if own := [report for report in reports if (report["family"] or "Others") == family]:
+            lines.append(f"{family:{width}}  {'; '.join(summarize(own).splitlines())}")
+    return "\n".join(lines)
 
 
 def geometric_mean(reports: list[Report]) -> float | None:

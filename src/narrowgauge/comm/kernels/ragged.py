@@ -1,4 +1,4 @@
-"""`all_to_all_v`. Every block learns all ranks' splits, so all agree on faults and on rounds."""
+"""`all_to_all_v` and its kin. Every block learns all ranks' splits, so all agree on faults and on rounds."""
 
 import triton
 import triton.language as tl
@@ -15,7 +15,12 @@ _ROWS, _CAPACITY = tl.constexpr(layout.MAX_RANKS), tl.constexpr(layout.MAX_RANKS
 
 @triton.jit
 def _gather_splits(
-    channel: Channel, splits: tl.tensor, rows: tl.tensor, capacity: tl.tensor, RANKS: tl.constexpr
+    channel: Channel,
+    splits: tl.tensor,
+    rows: tl.tensor,
+    capacity: tl.tensor,
+    RANKS: tl.constexpr,
+    GATHERS: tl.constexpr,
 ) -> tuple[Channel, tl.tensor]:
     """`table[source, destination]` counts rows. After any fault, these are zeros."""
     lane = tl.arange(0, _RANKS)
@@ -30,7 +35,9 @@ def _gather_splits(
     row_counts = tl.load(theirs + _ROWS, is_rank, other=0)
     capacities = tl.load(theirs + _CAPACITY, is_rank, other=0)
 
-    is_bad = (tl.min(table, 1) < 0) | (tl.max(table, 1) > row_counts) | (tl.sum(table, 1) > row_counts)
+    is_bad = (tl.min(table, 1) < 0) | (tl.max(table, 1) > row_counts)
+    if not GATHERS:
+        is_bad |= tl.sum(table, 1) > row_counts
     bad, needed = tl.max(tl.where(is_bad, lane, -1), 0), tl.sum(table, 0)
     full = tl.max(tl.where(needed > capacities, lane, -1), 0)
     channels.report(channel, bad >= 0, _BAD_SPLITS, bad, 0)
@@ -49,11 +56,15 @@ def _sum_below(values: tl.tensor, index: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _messages(x: tl.tensor, counts: tl.tensor, width: tl.tensor, CONFIG: tl.constexpr) -> tl.tuple:
-    """One message for each rank: consecutive runs of `counts` rows."""
+def _messages(
+    x: tl.tensor, counts: tl.tensor, width: tl.tensor, CONFIG: tl.constexpr, SHARED: tl.constexpr
+) -> tl.tuple:
+    """One message for each rank: consecutive runs of `counts` rows, or if SHARED the first ones."""
     return [
         tiles.single_chunk(
-            x + _sum_below(counts, rank) * width, _pick(counts, rank) * width, CONFIG.block_cols
+            x if SHARED else x + _sum_below(counts, rank) * width,
+            _pick(counts, rank) * width,
+            CONFIG.block_cols,
         )
         for rank in CONFIG.each_rank
     ]
@@ -86,17 +97,20 @@ def portable_ragged_all_to_all(
     tag: tl.int64,
     longest_round: tl.tensor,
     CONFIG: tl.constexpr,
+    GATHERS: tl.constexpr,
 ) -> None:
     TILE: tl.constexpr = CONFIG.block_rows * CONFIG.block_cols
-    channel, table = _gather_splits(channels.begin(state, tag), splits, rows, capacity, CONFIG.ranks)
+    channel, table = _gather_splits(channels.begin(state, tag), splits, rows, capacity, CONFIG.ranks, GATHERS)
     lane, program, programs = tl.arange(0, _RANKS), tl.program_id(0), tl.num_programs(0)
     received = tl.sum(tl.where(lane[None, :] == channel.rank, table, 0), 1)
     tl.store(out_splits + lane, received, (lane < CONFIG.ranks) & (program == 0))
-    targets = _messages(out, received, width, CONFIG)
+    targets = _messages(out, received, width, CONFIG, False)
     if offsets is None:
-        sources = _messages(x, tl.sum(tl.where(lane[:, None] == channel.rank, table, 0), 0), width, CONFIG)
+        sources = _messages(
+            x, tl.sum(tl.where(lane[:, None] == channel.rank, table, 0), 0), width, CONFIG, GATHERS
+        )
     else:
-        starts = tl.sum(tl.where(lane[None, :] < channel.rank, table, 0), 1)
+        starts = tl.sum(tl.where(lane[None, :] < (0 if GATHERS else channel.rank), table, 0), 1)
         sources = [
             tiles.rebase(targets[rank], channels.on_rank(x, offsets, rank) + _pick(starts, rank) * width)
             for rank in CONFIG.each_rank

@@ -8,7 +8,8 @@ import torch
 import triton
 from torch import Tensor
 
-from narrowgauge.comm.calls import Call, make_tag
+from narrowgauge.comm import traffic
+from narrowgauge.comm.calls import Call, Ragged, make_tag
 from narrowgauge.comm.kernels.dense import portable_barrier, portable_gather, portable_reduce
 from narrowgauge.comm.kernels.ragged import portable_ragged_all_to_all
 from narrowgauge.comm.symmetric import heuristics
@@ -29,8 +30,9 @@ class Input(NamedTuple):
 
 class Symmetric:
     def __init__(self, workspace: Workspace) -> None:
-        self.workspace = workspace
+        self.workspace, self.rank, self.ranks = workspace, workspace.rank, workspace.ranks
 
+    @traffic.counted(traffic.of_dense)
     def dense(self, x: Tensor, call: Call) -> Tensor:
         ranks = self.workspace.ranks
         source, shape = self.prepare(x, call.wire), call.chunk_shape(x.shape, ranks)
@@ -59,8 +61,9 @@ class Symmetric:
         self.launch_rounds(kernel, arguments, source, tag, ceil_div(count, config.block_cols), config)
         return out
 
-    def ragged(self, x: Tensor, splits: Tensor, capacity: int, wire: str | None) -> tuple[Tensor, Tensor]:
-        space, source = self.workspace, self.prepare(x, wire)
+    @traffic.counted(traffic.of_ragged)
+    def ragged(self, x: Tensor, splits: Tensor, capacity: int, call: Ragged) -> tuple[Tensor, Tensor]:
+        space, wire, source = self.workspace, call.wire, self.prepare(x, call.wire)
         out, out_splits = x.new_empty((capacity, *x.shape[1:])), splits.new_empty(space.ranks)
         x_words, out_words, (width,) = _as_words(
             source.tensor, out, [math.prod(x.shape[1:])], Call(wire=wire)
@@ -73,13 +76,13 @@ class Symmetric:
             native=writes_fp8(x.device),
             is_aligned=width % 16 == 0,
         )
-        tag = self.make_tag("all_to_all_v", x.dtype, x.shape[1:], wire, source.identity)
+        tag = self.make_tag(call.name, x.dtype, x.shape[1:], call, source.identity)
         longest = heuristics.longest_round(config) if source.offsets is None else 1
         arguments = (
             *(x_words, splits.contiguous(), out_words, out_splits, len(x), capacity, width),
             *(space.state, source.offsets, tag, longest),
         )
-        self.launch_tiles(portable_ragged_all_to_all, space.blocks, arguments, config)
+        self.launch_tiles(portable_ragged_all_to_all, space.blocks, arguments, config, call.gathers)
         return out, out_splits
 
     def barrier(self, tag: int, out: Tensor) -> None:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from narrowgauge.comm import faults, layout
+from narrowgauge.comm import faults, layout, traffic
 from narrowgauge.comm.symmetric.memory import Mapping
 from narrowgauge.runtime import plans
 
@@ -62,6 +62,7 @@ class Workspace:
         """Before each kernel: raise a known fault, and order it after the group's last on any stream."""
         if plans.defer(lambda: self.enter()):
             return
+        traffic.notice_kernel()
         if self._mirrored[0]:
             raise faults.from_word(int(self._mirrored[0]), self.timeout)
         if not self.state.is_cuda:

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from narrowgauge.comm import traffic
 from narrowgauge.comm.calls import Call
 from narrowgauge.comm.members import Member
 from narrowgauge.core.formats import BLOCK
@@ -13,6 +14,11 @@ from narrowgauge.quant import quantize
 from narrowgauge.quant.blockwise.cast import cast_fp8
 
 
+def _count_bytes(member: Member, a: Tensor, b: Tensor, is_fp8: bool, *_: object) -> int:
+    return traffic.bytes_on_wire(a.numel(), a.itemsize, "fp8" if is_fp8 else None) * (member.size - 1)
+
+
+@traffic.counted(_count_bytes)
 def multiply(member: Member, a: Tensor, b: Tensor, is_fp8: bool, out: Tensor, backend: str) -> None:
     transport, gather = member.kernels(a.device, backend), member.transport(a.device, backend).dense
     overlaps = backend == "hopper" and a.numel() > 0 and (is_fp8 or (a.itemsize == 2 and len(b) % 32 == 0))

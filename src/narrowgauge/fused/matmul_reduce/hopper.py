@@ -8,10 +8,11 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
+from narrowgauge.comm import traffic
 from narrowgauge.comm.kernels import channels
 from narrowgauge.comm.symmetric.transport import Symmetric
 from narrowgauge.fused import heuristics
-from narrowgauge.fused.matmul_reduce import reduce_epilogue
+from narrowgauge.fused.matmul_reduce import count_bytes, reduce_epilogue
 from narrowgauge.fused.matmul_reduce.reduce_epilogue import ReduceConfig, Target
 from narrowgauge.fused.wave_sync import WaveSync, wait_for_wave
 from narrowgauge.gemm.hopper.bf16 import MMA, mainloop, make_pipeline, producer
@@ -115,6 +116,7 @@ def hopper_gemm_reduce(
     )
 
 
+@traffic.counted(count_bytes)
 def multiply(transport: Symmetric, a: Tensor, b: Tensor, out: Tensor, tag: int) -> None:
     if not len(b):
         # TMA cannot describe a tensor without elements.

@@ -4,9 +4,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from narrowgauge.comm import traffic
 from narrowgauge.comm.kernels import channels
 from narrowgauge.comm.symmetric.transport import Symmetric
-from narrowgauge.fused.matmul_reduce import reduce_epilogue
+from narrowgauge.fused.matmul_reduce import count_bytes, reduce_epilogue
 from narrowgauge.fused.matmul_reduce.reduce_epilogue import ReduceConfig, Target
 from narrowgauge.gemm.schedule import Problem, TileCoord, tile_coord
 from narrowgauge.runtime.launch import Launch
@@ -58,6 +59,7 @@ def portable_gemm_reduce(
     reduce_epilogue.finish(channel, target, previous, offs_m, tile_n, CONFIG)
 
 
+@traffic.counted(count_bytes)
 def multiply(transport: Symmetric, a: Tensor, b: Tensor, out: Tensor, tag: int) -> None:
     space, (rows, k), columns = transport.workspace, a.shape, b.shape[1]
     config, shard = ReduceConfig.choose(space, len(out) < rows), rows // space.ranks

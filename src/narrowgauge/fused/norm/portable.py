@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from narrowgauge.comm import traffic
 from narrowgauge.comm.calls import Call
 from narrowgauge.comm.kernels import channels, rounds, tiles
 from narrowgauge.comm.kernels.rounds import Rounds, Source
@@ -67,6 +68,7 @@ def portable_reduce_norm(
             tiles.poison(normed, rows * width, tl.arange(0, 8192))
 
 
+@traffic.counted(lambda transport, x, *others: traffic.of_dense(transport, x, others[4]))
 def reduce_norm(
     transport: Symmetric,
     x: Tensor,

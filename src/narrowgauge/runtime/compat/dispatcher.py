@@ -17,6 +17,7 @@ _all_operators = required("torch._C:_dispatch_get_all_op_names", cost=_COST)
 _keys = required("torch._C:DispatchKey", cost=_COST)
 _keys_of = required("torch._C:_dispatch_keys", cost=_COST)
 _scoped_library = required("torch.library:_scoped_library", cost=_COST)
+dispatch_mode = required("torch.utils._python_dispatch:TorchDispatchMode", cost=_COST)
 _pending_class = required("torch.distributed._functional_collectives:AsyncCollectiveTensor", cost=_COST)
 
 

@@ -12,6 +12,8 @@ from typing import Self
 import torch
 
 from narrowgauge.core.errors import UserError
+from narrowgauge.suite import catalog
+from narrowgauge.suite.contract import find_refusal
 from narrowgauge.suite.judge.messages import Fault, Outcome, Status, Task, Timing, Topology
 
 DEFAULT_TIMEOUT = 300.0
@@ -47,6 +49,7 @@ class Judge:
         seed: int | None = None,
         timeout: float = DEFAULT_TIMEOUT,
         timing: Timing | None = None,
+        lenient: bool = False,
     ) -> Task:
         return Task(
             problem=problem,
@@ -57,10 +60,15 @@ class Judge:
             seed=secrets.randbits(32) if seed is None else seed,
             timeout=timeout,
             timing=timing,
+            is_lenient=lenient,
             is_alone=solution is not None,
         )
 
     def run(self, task: Task) -> Outcome:
+        # Anyone else's file may crash or hang when it is imported, so only the ranks do that.
+        is_own = catalog.find(task.problem).is_own
+        if is_own and (refusal := find_refusal(catalog.problem(task.problem).rules, task.ranks)):
+            return Outcome(Fault(Status.REFUSED_RANKS, refusal))
         if self._supervisor is None:
             self._start()
         try:

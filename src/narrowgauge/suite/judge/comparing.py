@@ -25,6 +25,8 @@ class Expected(NamedTuple):
     reference: Any
     truth: Any
     before: Mapping[int, Any]
+    # By argument, what the reference and the truth left in it.
+    left: Mapping[int, tuple[Any, Any]] = {}
 
 
 class Distance(NamedTuple):
@@ -40,7 +42,7 @@ def outputs(result: Any, like: Any) -> tuple[Any, ...]:
     return tuple(result) if isinstance(like, tuple) and isinstance(result, tuple | list) else (result,)
 
 
-def compare(result: Any, expected: Expected, rules: Rules) -> float:
+def compare(result: Any, expected: Expected, rules: Rules, left: Mapping[int, Any] | None = None) -> float:
     """Returns the largest error as a share of what is allowed, or raises `Mismatch`."""
     reference = expected.reference
     if isinstance(reference, tuple):
@@ -52,6 +54,9 @@ def compare(result: Any, expected: Expected, rules: Rules) -> float:
         )
         for index, (got, plain, truth) in enumerate(parts)
     ]
+    for index, got in (left or {}).items():
+        name = f"argument {index}"
+        shares.append(_compare(name, got, *expected.left[index], None, rules.tolerances.get(name)))
     return max(shares, default=0.0)
 
 

@@ -7,9 +7,10 @@ from typing import Any
 
 from torch.distributed import ProcessGroup, get_process_group_ranks
 
+from narrowgauge.comm.traffic import bytes_leaving
 from narrowgauge.runtime.compat.dispatcher import intercepting, operator_names
 from narrowgauge.suite.judge import trees
-from narrowgauge.suite.judge.usage import Usage, bytes_leaving
+from narrowgauge.suite.judge.usage import Usage
 
 # Every process group's collectives pass through these operators, the functional ones too.
 # For each: its usual name, and the position of its input.

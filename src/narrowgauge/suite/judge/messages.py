@@ -12,6 +12,7 @@ class Status(enum.StrEnum):
     MUTATED_INPUT = enum.auto()
     ALIASED_OUTPUT = enum.auto()
     WRONG_RESULT = enum.auto()
+    REACHED_HOST = enum.auto()
     TOO_MANY_BYTES = enum.auto()
     UNMATCHED_COLLECTIVE = enum.auto()
     # It did not run to its end.
@@ -27,6 +28,10 @@ class Status(enum.StrEnum):
     REFUSED_RANKS = enum.auto()
     SETUP_FAILED = enum.auto()
     GENERATOR_FAILED = enum.auto()
+
+
+# Rules of ours that ParallelKernelBench does not have.
+STRICTER = (Status.MUTATED_INPUT, Status.ALIASED_OUTPUT)
 
 
 class Topology(enum.StrEnum):
@@ -50,6 +55,8 @@ class Task:
     seed: int
     timeout: float  # for each step of the solution: its import, or one call
     timing: Timing | None = None
+    # By ParallelKernelBench's conventions: sizes are aligned, and the stricter rules only reported.
+    is_lenient: bool = False
     # Whether it needs ranks that have run nothing else, and then leaves them unfit for more.
     is_alone: bool = False
 
@@ -92,6 +99,7 @@ class Findings:
     """What one rank saw. The fault is the one that all ranks agreed on."""
 
     fault: Fault | None = None
+    waived: list[Fault] = field(default_factory=list)  # the first breach of each stricter rule, if lenient
     device: str | None = None
     # The largest error of any output, as a share of what was allowed.
     error: float = 0.0

@@ -15,11 +15,11 @@ from typing import Any
 
 import torch
 
-from narrowgauge import comm
 from narrowgauge.comm.control import member_of
 from narrowgauge.core.backend import backend
 from narrowgauge.suite import catalog, sources, utils
-from narrowgauge.suite.judge import host_memory, timing, traffic
+from narrowgauge.suite.contract import find_refusal
+from narrowgauge.suite.judge import gloo, host_memory, timing, traffic
 from narrowgauge.suite.judge.checking import Trial
 from narrowgauge.suite.judge.messages import Failure, Fault, Findings, Status, Task, Topology
 from narrowgauge.suite.judge.seat import Seat
@@ -39,6 +39,8 @@ def serve(rank: int, ranks: int, placement: Topology, folder: Path, pipe: Connec
     seat = Seat(rank, ranks, placement, folder, pipe)
     if placement == Topology.CPU:
         host_memory.install()
+    if placement != Topology.OWN_GPUS:
+        gloo.install()
     traffic.notice_peer_memory()
     while True:
         task = pipe.recv()
@@ -56,10 +58,8 @@ def serve(rank: int, ranks: int, placement: Topology, folder: Path, pipe: Connec
 def _judge(seat: Seat, task: Task) -> Findings:
     seat.begin("the import of the problem", Status.BAD_PROBLEM)
     problem = catalog.problem(task.problem)
-    if problem.rules.refuse_ranks and (reason := problem.rules.refuse_ranks(seat.ranks)):
-        return Findings(
-            Fault(Status.REFUSED_RANKS, f"the problem cannot run on {seat.ranks} ranks: {reason}")
-        )
+    if refusal := find_refusal(problem.rules, seat.ranks):
+        return Findings(Fault(Status.REFUSED_RANKS, refusal))
     if seat.device.type == "cuda":
         seat.begin("its start", Status.SETUP_FAILED)
         # Or whatever the file allocates on "cuda" would land on the first GPU.
@@ -69,9 +69,9 @@ def _judge(seat: Seat, task: Task) -> Findings:
     seat.meet()
     seat.begin("the start of the process group", Status.SETUP_FAILED)
     seat.join_group()
-    _forget_other_tasks(seat, task)
+    _forget_other_tasks(seat)
     # Its imports are not to count against the solution's deadline.
-    with traffic.watching(seat.device):
+    with traffic.watching():
         pass
     trial = Trial(seat, task, problem, solution)
     trial.check()
@@ -113,9 +113,7 @@ def _load_solution(path: Path) -> Callable[..., Any]:
     return solution
 
 
-def _forget_other_tasks(seat: Seat, task: Task) -> None:
-    # The supervisor's deadline is to come first, as it tells more.
-    comm.configure(timeout=min(task.timeout + 60, 1e6))
+def _forget_other_tasks(seat: Seat) -> None:
     member_of(None).max_tokens = None
     if seat.device.type == "cuda":
         gc.collect()

@@ -57,6 +57,7 @@ class _Track:
 
     def __init__(self, trial: Trial) -> None:
         self._seat, self._values = trial.seat, [trial.draw()]
+        self._keep = trial.keep
         self._is_gpu, self._turn = self._seat.device.type == "cuda", 0
         card = torch.cuda.get_device_properties(self._seat.device) if self._is_gpu else None
         size = sum(x.numel() * x.itemsize for x in trees.tensors(self._values).values())
@@ -80,8 +81,9 @@ class _Track:
         if fresh is not None:
             chosen = self._choice.randint(1, calls)
             values[chosen] = fresh
-        for arguments, source in zip(self._sets, values, strict=False):
-            trees.refill(arguments, source)
+        for index, source in enumerate(values):
+            self._sets[index] = trees.fit(self._sets[index], source)
+            trees.refill(self._sets[index], source)
         self._flush.zero_()
         events = [torch.cuda.Event(enable_timing=True) for _ in range(2)] if self._is_gpu else []
         with contender.setting():
@@ -94,7 +96,7 @@ class _Track:
             for index in range(1, calls + 1):
                 result = contender.function(*self._sets[index])
                 if index == chosen:
-                    self.sample = Invocation("a timed call", self._sets[index], values[index], result, result)
+                    self.sample = self._keep("a timed call", self._sets[index], values[index], result)
                 del result
             if events:
                 events[1].record()

@@ -5,10 +5,10 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-import torch
-
+from narrowgauge.comm.traffic import metering
 from narrowgauge.runtime.compat.distributed import symmetric_memory
-from narrowgauge.suite.judge import library_traffic, own_traffic
+from narrowgauge.runtime.context import watching_launches
+from narrowgauge.suite.judge import library_traffic
 from narrowgauge.suite.judge.usage import Usage
 
 _has_peer_memory = False
@@ -32,11 +32,12 @@ def notice_peer_memory() -> None:
 
 
 @contextlib.contextmanager
-def watching(device: torch.device) -> Iterator[Usage]:
+def watching() -> Iterator[Usage]:
     """It leaves no hook behind, so timed calls pay nothing."""
     usage = Usage()
     with contextlib.ExitStack() as stack:
         library_traffic.watch(usage, stack)
-        own_traffic.watch(device, usage, stack)
+        stack.enter_context(metering(usage))
+        stack.enter_context(watching_launches(lambda launched: usage.kernels.add(launched.kernel)))
         yield usage
     usage.is_partial |= _has_peer_memory

@@ -52,6 +52,15 @@ def layout(tree: Any) -> list[Any]:
     return [(name, describe(leaf)) for name, leaf in leaves(tree)]
 
 
+def fit(tree: Any, source: Any) -> Any:
+    """A tree for `refill` to fill from `source`. It keeps this one's tensors where their shapes are right."""
+    if layout(tree) == layout(source):
+        return tree
+    if isinstance(source, tuple | list) and type(tree) is type(source) and len(tree) == len(source):
+        return getattr(source, "_make", type(source))(map(fit, tree, source))
+    return clone(source)
+
+
 @torch.no_grad()
 def refill(tree: Any, source: Any) -> None:
     for target, values in zip(tensors(tree).values(), tensors(source).values(), strict=True):

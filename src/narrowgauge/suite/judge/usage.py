@@ -4,22 +4,16 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from narrowgauge.comm.traffic import Meter
+
 
 @dataclass
-class Usage:
+class Usage(Meter):
     collectives: set[str] = field(default_factory=set)
     kernels: set[str] = field(default_factory=set)
     # The library collectives in order, by their group's name and ranks.
     sequences: dict[tuple[str, tuple[int, ...]], list[str]] = field(default_factory=dict)
-    sent: int | None = None
-    # Whether more may have gone where it cannot be counted.
-    is_partial: bool = False
-    # Inside a collective whose bytes are counted already.
-    is_inside: bool = False
-
-    def add(self, size: int) -> None:
-        if not self.is_inside:
-            self.sent = (self.sent or 0) + size
+    host_reads: list[str] = field(default_factory=list)
 
 
 def find_unmatched(by_rank: Sequence[Usage]) -> str | None:
@@ -34,10 +28,3 @@ def find_unmatched(by_rank: Sequence[Usage]) -> str | None:
                 )
                 return f"a group's collective number {number} is {', '.join(each)}"
     return None
-
-
-def bytes_leaving(name: str, size: int, ranks: int, is_source: bool = False) -> int:
-    """The least that a collective must send for an input of `size` bytes, whichever algorithm carries it."""
-    if name in ("all_gather", "broadcast"):
-        return size * (ranks - 1) if is_source or name == "all_gather" else 0
-    return (size - size // ranks) * (2 if name == "all_reduce" else 1)

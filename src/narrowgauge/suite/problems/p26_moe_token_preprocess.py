@@ -18,7 +18,9 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
-from narrowgauge.suite.contract import Draw
+from narrowgauge.suite.contract import Draw, Rules
+
+RULES = Rules(stays_on_device=True)
 
 
 def reference(expert_mask: Tensor, num_experts: int, group: Any = None) -> tuple[Tensor, ...]:

@@ -24,8 +24,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from narrowgauge.suite.contract import Draw
+from narrowgauge.suite.contract import Draw, Rules
 from narrowgauge.suite.problems._experts import draw_mlp, draw_routed, exchange, mlp, route
+
+RULES = Rules(stays_on_device=True)
 
 
 @torch.no_grad()

@@ -1,7 +1,7 @@
 """Layers in which each rank has one MLP, made of `nn.Linear` modules."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,31 +16,40 @@ from narrowgauge.moe.kernels import kernels
 from narrowgauge.quant.operands import as_bf16
 
 
+class Projection(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None
+
+
+Layers = Sequence[nn.Linear | Projection]
+
+
 def choose_experts(x: Tensor, weight: Tensor, bias: Tensor | None, top_k: int) -> tuple[Tensor, Tensor]:
     """Each token's largest probabilities in float32, and their experts."""
     weights, ids = linear(x, weight, bias).softmax(1, dtype=torch.float32).topk(top_k, sorted=False)
     return weights, ids
 
 
-def apply_mlp(rows: Tensor, layers: Sequence[nn.Linear], used: Tensor | None = None) -> Tensor:
+def swiglu(hidden: Sequence[Tensor]) -> Tensor:
+    """Of a gate and an up, in one pass."""
+    out, ones = torch.empty_like(hidden[0]), hidden[0].new_ones(len(hidden[0]), dtype=torch.float32)
+    kernels(choose_backend(out.device)).activate(hidden, ones, SWIGLU, as_bf16(out), "", None)
+    return out
+
+
+def apply_mlp(rows: Tensor, layers: Layers, used: Tensor | None = None) -> Tensor:
     """With `used`, one count on the device, later rows cost no GEMM work."""
 
-    def project(x: Tensor, layer: nn.Linear) -> Tensor:
+    def project(x: Tensor, layer: nn.Linear | Projection) -> Tensor:
         if used is None:
             return linear(x, layer.weight, layer.bias)
         bias = None if layer.bias is None else layer.bias[None]
         return grouped_mm(x, layer.weight.T[None], used, recipe="bf16", bias=bias)
 
-    hidden = [project(rows, layer) for layer in layers[:2]]
-    activations, ones = torch.empty_like(hidden[0]), rows.new_ones(len(rows), dtype=torch.float32)
-    kernels(choose_backend(rows.device)).activate(hidden, ones, SWIGLU, as_bf16(activations), "", None)
-    del hidden
-    return project(activations, layers[2])
+    return project(swiglu([project(rows, layer) for layer in layers[:2]]), layers[2])
 
 
-def visit_team(
-    x: Tensor, weights: Tensor, members: Tensor, size: int, layers: Sequence[nn.Linear], group: Any
-) -> Tensor:
+def visit_team(x: Tensor, weights: Tensor, members: Tensor, size: int, layers: Layers, group: Any) -> Tensor:
     """Each token's weighted sum of the MLPs of `members`, which count within its run of `size` ranks."""
     if size == 1:
         return apply_mlp(x, layers).mul_(weights.sum(1, keepdim=True))

@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from narrowgauge.comm import traffic
 from narrowgauge.comm.calls import OWN_KERNEL
 from narrowgauge.comm.kernels import channels, rounds
 from narrowgauge.comm.kernels.channels import Channel
@@ -71,6 +72,7 @@ def portable_sharded_norm(
     rounds.close(channel, out, rows * width)
 
 
+@traffic.counted(lambda transport, x, *_: 4 * (x.numel() // x.shape[-1]) * (transport.ranks - 1))
 def normalize(transport: Symmetric, x: Tensor, weight: Tensor, eps: float) -> Tensor:
     out, width = x.new_empty(x.shape), x.shape[-1]
     rows, block_cols = x.numel() // width, min(max(next_power_of_two(width), 16), 4096)

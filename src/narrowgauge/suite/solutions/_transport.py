@@ -14,3 +14,8 @@ if TYPE_CHECKING:
 def kernels_for(x: Tensor) -> "Symmetric | None":
     """The default group's symmetric transport, or None where it uses torch.distributed."""
     return member_of(None).kernels(x.device, choose_backend(x.device))
+
+
+def has_kernels(x: Tensor) -> bool:
+    """Whether it may launch any."""
+    return choose_backend(x.device) != "reference"

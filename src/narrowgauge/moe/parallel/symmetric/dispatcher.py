@@ -7,6 +7,7 @@ import torch
 import triton
 from torch import Tensor
 
+from narrowgauge.comm import traffic
 from narrowgauge.comm.symmetric.transport import Symmetric
 from narrowgauge.core.backend import capability
 from narrowgauge.core.elements import writes_fp8
@@ -15,6 +16,7 @@ from narrowgauge.moe.parallel.chunks import token_slices
 from narrowgauge.moe.parallel.symmetric import tiles
 from narrowgauge.moe.parallel.symmetric.combine import portable_combine
 from narrowgauge.moe.parallel.symmetric.dispatch import portable_dispatch
+from narrowgauge.moe.parallel.symmetric.tiles import ROW_BITS
 
 # A block needs all of an SM's registers, as a GEMM's does, so the two run side by side on different SMs.
 _SMS_FOR_EACH_BLOCK_BESIDE_GEMMS = 4
@@ -42,6 +44,7 @@ class SymmetricDispatcher(NamedTuple):
     def dispatch_fp8(self, tokens: Tensor, out: Operand, rule: str) -> None:
         self._dispatch(tokens, out.data.view(torch.uint8), out.scale, None, rule)
 
+    @traffic.counted(lambda self, terms, _, out: self.count_bytes(out.shape[1], terms[0].itemsize, None))
     def combine(self, terms: Sequence[Tensor], row_weights: Tensor | None, out: Tensor) -> None:
         top_k, width, ranks = self.destinations.shape[1], out.shape[1], self.transport.workspace.ranks
         configs, span = tiles.for_combine(top_k, width, terms[0].itemsize, len(terms), ranks)
@@ -59,6 +62,20 @@ class SymmetricDispatcher(NamedTuple):
         """As if each slot were a token of its own."""
         return self._replace(destinations=self.destinations.view(-1, 1))
 
+    def count_bytes(self, width: int, itemsize: int, wire: str | None) -> int:
+        """A token crosses once for each other rank that has any of its experts. Its routes are left out.
+
+        What a combine sends back is counted on the rank that gets it.
+        """
+        others = [rank for rank in range(self.transport.ranks) if rank != self.transport.rank]
+        crossings = sum(int((self.destinations >> ROW_BITS == rank).any(1).sum()) for rank in others)
+        return crossings * traffic.bytes_on_wire(width, itemsize, wire)
+
+    @traffic.counted(
+        lambda self, tokens, out, _, wire, rule: self.count_bytes(
+            tokens.shape[1], out.itemsize, wire or (rule and "fp8")
+        )
+    )
     def _dispatch(
         self, tokens: Tensor, out: Tensor, out_scales: Tensor | None, wire: str | None, rule: str | None
     ) -> None:

@@ -1,0 +1,14 @@
+from typing import Any
+
+from torch import Tensor
+
+from narrowgauge.suite.solutions._link import Kernels
+
+
+def solution(
+    local_tensor: Tensor,
+    input_split_sizes: list[int] | None = None,
+    output_split_sizes: list[int] | None = None,
+    group: Any = None,
+) -> Tensor:
+    return Kernels(group).send(local_tensor, input_split_sizes, output_split_sizes)

@@ -1,0 +1,25 @@
+from typing import Any
+
+from torch import Tensor
+
+from narrowgauge.suite.problems.p62_torchharmonics_spherical_convolution import filter_sphere, mix
+from narrowgauge.suite.solutions._link import Kernels
+
+
+def solution(
+    x: Tensor,
+    psi: Tensor,
+    weight: Tensor,
+    groups: int,
+    nlon_out: int,
+    nlon_in: int,
+    azimuth_group: Any = None,
+    polar_group: Any = None,
+    bias: Tensor | None = None,
+) -> Tensor:
+    return mix(
+        filter_sphere(Kernels(azimuth_group), Kernels(polar_group), x, psi, nlon_out, nlon_in),
+        weight,
+        groups,
+        bias,
+    )

@@ -1,0 +1,20 @@
+from typing import Any
+
+from torch import Tensor
+from torch.nn import functional
+
+from narrowgauge.suite.solutions._link import Kernels
+
+
+def solution(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    groups: int = 1,
+    group: Any = None,
+) -> Tensor:
+    out = Kernels(group).sum(functional.conv3d(input, weight, None, stride, padding, dilation, groups))
+    return out if bias is None else out.add_(bias.view(-1, 1, 1, 1))
