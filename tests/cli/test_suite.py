@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from narrowgauge.cli import suite
-from narrowgauge.suite.catalog import own_files
+from narrowgauge.suite.catalog import FAMILIES, own_files
 from support.judging import FILES, is_running, shared_judge, together, wait_until, write
 from support.workers import sharing
 
@@ -25,7 +25,8 @@ def _one_judge(monkeypatch):
 
 def test_list_and_show(command):
     status, out, _ = command("suite", "list")
-    assert (status, [int(line.split()[0]) for line in out.splitlines()]) == (0, list(own_files()))
+    want = [str(each) for family, numbers in FAMILIES.items() for each in (family, *numbers)]
+    assert (status, [line if line in FAMILIES else line.split()[0] for line in out.splitlines()]) == (0, want)
     assert own_files()[7].read_text() in command("suite", "show", "7")[1]
 
 
@@ -42,9 +43,9 @@ def test_a_prompt_holds_all_that_the_problem_imports(command, language, helper, 
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        (["show", "9"], "one of 1, 2"),
+        (["show", "88"], "1 to 87"),
         (["prompt", __file__], "NUMBER_name.py"),
-        (["check", "all", "--solution", "it.py"], "needs one problem; got 40"),
+        (["check", "all", "--solution", "it.py"], "needs one problem; got 87"),
         (["check", "1", "--json", "no/such.json"], "cannot write"),
     ],
 )
@@ -55,16 +56,18 @@ def test_bad_arguments_get_one_line(command, arguments, words):
 
 
 def test_check_goes_on_after_a_failure(command):
-    status, out, _ = command("suite", "check", "9", "2", str(FILES / "100_spectrum.py"), "--json", "out.json")
+    status, out, _ = command(
+        "suite", "check", "88", "2", str(FILES / "100_spectrum.py"), "--json", "out.json"
+    )
     document = json.loads(Path("out.json").read_text())
     assert (status, document["format"], document["version"]) == (1, "narrowgauge.suite.check", 1)
     assert [each["status"] for each in document["results"]] == ["unknown_problem", "passed", "passed"]
     assert f"seed {document['results'][1]['seed']}" in out
-    assert "2 of 3 passed; not 9" in out
+    assert "2 of 3 passed; not 88" in out
 
 
 @pytest.mark.parametrize(
-    ("arguments", "reports"), [(["check", "9", "1"], 2), (["solve", "1", "--generator", "true"], 1)]
+    ("arguments", "reports"), [(["check", "88", "1"], 2), (["solve", "1", "--generator", "true"], 1)]
 )
 def test_the_reports_are_written_though_nobody_reads_the_output(command, arguments, reports):
     reader, writer = os.pipe()

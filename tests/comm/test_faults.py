@@ -21,6 +21,11 @@ CALLS = {
     "longer": lambda x, group: ng.comm.all_reduce(x.repeat(3, 1), group=group),
     "empty": lambda x, group: ng.comm.all_reduce(x[:0], group=group),
     "wire": lambda x, group: ng.comm.all_reduce(x, group=group, wire="fp8"),
+    "all_gather_v": lambda x, group: ng.comm.all_gather_v(x, capacity=600, group=group)[0],
+    "narrower": lambda x, group: CALLS["all_gather_v"](x[:, :60], group),
+    "short of room": lambda x, group: ng.comm.all_gather_v(x, capacity=500, group=group)[0],
+    "ring_shift": lambda x, group: ng.comm.ring_shift(x, group=group),
+    "backwards": lambda x, group: ng.comm.ring_shift(x, shift=-1, group=group),
     "all_gather_matmul": lambda x, group: ng.fused.all_gather_matmul(x, x.T, group=group, recipe="fp8"),
     "matmul_all_reduce": lambda x, group: ng.fused.matmul_all_reduce(x, x.T, group=group),
     "shallower": lambda x, group: CALLS["all_gather_matmul"](x[:, :60], group),
@@ -113,6 +118,28 @@ def test_fused_kernels_give_up_too(world, usual):
 def test_padding_and_flattening_hide_no_difference(world, usual, other):
     for outcome, *_ in world.run(rank_1_calls_something_else, inputs(world), usual=usual, other=other):
         assert_failed(outcome, "ranks 0 and 1", "different shapes")
+
+
+@BOTH
+@pytest.mark.parametrize(
+    ("usual", "other", "words"),
+    [
+        ("ring_shift", "backwards", "both called ring_shift"),
+        ("ring_shift", "all_gather_v", "rank 1 called all_gather_v"),
+        ("all_gather_v", "narrower", "both called all_gather_v"),
+        ("all_gather_v", "short of room", "rank 1 was sent 576 rows"),
+    ],
+)
+def test_rings_and_unequal_gathers_fail_on_every_rank(world, usual, other, words):
+    for outcome, *_ in world.run(rank_1_calls_something_else, inputs(world), usual=usual, other=other):
+        assert_failed(outcome, words)
+
+
+@BOTH
+@pytest.mark.parametrize("usual", ["ring_shift", "all_gather_v"])
+def test_rings_and_unequal_gathers_give_up(world, usual):
+    results = world.run(rank_1_calls_something_else, inputs(world), usual=usual, other=None, timeout=0.3)
+    assert_failed(results[0][0], "rank 1 of the group did not arrive")
 
 
 def rank_1_is_late(group, x):

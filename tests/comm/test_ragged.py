@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import narrowgauge as ng
-from support.collectives import call, call_and_differentiate, draw, expected_ragged
+from support.collectives import call, call_and_differentiate, draw, expected_ragged, rounded
 from support.compare import assert_all_same
 from support.ranks import worlds
 
@@ -55,6 +55,40 @@ def test_every_rank_takes_part_in_backward_even_without_rows(world):
     inputs = [({"x": x, "splits": torch.tensor(s)}, [g]) for x, s, g in zip(xs, table, grads, strict=True)]
     got = world.run(call_and_differentiate, inputs, name="all_to_all_v", capacity=128)
     assert_all_same([dx for _, dx in got], torch.autograd.grad(want, xs, grads))
+
+
+@worlds(kernels=(1, 3), distributed=(3,), streams=(2, 8))
+@pytest.mark.parametrize("wire", [None, "mxfp8"])
+def test_an_unequal_gather_and_its_gradient(world, wire):
+    counts = [5, 0, 70, 1, 33, 0, 2, 9][: world.size]
+    xs = [x[:rows] for x, rows in zip(draw(world.size, 70, 2, 96), counts, strict=True)]
+    grads, options = (
+        draw(world.size, sum(counts) + 3, 2, 96, seed=1),
+        {"capacity": sum(counts) + 3, "wire": wire},
+    )
+    want = torch.cat([*(rounded(x, wire).to(x.dtype) for x in xs), torch.zeros_like(grads[0][:3])])
+    for out, got in world.run(call, [(x,) for x in xs], name="all_gather_v", **options):
+        assert torch.equal(out, want)
+        assert got.tolist() == counts
+    assert world.launches == ([] if world.kind == "distributed" else ["portable_ragged_all_to_all"])
+    inputs = [({"x": x}, [grad]) for x, grad in zip(xs, grads, strict=True)]
+    terms = torch.stack([rounded(grad, wire).to(grad.dtype)[:-3] for grad in grads])
+    got = world.run(call_and_differentiate, inputs, name="all_gather_v", **options)
+    assert_all_same([dx for _, dx in got], terms.sum(0).split(counts))
+
+
+@worlds(kernels=(1, 3), distributed=(3,), streams=(2, 8))
+@pytest.mark.parametrize(
+    ("shift", "shape", "wire"), [(1, (9, 50), None), (-1, (), None), (5, (4, 128), "fp8"), (0, (0, 3), None)]
+)
+def test_a_ring_shift_and_its_gradient(world, shift, shape, wire):
+    xs, grads = (draw(world.size, *shape, seed=seed) for seed in range(2))
+    inputs = [({"x": x}, [grad]) for x, grad in zip(xs, grads, strict=True)]
+    got = world.run(call_and_differentiate, inputs, name="ring_shift", shift=shift, wire=wire)
+    for rank, results in enumerate(got):
+        sent = xs[(rank - shift) % world.size], grads[(rank + shift) % world.size]
+        assert_all_same(results, [rounded(x, wire).to(x.dtype) for x in sent])
+    assert set(world.launches) == (set() if world.kind == "distributed" else {"portable_ragged_all_to_all"})
 
 
 def exchange_and_recover(group, x, splits):

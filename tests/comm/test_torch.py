@@ -6,6 +6,7 @@ from torch.utils.checkpoint import checkpoint
 
 import narrowgauge as ng
 from narrowgauge.comm import ops
+from narrowgauge.comm.calls import Ragged
 from support.collectives import draw
 from support.compare import assert_all_near
 from support.ranks import worlds
@@ -13,6 +14,8 @@ from support.ranks import worlds
 
 def block(x, w, splits, group):
     x = ng.comm.all_to_all_v(x + ng.comm.broadcast(x, group=group), splits, capacity=len(x), group=group)[0]
+    gathered = ng.comm.all_gather_v(x[: 1 + group.rank()], capacity=len(x), group=group)[0]
+    x = ng.comm.ring_shift(x, group=group) + gathered
     x = ng.fused.matmul_reduce_scatter(ng.fused.all_gather_matmul(x, w, group=group).tanh(), w, group=group)
     x, summed = ng.fused.all_reduce_rms_norm(x, w[0], residual=x, group=group)
     return ng.comm.all_reduce(x * summed, op="avg", group=group)
@@ -64,7 +67,8 @@ def opcheck(group, x):
     splits = x.new_full((1,), 3, dtype=torch.int64)
     x.requires_grad_()
     torch.library.opcheck(known.dense_collective, (x, 0, 1, None, None, None, *where))
-    torch.library.opcheck(known.all_to_all_v, (x, splits, 5, None, where.group, where.backend))
+    torch.library.opcheck(known.all_to_all_v, (x, splits, 5, *Ragged(), *where))
+    torch.library.opcheck(known.all_to_all_v, (x, splits + 1, 5, *Ragged("all_gather_v"), *where))
     torch.library.opcheck(known.all_gather_matmul, (x, x.detach().clone(), None, *where))
     torch.library.opcheck(known.matmul_reduce, (x, x.detach().clone(), True, *where))
     weight = x[0].detach().clone()
@@ -105,6 +109,9 @@ def refuse_bad_input(group, x):
         (comm.all_to_all_v, [x, [1, 1]], {"capacity": 4}, TypeError, "splits must be a tensor"),
         (comm.all_to_all_v, [x, splits[:1]], {"capacity": 4}, ValueError, r"shape \(ranks=2\); got \(1,\)"),
         (comm.all_to_all_v, [x, splits], {"capacity": 4.0}, TypeError, "capacity must be an integer"),
+        (comm.all_gather_v, [x[0, 0]], {"capacity": 4}, ValueError, "x must have rows"),
+        (comm.all_gather_v, [x], {"capacity": -1}, ValueError, "capacity must be at least 0; got -1"),
+        (comm.ring_shift, [x], {"shift": 0.5}, TypeError, "shift must be an integer"),
         (comm.start_all_gather, [x], {"chunks": 2}, ValueError, "chunks=2 must divide the rows"),
         (comm.configure, [], {"timeout": 0}, ValueError, "timeout must be from 0.001"),
         (comm.configure, [], {"max_sms": 0}, ValueError, "max_sms must be at least 1; got 0"),

@@ -71,7 +71,8 @@ RIGHT_ON_NCCL = {
         """
         def solution(x):
             other = torch.empty_like(x)
-            for work in dist.batch_isend_irecv([dist.P2POp(dist.isend, x, 1 - RANK), dist.P2POp(dist.irecv, other, 1 - RANK)]):
+            both = [dist.P2POp(dist.isend, x, 1 - RANK), dist.P2POp(dist.irecv, other, 1 - RANK)]
+            for work in dist.batch_isend_irecv(both):
                 work.wait()
                 work.wait()
             return x + other
@@ -116,7 +117,8 @@ def test_a_wrong_result_is_never_waived(tmp_path):
     expect(judge(1, path, lenient=True), "wrong_result")
 
 
-@pytest.mark.parametrize("number", catalog.own_files())
+# The lengths of 70's jagged rows are its data.
+@pytest.mark.parametrize("number", [number for number in catalog.own_files() if number != 70])
 def test_lenient_sizes_are_whole_vectors_of_16_bytes(number, tmp_path):
     source = """
         from narrowgauge.suite.judge import trees
@@ -144,7 +146,12 @@ def test_lenient_sizes_are_whole_vectors_of_16_bytes(number, tmp_path):
 )
 @pytest.mark.parametrize("number", [26, 49])
 def test_nothing_may_reach_the_host(number, read, words, tmp_path):
-    source = f"solution = lambda *a: (lambda x: ({read}, reference(*a))[1])(a[0].abs()[None] if {number} == 49 else a[0])"
+    source = f"""
+        def solution(*arguments):
+            x = arguments[0].abs()[None] if {number} == 49 else arguments[0]
+            {read}
+            return reference(*arguments)
+    """
     expect(judge(number, write(tmp_path, source, number)), "reached_host", f"but {words} brings")
 
 
@@ -152,7 +159,8 @@ def test_what_only_seems_to_reach_the_host_passes(tmp_path):
     source = """
         def solution(mask, *others):
             ids = mask.argmax(0)[0]
-            torch.nn.functional.one_hot(ids, len(mask))[ids].repeat_interleave(ids * 0 + 1, 0, output_size=len(ids))
+            rows = torch.nn.functional.one_hot(ids, len(mask))[ids]
+            rows.repeat_interleave(ids * 0 + 1, 0, output_size=len(ids))
             return reference(mask, *others)
     """
     expect(judge(26, write(tmp_path, source, 26)), "passed")
@@ -196,7 +204,8 @@ def test_expert_parallelisms_bytes_are_counted(tmp_path):
         def solution(x):
             tokens = x.new_ones(8, 256)
             ids = torch.tensor([[0, 1], [2, 3], [1, 2], [-1, -1]] * 2, device=x.device)
-            sent = ng.moe.dispatch(tokens, ids, tokens[:, :2].float(), 4, group=dist.group.WORLD, wire=None, capacity=32)
+            weights = tokens[:, :2].float()
+            sent = ng.moe.dispatch(tokens, ids, weights, 4, group=dist.group.WORLD, wire=None, capacity=32)
             ng.moe.combine(sent.rows, sent)
             return reference(x)
     """

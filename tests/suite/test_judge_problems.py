@@ -12,6 +12,8 @@ NUMBERS = list(own_files())
 each_problem = pytest.mark.parametrize("number", NUMBERS)
 # Two ranks cannot show a grid's two axes, a ring's direction, or a stagger.
 GRIDS_AND_RINGS = (22, 48, 54, 55, 56, 57, 58, 62, 65, 66, 70, 71, 72, 74, 77, 85, 87)
+# They cut sizes by the ranks, or leave out exchanges when alone.
+DEPEND_ON_THE_RANKS = (10, *range(27, 30), 35, 37, 40, 47, 48, *range(55, 63), 68, 70, 71, 72, 77, 79, 85, 87)
 on_two_and_four_ranks = pytest.mark.parametrize(
     ("number", "ranks"),
     [
@@ -51,7 +53,7 @@ def test_our_solution_passes_on_our_kernels(number, ranks):
     expect(report, "passed")
     assert report["kernels"]
     assert not report["library_collectives"]
-    assert report["wire"] == "observed"
+    assert report["wire"] == ("observed" if ranks >= _LEAST_RANKS_THAT_MEET.get(number, 2) else "unobserved")
     if number in (44, 52, 53):
         assert report["wire_limit"] / 1.4 < report["wire_bytes"] <= report["wire_limit"]
 
@@ -65,36 +67,10 @@ def test_the_reference_passes_and_its_collectives_are_named(number, ranks, tmp_p
     assert not report["kernels"]
 
 
+@pytest.mark.parametrize("number", DEPEND_ON_THE_RANKS)
 @pytest.mark.parametrize("ranks", [1, 3])
-def test_our_solutions_pass_alone_and_on_an_odd_number_of_ranks(ranks):
-    """Those that cut sizes by the ranks, or that leave out exchanges when alone."""
-    for number in (
-        10,
-        27,
-        28,
-        29,
-        35,
-        37,
-        40,
-        47,
-        48,
-        55,
-        56,
-        57,
-        59,
-        60,
-        61,
-        62,
-        68,
-        70,
-        71,
-        72,
-        77,
-        79,
-        85,
-        87,
-    ):
-        expect(judge(number, ranks=ranks), "passed")
+def test_our_solutions_pass_alone_and_on_an_odd_number_of_ranks(number, ranks):
+    expect(judge(number, ranks=ranks), "passed")
 
 
 @each_problem
@@ -105,14 +81,15 @@ def test_zeros_fail(number, tmp_path):
 
 @each_problem
 def test_the_first_result_again_fails(number, tmp_path):
-    source = """
+    source = f"""
         from narrowgauge.suite.judge import trees
 
         results = []
 
         def solution(*arguments):
             # Any results that belong in the arguments are fresh.
-            results.append(reference(*arguments))
+            if not results or ng.suite.problem({number}).rules.in_place:
+                results.append(trees.clone(reference(*arguments)))
             return trees.clone(results[0])
     """
     # Two draws may happen to give a lone number the same value, to within its tolerance.
@@ -128,8 +105,8 @@ def test_a_missing_rank_fails_on_the_others(number, tmp_path):
         right = reference(*arguments)
         if RANK == MISSING:
             # The graph of 64 stays, but for this rank's edges. The others lose their modules too.
-            # Those of 28 and 62 keep their routing and their filter.
-            for index in {{28: [0], 62: [0], 64: [3]}}.get({number}, range(len(arguments))):
+            # Those of 28, 29 and 62 keep their routing and their filter.
+            for index in {{28: [0], 29: [0], 62: [0], 64: [3]}}.get({number}, range(len(arguments))):
                 is_kept = {number} != 64 and torch.is_tensor(x := arguments[index]) and x.dtype in KEPT
                 lacking[index] = arguments[index] if is_kept else zeroed(arguments[index])
         wrong = reference(*lacking)

@@ -33,7 +33,7 @@ def _set_up():
 
 
 def replay(group, path, number, is_mended):
-    """What the reference and the solution returned, and left in their arguments; and what they should have."""
+    """What the reference and the solution returned and left in their arguments, and what is right."""
     problem, ranks = ng.suite.problem(number), read_recording(path, _set_up())
     own, results = ranks[group.rank()], []
     for function in (problem.reference, problem.solution):

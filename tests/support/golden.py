@@ -37,4 +37,4 @@ def cases(file):
 
 def names(folder):
     """For parametrize: its recordings, without their suffix. Or else one, which `path` will skip."""
-    return sorted(file.stem for file in (ROOT / folder).glob("*.npz")) or ["0_absent"]
+    return sorted(file.stem for file in (FOLDER / folder).glob("*.npz")) or ["0_absent"]

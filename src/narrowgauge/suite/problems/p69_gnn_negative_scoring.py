@@ -22,6 +22,6 @@ def reference(local_pos_scores: Tensor, local_neg_scores: Tensor, group: Any = N
 
 def inputs(draw: Draw) -> tuple[Any, ...]:
     rows, negatives = draw.pick(tiny=(30, 50), realistic=(16384, 1000))
-    positive = draw.normal(rows + draw.rank % 3).clamp(-2, 2)
+    positive = draw.normal(rows + draw.rank % 3 * (16 if draw.aligned else 1)).clamp(-2, 2)
     gaps = draw.normal(len(positive), negatives) - positive[:, None]
     return positive, positive[:, None] + gaps + torch.full_like(gaps, 0.25).copysign(gaps), None

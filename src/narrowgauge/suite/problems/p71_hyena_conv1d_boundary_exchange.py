@@ -30,5 +30,5 @@ def fetch_halos(link: Link, x: Tensor, length: int) -> Tensor:
 
 
 def inputs(draw: Draw) -> tuple[Any, ...]:
-    batch, channels, chunk = draw.pick(tiny=(2, 5, 11), realistic=(1, 8192, 4096))
+    batch, channels, chunk = draw.pick(tiny=(2, 5, 19), realistic=(1, 8192, 4096))
     return draw.normal(batch, channels, 2 * chunk), draw.normal(channels, 1, 7, scale=0.4, shared=True), None

@@ -55,7 +55,7 @@ def scatter_sequence(link: Link, x: Tensor, is_zigzag: bool) -> Tensor:
 
 
 def inputs(draw: Draw) -> tuple[Any, ...]:
-    batch, groups, width, tokens = draw.pick(tiny=(2, 3, 2, 10), realistic=(1, 256 // draw.ranks, 16, 8192))
+    batch, groups, width, tokens = draw.pick(tiny=(2, 3, 2, 18), realistic=(1, 256 // draw.ranks, 16, 8192))
     groups, taps = groups * draw.ranks, tokens * draw.ranks
     sequences = (draw.normal(batch, groups * width, tokens) for _ in range(3))
     h, bias = (
