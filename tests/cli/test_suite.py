@@ -43,7 +43,7 @@ def test_a_prompt_holds_all_that_the_problem_imports(command, language, helper, 
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        (["show", "88"], "1 to 87"),
+        (["show", "88"], "a number from 1 to 87"),
         (["prompt", __file__], "NUMBER_name.py"),
         (["check", "all", "--solution", "it.py"], "needs one problem; got 87"),
         (["check", "1", "--json", "no/such.json"], "cannot write"),

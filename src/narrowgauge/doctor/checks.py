@@ -184,6 +184,22 @@ def _all_to_all_v(on: Setting) -> Trial:
     return Trial({"the counts": counts, "the result": rows}, expect)
 
 
+def _all_gather_v(on: Setting) -> Trial:
+    x, counts = on.chunks(1), [on.rows // (rank + 1) for rank in range(on.ranks)]
+    rows = comm.all_gather_v(x[: counts[on.rank]], capacity=sum(counts), group=on.group)[0]
+
+    def expect() -> Tensor:
+        chunks = on.all_gather(x).chunk(on.ranks)
+        return torch.cat([chunk[:count] for chunk, count in zip(chunks, counts, strict=True)])
+
+    return Trial(rows, expect)
+
+
+def _ring_shift(on: Setting) -> Trial:
+    x = on.chunks(1)
+    return Trial(comm.ring_shift(x, group=on.group), lambda: on.all_gather(x).chunk(on.ranks)[on.rank - 1])
+
+
 def _broadcast(on: Setting) -> Trial:
     x, last = on.chunks(1), on.ranks - 1
 
@@ -289,6 +305,8 @@ CHECKS: dict[str, Callable[[Setting], Trial]] = {
     "start_all_gather": _start_all_gather,
     "all_to_all": _all_to_all,
     "all_to_all_v": _all_to_all_v,
+    "all_gather_v": _all_gather_v,
+    "ring_shift": _ring_shift,
     "broadcast": _broadcast,
     "all_reduce, fp8 wire": functools.partial(_all_reduce, wire="fp8"),
     "reduce_scatter, mxfp8 wire": functools.partial(_reduce_scatter, wire="mxfp8"),

@@ -25,11 +25,13 @@ device. A signal pad starts as zeros.
 ranks' current streams meet.
 {helpers}
 
-The judge calls `solution` many times, with new values at the same addresses, and with one rank late.
+The judge calls `solution` many times, with new values at the same addresses, and with one rank late. If \
+`RULES` has `varies`, the shapes change too.
 
 - Floating-point outputs are compared with a float64 result, and may be about as far from it as the \
 reference is. `RULES`, if there is one, changes that. Integers, shapes, dtypes and devices must match exactly.
-- Leave the arguments unchanged. Return new tensors, never an argument or a buffer that a later call reuses.
+- Leave the arguments unchanged, but for those that `RULES` has `in_place`. Return new tensors, never an \
+argument or a buffer that a later call reuses.
 - The results must be ready on the current stream.
 - Where the statement says what must cross the link, send nothing wider.
 

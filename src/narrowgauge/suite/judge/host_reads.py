@@ -24,7 +24,7 @@ _EXCUSED = tuple(
 
 @contextlib.contextmanager
 def watching(device: torch.device, usage: Usage) -> Iterator[None]:
-    in_one_hot = []
+    in_one_hot: list[bool] = []
 
     def note(name: str, x: Any) -> None:
         if torch.is_tensor(x) and x.device == device and not (usage.is_inside or in_one_hot or _is_excused()):

@@ -33,11 +33,11 @@ def attend(q: Tensor, k: Tensor, v: Tensor, causal: bool = False) -> Tensor:
         # No fused kernel takes it, and all heads' scores at once would not fit.
         heads = [(head, head * k.shape[2] // q.shape[2]) for head in range(q.shape[2])]
         return torch.cat([attend(q[:, :, [a]], k[:, :, [b]], v[:, :, [b]], causal) for a, b in heads], 2)
-    operands = (x.transpose(1, 2) for x in (q, k, v))
-    is_grouped = q.shape[2] != k.shape[2]
-    return functional.scaled_dot_product_attention(
-        *operands, is_causal=causal, enable_gqa=is_grouped
-    ).transpose(1, 2)  # type: ignore[call-arg, misc]
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    out = functional.scaled_dot_product_attention(
+        q, k, v, is_causal=causal, enable_gqa=q.shape[1] != k.shape[1]
+    )
+    return out.transpose(1, 2)
 
 
 def draw_sizes(draw: Draw) -> tuple[int, int, int, int]:

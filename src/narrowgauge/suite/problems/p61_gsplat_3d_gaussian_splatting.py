@@ -72,9 +72,7 @@ def distribute(
     if model != "pinhole":
         raise ValueError(f'camera_model must be "pinhole"; got {model!r}')
     (opacities, colors), own = looks, len(cameras[0])
-    centres, depths, conics, extents = _project(
-        *map(wide, shapes), *(wide(link.join(each)) for each in cameras), lens
-    )  # type: ignore[call-arg, arg-type]
+    centres, depths, conics, extents = _project(lens, *map(wide, (*shapes, *map(link.join, cameras))))
     radii, size = extents.ceil(), centres.new_tensor(lens[:2])
     is_seen = (
         ((radii > 0) & (centres + radii > 0) & (centres - radii < size)).all(2)
@@ -103,7 +101,7 @@ def distribute(
 
 
 def _project(
-    means: Tensor, quats: Tensor, scales: Tensor, views: Tensor, Ks: Tensor, lens: Lens
+    lens: Lens, means: Tensor, quats: Tensor, scales: Tensor, views: Tensor, Ks: Tensor
 ) -> tuple[Tensor, ...]:
     """For each camera and Gaussian: the centre, the depth, the conic, and the unrounded radii."""
     r, i, j, k = functional.normalize(quats).unbind(1)
@@ -156,7 +154,7 @@ def inputs(draw: Draw) -> tuple[Any, ...]:
     )
     shapes = means, draw.normal(count, 4, **options), draw.normal(count, 3, scale=8 / width, **options).abs()
     # Those near a limit go behind every camera.
-    centres, _, _, extents = _project(*(each.double() for each in (*shapes, views, Ks)), lens)  # type: ignore[call-arg, arg-type]
+    centres, _, _, extents = _project(lens, *(each.double() for each in (*shapes, views, Ks)))
     gaps = torch.cat(
         [
             extents - extents.round(),
