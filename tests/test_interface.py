@@ -1,6 +1,6 @@
 """The public interface, as `interface.txt` pins it. A released line may gain keywords, and nothing else.
 
-To write the file again, run this one.
+To write the file again, and the API reference, run this one.
 """
 
 import dataclasses
@@ -12,24 +12,10 @@ import pytest
 import typer
 
 from narrowgauge.cli import app
+from support import api_reference
+from support.api_reference import MODULES, signature
 
 PINNED = Path(__file__).with_name("interface.txt")
-MODULES = [
-    *("", ".comm", ".comm.device", ".fused", ".moe", ".optim", ".suite", ".vocab"),
-    *(
-        ".integrations.fsdp",
-        ".integrations.megatron",
-        ".integrations.torchtitan",
-        ".integrations.transformers",
-    ),
-]
-
-
-def signature(function):
-    """Without annotations, whose spelling follows Python's version."""
-    found = inspect.signature(getattr(function, "fn", function))
-    bare = [each.replace(annotation=each.empty) for each in found.parameters.values()]
-    return str(inspect.Signature([each for each in bare if not each.name.startswith("_")]))
 
 
 def describe(name, value):
@@ -56,7 +42,10 @@ def describe_command(words, command):
 
 
 def interface():
-    for module in (importlib.import_module(f"narrowgauge{name}") for name in MODULES):
+    for module in (
+        importlib.import_module(f"narrowgauge{name}")
+        for name in sorted(MODULES, key=lambda name: ("integrations" in name, name))
+    ):
         for name in sorted(module.__all__):
             yield from describe(f"{module.__name__}.{name}", getattr(module, name))
     yield from describe(
@@ -70,5 +59,11 @@ def test_the_public_names_signatures_and_options_are_the_pinned_ones():
     assert list(interface()) == PINNED.read_text().splitlines()
 
 
+def test_the_api_reference_is_current():
+    pytest.importorskip("torchtitan", reason="needs torchtitan 0.3.0")
+    assert api_reference.PAGE.read_text() == api_reference.render()
+
+
 if __name__ == "__main__":
     PINNED.write_text("".join(f"{line}\n" for line in interface()))
+    api_reference.PAGE.write_text(api_reference.render())

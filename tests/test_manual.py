@@ -89,7 +89,7 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_readme_lists_every_page():
-    listed = re.findall(r"\(docs/(.+?)\)", " ".join(cells[0] for cells in table("README.md#manual")))
+    listed = re.findall(r"\(docs/(.+?)\)", " ".join(cells[1] for cells in table("README.md#manual")))
     assert sorted([*listed, "README.md"]) == sorted(PAGES)
 
 

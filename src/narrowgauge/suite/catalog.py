@@ -51,6 +51,8 @@ class Entry(NamedTuple):
 
 @dataclass(frozen=True)
 class Problem:
+    """A problem's file, loaded: its `statement`, `reference`, `inputs` and `rules`."""
+
     number: int
     name: str
     _module: ModuleType

@@ -16,7 +16,7 @@ from narrowgauge.runtime.tracing import needs_op
 def syrk(a: Tensor, c: Tensor | None = None, *, alpha: float = 1.0, beta: float = 0.0) -> Tensor:
     """`alpha * a @ a.mT + beta * c`, for about half the work. Differentiable in `a` and `c`.
 
-    It accumulates in float32 and rounded once. The result is bfloat16, row-major and exactly symmetric.
+    It accumulates in float32 and rounds once. The result is bfloat16, row-major and exactly symmetric.
 
     Args:
         a: (..., N, K), bfloat16, with any strides.

@@ -1,6 +1,6 @@
 """Run the routed experts of a torchtitan model through `moe.experts` or `moe.sorted_experts`.
 
-torchrun -m torchtitan.train ... --override narrowgauge.integrations.torchtitan.fp8
+Start torchtitan with `--override narrowgauge.integrations.torchtitan.fp8`, or another recipe's name.
 
 The replacement keeps the stock children, so parameter names, initializers and sharding are torchtitan's own.
 Each override is named for its recipe, and takes these keywords:
