@@ -13,4 +13,4 @@ print({"transformers", "matplotlib"} & set(sys.modules))
 
 def test_commands_and_solutions_load_without_triton_or_the_training_imports():
     done = subprocess.run([sys.executable, "-c", SCRIPT], capture_output=True, text=True)
-    assert done.stdout.split() == ["40", "set()"], done.stderr
+    assert done.stdout.split() == ["87", "set()"], done.stderr

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -192,7 +193,7 @@ class TestAPlanOfAGroup:
 
     def test_is_refused_on_torchs_transport(self, grids):
         runs = []
-        function = plans.planned(lambda x: (Distributed(None), runs.append(x))[1])
+        function = plans.planned(lambda x: (Distributed(mock.Mock(rank=0, size=1)), runs.append(x))[1])
         for _ in range(4):
             function(torch.empty(1))
         assert len(runs) == 4
