@@ -75,7 +75,7 @@ def fp8_operands(a: Operand, b: Operand) -> tuple[object, object]:
 
 
 def clipped_rows(a: Operand) -> tuple[object, int | None]:
-    """The producer's `a` and `ragged_rows`. Zeros draw less power than the next group's rows."""
+    """The producer's `a` and `ragged_rows`. Rows past a group's end arrive as zeros."""
     if a.data.is_contiguous() and a.data.numel() < MAX_ROWS * BLOCK:
         return ragged(a.data, BLOCK, BLOCK, BLOCK, BLOCK), a.data.shape[2]
     return tiled(a.data, BLOCK, BLOCK), None

@@ -15,7 +15,7 @@ from narrowgauge.quant.micro.rules import CastConfig, TensorScales, choose_nvfp4
 from narrowgauge.runtime.launch import TRITON_DTYPES, Launch, launch
 
 _LENGTH, _ROW_BOUND = tl.constexpr(FORMATS["nvfp4"].length), tl.constexpr(ROW_BOUND)
-_WEIGHT_TILE, _ROW_TILE = (32, 128), (8, 256)
+_WEIGHT_TILE, _ROW_TILE = (8, 256), (8, 256)
 
 
 @triton.jit
