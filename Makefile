@@ -22,7 +22,7 @@ install = $(BIN)/uv pip install --quiet --python $(1)/bin/python --constraint $(
 ON_CPU = MALLOC_MMAP_THRESHOLD_=33554432 MALLOC_TRIM_THRESHOLD_=268435456 $(1)/bin/pytest -n 2 $(ARGS)
 
 .PHONY: finetune train bench test test-long test-newest refresh-newest test-gpu pytest lint package
-.PHONY: gpu-streams gpu-others gpu-nccl gpu-sm80 gpu-sm89
+.PHONY: soak gpu-streams gpu-others gpu-nccl gpu-sm80 gpu-sm89
 
 train: $(VENV)/.train
 	$(BIN)/narrowgauge train $(ARGS)
@@ -77,6 +77,11 @@ gpu-nccl: $(VENV)/.dev
 
 gpu-sm80 gpu-sm89: $(VENV)/.dev
 	TRITON_OVERRIDE_ARCH=$(@:gpu-%=%) $(call ON_GPU,2) -n 5 -k "triton and not replayed" $(OTHER_CARDS_TESTS)
+
+soak: $(VENV)/.dev
+	$(BIN)/python -c "import torch; torch.cuda.init()"
+	$(call ON_GPU,32) --soak tests/moe/test_soak.py \
+		tests/comm/test_streams.py::test_mixed_collectives_with_random_delays
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

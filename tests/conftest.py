@@ -50,6 +50,15 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--soak", action="store_true", help="run the tests of endurance at their full length")
+
+
+@pytest.fixture
+def is_soaking(request):
+    return request.config.getoption("soak")
+
+
 # Before xdist reads the groups.
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):

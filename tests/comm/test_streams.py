@@ -82,7 +82,7 @@ class Mixer:
         return ~((torch.stack(results) - want).abs() <= most).all()
 
 
-def test_ten_thousand_mixed_collectives_with_random_delays(streams):
+def test_mixed_collectives_with_random_delays(streams, is_soaking):
     mixer = Mixer(streams)
 
     def work(calls):
@@ -91,7 +91,7 @@ def test_ten_thousand_mixed_collectives_with_random_delays(streams):
     streams.warm_up(work([mixer.draw(kind, rows) for kind in KINDS for rows in (RANKS, 256, 512, MOST_ROWS)]))
     streams.run(lambda group: len([mixer.pool.new_empty(size) for size in (2**28, *[2**18] * 128)]))
     memory = []
-    for _ in range(100):
+    for _ in range(10_000 if is_soaking else 100):
         calls = [mixer.draw(mixer.chance.choice(KINDS)) for _ in range(100)]
         with forbidding_synchronization():
             results = streams.run(work(calls))
