@@ -56,10 +56,12 @@ def perplexity(options):
 
 def train(options, seed, recipe):
     """`narrowgauge train`'s model, batches and steps. Returns the validation loss in each served format."""
-    flags = Flags(preset=options.preset, recipe=recipe, steps=options.steps, seed=seed)
+    flags = Flags(preset=options.preset, recipe="bf16", steps=options.steps, seed=seed)
     settings, losses = flags.with_defaults(on_gpu=DEVICE.type == "cuda"), {}
     trainer, text = Trainer(settings, DEVICE), Text([], settings.config)
     for step in range(settings.steps):
+        if step == options.from_step:
+            enable(trainer._model, recipe=recipe)
         trainer.step(step, text.training_batch(seed, step))
     for served in ("bf16", *options.recipes) if recipe == "bf16" else [recipe]:
         enable(trainer._model, recipe=served, exact=True)
@@ -91,6 +93,7 @@ if __name__ == "__main__":
     parser.add_argument("--tokens", type=int, default=2048, help="a multiple of 512")
     parser.add_argument("--preset", default="small")
     parser.add_argument("--steps", type=int)
+    parser.add_argument("--from-step", type=int, default=0, help="all runs take earlier steps in bf16")
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1])
     parser.add_argument("--jobs", type=int, default=1, help="runs at a time")
     parser.add_argument("--recipes", nargs="+", default=["mxfp4", "nvfp4a16", "nvfp4"])
