@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import narrowgauge as ng
-from support.collectives import call, call_and_differentiate, draw, expected_ragged, rounded
+from support.collectives import as_symmetric, call, call_and_differentiate, draw, expected_ragged, rounded
 from support.compare import assert_all_same
 from support.ranks import worlds
 
@@ -89,6 +89,34 @@ def test_a_ring_shift_and_its_gradient(world, shift, shape, wire):
         sent = xs[(rank - shift) % world.size], grads[(rank + shift) % world.size]
         assert_all_same(results, [rounded(x, wire).to(x.dtype) for x in sent])
     assert set(world.launches) == (set() if world.kind == "distributed" else {"portable_ragged_all_to_all"})
+
+
+def send_part_of_a_symmetric_tensor(group, x):
+    part = as_symmetric(x, group)[: group.rank()]
+    splits = x.new_tensor([len(part), 0], dtype=torch.int64)
+    gathered = ng.comm.all_gather_v(part, capacity=1, group=group)[0]
+    return gathered, ng.comm.all_to_all_v(part, splits, capacity=1, group=group)[0]
+
+
+@worlds(kernels=(2,))
+def test_a_rank_whose_symmetric_tensor_has_no_rows_finds_its_peers(world):
+    xs = draw(2, 3, 40)
+    got = world.run(send_part_of_a_symmetric_tensor, [(x,) for x in xs])
+    assert_all_same([*got[0], *got[1]], [xs[1][:1]] * 3 + [torch.zeros_like(xs[1][:1])])
+
+
+def gather_under_autocast(group, x):
+    with torch.autocast(x.device.type, torch.bfloat16):
+        out = ng.comm.all_gather_v(x.requires_grad_(), capacity=6, group=group)[0]
+    return out.detach().float(), torch.autograd.grad(out, x, torch.ones_like(out))[0].float()
+
+
+@worlds(distributed=(3,))
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float8_e4m3fn])
+def test_an_unequal_gather_takes_any_dtype(world, dtype):
+    xs = draw(3, 2, 8, dtype=dtype)
+    for results in world.run(gather_under_autocast, [(x,) for x in xs]):
+        assert_all_same(results, [torch.cat(xs).float(), torch.full((2, 8), 3.0)])
 
 
 def exchange_and_recover(group, x, splits):

@@ -67,7 +67,7 @@ class Distributed:
     @traffic.counted(traffic.of_ragged)
     def ragged(self, x: Tensor, splits: Tensor, capacity: int, call: Ragged) -> tuple[Tensor, Tensor]:
         member, width, wire_name = self._member, math.prod(x.shape[1:]), call.wire
-        x = torch.cat([x] * member.size) if call.gathers else x
+        x = x.expand(member.size, *x.shape).flatten(0, 1) if call.gathers else x
         with self._agreeing_on(x, make_tag(call.name, x.dtype, x.shape[1:], call)):
             table = member.hosts.exchange([*splits.tolist(), len(x), capacity], member.timeout)
             _check_splits(table)

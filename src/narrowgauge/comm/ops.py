@@ -119,6 +119,7 @@ def _differentiate_ragged(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | N
     (received,), call, ranks = ctx.saved_tensors, ctx.call, ctx.where.ranks
     if call.gathers:
         terms = ragged(grad, received, ranks * ctx.rows, Ragged(wire=call.wire), ctx.where)[0]
+        terms = terms if terms.dtype in REDUCIBLE or terms.is_complex() else terms.float()
         dx = terms.unflatten(0, (ranks, ctx.rows)).sum(0)
     else:
         dx = ragged(grad, received, ctx.rows, call, ctx.where)[0]

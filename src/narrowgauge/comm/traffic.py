@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
+import torch
 from torch import Tensor
 
 from narrowgauge.comm.calls import Call, Ragged
@@ -55,7 +56,11 @@ def counted(measure: Callable[..., int]) -> Callable[[F], F]:
             plans.refuse("its bytes are counted")
             meter.is_inside = True
             try:
-                meter.sent = (meter.sent or 0) + measure(*arguments)
+                if _is_capturing():
+                    # A wait would end the capture, and the bytes leave only in replays.
+                    meter.is_partial = True
+                else:
+                    meter.sent = (meter.sent or 0) + measure(*arguments)
                 return function(*arguments)
             finally:
                 meter.is_inside = False
@@ -63,6 +68,10 @@ def counted(measure: Callable[..., int]) -> Callable[[F], F]:
         return cast(F, counting)
 
     return decorate
+
+
+def _is_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def notice_kernel() -> None:

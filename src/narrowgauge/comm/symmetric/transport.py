@@ -68,6 +68,10 @@ class Symmetric:
         x_words, out_words, (width,) = _as_words(
             source.tensor, out, [math.prod(x.shape[1:])], Call(wire=wire)
         )
+        if source.offsets is not None and not x.numel():
+            # The peers' rows are found from this address, and a tensor without elements has none.
+            start = int(x.storage_offset()) * x.itemsize // x_words.itemsize
+            x_words = x_words.new_empty(0).set_(x.untyped_storage())[start:]
         config = heuristics.choose_config(
             space.ranks,
             x_words.itemsize,
