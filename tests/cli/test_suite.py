@@ -44,6 +44,7 @@ def test_a_prompt_holds_all_that_the_problem_imports(command, language, helper, 
     ("arguments", "words"),
     [
         (["show", "88"], "a number from 1 to 87"),
+        (["prompt", "31", "--ranks", "3"], "It can on 1, 2, 4, 8"),
         (["prompt", __file__], "NUMBER_name.py"),
         (["check", "all", "--solution", "it.py"], "needs one problem; got 87"),
         (["check", "1", "--json", "no/such.json"], "cannot write"),
@@ -53,6 +54,29 @@ def test_bad_arguments_get_one_line(command, arguments, words):
     status, out, error = command("suite", *arguments)
     assert (status, out, error.count("\n")) == (1, "", 1)
     assert words in error
+
+
+def test_a_problem_that_has_no_family_is_listed(command, monkeypatch):
+    monkeypatch.delitem(FAMILIES, "Ring attention")
+    lines = command("suite", "list")[1].splitlines()
+    assert [line.split()[0] for line in lines[-5:]] == ["Others", "54", "55", "56", "57"]
+
+
+def test_all_ends_with_a_scoreboard(command, monkeypatch):
+    files = {number: own_files()[number] for number in (1, 2, 46)}
+    monkeypatch.setattr(suite.catalog, "own_files", lambda: files)
+    status, out, _ = command("suite", "check", "all", "88")
+    want = ["Collectives 2 of 2 passed", "Tensor parallelism 1 of 1 passed", "Others 0 of 1 passed; not 88"]
+    assert (status, [" ".join(line.split()) for line in out.splitlines()[-4:-1]]) == (1, want)
+
+
+def test_no_generator_starts_for_ranks_that_are_refused(command):
+    options = ["--ranks", "3", "--generator", "touch asked", "--json", "out.json"]
+    status, out, _ = command("suite", "solve", "31", *options)
+    assert (status, Path("asked").exists(), "It can on 1, 2, 4, 8" in out) == (1, False, True)
+    assert [each["status"] for each in json.loads(Path("out.json").read_text())["results"]] == [
+        "refused_ranks"
+    ]
 
 
 def test_check_goes_on_after_a_failure(command):

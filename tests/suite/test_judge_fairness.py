@@ -1,14 +1,17 @@
 """Right answers pass where gloo stands in for NCCL, and by ParallelKernelBench's conventions on request."""
 
+import contextlib
 from unittest import mock
 
 import pytest
 import torch
 
 import narrowgauge as ng
+from narrowgauge.comm import traffic
 from narrowgauge.suite import catalog
-from narrowgauge.suite.judge import trees
+from narrowgauge.suite.judge import host_reads, trees
 from narrowgauge.suite.judge.client import Judge
+from narrowgauge.suite.judge.usage import Usage
 from support.judging import expect, judge, together, write
 
 pytestmark = together
@@ -87,6 +90,92 @@ def test_what_gloo_lacks_is_supplied_and_keeps_its_name(name, tmp_path):
     expect(judge(number, write(tmp_path, source, number)), "passed", f"library collectives: {collectives}\n")
 
 
+# x is four elements of RANK + 1, and `parts` has two and three zeros.
+AS_ON_NCCL = {
+    "a future": """
+        dist.all_gather(parts, x[: 2 + RANK], async_op=True).get_future().wait()
+        assert parts[1].tolist() == [2, 2, 2]
+    """,
+    "polling": """
+        works = dist.isend(x[:2], 1 - RANK), dist.irecv(parts[0], 1 - RANK)
+        while not all(work.is_completed() for work in works):
+            pass
+        assert parts[0].tolist() == [2 - RANK] * 2
+    """,
+    "a send that nobody waits for": """
+        dist.isend(x[:2], 1 - RANK)
+        dist.recv(parts[0], 1 - RANK)
+        assert parts[0].tolist() == [2 - RANK] * 2
+    """,
+    "one wait for a batch, with a send to oneself": """
+        sends = [dist.P2POp(dist.isend, x[: 2 + RANK], peer) for peer in (0, 1)]
+        receives = [dist.P2POp(dist.irecv, parts[peer], peer) for peer in (0, 1)]
+        dist.batch_isend_irecv(sends + receives)[0].wait()
+        assert torch.cat(parts).tolist() == [1, 1, 2, 2, 2]
+    """,
+    "FP8": """
+        a, b, c, d = (x.to(torch.float8_e4m3fn) for _ in range(4))
+        dist.all_to_all_single(a, b)
+        dist.broadcast(b, 1)
+        dist.gather(d, None if RANK else [c.clone(), c], 0)
+        dist.scatter(d, None if RANK else [a, a], 0)
+        assert a.float().tolist() == d.float().tolist() == [1, 1, 2, 2]
+        assert b.float().tolist() == c.float().tolist() == [2] * 4
+    """,
+    "one element of a column": """
+        dist.all_gather_into_tensor(parts[0], x[None, :][:, 0])
+        assert parts[0].tolist() == [1, 2]
+    """,
+    "mixed dtypes are refused": """
+        for call in (dist.all_gather, lambda targets, x: dist.all_to_all(targets, [x, x])):
+            try:
+                call([each.int() for each in parts], x[: 2 + RANK])
+            except ValueError:
+                continue
+            raise AssertionError(call)
+    """,
+    "torch.compile": """
+        @torch.compile(fullgraph=True, backend="eager")
+        def gather(x):
+            dist.all_gather(both := [x.new_empty(4), x.new_empty(4)], x)
+            return torch.cat(both)
+
+        assert gather(x).tolist() == [1] * 4 + [2] * 4
+    """,
+}
+
+
+@pytest.mark.parametrize("name", AS_ON_NCCL)
+def test_the_stand_ins_behave_as_nccl_does(name, tmp_path):
+    source = f"""
+    def solution(values):
+        x = values.new_full((4,), RANK + 1, dtype=torch.float32)
+        parts = [x.new_zeros(2), x.new_zeros(3)]
+        {AS_ON_NCCL[name]}
+        return reference(values)
+    """
+    expect(judge(1, write(tmp_path, source), timeout=60), "passed")
+
+
+def test_an_unequal_gathers_padding_is_not_counted(tmp_path):
+    source = """
+        def solution(x):
+            parts = [x.new_zeros(size, dtype=torch.uint8) for size in (10, 1000)]
+            dist.all_gather(parts, parts[RANK].clone())
+            return reference(x)
+    """
+    plain, report = (judge(1, write(tmp_path, each)) for each in ("solution = reference", source))
+    assert report["wire_bytes"] - plain["wire_bytes"] == 505
+
+
+def test_nothing_is_measured_while_a_graph_is_captured():
+    send = traffic.counted(mock.Mock(side_effect=AssertionError))(lambda: "sent")
+    capturing = {"is_initialized": lambda: True, "is_current_stream_capturing": lambda: True}
+    with traffic.metering(meter := traffic.Meter()), mock.patch.multiple(torch.cuda, **capturing):
+        assert send() == "sent"
+    assert meter == traffic.Meter(sent=None, is_partial=True)
+
+
 BREAKS_A_STRICTER_RULE = {
     "aliased_output": """
         kept = []
@@ -107,7 +196,7 @@ BREAKS_A_STRICTER_RULE = {
 def test_a_stricter_rule_says_that_it_is_one_and_can_be_waived(status, tmp_path):
     path = write(tmp_path, BREAKS_A_STRICTER_RULE[status])
     expect(judge(1, path), status, "Only this rule failed", "--lenient")
-    expect(report := judge(1, path, lenient=True), "passed", f"waived, {status}: rank 0")
+    expect(report := judge(1, path, lenient=True), "passed", f"waived, {status}: rank 0", "tiny, lenient")
     assert list(report["waived"]) == [status]
 
 
@@ -164,6 +253,39 @@ def test_what_only_seems_to_reach_the_host_passes(tmp_path):
             return reference(mask, *others)
     """
     expect(judge(26, write(tmp_path, source, 26)), "passed")
+
+
+@pytest.mark.parametrize("mode", [contextlib.nullcontext, torch.inference_mode])
+@pytest.mark.parametrize(
+    ("code", "device", "reads"),
+    [
+        ("bool(x[0])", "cpu", ["item"]),
+        ("torch.where(x > 0)", "cpu", ["nonzero"]),
+        ("torch.nn.functional.one_hot(x, -1)", "cpu", ["item"]),
+        ("torch.nn.functional.one_hot(x, num_classes=2)", "cpu", []),
+        ("x[x > 0] = x + 1", "cpu", ["index_put_"]),
+        ("x[x > 0] = 0", "cpu", []),
+        ("torch.tensor([x[0], x[1]])", "cpu", ["a list of tensors"]),
+        ("torch.empty_like(x, device='cpu')", "meta", []),
+        ("torch.compile(lambda x: x + 1, fullgraph=True, backend='eager')(x)", "cpu", []),
+    ],
+)
+def test_what_counts_as_reaching_the_host(code, device, reads, mode):
+    # These folders have the names of some whose reads are excused.
+    program = compile(code, "/narrowgauge/triton/runtime/mine.py", "exec")
+    with host_reads.watching(torch.device(device), usage := Usage()), mode():
+        exec(program, {"torch": torch, "x": torch.ones(4, dtype=torch.int64, device=device)})
+    assert usage.host_reads[:1] == reads
+
+
+def test_results_in_an_argument_that_is_not_there_are_the_problems_fault(tmp_path):
+    (path := tmp_path / "100_lost.py").write_text(
+        "import narrowgauge as ng\n"
+        "RULES = ng.suite.Rules(in_place=(1,))\n"
+        "reference = solution = lambda x: None\n"
+        "inputs = lambda draw: (draw.normal(4),)\n"
+    )
+    expect(judge(path), "bad_problem", "`in_place` must count among 1 arguments, from 0; got (1,)")
 
 
 @pytest.mark.parametrize("number", [21, 22])

@@ -17,7 +17,7 @@ from narrowgauge.cli.terminal import outliving_terminal
 from narrowgauge.core.errors import UserError, printable
 from narrowgauge.core.files import check_writable, explaining_failure
 from narrowgauge.suite import catalog, prompts, reporting, solving
-from narrowgauge.suite.contract import MOST_RANKS
+from narrowgauge.suite.contract import MOST_RANKS, find_refusal
 from narrowgauge.suite.judge.client import DEFAULT_TIMEOUT, Judge
 from narrowgauge.suite.judge.messages import Fault, Outcome, Status, Timing
 
@@ -81,7 +81,8 @@ def list_problems() -> None:
     """Every problem's number, name and first words, by family."""
     problems = {number: catalog.problem(number) for number in catalog.own_files()}
     width = max(len(problem.name) for problem in problems.values())
-    for family, numbers in catalog.FAMILIES.items():
+    others = [number for number in problems if catalog.find(number).family == catalog.OTHERS]
+    for family, numbers in (catalog.FAMILIES | ({catalog.OTHERS: others} if others else {})).items():
         print(family)
         for problem in map(problems.__getitem__, numbers):
             summary = textwrap.shorten(
@@ -143,7 +144,10 @@ def prompt(
     size: SizeOption = Size.realistic,
 ) -> None:
     """The task, in words for a model."""
-    _print_lines(prompts.make_prompt(*_load(problem), language, ranks, size))
+    entry, loaded = _load(problem)
+    if refusal := find_refusal(loaded.rules, ranks):
+        raise UserError(refusal)
+    _print_lines(prompts.make_prompt(entry, loaded.statement, language, ranks, size))
 
 
 @app.command()
@@ -163,12 +167,16 @@ def solve(
     json: JsonOption = None,
 ) -> None:
     """Ask a command for a solution until one passes. Its answers run with your rights, unread."""
-    entry, statement = _load(problem)
+    entry, loaded = _load(problem)
+    if refusal := find_refusal(loaded.rules, ranks):
+        report = reporting.make_report(entry, None, Outcome(Fault(Status.REFUSED_RANKS, refusal)))
+        _print_each("solve", [report], json)
+        raise typer.Exit(1)
     with explaining_failure(out):
         out.mkdir(parents=True, exist_ok=True)
     stem = out / f"{entry.number}_{entry.name}_{language}"
     check_writable(stem)
-    text = prompts.make_prompt(entry, statement, language, ranks, size)
+    text = prompts.make_prompt(entry, loaded.statement, language, ranks, size)
     generate = functools.partial(solving.run_generator, generator, generator_timeout)
     with outliving_terminal(), _judge(device) as judge:
 
@@ -193,13 +201,13 @@ def _judge(device: Device) -> Iterator[Judge]:
         yield stack.enter_context(Judge(device))
 
 
-def _load(name: str) -> tuple[catalog.Entry, str]:
+def _load(name: str) -> tuple[catalog.Entry, catalog.Problem]:
     try:
         entry = catalog.find(name)
     except ValueError as error:
         raise UserError(str(error)) from None
     try:
-        return entry, catalog.problem(entry.path).statement
+        return entry, catalog.problem(entry.path)
     except Exception as error:
         raise UserError(f"cannot load {entry.path}: {type(error).__name__}: {error}") from None
 

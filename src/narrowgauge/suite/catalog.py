@@ -29,6 +29,7 @@ FAMILIES = {
     "Ranking and sorting": (69, 79, 81, 85),
     "Convolutions, FFTs and graphics": (*range(59, 63), 76, 78, 87),
 }
+OTHERS = "Others"
 
 
 class Entry(NamedTuple):
@@ -44,9 +45,7 @@ class Entry(NamedTuple):
 
     @property
     def family(self) -> str:
-        return next(
-            (name for name, each in FAMILIES.items() if self.is_own and self.number in each), "Others"
-        )
+        return next((name for name, each in FAMILIES.items() if self.is_own and self.number in each), OTHERS)
 
 
 @dataclass(frozen=True)

@@ -56,7 +56,8 @@ def find_refusal(rules: Rules, ranks: int) -> str | None:
     if rules.refuse_ranks is None or not (reason := rules.refuse_ranks(ranks)):
         return None
     usable = [str(count) for count in range(1, MOST_RANKS + 1) if not rules.refuse_ranks(count)]
-    return f"the problem cannot run on {ranks} ranks: {reason}. It can on {', '.join(usable) or 'no number'}"
+    asked = "1 rank" if ranks == 1 else f"{ranks} ranks"
+    return f"the problem cannot run on {asked}: {reason}. It can on {', '.join(usable) or 'no number'}"
 
 
 class Draw:

@@ -9,7 +9,7 @@ from typing import Any
 from narrowgauge.core.environment import versions
 from narrowgauge.core.errors import printable
 from narrowgauge.core.files import replacing
-from narrowgauge.suite.catalog import FAMILIES, Entry
+from narrowgauge.suite.catalog import FAMILIES, OTHERS, Entry
 from narrowgauge.suite.judge.messages import Findings, Outcome, Status, Task, Topology
 
 Report = dict[str, Any]
@@ -56,7 +56,8 @@ def describe(report: Report) -> str:
     heading = f"{printable(title)}: {report['status']}"
     if report["ranks"] is not None:
         ranks = _describe_ranks(report["ranks"], report["placement"])
-        heading += f" ({ranks}, {report['size']}, seed {report['seed']}, {report['seconds']:.1f} s)"
+        size = report["size"] + (", lenient" if report["lenient"] else "")
+        heading += f" ({ranks}, {size}, seed {report['seed']}, {report['seconds']:.1f} s)"
     lines = [report["message"], textwrap.indent(report["detail"], "  ")]
     lines += [f"waived, {status}: {printable(message)}" for status, message in report["waived"].items()]
     if report["status"] == Status.PASSED:
@@ -84,8 +85,8 @@ def summarize(reports: list[Report]) -> str:
 def scoreboard(reports: list[Report]) -> str:
     """A line for each family."""
     lines, width = [], max(map(len, FAMILIES))
-    for family in (*FAMILIES, "Others"):
-        if own := [report for report in reports if (report["family"] or "Others") == family]:
+    for family in (*FAMILIES, OTHERS):
+        if own := [report for report in reports if (report["family"] or OTHERS) == family]:
             lines.append(f"{family:{width}}  {'; '.join(summarize(own).splitlines())}")
     return "\n".join(lines)
 

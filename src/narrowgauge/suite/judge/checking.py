@@ -55,6 +55,9 @@ class Trial:
         values = self.problem.inputs(draw)
         if not isinstance(values, tuple | list):
             raise Failure(Status.BAD_PROBLEM, f"`inputs` must return a tuple; got {type(values).__name__}")
+        if not all(index in range(len(values)) for index in self.problem.rules.in_place):
+            message = f"`in_place` must count among {len(values)} arguments, from 0"
+            raise Failure(Status.BAD_PROBLEM, f"{message}; got {self.problem.rules.in_place}")
         shapes = trees.layout(values)
         if self._layout not in (None, shapes) and not self.problem.rules.varies:
             raise Failure(
