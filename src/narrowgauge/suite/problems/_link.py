@@ -51,7 +51,8 @@ class Link:
     def send(self, rows: Tensor, leaving: Sequence[int] | None, arriving: Sequence[int] | None) -> Tensor:
         """Consecutive runs of rows go to each rank, and are joined by source. None stands for equal runs."""
         flat = rows.contiguous().view(len(rows), math.prod(rows.shape[1:])).view(torch.uint8)
-        arrived = exchange(flat, self.group, *(counts and list(counts) for counts in (leaving, arriving)))  # type: ignore[arg-type]
+        splits = (list(counts) if counts else None for counts in (leaving, arriving))
+        arrived = exchange(flat, self.group, *splits)
         return arrived.view(rows.dtype).view(len(arrived), *rows.shape[1:])
 
     def announce(self, counts: Tensor) -> tuple[list[int], list[int]]:

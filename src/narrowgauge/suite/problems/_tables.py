@@ -40,7 +40,7 @@ def draw_counts(draw: Draw, least: int) -> tuple[list[int], list[int]]:
     """Uneven rows that this rank sends and receives, in `send_rotated`'s order."""
 
     def count(source: int, target: int) -> int:
-        return least + (3 * source + 5 * target) % 7 * (1 if not draw.aligned else 16)
+        return least + (3 * source + 5 * target) % 7 * (16 if draw.aligned else 1)
 
     peers = [(draw.rank + step) % draw.ranks for step in range(draw.ranks)]
     return [count(draw.rank, peer) for peer in peers], [count(peer, draw.rank) for peer in peers]

@@ -19,7 +19,8 @@ class Routing(NamedTuple):
 
 def transpose_runs(rows: Tensor, counts: Tensor) -> Tensor:
     """Runs of `counts[a, b]` rows, from the order of a and then b to that of b and then a."""
-    runs, (outer, inner) = rows.split(counts.flatten().tolist()), counts.shape
+    outer, inner = counts.shape
+    runs = rows.split(counts.flatten().tolist())
     return torch.cat([runs[a * inner + b] for b in range(inner) for a in range(outer)])
 
 
@@ -27,8 +28,7 @@ def draw_routing(draw: Draw) -> Routing:
     tokens, hidden, local, top_k = draw.pick(tiny=(20, 20, 3, 2), realistic=(4096, 4096, 64 // draw.ranks, 8))
     experts = local * draw.ranks
     ids = draw.normal(draw.ranks, tokens, experts, dtype=torch.float32, shared=True).topk(top_k).indices
-    counts = torch.stack([own.flatten().bincount(minlength=experts) for own in ids]).view(
-        draw.ranks, draw.ranks, local
-    )
+    counts = torch.stack([own.flatten().bincount(minlength=experts) for own in ids])
+    counts = counts.view(draw.ranks, draw.ranks, local)
     leaving, arriving = counts[draw.rank].sum(1).tolist(), counts[:, draw.rank].sum(1).tolist()
     return Routing(ids[draw.rank], experts, leaving, arriving, counts[:, draw.rank].contiguous(), hidden)

@@ -47,18 +47,17 @@ def summarize(link: Link, lp: Tensor, is_valid: Tensor, old: Tensor, advantages:
     terms = torch.stack([is_valid, -ratio * advantages, ratio, ratio - change - 1, -lp]).where(is_valid, 0)
     extremes = torch.stack([-ratio, ratio]).where(is_valid, -torch.inf).flatten(1).amax(1)
     everyone = link.stack(torch.cat([terms.flatten(1).sum(1), extremes]))
-    sums, (least, most) = everyone[:, :5].sum(0), everyone[:, 5:].amax(0)
+    sums = everyone[:, :5].sum(0)
+    negated_least, most = everyone[:, 5:].amax(0)
     loss, mean, divergence, entropy = sums[1:] / sums[0].clamp(min=1)
     own = lp.where(is_valid, 0).to(old.dtype), terms[1].to(old.dtype)
-    return loss, None, *own, torch.stack([mean, -least, most, divergence, entropy])
+    return loss, None, *own, torch.stack([mean, -negated_least, most, divergence, entropy])
 
 
 def inputs(draw: Draw) -> tuple[Any, ...]:
     tokens, hidden, vocabulary = draw.pick(tiny=(6, 40, 150), realistic=(4096, 4096, 128256))
-    x, weight = (
-        draw.normal(2, tokens, hidden),
-        draw.normal(vocabulary, hidden, scale=hidden**-0.5, shared=True),
-    )
+    x = draw.normal(2, tokens, hidden)
+    weight = draw.normal(vocabulary, hidden, scale=hidden**-0.5, shared=True)
     labels = draw.integers(vocabulary, 2, tokens)
     # The old policy is near this one, so no ratio is clamped.
     old = _log_probs(x, weight, labels) + draw.normal(2, tokens, scale=0.3)

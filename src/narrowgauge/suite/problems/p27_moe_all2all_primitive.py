@@ -31,9 +31,5 @@ def inputs(draw: Draw) -> tuple[Any, ...]:
         return 0 if source == target == 1 else rows // draw.ranks + (3 * source + 5 * target) % 7
 
     leaving = [count(draw.rank, peer) for peer in range(draw.ranks)]
-    return (
-        draw.normal(sum(leaving), hidden),
-        leaving,
-        [count(peer, draw.rank) for peer in range(draw.ranks)],
-        None,
-    )
+    arriving = [count(peer, draw.rank) for peer in range(draw.ranks)]
+    return draw.normal(sum(leaving), hidden), leaving, arriving, None

@@ -34,10 +34,8 @@ def reference(
     num_global_tokens_per_local_expert: Tensor,
     group: Any = None,
 ) -> tuple[Tensor, Tensor, Tensor, torch.Size]:
-    x, routing_map = (
-        hidden_states.reshape(-1, hidden_states.shape[-1]),
-        expert_mask.sum(1, dtype=expert_mask.dtype),
-    )
+    x = hidden_states.reshape(-1, hidden_states.shape[-1])
+    routing_map = expert_mask.sum(1, dtype=expert_mask.dtype)
     mapping = routing_map.nonzero()[:, 1].contiguous()
     rows = Link(group).send(x[mapping], input_splits, output_splits)
     return transpose_runs(rows, num_global_tokens_per_local_expert), routing_map, mapping, x.shape

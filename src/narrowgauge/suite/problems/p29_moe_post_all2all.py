@@ -34,9 +34,8 @@ def reference(
 ) -> Tensor:
     rows = transpose_runs(expert_outputs, num_global_tokens_per_local_expert.T)
     rows = Link(group).send(rows, output_splits, input_splits)
-    weights = routing_weights.new_zeros(routing_map.shape).scatter_add_(
-        0, selected_experts.T, routing_weights.T
-    )
+    weights = routing_weights.new_zeros(routing_map.shape)
+    weights.scatter_add_(0, selected_experts.T, routing_weights.T)
     rows = rows * weights[routing_map.bool()][:, None]
     return rows.new_zeros(org_hidden_states_shape).index_add_(0, local_input_permutation_mapping, rows)
 

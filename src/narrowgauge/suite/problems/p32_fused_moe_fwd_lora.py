@@ -52,7 +52,8 @@ def reference(
 def inputs(draw: Draw) -> tuple[Any, ...]:
     tokens, hidden, width, rank = draw.pick(tiny=(36, 72, 40, 8), realistic=(4096, 4096, 2048, 16))
     local, top_k = draw.pick(tiny=(3, 2), realistic=(64 // draw.ranks, 8))
-    routed, factors = draw_routed(draw, tokens, hidden, local * draw.ranks, top_k), []
+    routed = draw_routed(draw, tokens, hidden, local * draw.ranks, top_k)
+    factors = []
     for inputs, outputs in ((hidden, width), (hidden, width), (width, hidden)):
         factors += [
             draw.normal(rank, inputs, scale=inputs**-0.5),

@@ -29,10 +29,5 @@ def reference(
 
 def inputs(draw: Draw) -> tuple[Any, ...]:
     batch, tokens, heads, width = draw_sizes(draw)
-    return (
-        draw.normal(batch, tokens, 3 * heads * width),
-        1,
-        None,
-        tokens * draw.ranks - (draw.ranks > 1),
-        True,
-    )
+    length = tokens * draw.ranks - (draw.ranks > 1)
+    return draw.normal(batch, tokens, 3 * heads * width), 1, None, length, True

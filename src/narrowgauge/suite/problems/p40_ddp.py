@@ -40,18 +40,11 @@ def reference(
     eps: float,
     step: int,
 ) -> tuple[Tensor, ...]:
-    parameters, link = (W1, b1, W2, b2), Link()
-    moments = (
-        exp_avg_W1,
-        exp_avg_b1,
-        exp_avg_W2,
-        exp_avg_b2,
-        exp_avg_sq_W1,
-        exp_avg_sq_b1,
-        exp_avg_sq_W2,
-        exp_avg_sq_b2,
-    )
-    dist.broadcast(state := flatten([*parameters, *moments]), 0)
+    link = Link()
+    parameters = (W1, b1, W2, b2)
+    exp_avgs = (exp_avg_W1, exp_avg_b1, exp_avg_W2, exp_avg_b2)
+    exp_avg_sqs = (exp_avg_sq_W1, exp_avg_sq_b1, exp_avg_sq_W2, exp_avg_sq_b2)
+    dist.broadcast(state := flatten([*parameters, *exp_avgs, *exp_avg_sqs]), 0)
     theta, m, v = state.chunk(3)
     g = link.sum(flatten(gradients(X_local, y_local, unflatten(theta, parameters)))) / link.size
     update, m, v = adam(g, m, v, (lr, beta1, beta2, eps, step))

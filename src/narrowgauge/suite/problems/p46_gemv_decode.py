@@ -1,8 +1,8 @@
 """The logits of a few decoded tokens, from a sharded vocabulary.
 
-`hidden_states`, (T, H), is the same on all W ranks. `weight_shard` is (V / W, H) and `bias_shard` is (V /
-W,). All are bfloat16. Every rank returns all ranks' `hidden_states @ weight_shard.T + bias_shard`, joined
-into (T, V).
+`hidden_states`, (T, H), is the same on all W ranks. `weight_shard` is (V / W, H) and `bias_shard` is
+(V / W,). All are bfloat16. Every rank returns all ranks' `hidden_states @ weight_shard.T + bias_shard`,
+joined into (T, V).
 """
 
 from torch import Tensor

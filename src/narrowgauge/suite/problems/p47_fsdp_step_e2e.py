@@ -51,9 +51,7 @@ def cut(flat: Tensor, shapes: Sequence[Sequence[int]]) -> list[Tensor]:
 
 def inputs(draw: Draw) -> tuple[Any, ...]:
     X, y, *parameters, m, v, lr, beta1, beta2, eps, step = draw_step(draw, shared=True)
-    shard, shapes = (
-        flatten(parameters).chunk(draw.ranks)[draw.rank],
-        tuple(tuple(each.shape) for each in parameters),
-    )
+    shard = flatten(parameters).chunk(draw.ranks)[draw.rank]
+    shapes = tuple(tuple(each.shape) for each in parameters)
     # A tenth of each weight decays, so that bfloat16 shows it.
     return X, y, shard, shapes, m, v, lr, beta1, beta2, eps, 0.1 / lr, step

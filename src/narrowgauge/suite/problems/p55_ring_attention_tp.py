@@ -30,8 +30,10 @@ def reference(
 
 
 def inputs(draw: Draw) -> tuple[Any, ...]:
-    (batch, tokens, heads, width), size = draw_sizes(draw), pairs(draw)
-    hidden, (piece, place), grid = heads * width, divmod(draw.rank, size), draw.grid(size)
+    batch, tokens, heads, width = draw_sizes(draw)
+    hidden, size = heads * width, pairs(draw)
+    piece, place = divmod(draw.rank, size)
+    grid = draw.grid(size)
     x = draw.normal(draw.ranks // size, batch, tokens, hidden, shared=True)[piece]
     w_qkv, w_o = (
         draw.normal(size, *shape, scale=hidden**-0.5, shared=True)[place]

@@ -38,8 +38,10 @@ def reference(
 
 
 def inputs(draw: Draw) -> tuple[Any, ...]:
-    (batch, tokens, heads, width), stages = draw_sizes(draw), pairs(draw)
-    hidden, stage, grid = heads * width, draw.rank * stages // draw.ranks, draw.grid(draw.ranks // stages)
+    batch, tokens, heads, width = draw_sizes(draw)
+    hidden, stages = heads * width, pairs(draw)
+    stage = draw.rank * stages // draw.ranks
+    grid = draw.grid(draw.ranks // stages)
     w_qkv, w_o = (
         draw.normal(stages, rows, hidden, scale=hidden**-0.5, shared=True)[stage]
         for rows in (3 * hidden, hidden)

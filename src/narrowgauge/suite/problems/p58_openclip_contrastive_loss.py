@@ -26,7 +26,8 @@ def reference(
     logit_bias: float = 0.0,
     group: Any = None,
 ) -> Tensor:
-    link, texts, total = Link(group), text_features, wide(image_features.new_zeros(()))
+    link, texts = Link(group), text_features
+    total = wide(image_features.new_zeros(()))
     for step in range(link.size):
         texts = link.shift(texts) if step else texts
         z = logit_scale * image_features @ texts.T + logit_bias
@@ -39,8 +40,7 @@ def reference(
 def inputs(draw: Draw) -> tuple[Any, ...]:
     rows, width = draw.pick(tiny=(20, 40), realistic=(4096, 1152))
     # All rows lean one way, as far as the seed says. So other ranks' texts make much of the loss.
-    lean = draw.normal(width, dtype=torch.float32, shared=True) * (
-        0.4 + draw.integers(100, shared=True) / 100
-    )
+    direction = draw.normal(width, dtype=torch.float32, shared=True)
+    lean = direction * (0.4 + draw.integers(100, shared=True) / 100)
     images, texts = (functional.normalize(draw.normal(rows, width) + lean).bfloat16() for _ in range(2))
     return images, texts, 10.0, -3.0, None

@@ -21,6 +21,7 @@ radii int32. Cameras are counted within the rank, and Gaussians over all ranks. 
 reference counts them from the receiver's first, so different senders' ids collide.)
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -71,33 +72,23 @@ def distribute(
 ) -> tuple[Tensor, ...]:
     if model != "pinhole":
         raise ValueError(f'camera_model must be "pinhole"; got {model!r}')
-    (opacities, colors), own = looks, len(cameras[0])
+    opacities, colors = looks
+    own_cameras = len(cameras[0])
     centres, depths, conics, extents = _project(lens, *map(wide, (*shapes, *map(link.join, cameras))))
     radii, size = extents.ceil(), centres.new_tensor(lens[:2])
-    is_seen = (
-        ((radii > 0) & (centres + radii > 0) & (centres - radii < size)).all(2)
-        & (depths > lens.near)
-        & (depths < lens.far)
-    )
+    is_on_screen = ((radii > 0) & (centres + radii > 0) & (centres - radii < size)).all(2)
+    is_seen = is_on_screen & (depths > lens.near) & (depths < lens.far)
     camera, gaussian = pairs = is_seen.nonzero(as_tuple=True)
     leaving, arriving = link.announce(is_seen.view(link.size, -1).sum(1))
     first = sum(link.share(len(colors), colors.device)[: link.rank])
-    whole = torch.cat([(camera % own)[:, None], (first + gaussian)[:, None], radii[pairs].long()], 1)
-    real = torch.cat(
-        [centres[pairs], depths[pairs][:, None], conics[pairs], opacities[gaussian, None], colors[gaussian]],
-        1,
+    integers = torch.column_stack([camera % own_cameras, first + gaussian, radii[pairs].long()])
+    floats = torch.column_stack(
+        [centres[pairs], depths[pairs], conics[pairs], opacities[gaussian], colors[gaussian]]
     )
-    whole, real = link.send(whole, leaving, arriving), link.send(real.to(colors.dtype), leaving, arriving)
-    return (
-        whole[:, 0],
-        whole[:, 1],
-        whole[:, 2:].int(),
-        real[:, :2],
-        real[:, 2],
-        real[:, 3:6],
-        real[:, 6],
-        real[:, 7:],
-    )
+    integers = link.send(integers, leaving, arriving)
+    floats = link.send(floats.to(colors.dtype), leaving, arriving)
+    projections = floats[:, :2], floats[:, 2], floats[:, 3:6]
+    return integers[:, 0], integers[:, 1], integers[:, 2:].int(), *projections, floats[:, 6], floats[:, 7:]
 
 
 def _project(
@@ -105,65 +96,50 @@ def _project(
 ) -> tuple[Tensor, ...]:
     """For each camera and Gaussian: the centre, the depth, the conic, and the unrounded radii."""
     r, i, j, k = functional.normalize(quats).unbind(1)
-    entries = [
-        0.5 - j * j - k * k,
-        i * j - r * k,
-        i * k + r * j,
-        i * j + r * k,
-        0.5 - i * i - k * k,
-        j * k - r * i,
-        i * k - r * j,
-        j * k + r * i,
-        0.5 - i * i - j * j,
+    half_rotation = [
+        *(0.5 - j * j - k * k, i * j - r * k, i * k + r * j),
+        *(i * j + r * k, 0.5 - i * i - k * k, j * k - r * i),
+        *(i * k - r * j, j * k + r * i, 0.5 - i * i - j * j),
     ]
-    axes = 2 * torch.stack(entries, 1).view(-1, 3, 3) * scales[:, None]
-    axes, points = (
-        torch.einsum("cab,nbd->cnad", views[:, :3, :3], axes),
-        means @ views[:, :3, :3].mT + views[:, None, :3, 3],
-    )
+    axes = 2 * torch.stack(half_rotation, 1).view(-1, 3, 3) * scales[:, None]
+    axes = torch.einsum("cab,nbd->cnad", views[:, :3, :3], axes)
+    points = means @ views[:, :3, :3].mT + views[:, None, :3, 3]
     z, size = points[..., 2:], means.new_tensor(lens[:2])
     focal, middle = Ks.diagonal(dim1=1, dim2=2)[:, None, :2], Ks[:, None, :2, 2]
     slopes = (points[..., :2] / z).clamp(-(middle + 0.15 * size) / focal, (1.15 * size - middle) / focal)
     flat = (axes[:, :, :2] - slopes[..., None] * axes[:, :, 2:]) * (focal / z)[..., None]
-    diagonal, cross = flat.square().sum(3) + lens.eps2d, flat.prod(2).sum(2)
-    conics = (
-        torch.stack([diagonal[..., 1], -cross, diagonal[..., 0]], 2)
-        / (diagonal.prod(2) - cross**2).clamp(min=1e-10)[..., None]
-    )
+    diagonal = flat.square().sum(3) + lens.eps2d
+    xx, yy = diagonal.unbind(2)
+    xy = (flat[:, :, 0] * flat[:, :, 1]).sum(2)
+    conics = torch.stack([yy, -xy, xx], 2) / (xx * yy - xy**2).clamp(min=1e-10)[..., None]
     return points @ Ks[:, :2].mT / z, z[..., 0], conics, 3.33 * diagonal.sqrt()
 
 
 def inputs(draw: Draw) -> tuple[Any, ...]:
     count, width, height = draw.pick(tiny=(60, 96, 64), realistic=(10**6, 1920, 1080))
-    count, cameras, lens = count + 16 * draw.rank, 2 * draw.ranks, Lens(width, height, 0.3, 0.01, 1e10)
-    options: dict[str, Any] = {"dtype": torch.float32}
-    # Each camera is turned and moved a little, so that each sees other Gaussians.
-    turn, views = (
-        draw.normal(cameras, 3, 3, scale=0.05, shared=True, **options),
-        torch.eye(4, device=draw.device).repeat(cameras, 1, 1),
-    )
-    views[:, :3, :3], views[:, :3, 3] = (
-        (turn - turn.mT).matrix_exp(),
-        draw.normal(cameras, 3, scale=0.2, shared=True, **options),
-    )
-    Ks = views.new_tensor([[0.8 * width, 0, width / 2], [0, 0.8 * width, height / 2], [0, 0, 1]]).repeat(
-        cameras, 1, 1
-    )
-    means = draw.normal(count, 3, **options).clamp(-3, 3) * views.new_tensor([1, 1, 0.3]) + views.new_tensor(
-        [0, 0, 4]
-    )
-    shapes = means, draw.normal(count, 4, **options), draw.normal(count, 3, scale=8 / width, **options).abs()
+    count += 16 * draw.rank
+    lens = Lens(width, height, 0.3, 0.01, 1e10)
+    normal = functools.partial(draw.normal, dtype=torch.float32)
+    views, Ks = _draw_cameras(draw, 2 * draw.ranks, lens)
+    means = normal(count, 3).clamp(-3, 3)
+    means[:, 2] = 4 + 0.3 * means[:, 2]
+    shapes = means, normal(count, 4), normal(count, 3, scale=8 / width).abs()
     # Those near a limit go behind every camera.
     centres, _, _, extents = _project(lens, *(each.double() for each in (*shapes, views, Ks)))
-    gaps = torch.cat(
-        [
-            extents - extents.round(),
-            centres + extents.ceil(),
-            centres - extents.ceil() - centres.new_tensor(lens[:2]),
-        ],
-        2,
-    )
+    radii, size = extents.ceil(), centres.new_tensor(lens[:2])
+    gaps = torch.cat([extents - extents.round(), centres + radii, centres - radii - size], 2)
     means[:, 2].masked_fill_((gaps.abs() < _MARGIN).any(2).any(0), -50)
     own = slice(2 * draw.rank, 2 * draw.rank + 2)
-    looks = draw.normal(count, **options).sigmoid(), draw.normal(count, 3, **options).sigmoid()
+    looks = normal(count).sigmoid(), normal(count, 3).sigmoid()
     return *shapes, *looks, views[own], Ks[own], *lens, "pinhole"
+
+
+def _draw_cameras(draw: Draw, count: int, lens: Lens) -> tuple[Tensor, Tensor]:
+    """Each is turned and moved a little, so that each sees other Gaussians."""
+    turn = draw.normal(count, 3, 3, scale=0.05, dtype=torch.float32, shared=True)
+    views = torch.eye(4, device=draw.device).repeat(count, 1, 1)
+    views[:, :3, :3] = (turn - turn.mT).matrix_exp()
+    views[:, :3, 3] = draw.normal(count, 3, scale=0.2, dtype=torch.float32, shared=True)
+    focal = 0.8 * lens.width
+    K = views.new_tensor([[focal, 0, lens.width / 2], [0, focal, lens.height / 2], [0, 0, 1]])
+    return views, K.repeat(count, 1, 1)

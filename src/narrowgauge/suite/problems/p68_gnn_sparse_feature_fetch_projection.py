@@ -23,9 +23,8 @@ def reference(
     group: Any = None,
 ) -> Tensor:
     link = Link(group)
-    return (
-        fetch(link, local_embedding_shard, input_node_ids, ceil_div(num_total_nodes, link.size)) @ proj_matrix
-    )
+    rows_per_rank = ceil_div(num_total_nodes, link.size)
+    return fetch(link, local_embedding_shard, input_node_ids, rows_per_rank) @ proj_matrix
 
 
 def inputs(draw: Draw) -> tuple[Any, ...]:

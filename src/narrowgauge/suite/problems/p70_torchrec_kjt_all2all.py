@@ -64,9 +64,9 @@ def distribute(
         runs = [row[own.start : own.stop] for row in counts]
         arrived = link.send(x, leaving, [*map(sum, runs)])
         pieces = arrived.split([count for row in runs for count in row])
-        return torch.cat(
-            [arrived[:0], *(pieces[source * len(own) + f] for f in range(len(own)) for source in sources)]
-        )
+        ordered = [pieces[source * len(own) + f] for f in range(len(own)) for source in sources]
+        # A rank may own no feature.
+        return torch.cat([arrived[:0], *ordered])
 
     features = len(samples)
     moved = {name: move(x, [row[features + 1 :] for row in sizes]) for name, x in entries.items()}
@@ -83,6 +83,7 @@ def inputs(draw: Draw) -> tuple[Any, ...]:
     key_splits[0] += 1
     batch += draw.rank
     lengths = draw.integers(draw.pick(tiny=5, realistic=26), sum(key_splits) * batch)
-    total, stagger = int(lengths.sum()), 2 if draw.ranks % 2 == 0 else 1
+    total = int(lengths.sum())
+    stagger = 2 if draw.ranks % 2 == 0 else 1
     weights = draw.normal(total, dtype=torch.float32)
     return lengths, draw.integers(10**6, total), key_splits, batch, None, weights, None, stagger

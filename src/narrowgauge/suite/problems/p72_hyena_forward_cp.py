@@ -58,8 +58,6 @@ def inputs(draw: Draw) -> tuple[Any, ...]:
     batch, groups, width, tokens = draw.pick(tiny=(2, 3, 2, 18), realistic=(1, 256 // draw.ranks, 16, 8192))
     groups, taps = groups * draw.ranks, tokens * draw.ranks
     sequences = (draw.normal(batch, groups * width, tokens) for _ in range(3))
-    h, bias = (
-        draw.normal(groups, taps, scale=2 * taps**-0.5, shared=True),
-        draw.normal(groups * width, shared=True),
-    )
+    h = draw.normal(groups, taps, scale=2 * taps**-0.5, shared=True)
+    bias = draw.normal(groups * width, shared=True)
     return *sequences, h, bias, groups, width, None, True

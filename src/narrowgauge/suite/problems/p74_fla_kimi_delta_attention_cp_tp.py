@@ -52,12 +52,7 @@ def inputs(draw: Draw) -> tuple[Any, ...]:
         draw.normal(size, width, scale=0.1, shared=True)[draw.rank % size] for width in (heads, heads * keys)
     )
     grid = draw.grid(size)
+    v, beta = draw.normal(1, tokens, heads, values), draw.normal(1, tokens, heads)
     # The decay is slow, so that the state outlasts a rank's piece.
-    sequence = (
-        q,
-        k,
-        draw.normal(1, tokens, heads, values),
-        g - draw.pick(tiny=6, realistic=10),
-        draw.normal(1, tokens, heads),
-    )
-    return *sequence, a_log, dt_bias, grid.outer, grid.inner if size > 1 else None
+    g -= draw.pick(tiny=6, realistic=10)
+    return q, k, v, g, beta, a_log, dt_bias, grid.outer, grid.inner if size > 1 else None

@@ -46,16 +46,8 @@ def inputs(draw: Draw) -> tuple[Any, ...]:
     heads = 2 * own * draw.ranks
     q, k = (draw.normal(1, tokens, heads // 2, keys) for _ in range(2))
     # The decay is slow, so that the state outlasts a rank's piece.
-    gate, beta = (
-        draw.normal(1, tokens, heads) - draw.pick(tiny=5, realistic=9),
-        draw.normal(1, tokens, heads).sigmoid(),
-    )
-    return (
-        q,
-        k,
-        draw.normal(1, tokens, heads, values),
-        gate,
-        beta,
-        *(draw.normal(2 * own, scale=0.3) for _ in range(2)),
-        None,
-    )
+    gate = draw.normal(1, tokens, heads) - draw.pick(tiny=5, realistic=9)
+    beta = draw.normal(1, tokens, heads).sigmoid()
+    v = draw.normal(1, tokens, heads, values)
+    a_log, dt_bias = (draw.normal(2 * own, scale=0.3) for _ in range(2))
+    return q, k, v, gate, beta, a_log, dt_bias, None

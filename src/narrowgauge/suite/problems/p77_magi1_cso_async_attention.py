@@ -54,11 +54,5 @@ def inputs(draw: Draw) -> tuple[Any, ...]:
     # Each range sees its own keys, and the last quarter of those before them.
     bounds = [[max(index * clip - clip // 4, 0), (index + 1) * clip] for index in range(ranges)]
     k_ranges = torch.tensor(bounds, dtype=torch.int32, device=draw.device)
-    return (
-        draw.normal(rows, heads, width),
-        draw.normal(rows, shared_heads, 2 * width),
-        k_ranges,
-        ranges,
-        clip,
-        None,
-    )
+    query, key_value = draw.normal(rows, heads, width), draw.normal(rows, shared_heads, 2 * width)
+    return query, key_value, k_ranges, ranges, clip, None

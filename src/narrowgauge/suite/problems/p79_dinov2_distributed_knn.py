@@ -25,9 +25,8 @@ def reference(
     max_k: int,
     group: Any = None,
 ) -> tuple[Tensor, Tensor]:
-    return search(
-        Link(group), torch.topk, test_features_rank, train_features_rank_T, train_labels_rank[0], max_k
-    )
+    labels = train_labels_rank[0]
+    return search(Link(group), torch.topk, test_features_rank, train_features_rank_T, labels, max_k)
 
 
 def search(
@@ -42,28 +41,25 @@ def search(
     similarities, places = top(link.join_rows(queries, sizes) @ columns, count)
     if link.size == 1:
         return similarities, labels[places]
-    similarities, labels = (
-        link.send(each, sizes, [len(queries)] * link.size)
-        .view(link.size, len(queries), count)
-        .transpose(0, 1)
-        .flatten(1)
-        for each in (similarities, labels[places])
-    )
-    similarities, places = similarities.topk(count)
-    return similarities, labels.gather(1, places)
+
+    def send_back(candidates: Tensor) -> Tensor:
+        """A row for each of this rank's queries, with all ranks' candidates."""
+        arrived = link.send(candidates, sizes, [len(queries)] * link.size)
+        return arrived.view(link.size, len(queries), count).transpose(0, 1).flatten(1)
+
+    similarities, best = send_back(similarities).topk(count)
+    return similarities, send_back(labels[places]).gather(1, best)
 
 
 def inputs(draw: Draw) -> tuple[Any, ...]:
     queries, width, columns, count = draw.pick(tiny=(4, 264, 150, 6), realistic=(256, 1024, 160_000, 20))
-    everyone = functional.normalize(
-        draw.normal(draw.ranks, queries, width, dtype=torch.float32, shared=True), dim=2
-    )
+    everyone = draw.normal(draw.ranks, queries, width, dtype=torch.float32, shared=True)
+    everyone = functional.normalize(everyone, dim=2)
     train = functional.normalize(draw.normal(columns, width, dtype=torch.float32))
     # A query's neighbours are multiples of it, 4% apart, on ranks chosen at random.
     planted = (everyone[:, :, None] * 1.04 ** torch.arange(count, device=draw.device)[:, None]).flatten(0, 2)
-    places = torch.randperm(draw.ranks * columns, generator=draw.generator(shared=True), device=draw.device)[
-        : len(planted)
-    ]
+    order = torch.randperm(draw.ranks * columns, generator=draw.generator(shared=True), device=draw.device)
+    places = order[: len(planted)]
     is_own = places // columns == draw.rank
     train[places[is_own] % columns] = planted[is_own]
     own = everyone[draw.rank, draw.rank % 2 :]

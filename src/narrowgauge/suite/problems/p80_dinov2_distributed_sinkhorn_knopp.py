@@ -33,9 +33,7 @@ def reference(
 
 def inputs(draw: Draw) -> tuple[Any, ...]:
     rows, columns = draw.pick(tiny=(9, 70), realistic=(1024, 16384))
+    x = draw.normal(rows + draw.rank, columns, scale=0.05, dtype=torch.float32)
     # Each rank favours other columns, so that its own sums are far from everyone's.
-    x = sum(
-        draw.normal(*shape, scale=0.05, dtype=torch.float32)
-        for shape in ((rows + draw.rank, columns), (columns,))
-    )
+    x += draw.normal(columns, scale=0.05, dtype=torch.float32)
     return x, 0.07, torch.tensor([rows + draw.rank], device=draw.device), 3, None

@@ -52,12 +52,5 @@ def inputs(draw: Draw) -> tuple[Any, ...]:
     is_inside = torch.arange(side, device=draw.device)[:, None] * 4 // side == bands
     is_inside = is_inside ^ (draw.integers(200, len(bands), side, side) == 0)
     masks = (0.5 + draw.normal(*is_inside.shape).abs()) * (2 * is_inside - 1)
-    return (
-        masks,
-        draw.normal(len(bands)),
-        counts,
-        draw.integers(6, sum(counts), shared=True) - 1,
-        0.7,
-        False,
-        None,
-    )
+    last_occluded = draw.integers(6, sum(counts), shared=True) - 1
+    return masks, draw.normal(len(bands)), counts, last_occluded, 0.7, False, None

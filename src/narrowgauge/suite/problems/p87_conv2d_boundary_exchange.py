@@ -32,11 +32,5 @@ def with_halos(link: Link, x: Tensor, rows: int) -> Tensor:
 def inputs(draw: Draw) -> tuple[Any, ...]:
     channels, rows, width = draw.pick(tiny=(5, 4, 19), realistic=(1280, 128, 128))
     weight = draw.normal(channels, channels, 3, 3, scale=(9 * channels) ** -0.5, shared=True)
-    return (
-        draw.normal(1, channels, rows, width),
-        weight,
-        draw.normal(channels, scale=0.1, shared=True),
-        1,
-        1,
-        None,
-    )
+    bias = draw.normal(channels, scale=0.1, shared=True)
+    return draw.normal(1, channels, rows, width), weight, bias, 1, 1, None

@@ -22,10 +22,9 @@ def sum_powers(gradients: Gradients, order: float, groups: Sequence[Any], device
 
 def scale(gradients: Gradients, norm: Tensor, max_norm: float, factor: float = 1.0) -> None:
     if present := _present(gradients):
+        multiplier = torch.where(norm > max_norm, max_norm / norm, 1.0) * factor
         # foreach takes a factor only in the tensors' own dtype.
-        foreach_mul_(
-            present, (torch.where(norm > max_norm, max_norm / norm, 1.0) * factor).to(present[0].dtype)
-        )
+        foreach_mul_(present, multiplier.to(present[0].dtype))
 
 
 def _present(gradients: Gradients) -> list[Tensor]:

@@ -36,9 +36,8 @@ class Kernels(Link):
     def send(self, rows: Tensor, leaving: Sequence[int] | None, arriving: Sequence[int] | None) -> Tensor:
         if self.size == 1:
             return rows
-        splits = torch.tensor(leaving or [len(rows) // self.size] * self.size).to(
-            rows.device, non_blocking=True
-        )
+        counts = leaving or [len(rows) // self.size] * self.size
+        splits = torch.tensor(counts).to(rows.device, non_blocking=True)
         capacity = len(rows) if arriving is None else sum(arriving)
         return comm.all_to_all_v(rows, splits, capacity=capacity, group=self.group)[0]
 

@@ -28,8 +28,10 @@ def convolve_chunks(
     tiles = tl.cdiv(length, BLOCK_N)
     chunk = (tl.program_id(0) // tiles).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
     position = tl.program_id(0) % tiles * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
-    inside, total = (chunk < chunks) & (position < length), tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
-    x, weight = x + chunk * length, weight + chunk // 2 % channels * TAPS
+    inside = (chunk < chunks) & (position < length)
+    x += chunk * length
+    weight += chunk // 2 % channels * TAPS
+    total = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
     for tap in tl.static_range(TAPS):
         source = position + tap - (TAPS - 1)
         values = tl.load(x + source, inside & (source >= 0), other=0.0)
@@ -56,16 +58,19 @@ def run_delta_rule(
     BLOCK_V: tl.constexpr,
 ) -> None:
     """A state's columns never meet, so each program takes a few through the whole sequence."""
-    sequence, tile = tl.program_id(0) // tl.cdiv(values, BLOCK_V), tl.program_id(0) % tl.cdiv(values, BLOCK_V)
-    row, column = tl.arange(0, BLOCK_K)[None, :], tile * BLOCK_V + tl.arange(0, BLOCK_V)[:, None]
+    tiles = tl.cdiv(values, BLOCK_V)
+    sequence = tl.program_id(0) // tiles
+    row = tl.arange(0, BLOCK_K)[None, :]
+    column = tl.program_id(0) % tiles * BLOCK_V + tl.arange(0, BLOCK_V)[:, None]
     first = (sequence // heads).to(tl.int64) * tokens * heads + sequence % heads
     state = tl.zeros([BLOCK_V, BLOCK_K], tl.float32)
     for token in tl.range(tokens, num_stages=3):
         at = first + token * heads
         key = tl.load(k + at * keys + row, row < keys, other=0.0)
-        state *= (
-            tl.load(decay + at * keys + row, row < keys, other=0.0) if DECAYS_BY_ROW else tl.load(decay + at)
-        )
+        if DECAYS_BY_ROW:
+            state *= tl.load(decay + at * keys + row, row < keys, other=0.0)
+        else:
+            state *= tl.load(decay + at)
         value = tl.load(v + at * values + column, column < values, other=0.0).to(tl.float32)
         state += (value - tl.sum(state * key, 1)[:, None]) * tl.load(beta + at) * key
         result = tl.sum(state * tl.load(q + at * keys + row, row < keys, other=0.0), 1)[:, None]
@@ -74,8 +79,10 @@ def run_delta_rule(
 
 def convolve(x: Tensor, halos: Tensor, weight: Tensor) -> Tensor:
     """x has two chunks for each channel, and `halos` what precedes each."""
-    out, chunks, length = x.new_empty(x.shape), 2 * x.shape[0] * x.shape[1], x.shape[2] // 2
-    arguments = (x.contiguous(), halos.contiguous(), weight.contiguous(), out, chunks, x.shape[1], length)
+    batch, channels, positions = x.shape
+    chunks, length = 2 * batch * channels, positions // 2
+    out = x.new_empty(x.shape)
+    arguments = (x.contiguous(), halos.contiguous(), weight.contiguous(), out, chunks, channels, length)
     programs = ceil_div(chunks, _CONVOLVED_TILE[0]) * ceil_div(length, _CONVOLVED_TILE[1])
     launch(x.device, Launch(convolve_chunks, programs, arguments, (weight.shape[2], *_CONVOLVED_TILE)))
     return out
@@ -83,18 +90,11 @@ def convolve(x: Tensor, halos: Tensor, weight: Tensor) -> Tensor:
 
 def delta_rule(q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor) -> Tensor:
     """As the references' `recur`."""
-    out, (batch, tokens, heads, keys) = v.new_empty(v.shape), q.shape
-    arguments = (
-        *(each.contiguous() for each in (q, k, v, decay, beta)),
-        out,
-        tokens,
-        heads,
-        keys,
-        v.shape[3],
-    )
+    batch, tokens, heads, keys = q.shape
+    values = v.shape[3]
+    out = v.new_empty(v.shape)
+    arguments = (*(each.contiguous() for each in (q, k, v, decay, beta)), out, tokens, heads, keys, values)
     constants = (decay.shape[3] > 1, next_power_of_two(keys), _STATE_COLUMNS)
-    launch(
-        q.device,
-        Launch(run_delta_rule, batch * heads * ceil_div(v.shape[3], _STATE_COLUMNS), arguments, constants),
-    )
+    programs = batch * heads * ceil_div(values, _STATE_COLUMNS)
+    launch(q.device, Launch(run_delta_rule, programs, arguments, constants))
     return out

@@ -24,14 +24,14 @@ def sum_norm_gradients(
     BLOCK_N: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    strip, column = (
-        tl.program_id(0) // tl.cdiv(width, BLOCK_N),
-        tl.program_id(0) % tl.cdiv(width, BLOCK_N) * BLOCK_N + tl.arange(0, BLOCK_N),
-    )
+    tiles = tl.cdiv(width, BLOCK_N)
+    strip = tl.program_id(0) // tiles
+    column = tl.program_id(0) % tiles * BLOCK_N + tl.arange(0, BLOCK_N)
     gains, biases = tl.zeros([BLOCK_M, BLOCK_N], tl.float32), tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
     for first in range(strip * ROWS, tl.minimum(strip * ROWS + ROWS, rows), BLOCK_M):
         row = (first + tl.arange(0, BLOCK_M)[:, None]).to(tl.int64)
-        offsets, inside = row * width + column[None, :], (row < rows) & (column[None, :] < width)
+        offsets = row * width + column[None, :]
+        inside = (row < rows) & (column[None, :] < width)
         gradient = tl.load(dy + offsets, inside, other=0.0).to(tl.float32)
         gains += gradient * tl.load(x + offsets, inside, other=0.0).to(tl.float32)
         biases += gradient
@@ -50,7 +50,8 @@ def pick_log_probs(
     for first in range(0, width, BLOCK_N):
         values = tl.load(logits + first + lane, first + lane < width, other=float("-inf")).to(tl.float32)
         raised = tl.maximum(largest, tl.max(values, 0))
-        largest, total = raised, total * tl.exp(largest - raised) + tl.sum(tl.exp(values - raised), 0)
+        total = total * tl.exp(largest - raised) + tl.sum(tl.exp(values - raised), 0)
+        largest = raised
     label = tl.load(labels + row)
     chosen = tl.load(logits + label, (label >= 0) & (label < width), other=float("nan")).to(tl.float32)
     tl.store(out + row, chosen - largest - tl.log(total))
@@ -76,7 +77,8 @@ def sum_pair_losses(
     column = (tl.program_id(0) // row_tiles).to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
     acc = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
     for first in range(0, width, BLOCK_K):
-        across, down = first + tl.arange(0, BLOCK_K)[None, :], first + tl.arange(0, BLOCK_K)[:, None]
+        across = first + tl.arange(0, BLOCK_K)[None, :]
+        down = first + tl.arange(0, BLOCK_K)[:, None]
         a = tl.load(images + row * width + across, (row < rows) & (across < width), other=0.0)
         b = tl.load(texts + column * width + down, (column < columns) & (down < width), other=0.0)
         acc = tl.dot(a, b, acc, input_precision="ieee")
@@ -90,10 +92,8 @@ def sum_columns(x: Tensor, dy: Tensor) -> Tensor:
     """Of `x * dy` and of `dy`: (2, H) in float32."""
     rows, width = x.shape
     partial = x.new_empty((ceil_div(rows, _COLUMN_ROWS), 2, width), dtype=torch.float32)
-    programs, arguments = (
-        len(partial) * ceil_div(width, _COLUMN_TILE[1]),
-        (x.contiguous(), dy.contiguous(), partial, rows, width),
-    )
+    programs = len(partial) * ceil_div(width, _COLUMN_TILE[1])
+    arguments = (x.contiguous(), dy.contiguous(), partial, rows, width)
     launch(x.device, Launch(sum_norm_gradients, programs, arguments, (*_COLUMN_TILE, _COLUMN_ROWS)))
     return partial.sum(0)
 

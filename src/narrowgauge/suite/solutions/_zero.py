@@ -46,7 +46,8 @@ def update(
     state: Sequence[Tensor], g: Tensor, settings: tuple[float, float, float, float, int], decay: float
 ) -> None:
     """AdamW in one pass, in place on theta, m and v."""
-    (theta, m, v), (lr, beta1, beta2, eps, step) = state, settings
+    theta, m, v = state
+    lr, beta1, beta2, eps, step = settings
     # torch counts the step itself.
     steps = [g.new_full((), step - 1, dtype=torch.float32)]
     adamw(

@@ -18,10 +18,8 @@ def solution(
     num_global_tokens_per_local_expert: Tensor,
     group: Any = None,
 ) -> tuple[Tensor, Tensor, Tensor, torch.Size]:
-    x, routing_map = (
-        hidden_states.reshape(-1, hidden_states.shape[-1]),
-        expert_mask.sum(1, dtype=expert_mask.dtype),
-    )
+    x = hidden_states.reshape(-1, hidden_states.shape[-1])
+    routing_map = expert_mask.sum(1, dtype=expert_mask.dtype)
     mapping = routing_map.flatten().nonzero_static(size=sum(input_splits))[:, 0] % len(x)
     rows = Kernels(group).send(x.index_select(0, mapping), input_splits, output_splits)
     return transpose_runs(rows, num_global_tokens_per_local_expert), routing_map, mapping, x.shape

@@ -35,6 +35,5 @@ def solution(
     )
     layers = [Projection(torch.addmm(layer.weight, b, a), layer.bias) for layer, a, b in adapted]
     weights, ids = choose_experts(x, gate_weight, gate_bias, top_k)
-    return visit_team(x, weights, ids // (num_experts // ranks), ranks, layers, group).view(
-        hidden_states.shape
-    )
+    owners = ids // (num_experts // ranks)
+    return visit_team(x, weights, owners, ranks, layers, group).view(hidden_states.shape)

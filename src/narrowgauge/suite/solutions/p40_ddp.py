@@ -28,18 +28,11 @@ def solution(
     eps: float,
     step: int,
 ) -> tuple[Tensor, ...]:
-    parameters, is_alone = (W1, b1, W2, b2), dist.get_world_size() == 1
-    moments = (
-        exp_avg_W1,
-        exp_avg_b1,
-        exp_avg_W2,
-        exp_avg_b2,
-        exp_avg_sq_W1,
-        exp_avg_sq_b1,
-        exp_avg_sq_W2,
-        exp_avg_sq_b2,
-    )
-    flat = flatten([*parameters, *moments]).detach()
+    is_alone = dist.get_world_size() == 1
+    parameters = (W1, b1, W2, b2)
+    exp_avgs = (exp_avg_W1, exp_avg_b1, exp_avg_W2, exp_avg_b2)
+    exp_avg_sqs = (exp_avg_sq_W1, exp_avg_sq_b1, exp_avg_sq_W2, exp_avg_sq_b2)
+    flat = flatten([*parameters, *exp_avgs, *exp_avg_sqs]).detach()
     state = (flat if is_alone else comm.broadcast(flat)).chunk(3)
     g = torch.empty_like(state[0])
     differentiate(X_local, y_local, unflatten(state[0], parameters), unflatten(g, parameters))

@@ -28,10 +28,6 @@ def solution(
     g = torch.empty_like(theta)
     differentiate(X_local, y_local, cut(theta, param_shapes), cut(g, param_shapes))
     state = torch.stack([flat_param_shard, exp_avg_shard, exp_avg_sq_shard]).detach().unbind()
-    update(
-        state,
-        g if link.size == 1 else comm.reduce_scatter(g, op="avg"),
-        (lr, beta1, beta2, eps, step),
-        weight_decay,
-    )
+    g = g if link.size == 1 else comm.reduce_scatter(g, op="avg")
+    update(state, g, (lr, beta1, beta2, eps, step), weight_decay)
     return state

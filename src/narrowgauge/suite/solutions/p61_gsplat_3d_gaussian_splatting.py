@@ -20,6 +20,5 @@ def solution(
     camera_model: str = "pinhole",
 ) -> tuple[Tensor, ...]:
     lens = Lens(image_width, image_height, eps2d, near_plane, far_plane)
-    return distribute(
-        Kernels(), (means, quats, scales), (opacities, colors), (viewmats, Ks), lens, camera_model
-    )
+    shapes, looks, cameras = (means, quats, scales), (opacities, colors), (viewmats, Ks)
+    return distribute(Kernels(), shapes, looks, cameras, lens, camera_model)

@@ -17,9 +17,5 @@ def solution(
     polar_group: Any = None,
     bias: Tensor | None = None,
 ) -> Tensor:
-    return mix(
-        filter_sphere(Kernels(azimuth_group), Kernels(polar_group), x, psi, nlon_out, nlon_in),
-        weight,
-        groups,
-        bias,
-    )
+    y = filter_sphere(Kernels(azimuth_group), Kernels(polar_group), x, psi, nlon_out, nlon_in)
+    return mix(y, weight, groups, bias)

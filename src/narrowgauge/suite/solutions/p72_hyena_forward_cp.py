@@ -24,7 +24,8 @@ def solution(
     u = gather_sequence(link, own, with_zigzag_splitting)
     length = u.shape[2]
     padded = u.new_empty((*u.shape[:2], 2 * length), dtype=torch.float32)
-    padded[..., :length], padded[..., length:] = u, 0
+    padded[..., :length] = u
+    padded[..., length:] = 0
     # The filter takes the transform's normalization, which would be one more pass over the signal.
     taps = torch.fft.rfft(h.chunk(link.size)[link.rank][:, :length].float(), 2 * length, norm="forward")
     spectrum = torch.fft.rfft(padded).unflatten(1, (-1, group_dim)).mul_(taps[:, None]).flatten(1, 2)

@@ -22,9 +22,8 @@ def solution(
 ) -> Tensor:
     link, sequence = Kernels(cp_group), (q, k, v, g, beta)
     if len(a_log) % link.size:
-        out = attend(recur, [link.join(x, 1) for x in sequence], a_log, dt_bias).chunk(link.size, 1)[
-            link.rank
-        ]
+        whole = attend(recur, [link.join(x, 1) for x in sequence], a_log, dt_bias)
+        out = whole.chunk(link.size, 1)[link.rank]
     else:
         a_log, dt_bias = (each.chunk(link.size)[link.rank] for each in (a_log, dt_bias))
         out = link.swap(attend(recur, [link.swap(x, 2, 1) for x in sequence], a_log, dt_bias), 1, 2)

@@ -18,9 +18,8 @@ def solution(
     max_k: int,
     group: Any = None,
 ) -> tuple[Tensor, Tensor]:
-    return search(
-        Kernels(group), _top, test_features_rank, train_features_rank_T, train_labels_rank[0], max_k
-    )
+    labels = train_labels_rank[0]
+    return search(Kernels(group), _top, test_features_rank, train_features_rank_T, labels, max_k)
 
 
 def _top(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:

@@ -26,7 +26,6 @@ def solution(local_shard: Tensor, group: Any = None) -> Tensor:
     def count(source: int, target: int) -> int:
         return max(min(held[source + 1], due[target + 1]) - max(held[source], due[target]), 0)
 
-    peers = range(link.size)
-    return link.send(
-        bucket, [count(link.rank, peer) for peer in peers], [count(peer, link.rank) for peer in peers]
-    )
+    leaving = [count(link.rank, peer) for peer in range(link.size)]
+    arriving = [count(peer, link.rank) for peer in range(link.size)]
+    return link.send(bucket, leaving, arriving)
