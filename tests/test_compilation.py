@@ -28,6 +28,14 @@ ALLOWED_SPILLS = {
     "hopper_gemm_reduce": 96,
     "hopper_syrk_gemm": 0 if IS_OLDEST_TRITON else 8,
 }
+# The suite's kernels that must not spill either.
+SUITE_PASSES = (
+    "sum_norm_gradients",
+    "pick_log_probs",
+    "sum_pair_losses",
+    "convolve_chunks",
+    "run_delta_rule",
+)
 SHARED_MEMORY_KIB = {80: 163, 89: 99, 90: 227, 100: 227}
 FP8_PRODUCTS = {
     80: r"mma\.sync\S*m16n8k16\S*\.f32\.f16\.f16",
@@ -267,7 +275,7 @@ def test_every_kernel_compiles_for_hopper_and_no_gemm_or_cast_spills():
         assert shared_bytes <= SHARED_MEMORY_KIB[90] * 1024, name
         # Triton's own conversion of a pair, which ptxas may miscompile. See `elements._convert_fp8`.
         assert not re.search(r"cvt\.rn\.satfinite\.e\dm\dx2\S* +%", report.ptx), name
-        if re.search("gemm|_(re)?cast|micro|amax|activation|lora|frozen|fold", name):
+        if re.search("gemm|_(re)?cast|micro|amax|activation|lora|frozen|fold", name) or name in SUITE_PASSES:
             assert stack_bytes <= ALLOWED_SPILLS.get(name, 0), name
     gemms = [report for report in reports if report.name.startswith("hopper") and "gemm" in report.name]
     for report, sass in zip(gemms, offline.hopper_sass(gemms), strict=True):

@@ -55,6 +55,9 @@ def _launch_local_passes(ranks):
     _recurrences.convolve(_empty(1, 16, 8192), _empty(1, 16, 2, 6), _empty(16, 1, 7))
     keys = torch.empty(1, 16, 32, 128)
     _recurrences.delta_rule(keys, keys, keys.bfloat16(), keys, keys[..., 0])
+    # One decay for a whole state, and a lone head, which Triton makes a constant.
+    keys = torch.empty(1, 10, 1, 12)
+    _recurrences.delta_rule(keys, keys, keys.bfloat16(), keys[..., :1], keys[..., 0])
     _expert_rows.assign_rows(_empty(1024, ranks), 2, 224)
     with mock.patch.object(dist, "get_world_size", return_value=1):
         for problem in map(ng.suite.problem, (63, 78)):
