@@ -1,9 +1,8 @@
 """The public collectives and their checks. All are differentiable, and return new tensors."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from narrowgauge.comm import ops
 from narrowgauge.comm.calls import OPS, REDUCIBLE, Call, Ragged
@@ -20,7 +19,9 @@ from narrowgauge.core.errors import (
 from narrowgauge.runtime.compat.views import reshape_result
 
 
-def all_reduce(x: Tensor, *, op: str = "sum", group: Any = None, wire: str | None = None) -> Tensor:
+def all_reduce(
+    x: Tensor, *, op: str = "sum", group: ProcessGroup | None = None, wire: str | None = None
+) -> Tensor:
     """Reduce the ranks' tensors elementwise. Every rank gets the same bits.
 
     Args:
@@ -33,7 +34,9 @@ def all_reduce(x: Tensor, *, op: str = "sum", group: Any = None, wire: str | Non
     return _run(x, Call(op=op, wire=wire), group)
 
 
-def all_gather(x: Tensor, *, dim: int = 0, group: Any = None, wire: str | None = None) -> Tensor:
+def all_gather(
+    x: Tensor, *, dim: int = 0, group: ProcessGroup | None = None, wire: str | None = None
+) -> Tensor:
     """Concatenate the ranks' tensors, of any dtype, along `dim`. A wire rounds this rank's part too."""
     check_input(x, wire)
     x = x[None] if x.dim() == 0 else x
@@ -41,7 +44,7 @@ def all_gather(x: Tensor, *, dim: int = 0, group: Any = None, wire: str | None =
 
 
 def reduce_scatter(
-    x: Tensor, *, dim: int = 0, op: str = "sum", group: Any = None, wire: str | None = None
+    x: Tensor, *, dim: int = 0, op: str = "sum", group: ProcessGroup | None = None, wire: str | None = None
 ) -> Tensor:
     """Rank r gets chunk r of `all_reduce(x)` along `dim`. A wire rounds only the inputs."""
     _check_reduction(x, op, wire)
@@ -49,7 +52,12 @@ def reduce_scatter(
 
 
 def all_to_all(
-    x: Tensor, *, scatter_dim: int = 0, gather_dim: int = 0, group: Any = None, wire: str | None = None
+    x: Tensor,
+    *,
+    scatter_dim: int = 0,
+    gather_dim: int = 0,
+    group: ProcessGroup | None = None,
+    wire: str | None = None,
 ) -> Tensor:
     """Rank r gets chunk r along `scatter_dim` from every rank, concatenated along `gather_dim`."""
     check_input(x, wire)
@@ -57,7 +65,7 @@ def all_to_all(
     return _run(x, Call(*dims, wire=wire), group)
 
 
-def broadcast(x: Tensor, *, src: int = 0, group: Any = None) -> Tensor:
+def broadcast(x: Tensor, *, src: int = 0, group: ProcessGroup | None = None) -> Tensor:
     """The tensor of `src`, a rank within the group. The others pass one of the same shape and dtype."""
     check_input(x)
     check_integer("src", src, 0, resolve_group(group).size() - 1)
@@ -65,7 +73,7 @@ def broadcast(x: Tensor, *, src: int = 0, group: Any = None) -> Tensor:
 
 
 def all_to_all_v(
-    x: Tensor, splits: Tensor, *, capacity: int, group: Any = None, wire: str | None = None
+    x: Tensor, splits: Tensor, *, capacity: int, group: ProcessGroup | None = None, wire: str | None = None
 ) -> tuple[Tensor, Tensor]:
     """Send `splits[r]` rows to each rank r. Returns `capacity` rows, and the number that came from each rank.
 
@@ -84,7 +92,7 @@ def all_to_all_v(
 
 
 def all_gather_v(
-    x: Tensor, *, capacity: int, group: Any = None, wire: str | None = None
+    x: Tensor, *, capacity: int, group: ProcessGroup | None = None, wire: str | None = None
 ) -> tuple[Tensor, Tensor]:
     """Gather rows whose number differs by rank. Returns `capacity` rows, and each rank's number as int64.
 
@@ -95,7 +103,9 @@ def all_gather_v(
     return ops.ragged(x, splits, capacity, Ragged("all_gather_v", wire), where)
 
 
-def ring_shift(x: Tensor, *, shift: int = 1, group: Any = None, wire: str | None = None) -> Tensor:
+def ring_shift(
+    x: Tensor, *, shift: int = 1, group: ProcessGroup | None = None, wire: str | None = None
+) -> Tensor:
     """Send x to rank `r + shift`, and return that of rank `r - shift`, modulo the group's size."""
     check_input(x, wire)
     check_integer("shift", shift, -(2**31))
@@ -116,7 +126,7 @@ def _check_rows(x: Tensor, capacity: int, wire: str | None) -> int:
     return torch.sym_int(capacity)
 
 
-def _run(x: Tensor, call: Call, group: Any) -> Tensor:
+def _run(x: Tensor, call: Call, group: ProcessGroup | None) -> Tensor:
     where = ops.locate(group, x)
     if call.scatter_dim is not None and x.shape[call.scatter_dim] % where.ranks:
         raise ValueError(

@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from narrowgauge.comm.members import Member, find_member, resolve_group
 from narrowgauge.core.backend import choose_backend
@@ -24,7 +25,7 @@ class Peers(NamedTuple):
 
 
 def configure(
-    group: Any = None,
+    group: ProcessGroup | None = None,
     *,
     timeout: float | None = None,
     max_sms: int | None = None,
@@ -56,12 +57,12 @@ def configure(
     member.chunks = member.chunks if chunks is None else int(chunks)
 
 
-def check(group: Any = None) -> None:
+def check(group: ProcessGroup | None = None) -> None:
     """Wait for the device, and raise `CommError` if the group has had a fault."""
     member_of(group).check()
 
 
-def reset(group: Any = None) -> None:
+def reset(group: ProcessGroup | None = None) -> None:
     """Forget a fault, so that the group works again. All ranks must call it."""
     member_of(group).reset()
 
@@ -71,7 +72,7 @@ def empty(
     *,
     dtype: torch.dtype | None = None,
     device: torch.device | str | None = None,
-    group: Any = None,
+    group: ProcessGroup | None = None,
 ) -> Tensor:
     """A tensor in symmetric memory, which peers read in place. All ranks must call it, with the same shape.
 
@@ -90,7 +91,7 @@ def empty(
     return memory.new_empty(0, dtype=like.dtype).set_(memory.untyped_storage(), 0, like.shape, like.stride())
 
 
-def peers(x: Tensor, *, group: Any = None) -> Peers:
+def peers(x: Tensor, *, group: ProcessGroup | None = None) -> Peers:
     """For a kernel that reads or writes `x`, from `ng.comm.empty`, on peers. Call it for each launch."""
     check_tensor("x", x, None)
     transport = member_of(group).kernels(x.device, choose_backend(x.device))
@@ -105,5 +106,5 @@ def peers(x: Tensor, *, group: Any = None) -> Peers:
     return Peers(transport.workspace.state, allocation.offsets, transport.workspace.blocks)
 
 
-def member_of(group: Any) -> Member:
+def member_of(group: ProcessGroup | None) -> Member:
     return find_member(resolve_group(group).group_name)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from narrowgauge.comm import api, traffic
 from narrowgauge.comm.control import member_of
@@ -22,7 +23,9 @@ if TYPE_CHECKING:
 class Gathering:
     """`progress[r, c]`, an int32, turns from 0 to 1 once chunk c of rank r's rows is in `out`."""
 
-    def __init__(self, x: Tensor, out: Tensor, progress: Tensor, group: Any, done: Any = None) -> None:
+    def __init__(
+        self, x: Tensor, out: Tensor, progress: Tensor, group: ProcessGroup | None, done: Any = None
+    ) -> None:
         self.out, self.progress = out, progress
         self._x, self._group, self._done = x, group, done
 
@@ -45,7 +48,7 @@ class _Gathered(torch.autograd.Function):
 
 
 @torch.compiler.disable
-def start_all_gather(x: Tensor, *, chunks: int = 1, group: Any = None) -> Gathering:
+def start_all_gather(x: Tensor, *, chunks: int = 1, group: ProcessGroup | None = None) -> Gathering:
     """Start gathering the ranks' rows, this rank's own first. Leave x unchanged until the result's `wait()`.
 
     Args:

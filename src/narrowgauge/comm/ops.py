@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from narrowgauge.comm import ordering
 from narrowgauge.comm.calls import REDUCIBLE, Call, Ragged
@@ -23,7 +24,7 @@ class Where(NamedTuple):
     backend: str
 
 
-def locate(group: Any, x: Tensor) -> Where:
+def locate(group: ProcessGroup | None, x: Tensor) -> Where:
     group = resolve_group(group)
     return Where(group.group_name, group.size(), choose_backend(x.device))
 

@@ -7,11 +7,12 @@ wire or width is a new kernel to compile, so the checks share them where they ca
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed import ProcessGroup
 from torch.nn import functional
 
 from narrowgauge import comm, fused, moe
@@ -40,7 +41,7 @@ ON_CPU = Sizes(rows=128, width=128, repeats=1)
 class Setting:
     """A group, this rank's random inputs, and torch.distributed's collectives."""
 
-    group: Any
+    group: ProcessGroup
     device: torch.device
     sizes: Sizes
 

@@ -1,9 +1,9 @@
 """The public fused operations and their checks. All are differentiable."""
 
 import math
-from typing import Any
 
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from narrowgauge.comm.calls import Call
 from narrowgauge.comm.ops import locate
@@ -20,7 +20,9 @@ from narrowgauge.fused import matmul_ops, norm
 from narrowgauge.runtime.tracing import autocast_dtype
 
 
-def all_gather_matmul(a: Tensor, b: Tensor, *, group: Any = None, recipe: str = "bf16") -> Tensor:
+def all_gather_matmul(
+    a: Tensor, b: Tensor, *, group: ProcessGroup | None = None, recipe: str = "bf16"
+) -> Tensor:
     """`all_gather(a) @ b`. On Hopper, tiles start as their rows arrive.
 
     Args:
@@ -36,7 +38,7 @@ def all_gather_matmul(a: Tensor, b: Tensor, *, group: Any = None, recipe: str = 
     return matmul_ops.gather_matmul(a, b, "fp8" if recipe == "fp8" else None, where)
 
 
-def matmul_reduce_scatter(a: Tensor, b: Tensor, *, group: Any = None) -> Tensor:
+def matmul_reduce_scatter(a: Tensor, b: Tensor, *, group: ProcessGroup | None = None) -> Tensor:
     """`reduce_scatter(a @ b)`. Tiles are sent as they finish, rounded to a's dtype. K may differ by rank."""
     a, b = _prepare(a, b)
     where = locate(group, a)
@@ -47,13 +49,13 @@ def matmul_reduce_scatter(a: Tensor, b: Tensor, *, group: Any = None) -> Tensor:
     return matmul_ops.matmul_reduce(a, b, True, where)
 
 
-def matmul_all_reduce(a: Tensor, b: Tensor, *, group: Any = None) -> Tensor:
+def matmul_all_reduce(a: Tensor, b: Tensor, *, group: ProcessGroup | None = None) -> Tensor:
     """`all_reduce(a @ b)`, in the manner of `matmul_reduce_scatter`, for any number of rows."""
     a, b = _prepare(a, b)
     return matmul_ops.matmul_reduce(a, b, False, locate(group, a))
 
 
-def all_reduce_bias(x: Tensor, bias: Tensor, *, group: Any = None) -> Tensor:
+def all_reduce_bias(x: Tensor, bias: Tensor, *, group: ProcessGroup | None = None) -> Tensor:
     """`all_reduce(x) + bias`, in x's dtype. x is (..., D) and `bias` is (D,)."""
     check_tensor("bias", bias)
     _check_addends(x, bias, None)
@@ -67,7 +69,7 @@ def all_reduce_rms_norm(
     bias: Tensor | None = None,
     residual: Tensor | None = None,
     eps: float = 1e-5,
-    group: Any = None,
+    group: ProcessGroup | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`rms_norm(summed) * weight` and `summed`, which is `all_reduce(x) + bias + residual`.
 
@@ -92,7 +94,7 @@ def reduce_scatter_rms_norm(
     residual: Tensor | None = None,
     eps: float = 1e-5,
     op: str = "sum",
-    group: Any = None,
+    group: ProcessGroup | None = None,
 ) -> tuple[Tensor, Tensor]:
     """As `all_reduce_rms_norm`, for this rank's rows only: `summed` is `reduce_scatter(x) + bias + residual`.
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from narrowgauge.comm.members import resolve_group
 from narrowgauge.core.backend import choose_backend
@@ -60,7 +61,7 @@ def experts(
     *,
     recipe: str = "fp8",
     exact: bool = False,
-    group: Any = None,
+    group: ProcessGroup | None = None,
     capacity: int | None = None,
     expert_capacity: int | None = None,
     return_dropped: bool = False,

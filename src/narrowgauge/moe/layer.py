@@ -7,6 +7,7 @@ from typing import Any, Self
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 from torch.nn import functional
 
 from narrowgauge.core.errors import (
@@ -75,7 +76,7 @@ class MoE(nn.Module):
         routed_scale: float = 1.0,
         balance_bias: bool = False,
         shared_intermediate: int = 0,
-        group: Any = None,
+        group: ProcessGroup | None = None,
         capacity: int | None = None,
         expert_capacity: int | None = None,
         lora_rank: int = 0,

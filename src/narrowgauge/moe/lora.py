@@ -2,10 +2,11 @@
 
 from collections.abc import Mapping
 from contextlib import nullcontext
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from narrowgauge.core.errors import Shaped, check_choice, check_device, check_shape, check_tensor
 from narrowgauge.gemm import grouped_mm
@@ -48,7 +49,7 @@ def check_adapters(lora: Adapters, down: Shaped, *, outputs: int) -> None:
         _check_factor(f"B of lora[{name!r}]", pair[1], experts, down.device, {**rows, "r": pair[0].shape[-2]})
 
 
-def with_summed_gradients(lora: Adapters, group: Any) -> Adapters:
+def with_summed_gradients(lora: Adapters, group: ProcessGroup) -> Adapters:
     """Each rank's experts see only some of the tokens that a shared factor serves."""
 
     def summed(factor: Tensor) -> Tensor:

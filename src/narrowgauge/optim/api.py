@@ -1,10 +1,10 @@
 """`ng.optim.newton_schulz`: its checks and its custom ops."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from narrowgauge.comm.members import resolve_group
 from narrowgauge.comm.ops import define
@@ -26,7 +26,7 @@ def newton_schulz(
     steps: int = 5,
     coefficients: Coefficients = "simple",
     use_syrk: bool | None = None,
-    group: Any = None,
+    group: ProcessGroup | None = None,
     dim: int | None = None,
 ) -> Tensor:
     """Move each matrix's singular values towards 1, and keep its singular vectors.

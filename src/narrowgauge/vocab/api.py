@@ -1,15 +1,16 @@
 """The public functions and their checks."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from narrowgauge.core.errors import check_device, check_integer, check_number, check_tensor
 from narrowgauge.vocab import ops
 
 
-def cross_entropy(logits: Tensor, target: Tensor, *, group: Any = None, ignore_index: int = -100) -> Tensor:
+def cross_entropy(
+    logits: Tensor, target: Tensor, *, group: ProcessGroup | None = None, ignore_index: int = -100
+) -> Tensor:
     """Each token's loss, in float32 and the same on every rank.
 
     The gradient is this rank's slice of that of one loss, which every rank must compute alike.
@@ -27,7 +28,12 @@ def cross_entropy(logits: Tensor, target: Tensor, *, group: Any = None, ignore_i
 
 
 def log_probs(
-    logits: Tensor, target: Tensor, *, top_k: int | None = None, top_p: float = 1.0, group: Any = None
+    logits: Tensor,
+    target: Tensor,
+    *,
+    top_k: int | None = None,
+    top_p: float = 1.0,
+    group: ProcessGroup | None = None,
 ) -> Tensor:
     """The log-probability of each target among the logits that the filters keep, or -inf if they drop it.
 

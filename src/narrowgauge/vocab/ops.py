@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from narrowgauge.comm.ops import Where, define, locate
 from narrowgauge.core.backend import choose_backend
@@ -14,12 +15,12 @@ from narrowgauge.vocab import filtering
 from narrowgauge.vocab.passes import Softmax, passes
 
 
-def log_probs(logits: Tensor, target: Tensor, top_k: int, top_p: float, group: Any) -> Tensor:
+def log_probs(logits: Tensor, target: Tensor, top_k: int, top_p: float, group: ProcessGroup | None) -> Tensor:
     log_prob, _ = _run(logits, target, top_k, top_p, group)
     return log_prob.view(target.shape)
 
 
-def cross_entropy(logits: Tensor, target: Tensor, ignore_index: int, group: Any) -> Tensor:
+def cross_entropy(logits: Tensor, target: Tensor, ignore_index: int, group: ProcessGroup | None) -> Tensor:
     log_prob, softmax = _run(logits, target, 0, 1.0, group)
     # Where ranks disagree, even an ignored token is NaN.
     is_agreed = softmax[Softmax._fields.index("threshold")].view(target.shape) == -math.inf
@@ -27,7 +28,7 @@ def cross_entropy(logits: Tensor, target: Tensor, ignore_index: int, group: Any)
 
 
 def float32_gradient(
-    logits: Tensor, target: Tensor, grad: Tensor, top_k: int, top_p: float, group: Any
+    logits: Tensor, target: Tensor, grad: Tensor, top_k: int, top_p: float, group: ProcessGroup | None
 ) -> Tensor:
     """The gradient of `log_probs`, before autograd would round it to the dtype of the logits."""
     rows, target, where = _as_rows(logits), target.flatten(), _locate(group, logits)
@@ -35,7 +36,9 @@ def float32_gradient(
     return _backward(rows, target, softmax, grad.flatten(), torch.float32, *where).view(logits.shape)
 
 
-def _run(logits: Tensor, target: Tensor, top_k: int, top_p: float, group: Any) -> list[Tensor]:
+def _run(
+    logits: Tensor, target: Tensor, top_k: int, top_p: float, group: ProcessGroup | None
+) -> list[Tensor]:
     run = _forward_op if needs_op("log_probs", logits, target) else _forward
     return run(_as_rows(logits), target.flatten(), top_k, top_p, *_locate(group, logits))
 
@@ -47,7 +50,7 @@ def _as_rows(logits: Tensor) -> Tensor:
     return logits.reshape(math.prod(logits.shape[:-1]), 1, logits.shape[-1])
 
 
-def _locate(group: Any, logits: Tensor) -> Where:
+def _locate(group: ProcessGroup | None, logits: Tensor) -> Where:
     if group is None and not dist.is_initialized():
         return Where("", 1, choose_backend(logits.device))
     return locate(group, logits)

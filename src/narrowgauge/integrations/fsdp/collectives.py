@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed import ReduceOp
+from torch.distributed import ProcessGroup, ReduceOp
 
 from narrowgauge import comm
 from narrowgauge.comm.wire import WIRES
@@ -78,7 +78,7 @@ class _Collective:
 
 class _AllGather(_Collective):
     def __call__(
-        self, output_tensor: Tensor, input_tensor: Tensor, group: Any, async_op: bool = False
+        self, output_tensor: Tensor, input_tensor: Tensor, group: ProcessGroup, async_op: bool = False
     ) -> None:
         def gather(x: Tensor, wire: str | None = None) -> Tensor:
             return comm.all_gather(x, group=group, wire=wire)
@@ -90,7 +90,12 @@ class _AllGather(_Collective):
 
 class _ReduceScatter(_Collective):
     def __call__(
-        self, output_tensor: Tensor, input_tensor: Tensor, group: Any, op: Any, async_op: bool = False
+        self,
+        output_tensor: Tensor,
+        input_tensor: Tensor,
+        group: ProcessGroup,
+        op: Any,
+        async_op: bool = False,
     ) -> None:
         name, factor = _read(op)
 

@@ -10,6 +10,7 @@ from typing import Any, ClassVar, NamedTuple
 import spmd_types
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 from torch.distributed.tensor import DTensor
 from torchtitan.config import derive
 from torchtitan.models.common.moe import RoutedExperts
@@ -111,7 +112,9 @@ class FusedBase(RoutedExperts):
         """`run`, as activation checkpointing must see it."""
         return run
 
-    def _run_tokens(self, x: Tensor, scores: Tensor, ids: Tensor, weights: Weights, group: Any) -> Tensor:
+    def _run_tokens(
+        self, x: Tensor, scores: Tensor, ids: Tensor, weights: Weights, group: ProcessGroup | None
+    ) -> Tensor:
         # Stock experts compute in bf16 whatever the dtype of the model.
         with torch.autocast(x.device.type, torch.bfloat16):
             out = experts(x, ids, scores, **self._arguments(weights), group=group, capacity=self.capacity)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, use_experts_implementation
 
 from narrowgauge import moe
@@ -162,7 +163,7 @@ def run_experts(
 
 
 @torch.compiler.disable
-def _worst_case(group: Any, slots: int) -> int:
+def _worst_case(group: ProcessGroup, slots: int) -> int:
     """Room for all ranks' slots. The hosts ask each other, and none waits for its device.
 
     It depends on this call alone, so a recomputed layer gets the same. Rounding up, by an eighth at most,

@@ -1,9 +1,9 @@
 """`ng.moe.dispatch` and `ng.moe.combine`, for experts of a user's own."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from narrowgauge.comm.wire import WIRES
 from narrowgauge.core.errors import check_choice, check_device, check_integer, check_shape, check_tensor
@@ -31,7 +31,7 @@ def dispatch(
     expert_weights: Tensor,
     num_experts: int,
     *,
-    group: Any,
+    group: ProcessGroup,
     wire: str | None = "fp8",
     capacity: int | None = None,
     expert_capacity: int | None = None,

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from narrowgauge.comm import ops
 from narrowgauge.comm.calls import Call
@@ -40,7 +41,7 @@ def combine(
     return run(rows, row_weights, plan.tensors, expert_of_row, wire, plan.capacity, *plan.where)
 
 
-def sum_gradient(shared: Tensor, group: Any) -> Tensor:
+def sum_gradient(shared: Tensor, group: ProcessGroup) -> Tensor:
     """For what every rank holds a copy of. Its gradient becomes that of the sum of all ranks' losses."""
     return _SumGradient.apply(shared, *ops.locate(group, shared)) if shared.requires_grad else shared
 

@@ -5,6 +5,7 @@ from typing import Any, Self
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from narrowgauge.comm.control import member_of
 from narrowgauge.comm.members import resolve_group
@@ -18,7 +19,7 @@ from narrowgauge.runtime.compat.eager import without_modes
 class Placement:
     """Without a group, one rank holds everything."""
 
-    def __init__(self, group: Any, experts: int) -> None:
+    def __init__(self, group: ProcessGroup | None, experts: int) -> None:
         self.group = None if group is None else resolve_group(group)
         self._rank: int = 0 if group is None else group.rank()
         ranks = 1 if group is None else group.size()

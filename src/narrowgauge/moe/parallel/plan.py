@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from narrowgauge.comm.members import find_member
 from narrowgauge.comm.ops import Where, define, locate
@@ -69,7 +70,7 @@ def plan_sorted(offs: Tensor, rows: int, backend: str) -> DispatchPlan:
 def plan_dispatch(
     expert_ids: Tensor,
     experts: int,
-    group: Any,
+    group: ProcessGroup,
     capacity: int | None,
     expert_capacity: int | None,
     *,

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from narrowgauge.comm import ops
 from narrowgauge.comm.calls import Call
@@ -37,7 +38,7 @@ def adam_all_gather(
     eps: float = 1e-8,
     weight_decay: float = 0.0,
     dtype: torch.dtype | None = None,
-    group: Any = None,
+    group: ProcessGroup | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Take an AdamW step on this rank's shard, in float32, and share the result.
 

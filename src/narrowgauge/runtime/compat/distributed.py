@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from narrowgauge.runtime.compat import eager
 from narrowgauge.runtime.compat.lookup import find, optional, required, warn_once
@@ -34,7 +35,7 @@ group_named = optional(
 _must_remember = find(f"{_C10D}:_resolve_process_group") is None
 
 
-def remember_group(group: Any) -> None:
+def remember_group(group: ProcessGroup) -> None:
     """So that `group_named` finds it, even without torch's own table."""
     if _must_remember and isinstance(group, dist.ProcessGroup):
         _groups_seen[group.group_name] = group
