@@ -18,7 +18,7 @@ from narrowgauge.suite.judge.usage import Usage
 _READS = (Tensor.tolist, Tensor.numpy, Tensor.cpu, Tensor.__array__)
 _BUILDERS = (torch.tensor, torch.as_tensor, Tensor.new_tensor)
 _ATEN = torch.ops.aten
-_COPIES = (_ATEN._to_copy, _ATEN.copy_)
+_COPIES = ("_to_copy", "copy_")
 _WRITES_BY_INDEX = (_ATEN.index_put, _ATEN.index_put_)
 
 
@@ -67,7 +67,7 @@ def watching(device: torch.device, usage: Usage) -> Iterator[None]:
             result = operator(*args, **(kwargs or {}))
             if _depends_on_values(operator, args, kwargs or {}):
                 note(operator.overloadpacket.__name__.replace("_local_scalar_dense", "item"), args[0])
-            elif device.type != "cpu" and operator.overloadpacket in _COPIES and result.is_cpu:
+            elif device.type != "cpu" and operator.overloadpacket.__name__ in _COPIES and result.is_cpu:
                 for argument in args:
                     note("a copy", argument)
             return result
