@@ -48,7 +48,8 @@ from narrowgauge.integrations.torchtitan import layer  # noqa: E402
 from narrowgauge.moe import api  # noqa: E402
 from support import gloo  # noqa: E402
 
-TOKENS, VOCABULARY = 64, 256
+# On 64 tokens a rank, steps are so noisy that gpt-oss strays 0.8% from the stock loss even in bf16.
+TOKENS, VOCABULARY = 256, 256
 
 
 @dataclass
