@@ -7,9 +7,8 @@ import pytest
 import torch
 
 import narrowgauge as ng
-from support.compare import assert_all_near, assert_all_same
-from support.layers import TOLERANCE, Layer
-from support.synchronization import forbidding_synchronization
+from support.layers import Layer
+from support.repeats import assert_a_graph_replays_with_new_routing, assert_repeats_keep_their_bits
 
 pytestmark = pytest.mark.gpu
 each_mode = pytest.mark.parametrize(
@@ -36,35 +35,12 @@ def test_a_hundred_repeats_give_the_same_bits_without_waiting_for_the_gpu(stream
     def work(group):
         return layers[group.rank()].run(group=group, **options)
 
-    streams.warm_up(work)
-    first = [t for own in streams.run(work) for t in own]
-    assert torch.stack([(t == t).all() for t in first]).all()
-    with forbidding_synchronization():
-        same = [
-            (a == b).all()
-            for _ in range(100)
-            for a, b in zip((t for own in streams.run(work) for t in own), first, strict=True)
-        ]
-    streams.check()
-    assert torch.stack(same).all()
+    assert_repeats_keep_their_bits(streams, work, 100)
 
 
 @each_mode
 def test_a_cuda_graph_replays_with_new_routing(streams, layers, options):
-    def work(group):
-        return layers[group.rank()].run(group=group, **options)
-
-    replay, results = streams.capture(work)
-    for layer in layers:
-        layer.ids.copy_((layer.ids.flip(0) + 5) % 33)
-    replay()
-    streams.check()
-    for replayed, eager in zip(results, streams.run(work), strict=True):
-        assert_all_same(replayed, eager)
-    if "capacity" in options:
-        whole = Layer(*map(torch.cat, zip(*layers, strict=True)))
-        joined = map(torch.cat, zip(*results, strict=True))
-        assert_all_near(joined, whole.exact(), TOLERANCE[options["recipe"]])
+    assert_a_graph_replays_with_new_routing(streams, layers, options)
 
 
 def test_memory_is_proportional_to_capacity(streams, layers, device):
