@@ -41,3 +41,10 @@ def sharded_modules(module: nn.Module) -> list[FSDPModule]:
             f"module must have been through fully_shard; got a {type(module).__name__} that has not"
         )
     return list(sharded)
+
+
+def reshard(model: nn.Module) -> None:
+    """After an evaluation, some modules still hold gathered parameters in place of their own."""
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()

@@ -26,6 +26,7 @@ from narrowgauge.comm.control import member_of
 from narrowgauge.comm.members import DEFAULT_TIMEOUT
 from narrowgauge.integrations.frozen import is_frozen
 from narrowgauge.integrations.fsdp import gather_experts_in_fp8
+from narrowgauge.integrations.fsdp.sharding import reshard
 from narrowgauge.integrations.transformers import layers
 from narrowgauge.runtime.compat.modules import replacing_parameters
 from narrowgauge.runtime.compat.versions import TESTED
@@ -50,7 +51,7 @@ def _adopt(trainer: Any, split: list[Any]) -> None:
     _check_settings(trainer)
     accelerator = trainer.accelerator
     # A model may go through several trainers.
-    _reshard(trainer.model)
+    reshard(trainer.model)
     if unsharded := [experts for experts in split if not isinstance(experts, FSDPModule)]:
         meshes = dict.fromkeys(experts.down_proj.device_mesh for experts in unsharded)
         grids = {mesh: _grid_around(mesh) for mesh in meshes}
@@ -178,7 +179,7 @@ def _create_optimizer(trainer: Any, create: Callable[..., Any], *args: Any, **ke
     If Trainer saw DTensors of our mesh, it would give up fused AdamW (5.17) or make more groups (5.27).
     """
     model = trainer.model
-    _reshard(model)
+    reshard(model)
     plain = {
         weight: nn.Parameter(weight.to_local().detach().new_empty(()).expand(weight.shape))
         for weight in model.parameters()
@@ -191,13 +192,6 @@ def _create_optimizer(trainer: Any, create: Callable[..., Any], *args: Any, **ke
     for group in trainer.optimizer.param_groups:
         group["params"] = [real.get(weight, weight) for weight in group["params"]]
     return optimizer
-
-
-def _reshard(model: nn.Module) -> None:
-    """After an evaluation, some modules still hold gathered parameters in place of their own."""
-    for module in model.modules():
-        if isinstance(module, FSDPModule):
-            module.reshard()
 
 
 def _without_base(split: list[Any], get_state_dict: Callable[..., Any], *args: Any, **keywords: Any) -> Any:

@@ -12,13 +12,13 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from narrowgauge.runtime.compat.dispatcher import dispatch_mode
+from narrowgauge.runtime.compat.subclasses import is_conversion
 from narrowgauge.suite.judge import trees
 from narrowgauge.suite.judge.usage import Usage
 
 _READS = (Tensor.tolist, Tensor.numpy, Tensor.cpu, Tensor.__array__)
 _BUILDERS = (torch.tensor, torch.as_tensor, Tensor.new_tensor)
 _ATEN = torch.ops.aten
-_COPIES = ("_to_copy", "copy_")
 _WRITES_BY_INDEX = (_ATEN.index_put, _ATEN.index_put_)
 
 
@@ -67,7 +67,7 @@ def watching(device: torch.device, usage: Usage) -> Iterator[None]:
             result = operator(*args, **(kwargs or {}))
             if _depends_on_values(operator, args, kwargs or {}):
                 note(operator.overloadpacket.__name__.replace("_local_scalar_dense", "item"), args[0])
-            elif device.type != "cpu" and operator.overloadpacket.__name__ in _COPIES and result.is_cpu:
+            elif device.type != "cpu" and _is_copy(operator) and result.is_cpu:
                 for argument in args:
                     note("a copy", argument)
             return result
@@ -75,6 +75,10 @@ def watching(device: torch.device, usage: Usage) -> Iterator[None]:
     # Compiled code would hide its operators, and some releases refuse to run it under these modes.
     with torch.compiler.set_stance("force_eager"), Functions(), Operators():
         yield
+
+
+def _is_copy(operator: Any) -> bool:
+    return is_conversion(operator) or operator.overloadpacket is _ATEN.copy_
 
 
 def _depends_on_values(operator: Any, args: Any, kwargs: dict[str, Any]) -> bool:

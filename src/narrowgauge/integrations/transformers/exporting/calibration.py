@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from narrowgauge.core.errors import printable
 from narrowgauge.core.formats import NVFP4_ZERO_AMAX
+from narrowgauge.integrations.fsdp.sharding import reshard
 from narrowgauge.integrations.transformers.exporting.weights import Found
 
 
@@ -44,8 +45,7 @@ def measure(wrapped: nn.Module, found: Found, batches: Iterable[Any]) -> dict[st
     if found.is_sharded:
         mine, ranks = ranks[0], [None] * dist.get_world_size()
         dist.all_gather_object(ranks, mine)
-        for module in wrapped.modules():
-            getattr(module, "reshard", lambda: None)()
+        reshard(wrapped)
     ranges = {}
     for name in seen:
         if not (values := [each[name] for each in ranks if name in each]):

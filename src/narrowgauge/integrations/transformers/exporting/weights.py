@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule
 from transformers import PreTrainedModel
 
 from narrowgauge.core.dtensors import is_dtensor
 from narrowgauge.core.errors import printable
 from narrowgauge.core.quantized import Quantized
 from narrowgauge.integrations.frozen import FrozenWeight, is_frozen
+from narrowgauge.integrations.fsdp.sharding import reshard
 from narrowgauge.integrations.transformers.stock_loaders import refuse_stock_narrow
 from narrowgauge.integrations.transformers.switching import find_experts
 
@@ -107,9 +107,7 @@ def find_weights(wrapped: nn.Module, format: str) -> Found:
     if getattr(getattr(wrapped, "active_peft_config", None), "is_prompt_learning", False):
         raise ValueError("export merges only plain LoRA; got a learned prompt")
     refuse_stock_narrow(model)
-    for module in wrapped.modules():
-        if isinstance(module, FSDPModule):
-            module.reshard()
+    reshard(wrapped)
     weights = _plain_weights(model, format)
 
     experts = list(find_experts(model))
