@@ -80,8 +80,7 @@ gpu-sm80 gpu-sm89: $(VENV)/.dev
 
 soak: $(VENV)/.dev
 	$(BIN)/python -c "import torch; torch.cuda.init()"
-	$(call ON_GPU,32) --soak tests/moe/test_soak.py \
-		tests/comm/test_streams.py::test_mixed_collectives_with_random_delays
+	$(call ON_GPU,32) --soak tests/moe/test_soak.py tests/comm/test_streams.py -k "soak or mixed_collectives"
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -1,5 +1,6 @@
 """Eight ranks that really run at once, where races show."""
 
+import itertools
 import random
 
 import pytest
@@ -91,7 +92,7 @@ def test_mixed_collectives_with_random_delays(streams, is_soaking):
     streams.warm_up(work([mixer.draw(kind, rows) for kind in KINDS for rows in (RANKS, 256, 512, MOST_ROWS)]))
     streams.run(lambda group: len([mixer.pool.new_empty(size) for size in (2**28, *[2**18] * 128)]))
     memory = []
-    for _ in range(10_000 if is_soaking else 100):
+    for _ in range(1000 if is_soaking else 100):
         calls = [mixer.draw(mixer.chance.choice(KINDS)) for _ in range(100)]
         with forbidding_synchronization():
             results = streams.run(work(calls))
@@ -103,6 +104,27 @@ def test_mixed_collectives_with_random_delays(streams, is_soaking):
         del results
         memory.append(torch.cuda.memory_allocated())
     assert memory[-1] <= memory[1] + 2**20
+
+
+def test_mixed_collectives_in_graphs_with_random_delays(streams, is_soaking):
+    """Without the host to space them out, the ranks run as far apart as the protocol lets them."""
+    mixer, (mixes, replays) = Mixer(streams), (45, 200) if is_soaking else (2, 5)
+    for _ in range(mixes):
+        calls = [mixer.draw(mixer.chance.choice(KINDS)) for _ in range(100)]
+        replay, results = streams.capture(
+            lambda group, calls=calls: [mixer.call(group, *call) for call in calls]
+        )
+        check = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(check):
+            wrong = torch.stack(
+                [mixer.is_wrong(outs, *call) for *outs, call in zip(*results, calls, strict=True)]
+            )
+        for _ in range(replays):
+            mixer.pool.random_(-3, 4)
+            replay()
+            check.replay()
+            streams.check()
+            assert list(itertools.compress(calls, wrong.tolist())) == []
 
 
 def test_graphs_replay_with_new_data_after_a_much_larger_call(streams):
