@@ -1,7 +1,7 @@
 """What rounding for serving costs. In tests/: python -m support.served perplexity, or recovery."""
 
 import argparse
-import itertools
+import functools
 import json
 import multiprocessing
 import tempfile
@@ -54,36 +54,41 @@ def perplexity(options):
             )
 
 
-def train(options, seed, recipe):
-    """`narrowgauge train`'s model, batches and steps. Returns the validation loss in each served format."""
+def train(options, seed):
+    """`narrowgauge train`'s model, batches and steps, in bf16. Each recipe branches off that run."""
     flags = Flags(preset=options.preset, recipe="bf16", steps=options.steps, seed=seed)
-    settings, losses = flags.with_defaults(on_gpu=DEVICE.type == "cuda"), {}
-    trainer, text = Trainer(settings, DEVICE), Text([], settings.config)
+    settings = flags.with_defaults(on_gpu=DEVICE.type == "cuda")
+    trainer, text, branches = Trainer(settings, DEVICE), Text([], settings.config), {}
+
+    def loss_served_as(recipe):
+        enable(trainer._model, recipe=recipe, exact=True)
+        return trainer.validate(text.validation_batches())
+
     for step in range(settings.steps):
-        if step == options.from_step:
-            enable(trainer._model, recipe=recipe)
+        if step in options.from_step:
+            branches[step] = [(path, tensor.clone()) for path, tensor in trainer.state().items()]
         trainer.step(step, text.training_batch(seed, step))
-    for served in ("bf16", *options.recipes) if recipe == "bf16" else [recipe]:
-        enable(trainer._model, recipe=served, exact=True)
-        losses[served] = trainer.validate(text.validation_batches())
-    print(f"seed {seed}, trained in {recipe}: {losses}", flush=True)
-    return losses
+    wide, *all_rounded = map(loss_served_as, ("bf16", *options.recipes))
+    for first in options.from_step:
+        for recipe, rounded in zip(options.recipes, all_rounded, strict=True):
+            trainer = Trainer(settings, DEVICE)
+            trainer.load_state(branches[first])
+            enable(trainer._model, recipe=recipe)
+            for step in range(first, settings.steps):
+                trainer.step(step, text.training_batch(seed, step))
+            trained = loss_served_as(recipe)
+            recovered = (rounded - trained) / (rounded - wide)
+            print(
+                f"seed {seed}, {recipe} from step {first}: {trained:.4f}, against {rounded:.4f} rounded "
+                f"afterwards and {wide:.4f} in bf16, so it recovers {recovered:.0%}",
+                flush=True,
+            )
 
 
 def recovery(options):
-    runs = list(itertools.product(options.seeds, ("bf16", *options.recipes)))
     # One run leaves a GPU waiting for the host.
-    with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
-        futures = {run: pool.submit(train, options, *run) for run in runs}
-    for seed in options.seeds:
-        for recipe in options.recipes:
-            plain, trained = futures[seed, "bf16"].result(), futures[seed, recipe].result()[recipe]
-            wide, rounded = plain["bf16"], plain[recipe]
-            print(
-                f"seed {seed}, {recipe}: {trained:.4f}, against {rounded:.4f} rounded afterwards and "
-                f"{wide:.4f} in bf16, so it recovers {(rounded - trained) / (rounded - wide):.0%}",
-                flush=True,
-            )
+    with ProcessPoolExecutor(len(options.seeds), multiprocessing.get_context("spawn")) as pool:
+        list(pool.map(functools.partial(train, options), options.seeds))
 
 
 if __name__ == "__main__":
@@ -93,9 +98,8 @@ if __name__ == "__main__":
     parser.add_argument("--tokens", type=int, default=2048, help="a multiple of 512")
     parser.add_argument("--preset", default="small")
     parser.add_argument("--steps", type=int)
-    parser.add_argument("--from-step", type=int, default=0, help="all runs take earlier steps in bf16")
+    parser.add_argument("--from-step", nargs="+", type=int, default=[0], help="earlier steps are in bf16")
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1])
-    parser.add_argument("--jobs", type=int, default=1, help="runs at a time")
     parser.add_argument("--recipes", nargs="+", default=["mxfp4", "nvfp4a16", "nvfp4"])
     given = parser.parse_args()
     {"perplexity": perplexity, "recovery": recovery}[given.what](given)
