@@ -24,7 +24,6 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_accumulator,
     warpgroup_mma_wait,
 )
-from triton.tools.ragged_tma import to_ragged_indices
 
 from narrowgauge.gemm import tiles
 from narrowgauge.gemm.hopper import low_rank, tickets
@@ -97,17 +96,14 @@ def producer(
     K_GROUPED: gl.constexpr,
     low: gl.tuple = None,
     counter: gl.tensor = None,
-    ragged_rows: gl.tensor = None,
 ) -> None:
     """`WAIT(wait_args, coord)`, if given, blocks until a tile's rows of `a` may be loaded.
 
-    Without a `counter` of tickets, the programs take the tiles in turn. With `ragged_rows`, `a` is a ragged
-    descriptor of K-blocks with so many rows each, and a tile's rows past its group's end arrive as zeros.
+    Without a `counter` of tickets, the programs take the tiles in turn.
     """
     MATRICES: gl.constexpr = b.block_shape[1]
     pipeline, problem = work
-    total_k_blocks, matrices = b.shape[0], b.shape[1]
-    a_rows = a.shape[2] if ragged_rows is None else ragged_rows
+    total_k_blocks, matrices, a_rows = b.shape[0], b.shape[1], a.shape[2]
     b_scale_blocks = gl.cdiv(problem.columns, 128)
     lane, n_half = gl.arange(0, 128, LANES), gl.arange(0, 2, LANES)
     half_scale, half_column = (
@@ -156,11 +152,7 @@ def producer(
             pipeline.tile_info.index(stage).store(info)
             ready = pipeline.full.index(stage)
             mbarrier.expect(ready, a.block_type.nbytes + b.block_type.nbytes)
-            if ragged_rows is None:
-                compat.tma_load(a, [k_block, 0, row, 0], ready, pipeline.a_tiles.index(stage))
-            else:
-                i, j, k = to_ragged_indices(k_block * a_rows + row, valid_m, 0)
-                compat.tma_load(a, [i, j, k, 0], ready, pipeline.a_tiles.index(stage))
+            compat.tma_load(a, [k_block, 0, row, 0], ready, pipeline.a_tiles.index(stage))
             compat.tma_load(b, [k_block, matrix, column, 0], ready, pipeline.b_tiles.index(stage))
             # Scales come by cp.async, since TMA cannot start at a group's unaligned first row.
             compat.async_load(pipeline.a_scales.index(stage), a_scale_ptr + lane, lane < valid_m)
@@ -380,16 +372,13 @@ def _consume(
         _narrow_consumer(out, staging, bias, work, K_GROUPED, WARPGROUP, bias_scale, matrix_rows, low)
 
 
-@gluon.jit(
-    do_not_specialize=["ragged_rows", "bias_scale", "matrix_rows", "counter", "groups", "rows", "columns"]
-)
+@gluon.jit(do_not_specialize=["bias_scale", "matrix_rows", "counter", "groups", "rows", "columns"])
 def hopper_fp8_gemm(
     a: tma.tensor_descriptor,
     b: tma.tensor_descriptor,
     out: tma.tensor_descriptor,
     a_scale: gl.tensor,
     b_scale: gl.tensor,
-    ragged_rows: gl.tensor,
     bias: gl.tensor,
     bias_scale: gl.tensor,
     low_left: tma.tensor_descriptor,
@@ -415,10 +404,7 @@ def hopper_fp8_gemm(
         [
             (_consume, (out, top, bias, work, K_GROUPED, gl.constexpr(0), bias_scale, matrix_rows, low)),
             (_consume, (out, bottom, bias, work, K_GROUPED, gl.constexpr(1), bias_scale, matrix_rows, low)),
-            (
-                producer,
-                (a, b, a_scale, b_scale, work, None, None, GROUP_M, K_GROUPED, low, counter, ragged_rows),
-            ),
+            (producer, (a, b, a_scale, b_scale, work, None, None, GROUP_M, K_GROUPED, low, counter)),
         ],
         [4, 1],
         [CONSUMER_REGISTERS, PRODUCER_REGISTERS],

@@ -7,7 +7,6 @@ import triton
 
 from narrowgauge.core.backend import multiprocessors
 from narrowgauge.core.formats import BLOCK, ceil_div
-from narrowgauge.core.groups import MAX_ROWS
 from narrowgauge.core.operand import Operand
 from narrowgauge.gemm import tiles
 from narrowgauge.gemm.hopper.bf16 import BLOCK_K, hopper_bf16_gemm
@@ -46,9 +45,8 @@ def gemm(problem: Gemm) -> None:
     elif a.is_blockwise:
         row_tiles = blocks.groups * ceil_div(out.shape[1], BLOCK) if problem.is_k_grouped else None
         block_n = tiles.fp8_block_n(out.shape[-1], row_tiles, multiprocessors(out.device))
-        left, ragged_rows = (tiled(a.data, BLOCK, BLOCK), None) if problem.is_k_grouped else clipped_rows(a)
-        arguments = (a.scale.contiguous(), b.scale.contiguous(), ragged_rows)
-        _launch(hopper_fp8_gemm, (left, tiled(b.data, block_n, BLOCK)), arguments, problem, block_n)
+        arguments = (a.scale.contiguous(), b.scale.contiguous())
+        _launch(hopper_fp8_gemm, fp8_operands(a, b, block_n), arguments, problem, block_n)
     elif problem.is_k_grouped:
         left, right = addressable(a.values.T), addressable(b.values.T)
         boxes = [
@@ -70,15 +68,8 @@ def bf16_operands(x: torch.Tensor, w: torch.Tensor, strips: int = 1) -> tuple[ob
     return tiled(addressable(x), 64 // matrices, _BLOCK_K, matrices), b
 
 
-def fp8_operands(a: Operand, b: Operand) -> tuple[object, object]:
-    return tiled(a.data, BLOCK, BLOCK), tiled(b.data, _BLOCK_N, BLOCK)
-
-
-def clipped_rows(a: Operand) -> tuple[object, int | None]:
-    """The producer's `a` and `ragged_rows`. Rows past a group's end arrive as zeros."""
-    if a.data.is_contiguous() and a.data.numel() < MAX_ROWS * BLOCK:
-        return ragged(a.data, BLOCK, BLOCK, BLOCK, BLOCK), a.data.shape[2]
-    return tiled(a.data, BLOCK, BLOCK), None
+def fp8_operands(a: Operand, b: Operand, block_n: int = _BLOCK_N) -> tuple[object, object]:
+    return tiled(a.data, BLOCK, BLOCK), tiled(b.data, block_n, BLOCK)
 
 
 def _is_empty(problem: Gemm) -> bool:

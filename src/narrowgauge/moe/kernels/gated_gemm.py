@@ -16,7 +16,7 @@ from narrowgauge.core.formats import BLOCK
 from narrowgauge.core.groups import MAX_ROWS
 from narrowgauge.core.operand import Operand
 from narrowgauge.gemm import tiles
-from narrowgauge.gemm.hopper import fp8, launchers
+from narrowgauge.gemm.hopper import fp8
 from narrowgauge.gemm.hopper.descriptors import narrow, ragged, tiled
 from narrowgauge.gemm.hopper.epilogue import load_scales, make_staging, store_acc, to_bf16
 from narrowgauge.gemm.hopper.pipeline import CONSUMER_REGISTERS, LAUNCH_REGISTERS, PRODUCER_REGISTERS
@@ -77,7 +77,7 @@ def _finish(
     compat.tma_store(act, [i, j, k, 0], buffer)
 
 
-@gluon.jit(do_not_specialize=["ragged_rows", "row_weights", "counter", "groups", "rows", "width"])
+@gluon.jit(do_not_specialize=["row_weights", "counter", "groups", "rows", "width"])
 def hopper_gated_gemm(
     a: tma.tensor_descriptor,
     b: tma.tensor_descriptor,
@@ -85,7 +85,6 @@ def hopper_gated_gemm(
     act: tma.tensor_descriptor,
     a_scale: gl.tensor,
     b_scale: gl.tensor,
-    ragged_rows: gl.tensor,
     act_scales: gl.tensor,
     row_weights: gl.tensor,
     bias: gl.tensor,
@@ -120,10 +119,7 @@ def hopper_gated_gemm(
                 fp8.consumer,
                 (preact, bottom, bias, work, _NO, gl.constexpr(1), None, None, low, FINISH, (args, HOW)),
             ),
-            (
-                fp8.producer,
-                (a, b, a_scale, b_scale, work, None, None, GROUP_M, _NO, low, counter, ragged_rows),
-            ),
+            (fp8.producer, (a, b, a_scale, b_scale, work, None, None, GROUP_M, _NO, low, counter)),
         ],
         [4, 1],
         [CONSUMER_REGISTERS, PRODUCER_REGISTERS],
@@ -155,11 +151,10 @@ def run(problem: Gemm, row_weights: Tensor, activation: Activation, act: Operand
     low: tuple[object, object] = (None, None)
     if low_rank is not None:
         low = (narrow(low_rank.left, BLOCK), narrow(in_halves(low_rank.right), BLOCK, 2))
-    left, ragged_rows = launchers.clipped_rows(a)
     arguments = (
-        *(left, tiled(in_halves(b.data), BLOCK, BLOCK, 2)),
+        *(tiled(a.data, BLOCK, BLOCK), tiled(in_halves(b.data), BLOCK, BLOCK, 2)),
         *(ragged(preact, 2 * width, 2 * width, 64, BLOCK), ragged(act.data, BLOCK, BLOCK, 64, BLOCK)),
-        *(a.scale.contiguous(), b.scale.contiguous(), ragged_rows, act.scale, row_weights),
+        *(a.scale.contiguous(), b.scale.contiguous(), act.scale, row_weights),
         *(None if epilogue.bias is None else epilogue.bias.contiguous(), *low),
         *(blocks.counter, blocks.table, blocks.groups, rows, width),
     )
