@@ -51,6 +51,23 @@ def test_it_is_torchs(max_norm, norm_type, device):
     assert_all_near(grads(ours), grads(theirs), 0 if max_norm > 1 else 1e-6)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("max_norm", [0, 0.5, 1e4, "NaN"])
+def test_the_kernel_for_large_gradients_gives_torchs_bits(max_norm, dtype, launches, monkeypatch, device):
+    monkeypatch.setattr("narrowgauge.optim.clipping._LEAST_FOR_A_LAUNCH", 100)
+    gradients = [draw(*shape, dtype=dtype) for shape in ((3, 3001), (99,), (20, 30))]
+    if max_norm == "NaN":
+        gradients[1][0], max_norm = math.nan, 1
+    ours, theirs = (with_gradients(*gradients[:2], gradients[2].T) for _ in range(2))
+    version = ours[0].grad._version
+    for name, weights in (("triton", ours), ("reference", theirs)):
+        with ng.backend(name):
+            clip_grad_norm_(weights, max_norm)
+    assert launches == ["scale_gradient"]
+    assert ours[0].grad._version > version
+    torch.testing.assert_close(grads(ours), grads(theirs), rtol=0, atol=0, equal_nan=True)
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.complex64])
 def test_the_norm_is_taken_in_float32(dtype, device):
     (weight,) = with_gradients(torch.full((49,), 2.0**14 + 128, dtype=dtype, device=device))

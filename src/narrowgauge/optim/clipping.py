@@ -13,10 +13,15 @@ from torch import Tensor
 
 from narrowgauge import comm
 from narrowgauge.comm.calls import OPS
+from narrowgauge.core.backend import choose_backend
 from narrowgauge.core.dtensors import is_dtensor
+from narrowgauge.core.errors import FLOAT_DTYPES
 from narrowgauge.optim.sharded.shards import check_same_sharding, local, mesh_position
 from narrowgauge.runtime.compat.eager import foreach_mul_, foreach_norm
+from narrowgauge.runtime.tracing import is_traced
 
+# Elements that take an H100 about as long to scale as a launch takes the host.
+_LEAST_FOR_A_LAUNCH = 2**22
 _ranks: weakref.WeakKeyDictionary[Any, frozenset[int]] = weakref.WeakKeyDictionary()
 
 
@@ -65,12 +70,31 @@ def clip_grad_norm_(
 
 def _scale(batch: list[Tensor], scale: Tensor) -> None:
     scale = scale.to(batch[0].device, torch.promote_types(batch[0].dtype, torch.float32))
-    if scale.dtype == batch[0].dtype:
-        foreach_mul_(batch, scale)
-        return
-    # foreach has no fast path for mixed dtypes, and a GPU would round a 0-d scale to the gradient's.
+    others = []
     for gradient in batch:
-        gradient.mul_(scale.expand(gradient.shape))
+        if _is_worth_a_launch(gradient):
+            from narrowgauge.optim.kernels.portable import scale_unless_one
+
+            scale_unless_one(gradient, scale)
+            torch.autograd.graph.increment_version(gradient)
+        elif scale.dtype == gradient.dtype:
+            others.append(gradient)
+        else:
+            # foreach has no fast path for mixed dtypes, and a GPU would round a 0-d scale to the gradient's.
+            gradient.mul_(scale.expand(gradient.shape))
+    if others:
+        foreach_mul_(others, scale)
+
+
+def _is_worth_a_launch(gradient: Tensor) -> bool:
+    """Most steps clip nothing, which only the device knows. Our kernel then skips the gradient."""
+    return (
+        gradient.numel() >= _LEAST_FOR_A_LAUNCH
+        and gradient.dtype in FLOAT_DTYPES
+        and gradient.is_contiguous()
+        and not is_traced(gradient)
+        and choose_backend(gradient.device) != "reference"
+    )
 
 
 def _norm(tensors: list[Tensor], order: float, zero: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from narrowgauge.core.formats import ceil_div
 from narrowgauge.optim.kernels import TILE, Descent, Momentum, count_tiles
 from narrowgauge.runtime.launch import Launch, launch
 
@@ -123,6 +124,22 @@ def apply_matrices(
         rate = tl.load(lr).to(tl.float32) if LOADS_LR else lr
         values = tl.load(target, mask).to(tl.float32) * (1 - rate * weight_decay) - rate * values
     tl.store(target, values.to(target.dtype.element_ty), mask)
+
+
+@triton.jit
+def scale_gradient(gradient: tl.tensor, factor: tl.tensor, count: tl.tensor) -> None:
+    value = tl.load(factor)
+    if value != 1:
+        index = tl.program_id(0).to(tl.int64) * _CHUNK + tl.arange(0, _CHUNK)
+        scaled = tl.load(gradient + index, index < count).to(tl.float32) * value
+        tl.store(gradient + index, scaled.to(gradient.dtype.element_ty), index < count)
+
+
+def scale_unless_one(gradient: Tensor, factor: Tensor) -> None:
+    """For clipping a dense gradient in place. A factor of 1 moves no memory."""
+    count = gradient.numel()
+    programs = ceil_div(count, _CHUNK.value)
+    launch(gradient.device, Launch(scale_gradient, programs, (gradient, factor, count), (), _WARPS))
 
 
 def stage(
