@@ -7,14 +7,15 @@ from torch import Tensor
 
 from narrowgauge.core.formats import ceil_div, next_power_of_two
 from narrowgauge.runtime.launch import Launch, launch
-from narrowgauge.vocab.kernels.gradient import portable_vocab_backward
-from narrowgauge.vocab.kernels.histogram import portable_vocab_histogram
-from narrowgauge.vocab.kernels.local_stats import (
+from narrowgauge.vocab.kernels import (
+    portable_vocab_backward,
+    portable_vocab_compare_targets,
+    portable_vocab_histogram,
     portable_vocab_max_sum,
+    portable_vocab_merge,
     portable_vocab_span_maxima,
     portable_vocab_top_k,
 )
-from narrowgauge.vocab.kernels.merge import portable_vocab_compare_targets, portable_vocab_merge
 from narrowgauge.vocab.passes import HEADER, Softmax
 
 # Elements in a tile that only streams, and in one that has a sum for each pivot.

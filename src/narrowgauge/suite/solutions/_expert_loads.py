@@ -7,7 +7,7 @@ from torch import Tensor
 
 from narrowgauge.core.formats import ceil_div, next_power_of_two
 from narrowgauge.runtime.launch import Launch, launch
-from narrowgauge.vocab.kernels.merge import ordered_bits
+from narrowgauge.vocab.kernels import ordered_bits
 
 _TILE_ELEMENTS, _ROWS_OF_PROGRAM = 2048, 256
 # A 16-bit float leaves at least 13 low bits of a float32 unused.
