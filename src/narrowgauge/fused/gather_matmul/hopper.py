@@ -1,6 +1,11 @@
-"""All-gather + GEMM on Hopper: the usual GEMMs, with two communication warps that gather a's rows."""
+"""All-gather + GEMM on Hopper: the usual GEMMs, with two communication warps that gather a's rows.
+
+In a round, each fetching block copies its part of the next rows of every shard, then increments the round's
+counter. Before a tile, the producer waits until all of them have counted the round that holds its last row.
+"""
 
 from collections.abc import Hashable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,24 +13,105 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
+from narrowgauge.comm.kernels import channels, tiles
 from narrowgauge.comm.symmetric.transport import Symmetric
 from narrowgauge.comm.views import as_flat
 from narrowgauge.core.formats import BLOCK, ceil_div
 from narrowgauge.core.operand import Operand, as_blockwise
 from narrowgauge.fused import heuristics
-from narrowgauge.fused.gather_matmul.comm_warps import Gather, fetch, poison_if_faulty, wait_for_rows
-from narrowgauge.fused.wave_sync import WaveSync
+from narrowgauge.fused.wave_sync import WaveSync, wait_for_wave
 from narrowgauge.gemm.hopper import bf16 as bf16_gemm
 from narrowgauge.gemm.hopper import fp8 as fp8_gemm
 from narrowgauge.gemm.hopper import launchers
 from narrowgauge.gemm.hopper.descriptors import empty_addressable, is_addressable, ragged
 from narrowgauge.gemm.hopper.epilogue import make_staging
 from narrowgauge.gemm.hopper.pipeline import BLOCK_N, CONSUMER_REGISTERS, LAUNCH_REGISTERS, PRODUCER_REGISTERS
-from narrowgauge.gemm.schedule import Problem
+from narrowgauge.gemm.schedule import Problem, TileCoord
 from narrowgauge.gemm.tiles import hopper_tiles
 from narrowgauge.runtime.launch import Launch
 
 _NO, _TOP, _BOTTOM, _ONE_STRIP = map(gl.constexpr, (False, 0, 1, 1))
+
+
+class Gather(NamedTuple):
+    """Sizes are in 32-bit words."""
+
+    shard: gl.tensor
+    gathered: gl.tensor
+    counters: gl.tensor
+    rows: gl.tensor  # of one shard
+    row_length: gl.tensor
+    blocks: gl.tensor  # that fetch: the first ones
+    fetch_words: gl.tensor  # of one shard, for one block in one round
+    state: gl.tensor
+    offsets: gl.tensor  # to each rank's shard if it is symmetric, or else None
+    tag: gl.tensor
+
+
+@gluon.jit
+def _lanes(COUNT: gl.constexpr, VECTOR: gl.constexpr) -> gl.tensor:
+    return gl.arange(0, COUNT, gl.BlockedLayout([VECTOR], [32], [gl.num_warps()], [0]))
+
+
+@gluon.jit
+def _copy(target: gl.tensor, source: gl.tensor, count: gl.tensor, COPY_WORDS: gl.constexpr) -> None:
+    index = _lanes(COPY_WORDS, 4)
+    for offset in range(0, count, COPY_WORDS):
+        mask = index < gl.multiple_of(count - offset, 4)
+        gl.store(target + offset + index, gl.load(source + offset + index, mask), mask)
+
+
+@gluon.jit
+def fetch(gather: Gather, IS_FIRST: gl.constexpr, COPY_WORDS: gl.constexpr) -> None:
+    """The first round, or else all the others. CHUNK words are in registers at a time."""
+    if gl.program_id(0) < gather.blocks:
+        _fetch(gather, IS_FIRST, COPY_WORDS)
+
+
+@gluon.jit
+def _fetch(gather: Gather, IS_FIRST: gl.constexpr, COPY_WORDS: gl.constexpr) -> None:
+    channel = channels.begin_with(gather.state, gather.tag, _lanes(channels.LANES, 1))
+    size, stride = gather.rows.to(gl.int64) * gather.row_length, gather.blocks * gather.fetch_words
+    for round_index in range(0 if IS_FIRST else 1, 1 if IS_FIRST else gl.cdiv(size, stride).to(gl.int32)):
+        start = gl.cast(round_index, gl.int64) * stride + gl.program_id(0) * gather.fetch_words
+        count = gl.maximum(gl.minimum(size - start, gather.fetch_words), 0).to(gl.int32)
+        if gather.offsets is None:
+            own = channels.buffer(gather.state, channel.step + 1, channel.rank).to(gather.shard.dtype)
+            _copy(own, gather.shard + start, count, COPY_WORDS)
+        if IS_FIRST or gather.offsets is None:
+            channel = channels.barrier(channel)
+        for index in range(channel.size):
+            # Blocks start at different peers, so that all links are busy.
+            peer = (gl.program_id(0) + index) % channel.size
+            if gather.offsets is None:
+                theirs = channels.buffer(gather.state, channel.step, peer).to(gather.shard.dtype)
+            else:
+                theirs = channels.on_rank(gather.shard, gather.offsets, peer) + start
+            _copy(gather.gathered + peer * size + start, theirs, count, COPY_WORDS)
+        channels.sync_threads()
+        gl.atomic_add(gather.counters + round_index, 1, sem="release")
+    if not IS_FIRST and gather.offsets is not None:
+        channel = channels.barrier(channel)
+    if not channels.end(channel):
+        tiles.poison(gather.gathered, channel.size * size, _lanes(COPY_WORDS, 16))
+
+
+@gluon.jit
+def wait_for_rows(wait_args: gl.tuple, coord: TileCoord) -> None:
+    gather, wave = wait_args
+    needed = (coord.row_end - coord.row // gather.rows * gather.rows).to(gl.int64) * gather.row_length
+    counter = gather.counters + (needed - 1) // (gather.blocks * gather.fetch_words)
+    channels.wait_for_count(gather.state, counter, gather.blocks)
+    # The rows were written by ordinary stores, and TMA will read them.
+    gl.inline_asm_elementwise("fence.proxy.async.global; // $0", "=r", [], gl.int32, False, 1)
+    wait_for_wave(wave, coord)
+
+
+@gluon.jit
+def poison_if_faulty(gather: Gather, out: gl.tensor, count: gl.tensor) -> None:
+    """Runs after a block's last tile, which may have used rows that never arrived."""
+    if channels.has_fault(gather.state):
+        tiles.poison(out, count, _lanes(2048, 16))
 
 
 @gluon.jit(
@@ -108,12 +194,12 @@ def multiply(
     fetch_words = heuristics.fetch_words(row_length, space.ranks, space.blocks)
     # One for the wave barrier, then one for each round.
     counters = a.new_zeros(1 + ceil_div(rows * row_length, fetch_words * fetchers), dtype=torch.int32)
-    tiles = space.ranks * ceil_div(rows, BLOCK) * ceil_div(columns, BLOCK_N.value)
+    tile_count = space.ranks * ceil_div(rows, BLOCK) * ceil_div(columns, BLOCK_N.value)
     words = as_flat(source.tensor, torch.int32), as_flat(gathered, torch.int32)
     tag = transport.make_tag("all_gather_matmul", a.dtype, about, source.identity)
     arguments = (
         *(*operands, ragged(target, columns, target.stride(0), 64, 128), scales, b_scale, k),
-        *(space.ranks, rows, columns, heuristics.synced_tiles(tiles, 4 * row_length)),
+        *(space.ranks, rows, columns, heuristics.synced_tiles(tile_count, 4 * row_length)),
         *(target, len(target) * target.stride(0)),
         *(*words, counters, row_length, fetchers, fetch_words),
         *(space.state, source.offsets, tag),
