@@ -15,10 +15,10 @@ from narrowgauge.runtime.compat import eager
 from narrowgauge.suite import grids
 from narrowgauge.suite.catalog import Problem
 from narrowgauge.suite.contract import Draw
-from narrowgauge.suite.judge import comparing, host_reads, lingering, traffic, trees
+from narrowgauge.suite.judge import comparing, host_reads, lingering, trees
 from narrowgauge.suite.judge.messages import STRICTER, Failure, Fault, Findings, Status, Task
 from narrowgauge.suite.judge.seat import Seat
-from narrowgauge.suite.judge.usage import Usage, find_unmatched
+from narrowgauge.suite.judge.usage import Usage, find_unmatched, has_peer_memory, watching_usage
 
 Arguments = tuple[Any, ...]
 
@@ -82,7 +82,7 @@ class Trial:
         values, other_values = self.draw(), self.draw()
         other_arguments = trees.fit(trees.clone(values), other_values)
         # Peers need a further call to run into while the last rank lingers in the third.
-        further = [self.draw()] if any(seat.meet(traffic.has_peer_memory())) and last else []
+        further = [self.draw()] if any(seat.meet(has_peer_memory())) and last else []
         # With no meeting between them, a quick rank can run into the next call while a slow one is in this.
         # The rank that lingers is the one that is late for the next call, so that its peers are not.
         names = (
@@ -149,7 +149,7 @@ class Trial:
         seat.begin(name)
         if seat.rank == late and seat.ranks > 1:
             time.sleep(_DELAY_SECONDS)
-        with traffic.watching() as usage:
+        with watching_usage() as usage:
             if seat.device.type == "cuda":
                 # The host gets ahead, so work on a stream that does not wait for this one sees old values.
                 eager.sleep(_STALL_CYCLES)

@@ -19,10 +19,11 @@ from narrowgauge.comm.control import member_of
 from narrowgauge.core.backend import backend
 from narrowgauge.suite import catalog, sources, utils
 from narrowgauge.suite.contract import find_refusal
-from narrowgauge.suite.judge import gloo, host_memory, timing, traffic
+from narrowgauge.suite.judge import gloo, host_memory, timing
 from narrowgauge.suite.judge.checking import Trial
 from narrowgauge.suite.judge.messages import Failure, Fault, Findings, Status, Task, Topology
 from narrowgauge.suite.judge.seat import Seat
+from narrowgauge.suite.judge.usage import notice_peer_memory, watching_usage
 
 
 def preload() -> None:
@@ -41,7 +42,7 @@ def serve(rank: int, ranks: int, placement: Topology, folder: Path, pipe: Connec
         host_memory.install()
     if placement != Topology.OWN_GPUS:
         gloo.install()
-    traffic.notice_peer_memory()
+    notice_peer_memory()
     while True:
         task = pipe.recv()
         answer: Findings | Fault
@@ -71,7 +72,7 @@ def _judge(seat: Seat, task: Task) -> Findings:
     seat.join_group()
     _forget_other_tasks(seat)
     # Its imports are not to count against the solution's deadline.
-    with traffic.watching():
+    with watching_usage():
         pass
     trial = Trial(seat, task, problem, solution)
     trial.check()
