@@ -25,11 +25,11 @@ def reduce_norm(
     where: ops.Where,
 ) -> tuple[Tensor, Tensor]:
     """`call` is the reduction. Without a weight, the first result is empty."""
-    run = _op if needs_op(f"{call.name}_rms_norm", x, weight, bias, residual) else _from_schema
+    run = _op if needs_op(f"{call.name}_rms_norm", x, weight, bias, residual) else _reduce_norm
     return run(x, weight, bias, residual, eps, call.scatter_dim, call.op, *where)
 
 
-def _from_schema(
+def _reduce_norm(
     x: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,
@@ -41,20 +41,9 @@ def _from_schema(
     ranks: int,
     backend: str,
 ) -> tuple[Tensor, Tensor]:
-    return _reduce_norm(x, weight, bias, residual, eps, *_reduction(scatter_dim, op, group, ranks, backend))
-
-
-def _reduce_norm(
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    residual: Tensor | None,
-    eps: float,
-    call: Call,
-    where: ops.Where,
-) -> tuple[Tensor, Tensor]:
-    normed, summed = _empty_results(x, weight, residual, call.chunk_shape(x.shape, where.ranks))
-    member, backend = find_member(where.group), where.backend
+    call = Call(scatter_dim, op=op)
+    normed, summed = _empty_results(x, weight, residual, call.chunk_shape(x.shape, ranks))
+    member = find_member(group)
     transport = member.kernels(x.device, backend)
     if transport is not None and 0 < x.shape[-1] * x.itemsize <= _MAX_ROW_BYTES:
         from narrowgauge.fused.norm import portable
@@ -117,6 +106,6 @@ def _differentiate(ctx: Any, d_normed: Tensor, d_summed: Tensor) -> tuple[Tensor
     return dx, d_weight, d_bias, total if needs[3] else None, *[None] * (len(needs) - 4)
 
 
-_op = ops.define("reduce_norm", _from_schema)
+_op = ops.define("reduce_norm", _reduce_norm)
 _op.register_fake(_fake)
 _op.register_autograd(_differentiate, setup_context=_save)
