@@ -1,7 +1,7 @@
-"""The AdamW groups of a Muon optimizer, through torch's fused kernel and with torch's state."""
+"""AdamW's hyperparameters, and its step for the AdamW groups of a Muon optimizer."""
 
 from collections.abc import Mapping, MutableMapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +12,15 @@ from narrowgauge.optim.sharded.shards import local, local_gradient
 
 DEFAULTS = {"betas": (0.9, 0.999), "eps": 1e-8}
 _MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+class Hyperparameters(NamedTuple):
+    step: float | Tensor
+    lr: float | Tensor
+    beta1: float
+    beta2: float
+    eps: float
+    weight_decay: float
 
 
 def check_betas(betas: Any) -> None:
@@ -26,6 +35,7 @@ def check_betas(betas: Any) -> None:
 def step_adamw(
     parameters: list[Tensor], group: Mapping[str, Any], states: MutableMapping[Tensor, Any]
 ) -> None:
+    """Through torch's fused kernel, and with torch's state."""
     for parameter in parameters:
         state = states[parameter]
         if not state:

@@ -84,7 +84,8 @@ def _run(batch: list[Stack], options: Options) -> None:
     sum_squares = like.new_empty((shape[0], count_tiles(*shape[1:])), dtype=torch.float64)
     for stack, own in ranges:
         target = staged[own] if copied else None
-        passes(stack, options).stage(stack.source, stack.buffer, options.momentum, target, sum_squares[own])
+        passes = passes_for(stack.target, options)
+        passes.stage(stack.source, stack.buffer, options.momentum, target, sum_squares[own])
     # A tall matrix's target is transposed here, even where its source has become dense.
     out = (
         batch[0].target if is_ready and options.descent is None and batch[0].target.is_contiguous() else None
@@ -93,11 +94,11 @@ def _run(batch: list[Stack], options: Options) -> None:
     if result is out:
         return
     for stack, own in ranges:
-        passes(stack, options).apply(
+        passes_for(stack.target, options).apply(
             result[own], stack.scale * result_scale(config), options.descent, stack.target
         )
 
 
-def passes(stack: Stack, options: Options) -> Kernels:
-    """The kernels compute in float32."""
-    return kernels("reference" if stack.target.dtype == torch.float64 else options.backend)
+def passes_for(target: Tensor, options: Options) -> Kernels:
+    """The kernels compute in float32, so float64 takes the reference."""
+    return kernels("reference" if target.dtype == torch.float64 else options.backend)

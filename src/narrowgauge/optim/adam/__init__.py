@@ -18,8 +18,7 @@ from narrowgauge.core.errors import (
     check_number,
     check_tensor,
 )
-from narrowgauge.optim.adam.settings import Settings
-from narrowgauge.optim.adamw import check_betas
+from narrowgauge.optim.adamw import Hyperparameters, check_betas
 from narrowgauge.runtime.tracing import is_traced
 
 _GATHER = Call(gather_dim=0, part_of="adam_all_gather")
@@ -111,7 +110,7 @@ def _adam_all_gather(
     backend: str,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """A schema has no type for a tensor or a number, so each comes both ways, and a tensor counts first."""
-    settings = Settings(
+    hyperparameters = Hyperparameters(
         step if step_tensor is None else step_tensor, lr if lr_tensor is None else lr_tensor, *others
     )
     member, state = find_member(group), (shard, grad, exp_avg, exp_avg_sq)
@@ -119,16 +118,16 @@ def _adam_all_gather(
         from narrowgauge.optim.adam import portable
 
         results = _empty_results(*state, dtype, group, ranks, backend)
-        portable.adam_all_gather(transport, state, settings, results)
+        portable.adam_all_gather(transport, state, hyperparameters, results)
         return results
-    shard, exp_avg, exp_avg_sq = _step(*state, settings)
+    shard, exp_avg, exp_avg_sq = _step(*state, hyperparameters)
     return member.transport(shard.device, backend).dense(shard.to(dtype), _GATHER), shard, exp_avg, exp_avg_sq
 
 
 def _step(
-    shard: Tensor, grad: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, settings: Settings
+    shard: Tensor, grad: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, hyperparameters: Hyperparameters
 ) -> list[Tensor]:
-    step, lr, beta1, beta2, eps, weight_decay = settings
+    step, lr, beta1, beta2, eps, weight_decay = hyperparameters
     # In float32, 1 - 0.999**step would keep only four digits.
     step, lr = (value.double() if isinstance(value, Tensor) else value for value in (step, lr))
     grad = grad.float()

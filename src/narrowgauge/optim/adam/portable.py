@@ -12,7 +12,7 @@ from narrowgauge.comm.kernels.tiles import Chunks
 from narrowgauge.comm.symmetric.transport import Symmetric
 from narrowgauge.core.formats import ceil_div
 from narrowgauge.fused import staging
-from narrowgauge.optim.adam.settings import Settings
+from narrowgauge.optim.adamw import Hyperparameters
 
 
 @triton.jit
@@ -92,9 +92,12 @@ def portable_adam_gather(
 
 
 def adam_all_gather(
-    transport: Symmetric, state: tuple[Tensor, ...], settings: Settings, results: tuple[Tensor, ...]
+    transport: Symmetric,
+    state: tuple[Tensor, ...],
+    hyperparameters: Hyperparameters,
+    results: tuple[Tensor, ...],
 ) -> None:
-    step, lr, *betas, eps, weight_decay = settings
+    step, lr, *betas, eps, weight_decay = hyperparameters
     out, count = results[0], state[0].numel()
     config = staging.choose_config(transport.workspace.ranks, out.itemsize, count % 16 == 0)
     arguments = (

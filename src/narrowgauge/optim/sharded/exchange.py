@@ -14,7 +14,7 @@ from torch import Tensor
 
 from narrowgauge import comm
 from narrowgauge.optim import matrices
-from narrowgauge.optim.batching import Options, Stack, orthogonalize, passes
+from narrowgauge.optim.batching import Options, Stack, orthogonalize, passes_for
 from narrowgauge.optim.kernels import count_tiles
 from narrowgauge.optim.sharded import owners, shards
 from narrowgauge.optim.sharded.owners import Block, Bucket, Run
@@ -114,7 +114,9 @@ def _step(submesh: _Submesh, jobs: list[_Job], bucket: Bucket) -> None:
             direction = _within(messages[run.owner % holders], run.offsets[holder], piece.source.shape)
         count, rows, columns = piece.source.shape
         unused = messages.new_empty((count, count_tiles(rows, columns)), dtype=torch.float64)
-        passes(piece, options).stage(piece.source, piece.buffer, options.momentum, direction, unused)
+        passes_for(piece.target, options).stage(
+            piece.source, piece.buffer, options.momentum, direction, unused
+        )
     messages = _all_to_all(messages, submesh)
     _orthogonalize_in(messages, [run for run in bucket.runs if run.owner == replica * holders + holder], jobs)
     messages = _all_to_all(messages, submesh)
@@ -122,7 +124,7 @@ def _step(submesh: _Submesh, jobs: list[_Job], bucket: Bucket) -> None:
         messages = comm.all_gather(messages, group=submesh.mesh.get_group(dim))
     for run, piece, options in held:
         update = _within(messages[run.owner], run.offsets[holder], piece.target.shape)
-        passes(piece, options).apply(update, piece.scale, options.descent, piece.target)
+        passes_for(piece.target, options).apply(update, piece.scale, options.descent, piece.target)
 
 
 def _all_to_all(messages: Tensor, submesh: _Submesh) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 from narrowgauge.comm.calls import Call
 from narrowgauge.comm.members import find_member
 from narrowgauge.optim import heuristics
-from narrowgauge.optim.batching import Options
+from narrowgauge.optim.batching import Options, passes_for
 from narrowgauge.optim.iteration import finish_step, gram_matrix
 from narrowgauge.optim.kernels import count_tiles, kernels
 
@@ -59,4 +59,4 @@ def _run(source: Tensor, target: Tensor, reduce: Callable[[Tensor, str], Tensor]
     passes.normalize(x, sum_squares, 1.0, x)
     for step in config.steps:
         x = finish_step(x, reduce(gram_matrix(x, config), "sum"), step, config)
-    kernels("reference" if target.dtype == torch.float64 else options.backend).apply(x, 1.0, None, target)
+    passes_for(target, options).apply(x, 1.0, None, target)
