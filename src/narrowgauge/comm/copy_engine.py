@@ -24,7 +24,12 @@ class Gathering:
     """`progress[r, c]`, an int32, turns from 0 to 1 once chunk c of rank r's rows is in `out`."""
 
     def __init__(
-        self, x: Tensor, out: Tensor, progress: Tensor, group: ProcessGroup | None, done: Any = None
+        self,
+        x: Tensor,
+        out: Tensor,
+        progress: Tensor,
+        group: ProcessGroup | None,
+        done: torch.cuda.Event | None = None,
     ) -> None:
         self.out, self.progress = out, progress
         self._x, self._group, self._done = x, group, done
@@ -105,7 +110,7 @@ def _set_flag(progress: Tensor, index: int) -> None:
 
 
 @contextlib.contextmanager
-def _on_side_stream(x: Tensor, out: Tensor, progress: Tensor, rank: int) -> Iterator[Any]:
+def _on_side_stream(x: Tensor, out: Tensor, progress: Tensor, rank: int) -> Iterator[torch.cuda.Event | None]:
     """Run the block on a side stream, and yield the event recorded after it."""
     if not x.is_cuda:
         yield None

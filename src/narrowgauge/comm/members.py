@@ -200,12 +200,12 @@ def resolve_group(group: Any) -> Any:
     return group
 
 
-def find_member(name: Any) -> Member:
+def find_member(name: str) -> Member:
     # A destroyed group's name may be given to another, which a launch plan must notice.
     return plans.assume(_refer_to_member, name)()
 
 
-def _refer_to_member(name: Any) -> Any:
+def _refer_to_member(name: str) -> Any:
     if (member := virtual_members.get(name)) is not None:
         return weakref.ref(member)
     group = group_named(name)

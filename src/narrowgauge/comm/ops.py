@@ -3,6 +3,7 @@
 Each gradient is that of the sum of all ranks' losses, and crosses the link in the same format.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -29,7 +30,7 @@ def locate(group: ProcessGroup | None, x: Tensor) -> Where:
     return Where(group.group_name, group.size(), choose_backend(x.device))
 
 
-def define(name: str, function: Any) -> torch.library.CustomOpDef:
+def define(name: str, function: Callable[..., Any]) -> torch.library.CustomOpDef:
     """An op that other ranks wait for."""
     op = torch.library.custom_op(f"narrowgauge::{name}", function, mutates_args=())
     ordering.protect(getattr(torch.ops.narrowgauge, name).default)
@@ -107,7 +108,7 @@ def _ragged(
     return transport.ragged(x.resolve_conj(), splits, capacity, Ragged(name, wire, shift))
 
 
-def _fake_ragged(x: Tensor, splits: Tensor, capacity: int, *_: Any) -> tuple[Tensor, Tensor]:
+def _fake_ragged(x: Tensor, splits: Tensor, capacity: int, *_: object) -> tuple[Tensor, Tensor]:
     return x.new_empty((capacity, *x.shape[1:])), splits.new_empty(splits.shape)
 
 

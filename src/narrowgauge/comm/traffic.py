@@ -4,7 +4,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, TypeVar, cast
+from typing import Any, Protocol, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -15,6 +15,13 @@ from narrowgauge.core.formats import ceil_div
 from narrowgauge.runtime import plans
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+
+class Sender(Protocol):
+    """Either transport."""
+
+    rank: int
+    ranks: int
 
 
 @dataclass
@@ -93,11 +100,11 @@ def bytes_on_wire(elements: int, itemsize: int, wire: str | None) -> int:
     return ceil_div(elements, WIRES[wire].length) * WIRES[wire].block_bytes
 
 
-def of_dense(transport: Any, x: Tensor, call: Call) -> int:
+def of_dense(transport: Sender, x: Tensor, call: Call) -> int:
     name, size = call._replace(part_of=None).name, bytes_on_wire(x.numel(), x.itemsize, call.wire)
     return bytes_leaving(name, size, transport.ranks, transport.rank == call.src)
 
 
-def of_ragged(transport: Any, x: Tensor, splits: Tensor, capacity: int, call: Ragged) -> int:
+def of_ragged(transport: Sender, x: Tensor, splits: Tensor, capacity: int, call: Ragged) -> int:
     messages = [x[: max(0, rows)] for rank, rows in enumerate(splits.tolist()) if rank != transport.rank]
     return sum(bytes_on_wire(each.numel(), x.itemsize, call.wire) for each in messages)

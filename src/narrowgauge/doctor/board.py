@@ -43,7 +43,7 @@ class Board:
         except (KeyError, ValueError) as error:
             raise UserError(f"cannot meet the other ranks; start them all with torchrun: {error}") from None
 
-    def post(self, topic: str, value: Any) -> None:
+    def post(self, topic: str, value: object) -> None:
         with self._using_store():
             self._store.set(f"{topic}/{self.rank}", json.dumps(value))
 

@@ -113,7 +113,7 @@ class Supervisor:
                     why, deadline = "had not finished", soon
         return outcome
 
-    def _gather(self, topic: str, value: Any, deadline: float) -> dict[int, Any]:
+    def _gather(self, topic: str, value: object, deadline: float) -> dict[int, Any]:
         self._board.post(topic, {"value": value, "signal": self._signal})
         pause = 1e-3
         while not (posts := self._board.read(topic)) and time.monotonic() < deadline:

@@ -48,11 +48,11 @@ def _matmul_reduce(a: Tensor, b: Tensor, scatters: bool, group: str, ranks: int,
     return out
 
 
-def _empty_gathered(a: Tensor, b: Tensor, wire: str | None, group: str, ranks: int, *_: Any) -> Tensor:
+def _empty_gathered(a: Tensor, b: Tensor, wire: str | None, group: str, ranks: int, *_: object) -> Tensor:
     return a.new_empty((ranks * a.shape[0], *a.shape[1:-1], b.shape[1]))
 
 
-def _empty_reduced(a: Tensor, b: Tensor, scatters: bool, group: str, ranks: int, *_: Any) -> Tensor:
+def _empty_reduced(a: Tensor, b: Tensor, scatters: bool, group: str, ranks: int, *_: object) -> Tensor:
     return a.new_empty((a.shape[0] // ranks if scatters else a.shape[0], *a.shape[1:-1], b.shape[1]))
 
 

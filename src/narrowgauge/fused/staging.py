@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from typing import Any
 
 import triton
 import triton.language as tl
@@ -54,7 +53,13 @@ def choose_config(
 
 
 def _count_bytes(
-    transport: Symmetric, kernel: Any, arguments: Any, tag: int, tile_rows: int, config: Any, *_: Any
+    transport: Symmetric,
+    kernel: object,
+    arguments: object,
+    tag: int,
+    tile_rows: int,
+    config: heuristics.CollectiveConfig,
+    *_: object,
 ) -> int:
     """Each peer takes one chunk, in whole rows of tiles."""
     return tile_rows * config.tile_bytes // config.block_rows * (transport.ranks - 1)
@@ -64,11 +69,11 @@ def _count_bytes(
 def launch(
     transport: Symmetric,
     kernel: triton.KernelInterface,
-    arguments: tuple[Any, ...],
+    arguments: tuple[object, ...],
     tag: int,
     tile_rows: int,
     config: heuristics.CollectiveConfig,
-    *constants: Any,
+    *constants: object,
 ) -> None:
     """After `arguments`, the kernel takes the state, the tag, the fields of `Rounds`, and the method."""
     space = transport.workspace

@@ -23,7 +23,7 @@ class Hyperparameters(NamedTuple):
     weight_decay: float
 
 
-def check_betas(betas: Any) -> None:
+def check_betas(betas: object) -> None:
     if not isinstance(betas, tuple | list) or len(betas) != 2:
         raise TypeError(f"betas must be two numbers; got {betas!r}")
     for beta in betas:

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 
 from narrowgauge import comm
 from narrowgauge.comm.calls import OPS
@@ -17,7 +18,7 @@ from narrowgauge.core.dtensors import is_dtensor
 from narrowgauge.optim.sharded.shards import check_same_sharding, local, mesh_position
 from narrowgauge.runtime.compat.eager import foreach_mul_, foreach_norm
 
-_ranks: weakref.WeakKeyDictionary[Any, frozenset[int]] = weakref.WeakKeyDictionary()
+_ranks: weakref.WeakKeyDictionary[DeviceMesh, frozenset[int]] = weakref.WeakKeyDictionary()
 
 
 @torch.no_grad()
@@ -136,17 +137,17 @@ def _own_shards(gradients: list[Any], dtype: torch.dtype) -> Iterator[Tensor]:
             yield from shards
 
 
-def _dims(mesh: Any) -> list[int]:
+def _dims(mesh: DeviceMesh) -> list[int]:
     """Those with more than one rank."""
     return [dim for dim, size in enumerate(mesh_position(mesh).sizes) if size > 1]
 
 
-def _on_device_of(mesh: Any, x: Tensor) -> Tensor:
+def _on_device_of(mesh: DeviceMesh, x: Tensor) -> Tensor:
     """FSDP2 may offload gradients to the CPU, where NCCL cannot reach them."""
     return x if x.device.type == mesh.device_type else x.to(mesh.device_type)
 
 
-def _check_parameters(parameters: Any) -> list[Any]:
+def _check_parameters(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
     if not isinstance(parameters, Iterable):
         raise TypeError(
             f"parameters must be a tensor or an iterable of them; got {type(parameters).__name__}"
@@ -176,7 +177,7 @@ def _check_gradient(gradient: Any, weight: Tensor) -> None:
             )
 
 
-def _check_norms(max_norm: Any, norm_type: Any) -> float:
+def _check_norms(max_norm: float | Tensor, norm_type: float | str) -> float:
     """Returns the norm's order."""
     if isinstance(max_norm, Tensor):
         if max_norm.numel() != 1:

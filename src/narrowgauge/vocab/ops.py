@@ -65,7 +65,7 @@ def _forward(
     return list(filtering.log_probs(logits, target.contiguous(), top_k, top_p, where))
 
 
-def _empty_results(logits: Tensor, target: Tensor, *_: Any) -> list[Tensor]:
+def _empty_results(logits: Tensor, target: Tensor, *_: object) -> list[Tensor]:
     shapes = target.shape, (len(Softmax._fields), target.shape[0])
     return [logits.new_empty(shape, dtype=torch.float32) for shape in shapes]
 

@@ -1,7 +1,5 @@
 """The passes as launches of Triton kernels, and their tiles. `passes.Passes` says what each does."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -98,7 +96,7 @@ def backward(logits: Tensor, target: Tensor, first: int, softmax: Tensor, grad: 
     launch(logits.device, Launch(portable_vocab_backward, programs, arguments, (block,)))
 
 
-def _describe(logits: Tensor) -> tuple[Any, ...]:
+def _describe(logits: Tensor) -> tuple[Tensor | int, ...]:
     sequences, length, width = logits.shape
     return logits, sequences * length, length, width, *logits.stride()
 

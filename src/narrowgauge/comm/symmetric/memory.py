@@ -3,7 +3,7 @@
 import functools
 import tempfile
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -12,6 +12,7 @@ from torch import Tensor
 from narrowgauge.comm.faults import CommError
 from narrowgauge.runtime.compat.distributed import empty_symmetric, rendezvous
 
+Result = TypeVar("Result")
 # A host all-gather: takes a purpose and this rank's JSON value, and returns every rank's.
 GatherObjects = Callable[[str, Any], list[Any]]
 
@@ -31,8 +32,8 @@ def allocate(size: int, device: torch.device, rank: int, ranks: int, gather: Gat
     return Mapping(own, [handle.get_buffer(peer, (size,), torch.uint8) for peer in range(ranks)], handle)
 
 
-def _on_all_ranks(gather: GatherObjects, action: Callable[[], Any]) -> Any:
-    result, problem = None, None
+def _on_all_ranks(gather: GatherObjects, action: Callable[[], Result]) -> Result:
+    problem = None
     try:
         result = action()
     except CommError:
@@ -67,7 +68,7 @@ class RendezvousStore(dist.Store):
     def set(self, key: str, value: Any) -> None:
         self._values = _gather_or_raise(self._gather, bytes(value).hex())
 
-    def wait(self, *keys_and_timeout: Any) -> None:
+    def wait(self, *keys_and_timeout: object) -> None:
         """`set` and `add` have waited already."""
 
     def get(self, key: str) -> bytes:

@@ -106,7 +106,7 @@ class Symmetric:
     def launch_rounds(
         self,
         kernel: triton.KernelInterface,
-        arguments: tuple[Any, ...],
+        arguments: tuple[object, ...],
         source: Input,
         tag: int,
         tile_rows: int,
@@ -119,7 +119,7 @@ class Symmetric:
         self.launch_tiles(kernel, schedule.programs, arguments, config)
 
     def launch_tiles(
-        self, kernel: triton.KernelInterface, blocks: int, arguments: tuple[Any, ...], *constants: Any
+        self, kernel: triton.KernelInterface, blocks: int, arguments: tuple[object, ...], *constants: object
     ) -> None:
         """Unless told that a block has an SM's registers to itself, ptxas may spill to fit two."""
         self.launch(

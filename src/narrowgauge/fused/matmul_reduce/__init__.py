@@ -12,13 +12,12 @@ barrier every rank has as much to reduce. With four ranks and shards of 1,000 ro
 For an all-reduce, a rank leaves its reduced strip in its next buffer, and the others gather it a step later.
 """
 
-from typing import Any
-
 from torch import Tensor
 
+from narrowgauge.comm.symmetric.transport import Symmetric
 from narrowgauge.comm.traffic import bytes_leaving
 
 
-def count_bytes(transport: Any, a: Tensor, b: Tensor, out: Tensor, tag: int) -> int:
+def count_bytes(transport: Symmetric, a: Tensor, b: Tensor, out: Tensor, tag: int) -> int:
     name = "all_reduce" if len(out) == len(a) else "reduce_scatter"
     return bytes_leaving(name, len(a) * b.shape[1] * a.itemsize, transport.ranks)

@@ -5,11 +5,14 @@ The check runs on the hosts, so it never synchronizes with a device.
 
 import collections
 import hashlib
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, cast
+
+from torch.distributed.device_mesh import DeviceMesh
 
 from narrowgauge.comm import CommError
 from narrowgauge.comm.control import member_of
+from narrowgauge.comm.members import Process
 from narrowgauge.core.dtensors import is_dtensor
 
 _OPTIONS = ("algorithm", "split", "transposed")
@@ -43,13 +46,13 @@ def check_agreement(groups: Iterable[Mapping[str, Any]]) -> None:
             )
 
 
-def _first_mismatch(mesh: Any, facts: list[Any]) -> int | None:
+def _first_mismatch(mesh: DeviceMesh, facts: Sequence[object]) -> int | None:
     """The index of the first fact on which any two ranks differ. All ranks get the same answer."""
     digests = [int.from_bytes(hashlib.blake2b(repr(fact).encode(), digest_size=7).digest()) for fact in facts]
     # The largest of each, and the negative of the smallest.
     extremes = [*digests, *(-digest for digest in digests)]
     for dim, size in enumerate(mesh.shape):
         if size > 1:
-            member: Any = member_of(mesh.get_group(dim))
+            member = cast(Process, member_of(mesh.get_group(dim)))
             extremes = list(map(max, *member.hosts.exchange(extremes, member.timeout)))
     return next((i for i in range(len(facts)) if extremes[i] != -extremes[len(facts) + i]), None)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 
 from narrowgauge import comm
 from narrowgauge.optim import matrices
@@ -24,7 +25,7 @@ from narrowgauge.runtime.compat.eager import foreach_copy_
 class _Submesh(NamedTuple):
     """The ranks that share some matrices, as dimensions of a mesh. Other dimensions shard the stack."""
 
-    mesh: Any
+    mesh: DeviceMesh
     position: shards.MeshPosition
     sharded_dims: tuple[int, ...]
     replicated_dims: tuple[int, ...]
@@ -114,9 +115,8 @@ def _step(submesh: _Submesh, jobs: list[_Job], bucket: Bucket) -> None:
             direction = _within(messages[run.owner % holders], run.offsets[holder], piece.source.shape)
         count, rows, columns = piece.source.shape
         unused = messages.new_empty((count, count_tiles(rows, columns)), dtype=torch.float64)
-        passes_for(piece.target, options).stage(
-            piece.source, piece.buffer, options.momentum, direction, unused
-        )
+        passes = passes_for(piece.target, options)
+        passes.stage(piece.source, piece.buffer, options.momentum, direction, unused)
     messages = _all_to_all(messages, submesh)
     _orthogonalize_in(messages, [run for run in bucket.runs if run.owner == replica * holders + holder], jobs)
     messages = _all_to_all(messages, submesh)

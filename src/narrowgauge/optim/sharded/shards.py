@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 
 from narrowgauge.comm import all_reduce
 from narrowgauge.core.dtensors import is_dtensor
@@ -25,14 +26,14 @@ class MeshPosition(NamedTuple):
 
 
 # A mesh works these out anew each time, which for every parameter would take longer than its kernels.
-_positions: weakref.WeakKeyDictionary[Any, MeshPosition] = weakref.WeakKeyDictionary()
+_positions: weakref.WeakKeyDictionary[DeviceMesh, MeshPosition] = weakref.WeakKeyDictionary()
 
 
-def local(tensor: Any) -> Tensor:
+def local(tensor: Tensor) -> Tensor:
     return local_tensor(tensor) if is_dtensor(tensor) else tensor
 
 
-def mesh_position(mesh: Any) -> MeshPosition:
+def mesh_position(mesh: DeviceMesh) -> MeshPosition:
     """By rank in each group, which is the order in which collectives concatenate shards."""
     if (position := _positions.get(mesh)) is None:
         coordinate = tuple(mesh.get_local_rank(dim) if size > 1 else 0 for dim, size in enumerate(mesh.shape))
@@ -85,7 +86,9 @@ def check_shard(name: str, parameter: Any) -> None:
         )
 
 
-def check_same_sharding(name: str, tensor: Any, parameter: Any, *, may_redistribute: bool = False) -> None:
+def check_same_sharding(
+    name: str, tensor: Tensor, parameter: Tensor, *, may_redistribute: bool = False
+) -> None:
     """Raise unless `tensor` is sharded as its parameter is or, if it may move, at least on the same mesh."""
     if not _has_same_sharding(tensor, parameter, may_redistribute):
         raise RuntimeError(

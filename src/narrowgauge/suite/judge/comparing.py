@@ -85,7 +85,7 @@ def _compare(name: str, got: Any, reference: Any, truth: Any, before: Any, toler
     return 0.0
 
 
-def _kind(value: Any) -> str:
+def _kind(value: object) -> str:
     if isinstance(value, Mapping):
         return f"a dict with the keys {sorted(map(str, value))}"
     if isinstance(value, tuple | list):
@@ -98,7 +98,7 @@ def _check_container(name: str, got: Any, reference: Any) -> None:
         raise Mismatch(f"{name} must be {_kind(reference)}; got {_kind(got).removeprefix('of type ')}")
 
 
-def _check_tensor(name: str, got: Any, reference: Tensor) -> None:
+def _check_tensor(name: str, got: object, reference: Tensor) -> None:
     if not isinstance(got, Tensor):
         raise Mismatch(f"{name} must be a tensor; got {_kind(got).removeprefix('of type ')}")
     for fact in ("shape", "dtype", "device", "layout"):

@@ -5,7 +5,7 @@ Each function is built on the collective of the same name, which is then what th
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -41,7 +41,7 @@ class _Finishing:
         """gloo's sends and receives never complete unless they are waited for."""
         return self.wait()
 
-    def get_future(self) -> Any:
+    def get_future(self) -> torch.futures.Future[None]:
         future: torch.futures.Future[None] = torch.futures.Future()
         self.wait()
         future.set_result(None)
@@ -102,7 +102,7 @@ def _bytes(x: Tensor) -> Tensor:
     return as_flat(x.detach().contiguous(), torch.uint8)
 
 
-def _unpack(targets: list[Tensor], pieces: Any) -> None:
+def _unpack(targets: list[Tensor], pieces: Iterable[Tensor]) -> None:
     for target, piece in zip(targets, pieces, strict=True):
         target.copy_(piece[: target.nbytes].clone().view(target.dtype).view(target.shape))
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from narrowgauge.comm.control import member_of
 from narrowgauge.core.formats import round_up
@@ -25,7 +26,7 @@ def install() -> None:
     symmetric_memory().rendezvous = rendezvous
 
 
-def empty(*size: Any, dtype: torch.dtype | None = None, device: Any = None) -> Tensor:
+def empty(*size: Any, dtype: torch.dtype | None = None, device: torch.device | str | None = None) -> Tensor:
     like = torch.empty(*size, dtype=dtype, device="meta")
     if torch.device(device or "cpu").type != "cpu":
         raise ValueError(f"these ranks are on the CPU, so device must be their inputs' device; got {device}")
@@ -36,7 +37,7 @@ def empty(*size: Any, dtype: torch.dtype | None = None, device: Any = None) -> T
     return memory.new_empty(0, dtype=like.dtype).set_(memory.untyped_storage(), 0, like.shape, like.stride())
 
 
-def rendezvous(tensor: Tensor, group: Any) -> "Handle":
+def rendezvous(tensor: Tensor, group: ProcessGroup | str) -> "Handle":
     group = group_named(group) if isinstance(group, str) else group
     address = tensor.untyped_storage().data_ptr()
     if address not in _allocations:

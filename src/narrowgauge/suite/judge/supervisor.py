@@ -62,7 +62,7 @@ class Ranks:
         processes.end_descendants()
         shutil.rmtree(self._folder, ignore_errors=True)
 
-    def _send(self, message: Any) -> None:
+    def _send(self, message: object) -> None:
         for child in self._children:
             with contextlib.suppress(ConnectionError):
                 child.pipe.send(message)

@@ -6,7 +6,7 @@ import os
 import re
 import sys
 from pathlib import Path
-from typing import Any
+from types import ModuleType
 
 import torch
 from torch.utils import cpp_extension
@@ -21,7 +21,7 @@ def compile_cuda_extension(
     extra_cuda_cflags: list[str] | None = None,
     extra_include_paths: list[str] | None = None,
     extra_ldflags: list[str] | None = None,
-) -> Any:
+) -> ModuleType:
     """The module that the source binds. One rank builds it; the others, and later runs, find it built."""
     major, minor = torch.cuda.get_device_capability() if torch.cuda.is_available() else (9, 0)
     architectures = os.environ.setdefault("TORCH_CUDA_ARCH_LIST", f"{major}.{minor}")
