@@ -45,7 +45,7 @@ class Distributed:
         return self._dense(x, call).detach()
 
     def _dense(self, x: Tensor, call: Call) -> Tensor:
-        ranks = self._member.size
+        ranks = self.ranks
         with self._agreeing_on(x, make_tag(call.name, x.dtype, x.shape, call)):
             if call.src is not None:
                 out = x.clone(memory_format=torch.contiguous_format)
@@ -107,7 +107,7 @@ class Distributed:
             raise hosts.blame(error, started, timeout) from error
 
     def _all_reduce(self, x: Tensor, call: Call) -> Tensor:
-        ranks = self._member.size
+        ranks = self.ranks
         if _is_native(x, call):
             out = x.clone(memory_format=torch.contiguous_format)
             dist.all_reduce(out, group=self._member.group)
@@ -129,12 +129,12 @@ class Distributed:
             total, *others = self._exchange(chunks, call.wire).float()
             for other in others:
                 total = total + other
-        return total / self._member.size if call.op == "avg" else total
+        return total / self.ranks if call.op == "avg" else total
 
     def _exchange(self, chunks: Tensor, wire_name: str | None) -> Tensor:
         """All-gather one chunk, or all-to-all a chunk for each rank. With a wire, the result is float32."""
         sent = chunks if wire_name is None else wire.encode(chunks, wire_name)
-        received = sent.new_empty((self._member.size, *sent.shape[1:]))
+        received = sent.new_empty((self.ranks, *sent.shape[1:]))
         collective = all_gather_single if len(sent) == 1 else dist.all_to_all_single
         collective(_as_bytes(received), _as_bytes(sent), group=self._member.group)
         return received if wire_name is None else wire.decode(received, wire_name, chunks.shape[1])

@@ -20,6 +20,8 @@ _GRACE_SECONDS = 2.0
 _TICK_SECONDS = 1e-3
 # The ranks have just passed a barrier, so gloo need not wait long for a connection. It tries a few times.
 _CONNECT_SECONDS, _CONNECT_TRIES = 20.0, 5
+# The purpose of every all-gather that `exchange` makes through the store.
+_COLLECTIVE = "a collective on torch.distributed"
 
 
 class Hosts:
@@ -67,7 +69,7 @@ class Hosts:
         if self._gloo is None and self._has_gloo:
             self._connect(timeout)
         if self._gloo is None:
-            return self.gather_objects("a collective on torch.distributed", timeout, [*map(int, words)])
+            return self.gather_objects(_COLLECTIVE, timeout, [*map(int, words)])
         own, started = torch.tensor(words, dtype=torch.int64, device="cpu"), time.monotonic()
         table = own.new_empty(self.size, len(words))
         try:
@@ -101,7 +103,7 @@ class Hosts:
 
     def _connect(self, timeout: float) -> None:
         """A job on NCCL alone may never have needed host names that lead to the hosts."""
-        self.gather_objects("a collective on torch.distributed", timeout)
+        self.gather_objects(_COLLECTIVE, timeout)
         store, problem = dist.PrefixStore("gloo", self._store), None
         connect_timeout = min(timeout, _CONNECT_SECONDS) + _GRACE_SECONDS
         started = time.monotonic()
@@ -110,9 +112,7 @@ class Hosts:
         except (RuntimeError, AttributeError) as error:
             problem = [time.monotonic() - started, self.rank, str(error).partition("\n")[0]]
         # A rank that failed at once waits here for those that are still trying to reach it.
-        problems = self.gather_objects(
-            "a collective on torch.distributed", timeout + _CONNECT_TRIES * connect_timeout, problem
-        )
+        problems = self.gather_objects(_COLLECTIVE, timeout + _CONNECT_TRIES * connect_timeout, problem)
         if any(problems):
             # The later failures follow from the first.
             _, rank, cause = min(filter(None, problems))

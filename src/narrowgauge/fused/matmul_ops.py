@@ -13,9 +13,9 @@ from narrowgauge.fused import gather_matmul as gathering
 from narrowgauge.runtime.tracing import needs_op
 
 # With fewer, much of every tile would be padding.
-_LEAST_ROWS = 128
+_MIN_ROWS = 128
 # Offsets within a tile are 32-bit.
-_MOST_COLUMNS = 2**25
+_MAX_COLUMNS = 2**25
 
 
 def gather_matmul(a: Tensor, b: Tensor, wire: str | None, where: ops.Where) -> Tensor:
@@ -36,7 +36,7 @@ def _matmul_reduce(a: Tensor, b: Tensor, scatters: bool, group: str, ranks: int,
     """Ranks must take the same path, so it cannot depend on K."""
     member, rows, about = find_member(group), a.flatten(0, -2), a.shape[:-1]
     transport = member.kernels(a.device, backend)
-    has_tiles = len(rows) >= _LEAST_ROWS and len(rows) % ranks == 0 and 0 < b.shape[1] < _MOST_COLUMNS
+    has_tiles = len(rows) >= _MIN_ROWS and len(rows) % ranks == 0 and 0 < b.shape[1] < _MAX_COLUMNS
     if transport is None or ranks == 1 or a.itemsize != 2 or not has_tiles:
         partial = torch.mm(rows, b, out=a.new_empty(len(rows), b.shape[1])).view(*about, b.shape[1])
         return member.transport(a.device, backend).dense(partial, Call(0 if scatters else None, op="sum"))
@@ -66,17 +66,17 @@ def _differentiate_gather(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     """a is gathered again, rather than saved for backward."""
     (a, b), needs = ctx.saved_tensors, ctx.needs_input_grad
     da = matmul_reduce(grad, b.T, True, ctx.where) if needs[0] else None
-    db = _outer(ops.dense(a, Call(gather_dim=0, wire=ctx.option), ctx.where), grad) if needs[1] else None
+    db = _wgrad(ops.dense(a, Call(gather_dim=0, wire=ctx.option), ctx.where), grad) if needs[1] else None
     return da, db, *[None] * 4
 
 
 def _differentiate_reduce(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     (a, b), needs = ctx.saved_tensors, ctx.needs_input_grad
     whole = ops.dense(grad, Call(gather_dim=0) if ctx.option else Call(op="sum"), ctx.where)
-    return whole @ b.T if needs[0] else None, _outer(a, whole) if needs[1] else None, *[None] * 4
+    return whole @ b.T if needs[0] else None, _wgrad(a, whole) if needs[1] else None, *[None] * 4
 
 
-def _outer(a: Tensor, grad: Tensor) -> Tensor:
+def _wgrad(a: Tensor, grad: Tensor) -> Tensor:
     return a.flatten(0, -2).T @ grad.flatten(0, -2)
 
 

@@ -16,7 +16,7 @@ from narrowgauge.comm.symmetric.transport import Symmetric
 from narrowgauge.core.formats import round_up
 
 # With more in a tile, the operands of a few float32 sums would spill.
-_MOST_ELEMENTS = 4096
+_MAX_ELEMENTS = 4096
 
 
 @triton.jit
@@ -46,7 +46,7 @@ def choose_config(
 ) -> heuristics.CollectiveConfig:
     """An all-gather's tiles, but small enough to compute on."""
     config = heuristics.choose_config(ranks, item_bytes, is_aligned=is_aligned, width=width)
-    block_rows = max(min(config.block_rows, _MOST_ELEMENTS // (1 if is_aligned else 2) // width), 1)
+    block_rows = max(min(config.block_rows, _MAX_ELEMENTS // (1 if is_aligned else 2) // width), 1)
     return dataclasses.replace(
         config, block_rows=block_rows, tile_bytes=round_up(block_rows * width * item_bytes, 128)
     )
@@ -75,7 +75,7 @@ def launch(
     config: heuristics.CollectiveConfig,
     *constants: object,
 ) -> None:
-    """After `arguments`, the kernel takes the state, the tag, the fields of `Rounds`, and the method."""
+    """After `arguments`, the kernel takes the state, the tag, the fields of `Rounds`, and the config."""
     space = transport.workspace
     schedule = heuristics.schedule_rounds(config, tile_rows, space.blocks, True)
     arguments += (space.state, tag, schedule.tiles, schedule.round_length)

@@ -16,7 +16,7 @@ from narrowgauge.vocab.kernels import (
 )
 from narrowgauge.vocab.passes import HEADER, Softmax
 
-# Elements in a tile that only streams, and in one that has a sum for each pivot.
+# Elements in a tile that only streams, and in one that has an accumulator for each pivot.
 _STREAMED = 4096
 _HISTOGRAM_TILE = 512
 # Tokens whose targets one program compares.

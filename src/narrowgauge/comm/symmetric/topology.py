@@ -38,9 +38,8 @@ def find_obstacle(locations: list[dict[str, Any]]) -> str | None:
         return "the ranks are on different machines"
     if locations[0]["type"] != "cuda":
         return None
-    if len({location["index"] for location in locations}) < len(locations) and not all(
-        p["may_share"] for p in locations
-    ):
+    shares_index = len({location["index"] for location in locations}) < len(locations)
+    if shares_index and not all(location["may_share"] for location in locations):
         return "two ranks have the same device index, which torch's symmetric memory refuses"
     # Atomics do not cross PCIe.
     if any(other["uuid"] not in location["linked"] for location in locations for other in locations):

@@ -36,8 +36,8 @@ class ReduceConfig:
     def each_rank(self) -> tl.tuple:
         return constants(self.ranks)
 
-    def count_tiles(self, shard: int, columns: int, width: int) -> int:
-        return ceil_div(shard, self.strip_rows) * ceil_div(columns, width)
+    def count_tiles(self, shard: int, columns: int, block_n: int) -> int:
+        return ceil_div(shard, self.strip_rows) * ceil_div(columns, block_n)
 
 
 class Target(NamedTuple):

@@ -165,10 +165,10 @@ def _are_mixed(tensors: list[Tensor]) -> bool:
 
 def _reduce(function: Callable[..., Any], given: dict[str, Any]) -> Any:
     """gloo leaves partial sums on the other ranks."""
-    by_place = given.get("dst") is None
-    is_root = dist.get_rank(given.get("group") if by_place else None) == given.get(
-        "group_dst" if by_place else "dst"
-    )
+    if given.get("dst") is None:
+        is_root = dist.get_rank(given.get("group")) == given.get("group_dst")
+    else:
+        is_root = dist.get_rank() == given["dst"]
     return function(**given if is_root else given | {"tensor": given["tensor"].detach().clone()})
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from narrowgauge.comm.views import as_flat
 from narrowgauge.runtime.compat.dispatcher import awaited, dispatches_in_python
 
 
@@ -94,4 +95,4 @@ def is_plain(x: Tensor) -> bool:
 
 def _bytes(x: Tensor) -> Tensor:
     x = x.detach().to_dense().resolve_conj().resolve_neg().contiguous()
-    return x.as_strided((x.numel(),), (1,)).view(torch.uint8)
+    return as_flat(x, torch.uint8)
