@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from typing import Any
 
 import triton
 import triton.language as tl
@@ -17,7 +16,7 @@ from narrowgauge.comm.symmetric.transport import Symmetric
 from narrowgauge.core.formats import round_up
 
 # With more in a tile, the operands of a few float32 sums would spill.
-_MOST_ELEMENTS = 4096
+_MAX_ELEMENTS = 4096
 
 
 @triton.jit
@@ -47,14 +46,20 @@ def choose_config(
 ) -> heuristics.CollectiveConfig:
     """An all-gather's tiles, but small enough to compute on."""
     config = heuristics.choose_config(ranks, item_bytes, is_aligned=is_aligned, width=width)
-    block_rows = max(min(config.block_rows, _MOST_ELEMENTS // (1 if is_aligned else 2) // width), 1)
+    block_rows = max(min(config.block_rows, _MAX_ELEMENTS // (1 if is_aligned else 2) // width), 1)
     return dataclasses.replace(
         config, block_rows=block_rows, tile_bytes=round_up(block_rows * width * item_bytes, 128)
     )
 
 
 def _count_bytes(
-    transport: Symmetric, kernel: Any, arguments: Any, tag: int, tile_rows: int, config: Any, *_: Any
+    transport: Symmetric,
+    kernel: object,
+    arguments: object,
+    tag: int,
+    tile_rows: int,
+    config: heuristics.CollectiveConfig,
+    *_: object,
 ) -> int:
     """Each peer takes one chunk, in whole rows of tiles."""
     return tile_rows * config.tile_bytes // config.block_rows * (transport.ranks - 1)
@@ -64,13 +69,13 @@ def _count_bytes(
 def launch(
     transport: Symmetric,
     kernel: triton.KernelInterface,
-    arguments: tuple[Any, ...],
+    arguments: tuple[object, ...],
     tag: int,
     tile_rows: int,
     config: heuristics.CollectiveConfig,
-    *constants: Any,
+    *constants: object,
 ) -> None:
-    """After `arguments`, the kernel takes the state, the tag, the fields of `Rounds`, and the method."""
+    """After `arguments`, the kernel takes the state, the tag, the fields of `Rounds`, and the config."""
     space = transport.workspace
     schedule = heuristics.schedule_rounds(config, tile_rows, space.blocks, True)
     arguments += (space.state, tag, schedule.tiles, schedule.round_length)

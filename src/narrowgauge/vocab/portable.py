@@ -1,23 +1,22 @@
 """The passes as launches of Triton kernels, and their tiles. `passes.Passes` says what each does."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from narrowgauge.core.formats import ceil_div, next_power_of_two
 from narrowgauge.runtime.launch import Launch, launch
-from narrowgauge.vocab.kernels.gradient import portable_vocab_backward
-from narrowgauge.vocab.kernels.histogram import portable_vocab_histogram
-from narrowgauge.vocab.kernels.local_stats import (
+from narrowgauge.vocab.kernels import (
+    portable_vocab_backward,
+    portable_vocab_compare_targets,
+    portable_vocab_histogram,
     portable_vocab_max_sum,
+    portable_vocab_merge,
     portable_vocab_span_maxima,
     portable_vocab_top_k,
 )
-from narrowgauge.vocab.kernels.merge import portable_vocab_compare_targets, portable_vocab_merge
 from narrowgauge.vocab.passes import HEADER, Softmax
 
-# Elements in a tile that only streams, and in one that has a sum for each pivot.
+# Elements in a tile that only streams, and in one that has an accumulator for each pivot.
 _STREAMED = 4096
 _HISTOGRAM_TILE = 512
 # Tokens whose targets one program compares.
@@ -97,7 +96,7 @@ def backward(logits: Tensor, target: Tensor, first: int, softmax: Tensor, grad: 
     launch(logits.device, Launch(portable_vocab_backward, programs, arguments, (block,)))
 
 
-def _describe(logits: Tensor) -> tuple[Any, ...]:
+def _describe(logits: Tensor) -> tuple[Tensor | int, ...]:
     sequences, length, width = logits.shape
     return logits, sequences * length, length, width, *logits.stride()
 

@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 
 from narrowgauge import comm
 from narrowgauge.optim import matrices
-from narrowgauge.optim.batching import Options, Stack, orthogonalize, passes
+from narrowgauge.optim.batching import Options, Stack, orthogonalize, passes_for
 from narrowgauge.optim.kernels import count_tiles
 from narrowgauge.optim.sharded import owners, shards
 from narrowgauge.optim.sharded.owners import Block, Bucket, Run
@@ -24,7 +25,7 @@ from narrowgauge.runtime.compat.eager import foreach_copy_
 class _Submesh(NamedTuple):
     """The ranks that share some matrices, as dimensions of a mesh. Other dimensions shard the stack."""
 
-    mesh: Any
+    mesh: DeviceMesh
     position: shards.MeshPosition
     sharded_dims: tuple[int, ...]
     replicated_dims: tuple[int, ...]
@@ -114,7 +115,8 @@ def _step(submesh: _Submesh, jobs: list[_Job], bucket: Bucket) -> None:
             direction = _within(messages[run.owner % holders], run.offsets[holder], piece.source.shape)
         count, rows, columns = piece.source.shape
         unused = messages.new_empty((count, count_tiles(rows, columns)), dtype=torch.float64)
-        passes(piece, options).stage(piece.source, piece.buffer, options.momentum, direction, unused)
+        passes = passes_for(piece.target, options)
+        passes.stage(piece.source, piece.buffer, options.momentum, direction, unused)
     messages = _all_to_all(messages, submesh)
     _orthogonalize_in(messages, [run for run in bucket.runs if run.owner == replica * holders + holder], jobs)
     messages = _all_to_all(messages, submesh)
@@ -122,7 +124,7 @@ def _step(submesh: _Submesh, jobs: list[_Job], bucket: Bucket) -> None:
         messages = comm.all_gather(messages, group=submesh.mesh.get_group(dim))
     for run, piece, options in held:
         update = _within(messages[run.owner], run.offsets[holder], piece.target.shape)
-        passes(piece, options).apply(update, piece.scale, options.descent, piece.target)
+        passes_for(piece.target, options).apply(update, piece.scale, options.descent, piece.target)
 
 
 def _all_to_all(messages: Tensor, submesh: _Submesh) -> Tensor:
