@@ -7,6 +7,7 @@ touches, and a race is reported whether or not any timing would have shown it:
 - memory freed while another stream than its own may use it, for the caching allocator would hand it out.
 """
 
+import collections
 import contextlib
 import weakref
 from typing import NamedTuple
@@ -61,6 +62,7 @@ class Recorder(TorchDispatchMode):
         super().__init__()
         self.main = self.current = Stream()
         self.races, self.exchanges, self.gemms = [], [], []
+        self.on_the_side = set()  # the operations and kernels of the other stream
         self._accesses, self._finalizers = {}, []
 
     def gemms_beside(self):
@@ -97,6 +99,8 @@ class Recorder(TorchDispatchMode):
 
     def touch(self, name, read, written, result=()):
         event = self.current.tick(name)
+        if self.current is not self.main and not name.startswith("aten.new_"):
+            self.on_the_side.add(name)
         for tensors, writes in ((read, False), (written, True)):
             for x in tree_leaves(tensors):
                 if isinstance(x, torch.Tensor) and x.numel():
@@ -176,6 +180,16 @@ def recording_streams(group):
         "dispatch_fp8": lambda *_: "dispatch",
         "combine": lambda _, terms, *others: "combine" if terms[0].shape[1] > 1 else None,
     }
+    # Over torch.distributed, an exchange is its collective, which comes later than its packing.
+    packed_as, packed = {name: name.removesuffix("_fp8") for name in names}, collections.deque()
+    packed_as |= dict.fromkeys(("dispatch_weights", "combine_weights"))
+
+    def packing(method):
+        return lambda *_: packed.append(packed_as[method])
+
+    def sending(*_):
+        return packed.popleft() if packed else None
+
     with contextlib.ExitStack() as stack:
         for patch in (
             mock.patch.multiple(
@@ -188,10 +202,11 @@ def recording_streams(group):
             collective(Hosts, "exchange"),
             noting(grouped_linear, "gemm", recorder.gemms, gemm_name),
             *(
-                noting(dispatcher, method, recorder.exchanges, name)
-                for dispatcher in (DistributedDispatcher, SymmetricDispatcher)
+                noting(SymmetricDispatcher, method, recorder.exchanges, name)
                 for method, name in names.items()
             ),
+            *(noting(DistributedDispatcher, method, None, packing(method)) for method in packed_as),
+            noting(distributed.Distributed, "swap_rows", recorder.exchanges, sending),
             recorder,
         ):
             stack.enter_context(patch)

@@ -10,12 +10,12 @@ import torch
 import torch.distributed as dist
 import triton
 import triton.language as tl
+from torch.utils._pytree import tree_leaves
 from triton.language.extra import cuda
 
 from narrowgauge.comm import distributed
 from narrowgauge.comm.control import member_of
 from narrowgauge.core.backend import choose_backend
-from narrowgauge.moe.parallel.distributed.dispatcher import DistributedDispatcher
 from narrowgauge.moe.parallel.symmetric.dispatcher import SymmetricDispatcher
 from narrowgauge.runtime import plans
 
@@ -67,37 +67,41 @@ def counting_link_bytes(group, device):
 
 
 @contextlib.contextmanager
-def slowing_exchanges(seconds_for):
-    """Each dispatch and combine lasts at least `seconds_for(bytes)`, if each of its tokens crossed once.
+def slowing_exchanges(seconds_for, crossings=1):
+    """Each exchange of expert parallelism lasts at least `seconds_for(bytes)`. Yields those times.
 
-    Yields those times. As on a slow link, the wait runs beside the exchange's own kernels. On a GPU it holds
-    one SM.
+    On symmetric memory the wait runs beside the exchange's one kernel, and each token counts `crossings`
+    times. Over torch.distributed it runs beside the collective, and a lone rank's messages to itself count.
+    On a GPU the wait holds one SM.
     """
     times = []
 
-    def slowed(original, count_bytes):
-        def exchange(dispatcher, *arguments):
+    def slowed(owner, name, count_bytes):
+        original = getattr(owner, name)
+
+        def exchange(instance, *arguments):
             plans.refuse("its exchanges are slowed")
-            tokens, size = count_bytes(*arguments)
-            times.append(seconds_for(len(tokens) * size))
-            with _lasting(times[-1], tokens.device):
-                original(dispatcher, *arguments)
+            times.append(seconds_for(count_bytes(instance, *arguments)))
+            with _lasting(times[-1], tree_leaves(arguments)[0].device):
+                original(instance, *arguments)
 
-        return exchange
+        return mock.patch.object(owner, name, exchange)
 
-    # The tokens, and the bytes of each.
+    def sent_bytes(transport, x, sent, *_):
+        return x.nbytes - (x[: sent[transport.rank]].nbytes if transport.ranks > 1 else 0)
+
     sizes = {
-        "dispatch": lambda tokens, out, wire: (tokens, out.shape[1] * out.itemsize),
-        "dispatch_fp8": lambda tokens, out, rule: (tokens, len(out.data) * (128 + 4)),
-        "combine": lambda terms, row_weights, out: (out, out.shape[1] * terms[0].itemsize),
+        "dispatch": lambda _, tokens, out, wire: crossings * tokens.numel() * out.itemsize,
+        "dispatch_fp8": lambda _, tokens, out, rule: crossings * len(tokens) * len(out.data) * (128 + 4),
+        "combine": lambda _, terms, row_weights, out: crossings * out.numel() * terms[0].itemsize,
     }
     # A plan would not call them.
     plans.forget()
     with contextlib.ExitStack() as stack:
         stack.callback(plans.forget)
-        for kind in (DistributedDispatcher, SymmetricDispatcher):
-            methods = {name: slowed(getattr(kind, name), count) for name, count in sizes.items()}
-            stack.enter_context(mock.patch.multiple(kind, **methods))
+        stack.enter_context(slowed(distributed.Distributed, "swap_rows", sent_bytes))
+        for name, count_bytes in sizes.items():
+            stack.enter_context(slowed(SymmetricDispatcher, name, count_bytes))
         yield times
 
 

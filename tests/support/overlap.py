@@ -8,6 +8,7 @@ second stream, so it can hide nothing.
 import argparse
 import contextlib
 import functools
+import gc
 import itertools
 import os
 import statistics
@@ -47,6 +48,11 @@ class Result(NamedTuple):
         return (self.slow_one_chunk - self.slow_chunked) / min(self.link, self.computing)
 
     @property
+    def delay_hidden(self):
+        """Of what the slow link adds to one chunk's step, which is less where kernels run during the wait."""
+        return (self.slow_one_chunk - self.slow_chunked) / (self.slow_one_chunk - self.one_chunk)
+
+    @property
     def cost(self):
         return self.chunked / self.one_chunk - 1
 
@@ -77,7 +83,7 @@ def measure(world, shape, recipe, chunks, bytes_per_second, rounds):
 
     def work(group, chunks, is_slow):
         ng.comm.configure(group, chunks=chunks)
-        slow = slowing_exchanges(lambda size: size * crossings / bytes_per_second)
+        slow = slowing_exchanges(lambda size: size / bytes_per_second, crossings)
         with slow if is_slow else contextlib.nullcontext([]) as link_times[chunks, is_slow]:
             return whole.of(group.rank(), world.size).step(recipe=recipe, group=group, capacity=capacity)
 
@@ -89,6 +95,9 @@ def measure(world, shape, recipe, chunks, bytes_per_second, rounds):
     first, *others = (world.run(each) for each in works.values())
     for results in others:
         assert_all_same(results, first)
+    # Each stream and each graph has a pool of its own.
+    gc.collect()
+    torch.cuda.empty_cache()
     times = (worlds.alternate if world.device.type == "cuda" else _by_the_clock)(world, works, 2, rounds)
     return Result(1e6 * sum(link_times[1, True]), *times.values())
 
@@ -136,8 +145,8 @@ def main():
                 print(
                     f"{transport}, {world.size} ranks, {text}, {recipe}, {chunks} chunks: "
                     f"hides {result.hidden:.0%} of the shorter of {result.link:.0f} us on the link and "
-                    f"{result.computing:.0f} us of computing; with no delay, costs {result.cost:+.1%} of "
-                    f"{result.one_chunk:.0f} us",
+                    f"{result.computing:.0f} us of computing, and {result.delay_hidden:.0%} of the delay; "
+                    f"with no delay, costs {result.cost:+.1%} of {result.one_chunk:.0f} us",
                     flush=True,
                 )
 

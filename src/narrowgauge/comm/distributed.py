@@ -85,13 +85,12 @@ class Distributed:
             return out, splits.new_tensor(received)
 
     @traffic.counted(lambda self, x, sent, *_: x.nbytes - x[: sent[self.rank]].nbytes)
-    def swap_rows(self, x: Tensor, sent: list[int], received: list[int], tag: int) -> Tensor:
-        """For splits that the hosts know already. The result has a spare row, so it can be indexed with 0."""
-        out, row_bytes = x.new_empty((sum(received) + 1, *x.shape[1:])), math.prod(x.shape[1:]) * x.itemsize
+    def swap_rows(self, x: Tensor, sent: list[int], out: Tensor, received: list[int], tag: int) -> None:
+        """For splits that the hosts know already."""
+        row_bytes = math.prod(x.shape[1:]) * x.itemsize
         incoming, outgoing = ([rows * row_bytes for rows in counts] for counts in (received, sent))
         with self._agreeing_on(x, tag):
-            dist.all_to_all_single(_as_bytes(out[:-1]), _as_bytes(x), incoming, outgoing, self._member.group)
-        return out
+            dist.all_to_all_single(_as_bytes(out), _as_bytes(x), incoming, outgoing, self._member.group)
 
     @contextlib.contextmanager
     def _agreeing_on(self, x: Tensor, tag: int) -> Iterator[None]:

@@ -152,6 +152,20 @@ def test_exchanges_run_beside_gemms_and_nothing_races(world, recipe, chunks):
         assert beside == schedule(chunks)
 
 
+def list_the_side_streams_work(group, *tensors):
+    with in_chunks(group, 3), recording_streams(group) as recorder:
+        Layer(*tensors).run(group=group, capacity=160)
+    return recorder.on_the_side
+
+
+@on_the_cpu
+@worlds(distributed=(2,))
+def test_no_kernel_stands_before_a_collective_where_a_gemm_could_take_its_sms(world):
+    for names in across(world, list_the_side_streams_work, Layer.draw(40, 128, 128, 4, 2, CPU), [33, 7]):
+        # The other is the hosts' comparison of the call.
+        assert names == {"all_to_all_single", "exchange"}
+
+
 @on_the_cpu
 @worlds(kernels=(2,))
 @pytest.mark.parametrize(("recipe", "tokens"), [("fp8", [9, 3]), ("bf16", [0, 12])])
@@ -253,8 +267,13 @@ def run_slowed(group, *tensors):
 
 @worlds(distributed=(2,))
 def test_a_slowed_link_is_charged_for_every_byte_and_changes_no_bit(world):
-    for sizes in across(world, run_slowed, Layer.draw(24, 256, 16, 4, 2, CPU), [12, 12]):
-        assert sizes == [tokens * size for size in (264, 512) for tokens in (8, 4)] * 2
+    layer = Layer.draw(24, 256, 16, 4, 2, CPU)
+    # Every token goes to both ranks.
+    layer.ids.copy_(torch.tensor([1, 2]))
+    rows = [tokens * size for size in (264, 512) for tokens in (8, 4)]
+    for routes, *sizes in across(world, run_slowed, layer, [12, 12]):
+        assert routes == 12 * 2 * 4
+        assert sorted(sizes) == sorted([*rows, 8 * 2 * 4, 4 * 2 * 4] * 2)
 
 
 def with_default_capacity(group, *tensors):

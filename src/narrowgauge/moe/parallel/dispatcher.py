@@ -1,6 +1,6 @@
 """The token dispatcher: how tokens become their experts' rows, and back. On one rank, or across a group."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol, cast
 
 from torch import Tensor
@@ -33,14 +33,21 @@ class TokenDispatcher(Protocol):
         """The inverse, which is zero for slots without an expert."""
 
 
+class Exchange(NamedTuple):
+    """What is left of a dispatcher's call once its messages are packed."""
+
+    send: Callable[[], None]
+    unpack: Callable[[], None] = lambda: None
+
+
 class GroupDispatcher(TokenDispatcher, Protocol):
     """One that crosses ranks."""
 
     def split(self, chunks: int) -> Sequence["GroupDispatcher"]:
         """If the plan has chunks: one for each chunk's tokens and rows. The whole then serves for no more."""
 
-    def beside_gemms(self) -> TokenDispatcher:
-        """One that leaves most SMs free. All ranks must choose it for the same calls."""
+    def pack(self, call: Callable[[TokenDispatcher], None], *, beside_gemms: bool) -> Exchange:
+        """Begin a call of one method. `beside_gemms` leaves most SMs free, and all ranks must agree on it."""
 
 
 def open_dispatcher(routing: Sequence[Tensor], rows: int, group: str | None, backend: str) -> TokenDispatcher:

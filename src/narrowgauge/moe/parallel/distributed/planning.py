@@ -168,8 +168,9 @@ def _sent_by(splits: Tensor, chunks: int) -> list[slice]:
 def _swap_routes(transport: Distributed, routes: Tensor, splits: Tensor, chunks: int) -> Sequence[Tensor]:
     """What arrives for each chunk, from one exchange."""
     sent, received = splits.view(2, chunks, -1)
-    counts, tag = (sent.sum(0).tolist(), received.sum(0).tolist()), make_tag("moe.dispatch", routes.dtype)
-    arrived = transport.swap_rows(_transpose_runs(routes, sent), *counts, tag)[:-1]
+    outgoing, incoming = sent.sum(0).tolist(), received.sum(0).tolist()
+    arrived, tag = routes.new_empty((sum(incoming), routes.shape[1])), make_tag("moe.dispatch", routes.dtype)
+    transport.swap_rows(_transpose_runs(routes, sent), outgoing, arrived, incoming, tag)
     return _transpose_runs(arrived, received.T).split(received.sum(1).tolist())
 
 

@@ -1,6 +1,7 @@
 """From tensors to launches of the dispatch and combine kernels. `TokenDispatcher` describes each method."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +14,7 @@ from narrowgauge.core.backend import capability
 from narrowgauge.core.elements import writes_fp8
 from narrowgauge.core.operand import Operand
 from narrowgauge.moe.parallel.chunks import token_slices
+from narrowgauge.moe.parallel.dispatcher import Exchange, TokenDispatcher
 from narrowgauge.moe.parallel.symmetric import tiles
 from narrowgauge.moe.parallel.symmetric.combine import portable_combine
 from narrowgauge.moe.parallel.symmetric.dispatch import portable_dispatch
@@ -34,9 +36,10 @@ class SymmetricDispatcher(NamedTuple):
             for tokens in token_slices(self.destinations.shape[0], chunks)
         ]
 
-    def beside_gemms(self) -> "SymmetricDispatcher":
-        share = self.transport.workspace.channels // _SMS_FOR_EACH_BLOCK_BESIDE_GEMMS
-        return self._replace(max_blocks=max(share, 1))
+    def pack(self, call: Callable[[TokenDispatcher], None], *, beside_gemms: bool) -> Exchange:
+        """One kernel packs, sends and unpacks."""
+        share = max(self.transport.workspace.channels // _SMS_FOR_EACH_BLOCK_BESIDE_GEMMS, 1)
+        return Exchange(partial(call, self._replace(max_blocks=share) if beside_gemms else self))
 
     def dispatch(self, tokens: Tensor, out: Tensor, wire: str | None) -> None:
         self._dispatch(tokens, out, None, wire, None)
