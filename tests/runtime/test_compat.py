@@ -72,6 +72,24 @@ def test_the_installed_libraries_have_every_name():
     assert not [*map(str, audit())]
 
 
+AUDIT = """
+import importlib, pkgutil
+from narrowgauge.runtime import compat
+from narrowgauge.runtime.compat import audit, lookup
+
+audit.audit()
+audited = set(lookup._declared)
+for module in pkgutil.iter_modules(compat.__path__):
+    importlib.import_module(f"{compat.__name__}.{module.name}")
+assert set(lookup._declared) == audited, set(lookup._declared) - audited
+"""
+
+
+def test_the_audit_covers_names_whose_modules_nothing_has_imported_yet():
+    done = subprocess.run([sys.executable, "-c", AUDIT], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+
+
 @pytest.mark.parametrize("name", TESTED)
 def test_the_tested_range_is_that_of_the_two_stacks(name):
     def pinned(file):

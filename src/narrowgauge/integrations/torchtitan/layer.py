@@ -21,7 +21,7 @@ from narrowgauge.core.formats import BLOCK
 from narrowgauge.core.groups import MAX_ROWS
 from narrowgauge.gemm.choice import resolve_recipe
 from narrowgauge.moe import Activation, experts, sorted_experts
-from narrowgauge.runtime.compat.sizes import promise
+from narrowgauge.runtime.compat.compiler import promise
 
 _COMMON_FIELDS = ("token_dispatcher", "num_experts", "top_k", "param_init", "sharding_config")
 

@@ -6,7 +6,7 @@ import importlib.util
 from narrowgauge.runtime.compat.lookup import MissingName, missing_names
 
 _MODULES = {
-    "torch": ("compiler", "dispatcher", "distributed", "eager", "modules", "views"),
+    "torch": ("attention", "compiler", "dispatcher", "distributed", "eager", "modules", "views"),
     "triton": ("gluon", "launcher"),
 }
 

@@ -1,4 +1,4 @@
-"""The private and renamed names of torch.compile. Each takes seconds to import, so all are found on use."""
+"""The private and renamed names of torch.compile. Those that take seconds to import are found on use."""
 
 import functools
 from collections.abc import Callable, Collection
@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from narrowgauge.runtime.compat.lookup import MissingName, required, warn_once
+from narrowgauge.runtime.compat.lookup import MissingName, optional, required, warn_once
 
 _UNORDERED = "Inductor may reorder one rank's collectives, which then ends in a CommError"
 _lowerings = required("torch._inductor.lowering:lowerings", cost=_UNORDERED)
@@ -14,6 +14,12 @@ _make_fallback = required("torch._inductor.lowering:make_fallback", cost=_UNORDE
 _tag_to_constraint = required("torch._inductor.lowering:tag_to_layout_constraint", cost=_UNORDERED)
 _layout_tag = required("torch._library.utils:get_layout_constraint_tag", cost=_UNORDERED)
 _inductor_state = required("torch._inductor.virtualized:V", cost=_UNORDERED)
+
+# (condition), on sizes that only the data decide, such as an all-to-all's, where a graph cannot branch.
+# The compiler takes it as true from here on, and the graph checks it when it runs.
+promise = optional(
+    "torch:_check", instead=lambda _: None, cost="rows whose number the data decide cannot be compiled whole"
+)
 
 
 def size_hint(size: int) -> int:
