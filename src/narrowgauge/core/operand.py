@@ -64,6 +64,10 @@ class Operand(NamedTuple):
         return [self._replace(data=data, scale=scale) for data, scale in pairs]
 
 
+def as_bf16(x: Tensor, decode_scale: Tensor | None = None, *, transposed: bool = False) -> Operand:
+    return Operand(x, None, decode_scale, BF16, False, None, transposed)  # type: ignore[arg-type]
+
+
 def blockwise(data: Tensor, scale: Tensor, height: int, swizzled: bool = True) -> Operand:
     return Operand(data, scale, None, "fp8_1x128" if height == 1 else "fp8_128x128", swizzled)
 

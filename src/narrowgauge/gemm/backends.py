@@ -7,11 +7,10 @@ from torch import Tensor
 
 from narrowgauge.core.backend import implementation
 from narrowgauge.core.groups import RowBlocks
-from narrowgauge.core.operand import BF16, Operand
+from narrowgauge.core.operand import BF16, Operand, as_bf16
 from narrowgauge.gemm import blackwell
 from narrowgauge.gemm.problem import Epilogue, Gemm, Streamed
 from narrowgauge.quant.micro.cast import decode_micro
-from narrowgauge.quant.operands import as_bf16
 from narrowgauge.runtime.op import SHAPES_ONLY
 
 NO_EPILOGUE = Epilogue()
@@ -82,7 +81,7 @@ def _decoded(problem: Gemm, backend: str) -> Gemm:
         # A frozen weight's K is not padded to whole blocks.
         return Gemm(as_bf16(a.values[:, : b.values.shape[2]]), b, blocks, out, epilogue)
     shape = (blocks.groups, b.data.shape[1], out.shape[1] if b.transposed else a.values.shape[1])
-    w = as_bf16(decode_micro(b, shape, -1, None, backend))._replace(transposed=b.transposed)
+    w = as_bf16(decode_micro(b, shape, -1, None, backend), transposed=b.transposed)
     return Gemm(a, w, blocks, out, epilogue)
 
 
@@ -92,4 +91,4 @@ def _decode_colwise(operand: Operand, blocks: RowBlocks, width: int, backend: st
     x = decode_micro(operand, (blocks.rows, width), -1 if operand.transposed else -2, blocks.ends(), backend)
     # These scales run along K, so no epilogue could apply them.
     x = x if operand.row_scale is None else x.mul_(operand.row_scale[:, None])
-    return as_bf16(x)._replace(transposed=True)
+    return as_bf16(x, transposed=True)

@@ -9,12 +9,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from narrowgauge.core.operand import as_bf16
 from narrowgauge.gemm.problem import Epilogue
 from narrowgauge.gemm.weights import Weight, can_stream, to_tensors
 from narrowgauge.moe.kernels import kernels
 from narrowgauge.moe.mlp import Options
 from narrowgauge.moe.routing import check_ids
-from narrowgauge.quant.operands import as_bf16
 from narrowgauge.quant.recipe import FEW_ROWS
 from narrowgauge.runtime.plans import planned
 from narrowgauge.runtime.tracing import needs_op

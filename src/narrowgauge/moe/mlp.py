@@ -23,7 +23,7 @@ from torch import Tensor
 from narrowgauge.comm import ordering
 from narrowgauge.core.formats import BLOCK, round_up
 from narrowgauge.core.groups import RowBlocks
-from narrowgauge.core.operand import Operand, empty_blockwise
+from narrowgauge.core.operand import Operand, as_bf16, empty_blockwise
 from narrowgauge.core.row_blocks import plan_blocks
 from narrowgauge.gemm import lora, weights
 from narrowgauge.gemm.grouped_linear import dgrad, fprop, wgrad
@@ -38,7 +38,7 @@ from narrowgauge.moe.parallel.joining import Share, plan_shares
 from narrowgauge.moe.parallel.pipeline import Pipeline, open_pipeline
 from narrowgauge.quant.blockwise.cast import recast_fp8
 from narrowgauge.quant.frozen import Frozen, Storage
-from narrowgauge.quant.operands import Buffers, Operands, as_bf16, cast, empty_operand, restore, save
+from narrowgauge.quant.operands import Buffers, Operands, cast, empty_operand, restore, save
 from narrowgauge.quant.recipe import RECIPES, Formats
 from narrowgauge.runtime.op import Gradients, operation
 

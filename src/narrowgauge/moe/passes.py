@@ -8,14 +8,14 @@ from torch import Tensor
 
 from narrowgauge.core.formats import BLOCK, ceil_div, round_up
 from narrowgauge.core.groups import RowBlocks
-from narrowgauge.core.operand import BF16, Operand
+from narrowgauge.core.operand import BF16, Operand, as_bf16
 from narrowgauge.gemm.backends import decode_rows, sum_groups
 from narrowgauge.gemm.grouped_linear import fprop
 from narrowgauge.gemm.problem import Epilogue, Gemm
 from narrowgauge.moe.activations import Activation
 from narrowgauge.moe.kernels import BackwardOperands, kernels
 from narrowgauge.moe.parallel.joining import Share
-from narrowgauge.quant.operands import Operands, as_bf16, cast, empty_operand
+from narrowgauge.quant.operands import Operands, cast, empty_operand
 from narrowgauge.quant.recipe import Recipe
 from narrowgauge.runtime.context import log
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from narrowgauge.core.operand import as_bf16
 from narrowgauge.gemm.api import multiply
 from narrowgauge.gemm.weights import Weight
 from narrowgauge.moe import passes
@@ -17,7 +18,6 @@ from narrowgauge.moe.kernels import kernels
 from narrowgauge.moe.lora import Factors, add_adapter
 from narrowgauge.moe.parallel import ops
 from narrowgauge.moe.parallel.plan import DispatchPlan
-from narrowgauge.quant.operands import as_bf16
 from narrowgauge.quant.recipe import RECIPES
 from narrowgauge.runtime.op import Gradients, operation
 

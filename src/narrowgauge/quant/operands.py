@@ -7,7 +7,7 @@ from torch import Tensor
 
 from narrowgauge.core.formats import BLOCK, E4M3, FORMATS
 from narrowgauge.core.groups import RowBlocks
-from narrowgauge.core.operand import BF16, Operand, empty_blockwise, empty_micro
+from narrowgauge.core.operand import Operand, as_bf16, empty_blockwise, empty_micro
 from narrowgauge.quant.blockwise.cast import cast_fp8
 from narrowgauge.quant.frozen import round_and_fold
 from narrowgauge.quant.micro.cast import Job, cast_micro, normalize_rows, round_to_nvfp4
@@ -88,10 +88,6 @@ def cast(
         only = _cast_micro(x, formats, rule, backend, True, False, blocks, via or x.dtype).rowwise
     uncast = None if formats.is_bf16 else as_bf16(x)
     return Operands(only if rowwise else None, only._replace(transposed=True) if colwise else None, uncast)
-
-
-def as_bf16(x: Tensor) -> Operand:
-    return Operand(x, None, None, BF16, False)  # type: ignore[arg-type]
 
 
 def empty_operand(

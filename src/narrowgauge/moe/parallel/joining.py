@@ -21,11 +21,11 @@ from torch.nn.functional import pad
 
 from narrowgauge.core.formats import BLOCK, FORMATS
 from narrowgauge.core.groups import RowBlocks
-from narrowgauge.core.operand import Operand, empty_blockwise
+from narrowgauge.core.operand import Operand, as_bf16, empty_blockwise
 from narrowgauge.core.row_blocks import plan_blocks
 from narrowgauge.moe.parallel.dispatcher import used_rows
 from narrowgauge.quant.blockwise.cast import recast_fp8
-from narrowgauge.quant.operands import as_bf16, empty_operand
+from narrowgauge.quant.operands import empty_operand
 from narrowgauge.quant.recipe import Formats
 from narrowgauge.runtime.op import SHAPES_ONLY
 

@@ -9,7 +9,7 @@ from narrowgauge.core.backend import implementation
 from narrowgauge.core.formats import BLOCK, E4M3, E8M0, FORMATS
 from narrowgauge.core.groups import RowBlocks
 from narrowgauge.core.micro_values import plain_scale_codes
-from narrowgauge.core.operand import BF16, Operand, blockwise
+from narrowgauge.core.operand import Operand, as_bf16, blockwise
 from narrowgauge.core.quantized import Quantized, as_operand, has_row_scales, oriented_data, plain_scale
 
 # The format that FP8 tensor cores take weights in.
@@ -151,4 +151,4 @@ def decode(weight: Frozen, blocks: RowBlocks, backend: str) -> Operand:
     out = weight.data.new_empty(weight.stored_shape, dtype=torch.bfloat16)
     implementation(__name__, backend).decode(weight, out, blocks)
     second = None if weight.decode_scale is None else weight.decode_scale.contiguous()
-    return Operand(out, None, second, BF16, False, None, weight.transposed)  # type: ignore[arg-type]
+    return as_bf16(out, second, transposed=weight.transposed)

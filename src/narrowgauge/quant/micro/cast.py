@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from narrowgauge.core.backend import implementation
-from narrowgauge.core.operand import BF16, Operand
+from narrowgauge.core.operand import Operand, as_bf16
 from narrowgauge.quant.stacks import is_column_major
 from narrowgauge.runtime.op import SHAPES_ONLY
 
@@ -78,7 +78,7 @@ def round_to_nvfp4(x: Tensor, rule: str, via: torch.dtype, groups: int | None, b
         module.round_weights(x, amax, rule, via, out, decode_scale)
     else:
         decode_scale.fill_(1)
-    return Operand(out, None, decode_scale, BF16, False)  # type: ignore[arg-type]
+    return as_bf16(out, decode_scale)
 
 
 def decode_micro(

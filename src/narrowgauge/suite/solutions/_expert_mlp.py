@@ -10,10 +10,10 @@ from torch.nn.functional import linear
 from narrowgauge import moe
 from narrowgauge.comm.members import resolve_group
 from narrowgauge.core.backend import choose_backend
+from narrowgauge.core.operand import as_bf16
 from narrowgauge.gemm import grouped_mm
 from narrowgauge.moe.activations import SWIGLU
 from narrowgauge.moe.kernels import kernels
-from narrowgauge.quant.operands import as_bf16
 
 
 class Projection(NamedTuple):
