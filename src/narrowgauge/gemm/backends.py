@@ -1,7 +1,5 @@
 """The one entry to the grouped GEMM, which finds the kernel that takes a problem."""
 
-import logging
-
 import torch
 from torch import Tensor
 
@@ -11,10 +9,10 @@ from narrowgauge.core.operand import BF16, Operand, as_bf16
 from narrowgauge.gemm import blackwell
 from narrowgauge.gemm.problem import Epilogue, Gemm, Streamed
 from narrowgauge.quant.micro.cast import decode_micro
+from narrowgauge.runtime.context import log
 from narrowgauge.runtime.op import SHAPES_ONLY
 
 NO_EPILOGUE = Epilogue()
-_log = logging.getLogger("narrowgauge")
 
 
 def gemm(
@@ -45,7 +43,7 @@ def gemm(
         problem = Gemm(a, b, blocks, out, epilogue._replace(group_scale=product))
     kernels = implementation("narrowgauge.gemm", backend)
     if backend == "hopper" and (reason := kernels.decline(problem)) is not None:
-        _log.debug("the portable GEMM stands in for Hopper's, because %s", reason)
+        log.debug("the portable GEMM stands in for Hopper's, because %s", reason)
         kernels = implementation("narrowgauge.gemm", "triton")
     kernels.gemm(problem)
 

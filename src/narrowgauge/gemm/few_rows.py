@@ -177,7 +177,7 @@ def _launch(x: Tensor, weight: Tensor | Frozen, rows: _Rows, out: Tensor, epilog
     arguments = (
         *(x, *x.stride(), data, *data.stride(), data.shape[2], *scales),
         *(None if bias is None else bias.contiguous(), bias_scale),
-        *((None,) * 4 if low_rank is None else (*low_rank, low_rank.right.stride(0), low_rank.left.shape[1])),
+        *((None,) * 4 if low_rank is None else low_rank.arguments()),
         *(out, out.stride(0), rows.table, rows.slots, data.shape[0], out.shape[1], x.shape[1]),
     )
     programs = rows.blocks * ceil_div(out.shape[1], _BLOCK_N)

@@ -141,7 +141,7 @@ def gemm(problem: Gemm) -> None:
     row_tiles = blocks.groups * ceil_div(rows, BLOCK.value) if k_grouped else blocks.capacity
     arguments = (
         *(*operands, row_scale, group_scale, None if bias is None else bias.contiguous(), bias_scale),
-        *((None,) * 4 if low_rank is None else (*low_rank, low_rank.right.stride(0), low_rank.left.shape[1])),
+        *((None,) * 4 if low_rank is None else low_rank.arguments()),
         *(out, out.stride(0) if k_grouped else 0, *out.stride()[-2:]),
         *(blocks.table, blocks.groups, rows if k_grouped else 0, columns, 0 if k_grouped else k),
     )

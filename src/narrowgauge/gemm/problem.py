@@ -21,6 +21,10 @@ class LowRank(NamedTuple):
     left: Tensor  # (M, r)
     right: Tensor  # (groups, N, r)
 
+    def arguments(self) -> tuple[Tensor, Tensor, int, int]:
+        """A Triton kernel's `low_left, low_right, stride_low_group, rank`."""
+        return self.left, self.right, self.right.stride(0), self.left.shape[1]
+
 
 class Epilogue(NamedTuple):
     """`acc * row_scale * group_scale + bias * bias_scale + low_rank`, in float32. The scales are dense."""

@@ -121,16 +121,19 @@ def decode_tile(
     return tl.where(row < valid_rows, values * tl.load(scales + index, row < valid_rows), 0.0).to(tl.bfloat16)
 
 
-def rows_between_matrices(target: Operand | None) -> int:
-    """More than its own, if it is a gate's or an up's half of an operand."""
-    if target is None:
-        return 0
-    return target.data.stride(1) // formats.BLOCK if target.swizzled else target.data.shape[2]
-
-
 @triton.jit
 def with_rows(span: Span, rows: tl.tensor) -> Span:
     return Span(span.matrix, span.matrices, span.k_block, span.k_blocks, span.first, span.count, rows)
+
+
+def target_arguments(rowwise: Operand | None, colwise: Operand | None) -> tuple[object, ...]:
+    """A kernel's `rowwise, rowwise_scales, rowwise_rows, colwise, colwise_scales`."""
+    columns = (None, None) if colwise is None else (elements.for_writing(colwise.data), colwise.scale)
+    if rowwise is None:
+        return None, None, 0, *columns
+    # From one matrix to the next: more than its own rows, if it is a gate's or an up's half of an operand.
+    rows = rowwise.data.stride(1) // formats.BLOCK if rowwise.swizzled else rowwise.data.shape[2]
+    return elements.for_writing(rowwise.data), rowwise.scale, rows, *columns
 
 
 def launch_recast(
@@ -143,12 +146,8 @@ def launch_recast(
     registers: int | None = None,
 ) -> None:
     arguments = (
-        *(
-            elements.for_reading(rowwise.data),
-            rowwise.scale,
-            elements.for_writing(colwise.data),
-            colwise.scale,
-        ),
+        *(elements.for_reading(rowwise.data), rowwise.scale),
+        *(elements.for_writing(colwise.data), colwise.scale),
         *(blocks.table, blocks.groups, blocks.rows, colwise.data.shape[2], blocks.capacity),
     )
     call = Launch(kernel, blocks.capacity * rowwise.data.shape[0], arguments, (colwise.height, rule), warps)
@@ -173,9 +172,7 @@ def launch_cast(
     row_tiles = formats.ceil_div(height, formats.BLOCK) if blocks is None else blocks.capacity
     arguments = (
         *(x, matrix_stride, *x.stride()[-2:], gather),
-        *((None, None) if rowwise is None else (elements.for_writing(rowwise.data), rowwise.scale)),
-        rows_between_matrices(rowwise),
-        *((None, None) if colwise is None else (elements.for_writing(colwise.data), colwise.scale)),
+        *target_arguments(rowwise, colwise),
         *((None, 0) if blocks is None else (blocks.table, blocks.groups)),
         *(matrices, height, width, row_tiles),
         *((None, 0) if routed is None else (routed.table, int(routed.rows <= _MOST_ROWS_TO_SKIP * matrices))),

@@ -11,14 +11,7 @@ from narrowgauge.core.groups import RowBlocks
 from narrowgauge.core.operand import Operand
 from narrowgauge.quant.blockwise.portable import measure_rows
 from narrowgauge.quant.blockwise.rules import choose_scale
-from narrowgauge.quant.blockwise.tiling import (
-    Span,
-    Target,
-    locate,
-    row_index,
-    rows_between_matrices,
-    with_rows,
-)
+from narrowgauge.quant.blockwise.tiling import Span, Target, locate, row_index, target_arguments, with_rows
 from narrowgauge.quant.frozen import Frozen, folding_rule
 from narrowgauge.quant.powers import choose_power
 from narrowgauge.runtime.launch import TRITON_DTYPES, Launch, launch
@@ -167,9 +160,7 @@ def round_and_fold(
     row_tiles = ceil_div(lines, BLOCK.value)
     arguments = (
         *(weight, *weight.stride()),
-        *((None, None) if rowwise is None else (elements.for_writing(rowwise.data), rowwise.scale)),
-        rows_between_matrices(rowwise),
-        *((None, None) if colwise is None else (elements.for_writing(colwise.data), colwise.scale)),
+        *target_arguments(rowwise, colwise),
         *(None if routed is None else routed.table, *weight.shape, row_tiles),
     )
     constants = (TRITON_DTYPES[via], elements.writes_fp8(weight.device))
