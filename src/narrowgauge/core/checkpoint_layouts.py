@@ -98,13 +98,18 @@ class StoredWeight(NamedTuple):
         return fields
 
 
+def weight_name(data_name: str) -> str:
+    """The name that a weight has in floats, from that of the tensor with its elements."""
+    return data_name.removesuffix("_blocks").removesuffix("_packed")
+
+
 def narrow_weights(tensors: dict[str, StoredTensor]) -> dict[str, list[str]]:
     """Each weight that has narrow elements or a scale, with the names of all the tensors that hold it."""
     weights = {}
     for stored in tensors.values():
         if len(stored.shape) < 2 or stored.name.endswith((*_SCALES, ".scale")):
             continue
-        name = stored.name.removesuffix("_blocks").removesuffix("_packed")
+        name = weight_name(stored.name)
         is_narrow = stored.dtype.itemsize == 1 and stored.dtype != torch.bool
         has_scale = name + "_scale_inv" in tensors or (
             name.endswith(".weight") and name + "_scale" in tensors

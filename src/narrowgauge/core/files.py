@@ -19,9 +19,7 @@ def atomically(path: Path) -> Iterator[Path]:
     partial = scratch / path.name
     with _owning(scratch):
         yield partial
-        # safetensors ignores the umask; the folder has followed it.
-        with contextlib.suppress(PermissionError):
-            partial.chmod(scratch.stat().st_mode & 0o666)
+        _follow_umask(partial)
         flush_to_disk(partial)
         partial.replace(path)
         flush_to_disk(path.parent)
@@ -36,14 +34,20 @@ def filling(folder: Path, last: Sequence[str]) -> Iterator[Path]:
             stale.unlink()
         yield scratch
         others = [path for path in scratch.iterdir() if path.name not in last]
-        for path in [*others, *(scratch / name for name in last)]:
+        paths = [*others, *(scratch / name for name in last)]
+        for path in paths:
             if path.is_file():
-                with contextlib.suppress(PermissionError):
-                    path.chmod(scratch.stat().st_mode & 0o666)
+                _follow_umask(path)
             flush_to_disk(path)
-        for path in [*others, *(scratch / name for name in last)]:
+        for path in paths:
             path.replace(folder / path.name)
             flush_to_disk(folder)
+
+
+def _follow_umask(file: Path) -> None:
+    """safetensors ignores the umask; the file's scratch folder has followed it."""
+    with contextlib.suppress(PermissionError):
+        file.chmod(file.parent.stat().st_mode & 0o666)
 
 
 @contextlib.contextmanager

@@ -41,6 +41,12 @@ class Format(NamedTuple):
     def has_tensor_scale(self) -> bool:
         return self.scale == E4M3
 
+    def expand_scale(self, scale: torch.Tensor, shape: torch.Size) -> torch.Tensor:
+        """Unswizzled scales, repeated for each element of a tensor of `shape` that was cast rowwise."""
+        if self.height > 1:
+            scale = scale.repeat_interleave(self.height, -2)[..., : shape[-2], :]
+        return scale.repeat_interleave(self.length, -1)[..., : shape[-1]]
+
 
 FP8_RULES = ("torchao", "deepgemm", "ue8m0", "divide")
 MX_RULES = ("rceil", "floor")

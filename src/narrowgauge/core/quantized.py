@@ -123,10 +123,8 @@ class Quantized:
         if spec.is_micro:
             values = micro_values.dequantize_as_one_op(as_operand(self), self.dim, self.offs)
         else:
-            data, scale = oriented_data(self), plain_scale(self)
-            if spec.height > 1:
-                scale = scale.repeat_interleave(spec.height, -2)[..., : data.shape[-2], :]
-            values = data.float() * scale.repeat_interleave(spec.length, -1)[..., : data.shape[-1]]
+            data = oriented_data(self)
+            values = data.float() * spec.expand_scale(plain_scale(self), data.shape)
         return (values if self.dim == -1 else values.mT).to(dtype)
 
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -99,7 +99,7 @@ def _read_ours(file: TensorFile, path: Path, device: torch.device) -> dict[str, 
 
 def _read_weight(checkpoint: Checkpoint, name: str, device: torch.device) -> dict[str, Any]:
     if name in checkpoint:
-        name = name.removesuffix("_blocks").removesuffix("_packed")
+        name = checkpoint_layouts.weight_name(name)
     config = checkpoint_configs.read_quantization_config(checkpoint.folder)
     checkpoint_configs.check_block_size(config, checkpoint.folder)
     has_blocks = checkpoint_configs.promises_blocks(config)

@@ -54,5 +54,4 @@ def _values(weight: Frozen, group: int, decode_scale: Tensor | None) -> Tensor:
     if spec.is_micro:
         second = None if decode_scale is None else decode_scale[group]
         return micro_values.dequantize(Operand(data, scale, second, weight.format, False), -1, None)
-    scale = scale.repeat_interleave(spec.height, 0).repeat_interleave(spec.length, 1)
-    return micro_values.e4m3_values(data) * scale[: data.shape[0], : data.shape[1]]
+    return micro_values.e4m3_values(data) * spec.expand_scale(scale, data.shape)
