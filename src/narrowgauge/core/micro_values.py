@@ -57,7 +57,7 @@ def plain_scale_codes(cast: Operand, dim: int, offs: torch.Tensor | None) -> tor
     codes = cast.scale
     if cast.swizzled:
         (*stack, lines, _), blocks = torch.atleast_2d(cast.data).shape, cast.line_blocks
-        index = swizzled_index(lines, blocks, codes.device, dim, _counted(offs, cast, dim))
+        index = swizzled_index(lines, blocks, codes.device, dim, _ends_in_scales(offs, cast, dim))
         flat = codes.reshape(*stack, codes.numel() // max(math.prod(stack), 1))
         # Index -1 finds the zero that the padding adds.
         codes = torch.nn.functional.pad(flat, (0, 1))[..., index].view(*cast.data.shape[:-1], blocks)
@@ -65,7 +65,7 @@ def plain_scale_codes(cast: Operand, dim: int, offs: torch.Tensor | None) -> tor
 
 
 def block_scales(cast: Operand, dim: int, offs: torch.Tensor | None) -> torch.Tensor:
-    """Those as float32, without the tensor-wide scale."""
+    """`plain_scale_codes` decoded to float32, without the tensor-wide scale."""
     codes = plain_scale_codes(cast, dim, offs)
     if FORMATS[cast.format].scale == E4M3:
         return codes.view(E4M3).float()
@@ -91,7 +91,8 @@ def dequantize(cast: Operand, dim: int, offs: torch.Tensor | None) -> torch.Tens
     """float32, with the cast dimension last."""
     scale = block_scales(cast, dim, offs)
     if cast.decode_scale is not None:
-        scale = scale * broadcast_by_group(cast.decode_scale, scale.shape, dim, _counted(offs, cast, dim))
+        ends = _ends_in_scales(offs, cast, dim)
+        scale = scale * broadcast_by_group(cast.decode_scale, scale.shape, dim, ends)
     return (element_values(cast) * scale[..., None]).flatten(-2)
 
 
@@ -121,6 +122,5 @@ def _(*arguments: Any) -> torch.Tensor:
     return cast.data.new_empty((*cast.data.shape[:-1], cast.length), dtype=torch.float32)
 
 
-def _counted(offs: torch.Tensor | None, cast: Operand, dim: int) -> torch.Tensor | None:
-    """Group ends, in scales rather than elements."""
+def _ends_in_scales(offs: torch.Tensor | None, cast: Operand, dim: int) -> torch.Tensor | None:
     return offs if offs is None or dim == -1 else offs // FORMATS[cast.format].length

@@ -69,11 +69,11 @@ class Precast(Tensor):
 
 
 def as_frozen(weight: Precast) -> Frozen:
-    return Frozen(weight.codes, weight.scale, None, NATIVE, False, _StandIn.apply(weight))
+    return Frozen(weight.codes, weight.scale, None, NATIVE, False, _AsMaster.apply(weight))
 
 
-class _StandIn(torch.autograd.Function):
-    """A plain tensor without memory, whose strides tell in which layout the gradient is wanted."""
+class _AsMaster(torch.autograd.Function):
+    """`Frozen.master`: a plain tensor without memory, whose strides give the layout of the gradient."""
 
     @staticmethod
     def forward(ctx: Any, weight: Precast) -> Tensor:

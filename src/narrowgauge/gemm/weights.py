@@ -99,8 +99,8 @@ def cast_weight(
     if isinstance(parts[0], Frozen):
         assert blocks is not None
         return WeightCasts(
-            _thaw(parts, recipe, blocks, backend, colwise=False) if fprop else [],
-            _thaw(parts, recipe, blocks, backend, colwise=True) if dgrad else [],
+            _cast_frozen(parts, recipe, blocks, backend, colwise=False) if fprop else [],
+            _cast_frozen(parts, recipe, blocks, backend, colwise=True) if dgrad else [],
         )
     targets: Sequence[bool | Operand] = [dgrad] * len(parts)
     joined = None
@@ -145,7 +145,7 @@ def _empty_joined(like: Tensor, parts: Sequence[Weight], recipe: Recipe) -> Oper
     return empty_operand(like, shape, recipe.w, None, colwise=True)
 
 
-def _thaw(
+def _cast_frozen(
     parts: Sequence[Frozen], recipe: Recipe, blocks: RowBlocks, backend: str, *, colwise: bool
 ) -> list[Operand]:
     if not recipe.w.is_blockwise:

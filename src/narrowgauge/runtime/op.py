@@ -106,21 +106,16 @@ class Operation:
     ) -> None:
         self._name, self._forward, self._keeps, self._cached = name, forward, keeps, cached
         hints = get_type_hints(forward)
-        self._kind, self._inputs, self._options = (
-            hints["inputs"],
-            _Record(hints["inputs"]),
-            _Record(hints["options"]),
-        )
+        self._kind = hints["inputs"]
+        self._inputs, self._options = _Record(hints["inputs"]), _Record(hints["options"])
         self._is_differentiable = get_origin(hints["return"]) is tuple
         self._results = _Record(get_args(hints["return"])[1] if self._is_differentiable else hints["return"])
         self._has_list = list[Tensor] in self._inputs.types.values()
-        self._planned_forward, self._planned_backward = (
-            planned(self._run_forward),
-            planned(self._run_backward),
-        )
+        self._planned_forward = planned(self._run_forward)
+        self._planned_backward = planned(self._run_backward)
         self.overloads: list[Any] = []
         schema = [*self._inputs.schema(), *self._options.schema()]
-        self._op = self._define(name.rpartition(".")[2], schema, self._forward_op)
+        self._op = self._define(name.rpartition(".")[2], schema, self._run_forward_op)
 
     def __call__(self, inputs: Any, options: Any) -> Any:
         tensors = self._tensors(inputs)
@@ -137,8 +132,8 @@ class Operation:
     def derivative(self, backward: Callable[..., None]) -> Callable[..., None]:
         self._backward = backward
         # In a list, since a schema has at most 64 parameters.
-        kept = [*self._inputs.schema(is_optional=True), "Tensor?[] saved"]
-        schema = ["Tensor grad", *kept, *self._options.schema(), "SymInt[] sizes", "str layouts"]
+        saved = [*self._inputs.schema(is_optional=True), "Tensor?[] saved"]
+        schema = ["Tensor grad", *saved, *self._options.schema(), "SymInt[] sizes", "str layouts"]
         self._backward_op = self._define(
             f"{self._name.rpartition('.')[2]}_backward", schema, self._run_backward_op
         )
@@ -192,10 +187,10 @@ class Operation:
                 f"{self._name} has no second derivative, so its backward needs create_graph=False"
             )
         tensors, first, fields = ctx.saved_tensors, len(self._results.types), len(ctx.wanted)
-        saved, kept = Consumed(tensors[:first]), tensors[first:]
+        saved, flat = Consumed(tensors[:first]), tensors[first:]
         del tensors
         inputs = (
-            self._kind(*kept[: fields - 1], list(kept[fields - 1 :])) if self._has_list else self._kind(*kept)
+            self._kind(*flat[: fields - 1], list(flat[fields - 1 :])) if self._has_list else self._kind(*flat)
         )
         grad = grad if grad.layout == torch.strided else grad.to_dense()
         if not is_traced(grad):
@@ -228,7 +223,7 @@ class Operation:
         options = self._options.build(arguments)
         return options._replace(backend=SHAPES_ONLY) if is_fake else options
 
-    def _forward_op(self, arguments: Iterator[Any], *, is_fake: bool) -> list[Tensor]:
+    def _run_forward_op(self, arguments: Iterator[Any], *, is_fake: bool) -> list[Tensor]:
         inputs, options = self._inputs.build(arguments), self._read_options(arguments, is_fake)
         run = self._run_forward if is_fake else self._planned_forward
         results = run(inputs, options, self._look_up(inputs, options))
@@ -285,7 +280,7 @@ class _Eager(torch.autograd.Function):
         return None, *ctx.operation._differentiate(ctx, grad)
 
 
-# `Function.apply` adds only what transforms need, and those are observers.
+# `Function.apply` adds only what transforms need, and a call under one takes the custom op.
 _apply_eagerly = super(torch.autograd.Function, _Eager).apply
 
 

@@ -1,4 +1,4 @@
-"""torch's private names for plain eager calls: who observes one, and cheap ways to check and allocate.
+"""torch's private names for plain eager calls: whether one is traced, and cheap ways to check and allocate.
 
 They are bound on import, so the hot path pays nothing for coming through here.
 """

@@ -21,8 +21,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 DEVICE_TYPE = "cuda"
 _MAX_PLANS, _MAX_SEEN = 64, 1024
 # Traces are paid for by the calls that plans serve, so a function whose plans are not reused stops tracing.
-# In units of such calls: what a trace costs, the most that can be saved up, and what any other call earns.
-_TRACE_COST, _MAX_CREDIT, _PITTANCE = 32, 32 * _MAX_PLANS, 1 / 64
+# In units of such calls: what a trace costs, the most that can be saved up, and what a miss earns.
+_TRACE_COST, _MAX_CREDIT, _MISS_CREDIT = 32, 32 * _MAX_PLANS, 1 / 64
 
 
 class Plan:
@@ -88,14 +88,14 @@ class Cache:
         self.plans, self.last.next, self.last = [plan, *plans], plan, plan
 
     def _is_worth_tracing(self, arguments: tuple[Any, ...]) -> bool:
-        """On the second sight of a call, sizes aside."""
-        self.credit = min(self.credit + _PITTANCE, _MAX_CREDIT)
+        """Only from a call's second occurrence, sizes aside."""
+        self.credit = min(self.credit + _MISS_CREDIT, _MAX_CREDIT)
         try:
-            sight = hash(_outline(arguments))
+            key = hash(_signature(arguments))
         except TypeError:
             return False
-        if sight not in self._seen:
-            self._seen = {sight, *self._seen} if len(self._seen) < _MAX_SEEN else {sight}
+        if key not in self._seen:
+            self._seen = {key, *self._seen} if len(self._seen) < _MAX_SEEN else {key}
             return False
         if self.credit < _TRACE_COST:
             return False
@@ -153,11 +153,11 @@ def _is_plain(x: Tensor) -> bool:
     return not (x.is_neg() or x.is_conj() or eager.is_lazily_zero(x) or eager.is_wrapped(x))
 
 
-def _outline(value: Any) -> Any:
+def _signature(value: Any) -> Any:
     if isinstance(value, Tensor):
         return value.dtype, value.dim()
     if isinstance(value, tuple | list):
-        return len(value) if type(value) is torch.Size else tuple(map(_outline, value))
+        return len(value) if type(value) is torch.Size else tuple(map(_signature, value))
     if any(isinstance(x, Tensor) for x in leaves(value)):
         raise TypeError("a constant holds a tensor")
     return value
