@@ -7,8 +7,15 @@ import triton.language as tl
 from narrowgauge.core import elements
 from narrowgauge.core.group_kernels import BLOCK
 from narrowgauge.quant.micro.cast import LEAST_BIASED_EXPONENT, ROW_EXPONENT
-from narrowgauge.quant.micro.row_groups import next_group, seek, starts_before
-from narrowgauge.quant.micro.strips import UNSPECIALIZED, Grid, locate, plan_grid
+from narrowgauge.quant.micro.strips import (
+    UNSPECIALIZED,
+    Grid,
+    locate,
+    next_group,
+    plan_grid,
+    seek,
+    starts_before,
+)
 from narrowgauge.quant.stacks import stacking
 from narrowgauge.runtime.launch import TRITON_DTYPES, Launch, launch
 

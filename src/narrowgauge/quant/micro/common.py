@@ -10,16 +10,19 @@ from narrowgauge.core.formats import FORMATS
 from narrowgauge.core.group_kernels import BLOCK
 from narrowgauge.quant.micro import strips
 from narrowgauge.quant.micro.cast import Job
-from narrowgauge.quant.micro.row_groups import Cursor, place_rows, seek, zero_padding
 from narrowgauge.quant.micro.rules import CastConfig, TensorScales, tensor_scales
 from narrowgauge.quant.micro.spans import Span, rowwise_span, scales_at
 from narrowgauge.quant.micro.strips import (
+    Cursor,
     Grid,
     Strip,
     ceil_div_by,
     locate,
+    place_rows,
+    seek,
     with_valid_rows,
     write_padded_ends,
+    zero_padding,
 )
 from narrowgauge.quant.stacks import stacking
 from narrowgauge.runtime.launch import TRITON_DTYPES, Launch, launch
