@@ -35,7 +35,7 @@ def untrainable(subject: str, format: str) -> ValueError:
     )
 
 
-def read_quantization_config(folder: Path) -> Any:
+def read_quantization_config(folder: Path) -> object:
     """None if there is none, or no readable config.json."""
     try:
         config = json.loads((folder / "config.json").read_bytes())
@@ -58,7 +58,7 @@ def _algorithm(config: dict[str, Any]) -> Any:
     return (nested if isinstance(nested, dict) else config).get("quant_algo")
 
 
-def check_quantization_config(config: Any, folder: Path) -> None:
+def check_quantization_config(config: object, folder: Path) -> None:
     where = repr(str(folder / "config.json"))
     if not isinstance(config, dict):
         raise ValueError(f"quantization_config in {where} must be an object; got {config!r}")
@@ -81,7 +81,7 @@ def check_quantization_config(config: Any, folder: Path) -> None:
             raise untrainable(f"{name!r} of {where}", f"the {method} scheme {scheme!r}")
 
 
-def check_block_size(config: Any, folder: Path) -> None:
+def check_block_size(config: object, folder: Path) -> None:
     if not isinstance(config, dict):
         return
     sizes = [("weight_block_size", config.get("weight_block_size"))]
@@ -94,7 +94,7 @@ def check_block_size(config: Any, folder: Path) -> None:
             raise ValueError(f"{key} in {str(folder / 'config.json')!r} must be [128, 128]; got {size!r}")
 
 
-def promises_blocks(config: Any) -> bool:
+def promises_blocks(config: object) -> bool:
     return isinstance(config, dict) and config.get("weight_block_size") is not None
 
 

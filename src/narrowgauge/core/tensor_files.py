@@ -31,13 +31,13 @@ _LONGEST_HEADER = 10**8  # safetensors' own limit
 
 
 @contextlib.contextmanager
-def open_tensors(path: Path) -> Iterator[Any]:
+def open_tensors(path: Path) -> Iterator[safe_open]:
     """One version of the file, even if another process replaces it meanwhile."""
     with path.open("rb") as opened, _open_descriptor(opened.fileno()) as file:
         yield file
 
 
-def _open_descriptor(descriptor: int) -> Any:
+def _open_descriptor(descriptor: int) -> safe_open:
     # safetensors opens a name twice, needs it in UTF-8, and reports every failure as a missing file.
     return safe_open(f"/dev/fd/{descriptor}", framework="pt")
 

@@ -12,7 +12,7 @@ from narrowgauge.core.operand import BF16, Operand
 from narrowgauge.core.row_blocks import plan_blocks
 from narrowgauge.gemm import weights
 from narrowgauge.gemm.backends import gemm, sum_groups
-from narrowgauge.gemm.problem import Epilogue, LowRank
+from narrowgauge.gemm.problem import Epilogue, LowRank, Streamed
 from narrowgauge.gemm.weights import Weight, WeightCasts, cast_weight, from_tensors
 from narrowgauge.quant.frozen import Storage
 from narrowgauge.quant.operands import Buffers, cast, restore, save
@@ -22,7 +22,7 @@ from narrowgauge.runtime.op import Gradients, operation
 
 def fprop(
     x: Operand,
-    w: Sequence[Operand],
+    w: Sequence[Operand | Streamed],
     blocks: RowBlocks,
     y: Tensor,
     backend: str,

@@ -42,13 +42,13 @@ Weight = Tensor | Frozen
 ORDINARY = Storage()
 
 
-def as_weight(name: str, value: Any, dims: int = 3) -> Any:
+def as_weight(name: str, value: Tensor | Quantized, dims: int = 3) -> Weight:
     if isinstance(value, Precast) and value.dim() == 3:
         return as_frozen(value)
     return frozen.freeze(name, value, dims) if isinstance(value, Quantized) else value
 
 
-def check_weight(name: str, value: Any) -> None:
+def check_weight(name: str, value: object) -> None:
     if not isinstance(value, Frozen):
         check_tensor(name, value)
 
@@ -107,9 +107,10 @@ def cast_weight(
     if dgrad and recipe.w.is_blockwise:
         joined = _empty_joined(parts[0], parts, recipe)
         targets = joined.split(len(parts)) if fills_dgrad else [False] * len(parts)
-    stacked, halves = (
-        _empty_stacked(parts) if fprop and _can_stack(parts, recipe) else (None, [fprop] * len(parts))
-    )
+    halves: Sequence[bool | Operand] = [fprop] * len(parts)
+    stacked = None
+    if fprop and _can_stack(parts, recipe):
+        stacked, halves = _empty_stacked(parts)
     # What is saved is written whole, so that the same call saves the same bits.
     routed = None if fprop and dgrad and fills_dgrad else blocks
     casts = [
@@ -126,7 +127,7 @@ def _can_stack(parts: Sequence[Tensor], recipe: Recipe) -> bool:
     return is_pair and not any(map(is_column_major, parts))
 
 
-def _empty_stacked(parts: Sequence[Tensor]) -> tuple[Operand, Sequence[Any]]:
+def _empty_stacked(parts: Sequence[Tensor]) -> tuple[Operand, Sequence[Operand]]:
     """And each part's rows of it."""
     groups, outputs, inputs = parts[0].shape
     whole = empty_blockwise(parts[0], groups, 2 * outputs, inputs, BLOCK)

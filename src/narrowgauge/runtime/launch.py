@@ -36,7 +36,7 @@ class Launch(NamedTuple):
 
 _compiled: dict[tuple[Any, ...], Any] = {}
 # By the kernel's id, since hashing one takes a lock. The kernel is kept so that its id stays its own.
-_specializations: dict[int, tuple[Any, list[Specializes] | None]] = {}
+_specializations: dict[int, tuple[triton.KernelInterface, list[Specializes] | None]] = {}
 
 
 def launch(device: torch.device, call: Launch, is_replayed: bool = False) -> None:
@@ -75,7 +75,7 @@ def specialization(arguments: tuple[Any, ...], parameters: Iterable[Specializes]
     return facts
 
 
-def _parameters(kernel: Any) -> list[Specializes] | None:
+def _parameters(kernel: triton.KernelInterface) -> list[Specializes] | None:
     if id(kernel) not in _specializations:
         _specializations[id(kernel)] = kernel, launcher.read_specialization(kernel)
     return _specializations[id(kernel)][1]

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, get_args, get_origin, get_typ
 
 import torch
 from torch import Tensor
+from torch.library import CustomOpDef
 
 from narrowgauge.runtime.compat.eager import release_saved_tensors
 from narrowgauge.runtime.plans import Consumed, planned
@@ -27,7 +28,7 @@ _SCHEMA_TYPES: dict[Any, str] = {
 class _Record:
     """A NamedTuple or a dataclass, which may hold others, as a flat list."""
 
-    def __init__(self, kind: Any) -> None:
+    def __init__(self, kind: type) -> None:
         self._kind = kind
         self._fields: list[tuple[str, _Record | None]] = []
         self.types: dict[str, Any] = {}
@@ -161,7 +162,7 @@ class Operation:
         saved: Consumed,
         wanted: Sequence[Any],
         options: Any,
-        cached: Any,
+        cached: tuple[Any, ...],
     ) -> list[Tensor | None]:
         is_fake = options.backend == SHAPES_ONLY
         if self._has_list and not is_fake:
@@ -208,7 +209,7 @@ class Operation:
 
     # The custom ops.
 
-    def _define(self, name: str, parameters: list[str], run: Callable[..., list[Tensor]]) -> Any:
+    def _define(self, name: str, parameters: list[str], run: Callable[..., list[Tensor]]) -> CustomOpDef:
         op = torch.library.custom_op(
             f"narrowgauge::{name}",
             lambda *arguments: run(iter(arguments), is_fake=False),
@@ -298,7 +299,7 @@ def _read_layout(layout: str, sizes: Iterator[int]) -> _Gradient:
     return _Gradient(shape, getattr(torch, dtype.removeprefix("torch.")), is_transposed == "True")
 
 
-def _as_allocated(saved: Tensor | None) -> Any:
+def _as_allocated(saved: Tensor | None) -> Tensor | None:
     """Hooks that offload or pack saved tensors may hand them back with other strides, or unaligned."""
     if saved is None or (saved.is_contiguous() and saved.data_ptr() % 16 == 0):
         return saved

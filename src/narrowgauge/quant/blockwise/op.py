@@ -1,7 +1,5 @@
 """The custom op behind `quantize`, for the blockwise formats."""
 
-from typing import Any
-
 import torch
 
 from narrowgauge.core.formats import BLOCK, E4M3, ceil_div
@@ -13,8 +11,10 @@ from narrowgauge.quant.stacks import as_stack
 from narrowgauge.runtime.tracing import is_traced
 
 
-def quantize(x: torch.Tensor, offs: torch.Tensor | None, *options: Any) -> tuple[torch.Tensor, ...]:
-    return (_op if is_traced(x, offs) else _quantize)(x, offs, *options)
+def quantize(
+    x: torch.Tensor, offs: torch.Tensor | None, height: int, dim: int, rule: str, backend: str
+) -> tuple[torch.Tensor, ...]:
+    return (_op if is_traced(x, offs) else _quantize)(x, offs, height, dim, rule, backend)
 
 
 def _quantize(

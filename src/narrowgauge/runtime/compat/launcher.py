@@ -6,12 +6,15 @@ import struct
 import threading
 from collections.abc import Callable, Sequence
 from ctypes import byref, c_char, c_char_p, c_size_t, c_void_p
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 import triton
 
 from narrowgauge.runtime.compat.lookup import MissingName, find, required, warn_once
+
+if TYPE_CHECKING:
+    from triton.compiler import CompiledKernel
 
 _DRIVER, _SLOWER = "triton.backends.nvidia.driver", "each launch costs the host more time"
 _NUMBERS = {"i32": "i", "i64": "q", "u32": "I", "u64": "Q", "fp32": "f"}
@@ -51,7 +54,7 @@ def is_hooked() -> bool:
     return bool(getattr(triton.knobs.runtime.launch_enter_hook, "calls", None))
 
 
-def read_specialization(kernel: Any) -> list[Specializes] | None:
+def read_specialization(kernel: triton.KernelInterface) -> list[Specializes] | None:
     """For each parameter. None in the interpreter, which compiles nothing."""
     try:
         return [Specializes(not each.do_not_specialize, not each.annotation_type) for each in kernel.params]
@@ -61,7 +64,7 @@ def read_specialization(kernel: Any) -> list[Specializes] | None:
         return None
 
 
-def run_compiled(kernel: Any, programs: int, stream: int, arguments: Sequence[Any]) -> None:
+def run_compiled(kernel: "CompiledKernel", programs: int, stream: int, arguments: Sequence[Any]) -> None:
     """Constants are among the arguments."""
     try:
         run, function, metadata = kernel.run, kernel.function, kernel.packed_metadata
@@ -72,7 +75,7 @@ def run_compiled(kernel: Any, programs: int, stream: int, arguments: Sequence[An
         run(programs, 1, 1, stream, function, metadata, None, None, None, *arguments)
 
 
-def driver_call(kernel: Any, arguments: Sequence[Any]) -> DriverCall:
+def driver_call(kernel: "CompiledKernel", arguments: Sequence[Any]) -> DriverCall:
     """What Triton's launcher would hand the driver. Sizes and addresses are passed on as they come."""
     try:
         metadata, function = kernel.metadata, kernel.function
@@ -100,7 +103,7 @@ def driver_call(kernel: Any, arguments: Sequence[Any]) -> DriverCall:
     return DriverCall(_sender(function, _Frame(packer.size, starts)), packer.pack, block, parameters)
 
 
-def _flatten(kernel: Any, arguments: Sequence[Any]) -> tuple[list[str], list[Any]]:
+def _flatten(kernel: "CompiledKernel", arguments: Sequence[Any]) -> tuple[list[str], list[Any]]:
     descriptors = iter(kernel.metadata.tensordesc_meta or ())
     pairs: list[tuple[str, Any]] = []
     for kind, value in zip(kernel.src.signature.values(), arguments, strict=True):

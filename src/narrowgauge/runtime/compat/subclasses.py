@@ -1,9 +1,12 @@
 """What a wrapper subclass of Tensor needs."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+
+if TYPE_CHECKING:
+    from torch._ops import OpOverload
 
 # For `__torch_function__`: attributes then cost what they do on a plain tensor.
 no_torch_function: Any = torch._C._disabled_torch_function_impl
@@ -20,7 +23,7 @@ def wrapper_tensor(
     return Tensor._make_wrapper_subclass(cls, shape, strides, dtype=dtype, device=device)
 
 
-def is_mutating(op: Any) -> bool:
+def is_mutating(op: "OpOverload") -> bool:
     return op._schema.is_mutable
 
 
@@ -29,10 +32,10 @@ def wait_for_collective(result: Tensor) -> Tensor:
     return torch.ops._c10d_functional.wait_tensor(result)
 
 
-def is_conversion(op: Any) -> bool:
+def is_conversion(op: "OpOverload") -> bool:
     """Whether it is what `Tensor.to` runs."""
     return str(op) == "aten._to_copy.default"
 
 
-def is_reshape(op: Any) -> bool:
+def is_reshape(op: "OpOverload") -> bool:
     return str(op) in ("aten.view.default", "aten._unsafe_view.default")

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ MISS = object()  # what a plan returns, having done nothing, for a call that fai
 _OPPOSITES = {"<": ">=", ">=": "<", "==": "!=", "!=": "=="}
 
 
-def write(trace: Trace, function: Any) -> str:
+def write(trace: Trace, function: Callable[..., Any]) -> str:
     """The source of `replay(arguments)`, whose globals are the trace's namespace."""
     writer = _Writer(trace)
     guards = writer.guards()
@@ -93,7 +94,7 @@ class _Writer:
             self._equals[str(a)] = b
             self._written.clear()
 
-    def _number(self, x: Any) -> str | int:
+    def _number(self, x: int | Symbol) -> str | int:
         """A variable that holds it, or its value if the guards allow only one."""
         if type(x) is not Symbol or x.table is not self._trace.table:
             return int(x)
@@ -209,9 +210,11 @@ def _indented(lines: list[str]) -> list[str]:
     return [f"    {line}" for line in lines]
 
 
-def _empty(device: torch.device, shape: Any, strides: Any, dtype: torch.dtype) -> Tensor:
+def _empty(device: torch.device, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
     return torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
 
-def _reinterpret(x: Tensor, dtype: torch.dtype, shape: Any, strides: Any, offset: int) -> Tensor:
+def _reinterpret(
+    x: Tensor, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int], offset: int
+) -> Tensor:
     return x.new_empty(0, dtype=dtype).set_(x.untyped_storage(), offset, shape, strides)

@@ -25,8 +25,8 @@ class Refused(Exception):
 
 class Guard(NamedTuple):
     comparison: str
-    left: Any
-    right: Any
+    left: "int | Symbol"
+    right: "int | Symbol"
 
 
 @dataclass
@@ -180,7 +180,7 @@ def pin(x: Any) -> Any:
     return int(x) if type(x) is Symbol else x
 
 
-def is_late(x: Any) -> bool:
+def is_late(x: object) -> bool:
     return type(x) is Symbol and x.is_late
 
 

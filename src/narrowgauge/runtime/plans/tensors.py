@@ -14,6 +14,7 @@ from narrowgauge.runtime.context import this_thread
 from narrowgauge.runtime.plans.symbols import Refused, Symbol, value_of
 
 ALIGNMENT = 16  # the most that a launch depends on
+Sizes = Sequence[int | Symbol]
 
 
 class Shape(tuple):
@@ -33,7 +34,7 @@ class Buffer:
 
     name: str  # its variable in the plan
     address: Symbol
-    storage_offset: Any
+    storage_offset: int | Symbol
     is_new: bool
     whole: Any = None  # its first stand-in
 
@@ -69,7 +70,15 @@ class StandIn(_Base):
     def __new__(cls, *_: Any) -> "StandIn":
         return torch.Tensor.__new__(cls)
 
-    def __init__(self, buffer: Buffer, like: Any, dtype: Any, shape: Any, strides: Any, offset: Any) -> None:
+    def __init__(
+        self,
+        buffer: Buffer,
+        like: torch.Tensor,
+        dtype: torch.dtype,
+        shape: Sizes,
+        strides: Sizes,
+        offset: int | Symbol,
+    ) -> None:
         """`offset` is in bytes from the buffer's address."""
         self.buffer, self.strides, self.offset = buffer, tuple(strides), offset
         self.shape, self.ndim, self.dtype, self.itemsize = Shape(shape), len(shape), dtype, dtype.itemsize
@@ -77,7 +86,9 @@ class StandIn(_Base):
         buffer.whole = self if buffer.whole is None else buffer.whole
         self.first_element = (buffer.storage_offset * buffer.whole.itemsize + offset) // self.itemsize
 
-    def _view(self, shape: Any, strides: Any, elements: Any = 0, dtype: Any = None) -> "StandIn":
+    def _view(
+        self, shape: Sizes, strides: Sizes, elements: Any = 0, dtype: torch.dtype | None = None
+    ) -> "StandIn":
         offset = self.offset + elements * self.itemsize
         return StandIn(self.buffer, self, dtype or self.dtype, shape, strides, offset)
 
@@ -117,7 +128,7 @@ class StandIn(_Base):
     mT = property(lambda self: self.transpose(-2, -1))
     T = property(lambda self: self.permute(*reversed(range(self.ndim))))
 
-    def as_strided(self, shape: Any, strides: Any) -> "StandIn":
+    def as_strided(self, shape: Sizes, strides: Sizes) -> "StandIn":
         return self._view(shape, strides)
 
     def detach(self) -> "StandIn":
@@ -134,7 +145,7 @@ class StandIn(_Base):
     def unsqueeze(self, dim: int) -> "StandIn":
         return self[(slice(None),) * (dim % (self.ndim + 1)) + (None,)]
 
-    def narrow(self, dim: int, start: Any, length: Any) -> "StandIn":
+    def narrow(self, dim: int, start: int | Symbol, length: int | Symbol) -> "StandIn":
         shape = list(self.shape)
         if start < 0 or length < 0 or start + length > shape[dim]:
             raise Refused("it narrows a tensor from the end, or past it")
@@ -195,7 +206,7 @@ class StandIn(_Base):
         shape = (*self.shape[:start], self.shape[start:end].numel(), *self.shape[end:])
         return self if end == start + 1 else self.reshape(shape)
 
-    def unflatten(self, dim: int, sizes: Sequence[Any]) -> "StandIn":
+    def unflatten(self, dim: int, sizes: Sizes) -> "StandIn":
         return self.view(*self.shape[:dim], *sizes, *self.shape[dim % self.ndim + 1 :])
 
     def _reshaped(self, shape: list[Any]) -> "StandIn | None":
@@ -222,16 +233,18 @@ class StandIn(_Base):
     def new_empty(self, *shape: Any, dtype: torch.dtype | None = None) -> "StandIn":
         return self.new_empty_strided(_sizes(shape), dense_strides(_sizes(shape)), dtype=dtype)
 
-    def new_empty_strided(self, shape: Any, strides: Any, dtype: torch.dtype | None = None) -> "StandIn":
+    def new_empty_strided(self, shape: Sizes, strides: Sizes, dtype: torch.dtype | None = None) -> "StandIn":
         return this_thread.trace.allocate(self, dtype or self.dtype, shape, strides)
 
     def new_zeros(self, *shape: Any, dtype: torch.dtype | None = None) -> "StandIn":
         return self.new_empty(*shape, dtype=dtype).zero_()
 
-    def new_full(self, shape: Any, value: Any, dtype: torch.dtype | None = None) -> "StandIn":
+    def new_full(self, shape: Sizes, value: Any, dtype: torch.dtype | None = None) -> "StandIn":
         return self.new_empty(shape, dtype=dtype).fill_(value)
 
-    def empty_like(self, dtype: Any = None, memory_format: Any = torch.preserve_format) -> "StandIn":
+    def empty_like(
+        self, dtype: torch.dtype | None = None, memory_format: torch.memory_format = torch.preserve_format
+    ) -> "StandIn":
         if memory_format == torch.contiguous_format or self.is_contiguous():
             return self.new_empty(self.shape, dtype=dtype)
         order = sorted(range(self.ndim), key=lambda dim: -value_of(self.strides[dim]))
@@ -239,13 +252,13 @@ class StandIn(_Base):
             raise Refused("it copies a tensor with gaps, and leaves the layout to torch")
         return self.new_empty_strided(self.shape, self.strides, dtype)
 
-    def clone(self, memory_format: Any = torch.preserve_format) -> "StandIn":
+    def clone(self, memory_format: torch.memory_format = torch.preserve_format) -> "StandIn":
         return self.empty_like(None, memory_format).copy_(self)
 
     def contiguous(self) -> "StandIn":
         return self if self.is_contiguous() else self.clone(torch.contiguous_format)
 
-    def to(self, dtype: torch.dtype, memory_format: Any = torch.preserve_format) -> "StandIn":
+    def to(self, dtype: torch.dtype, memory_format: torch.memory_format = torch.preserve_format) -> "StandIn":
         if dtype == self.dtype and memory_format != torch.preserve_format:
             raise Refused("it leaves it to torch whether to copy")
         return self if dtype == self.dtype else self.empty_like(dtype, memory_format).copy_(self)
@@ -274,7 +287,7 @@ class StandIn(_Base):
     zero_, fill_, copy_, mul_, add_ = map(_written, ("zero_", "fill_", "copy_", "mul_", "add_"))
 
 
-def is_temporary(x: Any) -> bool:
+def is_temporary(x: object) -> bool:
     """Whether x stands for memory that the traced call allocates."""
     return type(x) is StandIn and x.buffer.is_new
 

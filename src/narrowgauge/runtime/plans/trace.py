@@ -1,8 +1,8 @@
 """Running a function on stand-ins, to learn what it assumes and what it would allocate and launch."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,7 +11,10 @@ from torch.overrides import TorchFunctionMode
 from narrowgauge.runtime.compat import eager
 from narrowgauge.runtime.context import Launched, this_thread
 from narrowgauge.runtime.plans.symbols import Guard, Refused, Symbol, Table, is_late
-from narrowgauge.runtime.plans.tensors import ALIGNMENT, Buffer, Shape, StandIn
+from narrowgauge.runtime.plans.tensors import ALIGNMENT, Buffer, Shape, Sizes, StandIn
+
+if TYPE_CHECKING:
+    from narrowgauge.runtime.compat.launcher import DriverCall
 
 T = TypeVar("T")
 _MAX_STEPS = 2048
@@ -29,7 +32,7 @@ class HostCall(NamedTuple):
 class Send(NamedTuple):
     """A launch that goes straight to the driver."""
 
-    driver_call: Any  # compat.launcher's
+    driver_call: "DriverCall"
     launched: Launched
     arguments: tuple[Any, ...]  # the kernel's, for the tensors among them
 
@@ -121,11 +124,11 @@ class Trace(TorchFunctionMode):
             name = function.__self__.__name__
         raise Refused(f"it uses torch's {name}")
 
-    def constant(self, value: Any) -> str:
+    def constant(self, value: object) -> str:
         self.namespace[name := f"k{id(value):x}"] = value
         return name
 
-    def allocate(self, like: StandIn, dtype: torch.dtype, shape: Any, strides: Any) -> StandIn:
+    def allocate(self, like: StandIn, dtype: torch.dtype, shape: Sizes, strides: Sizes) -> StandIn:
         if like.device != self.device or not isinstance(dtype, torch.dtype) or any(n < 0 for n in shape):
             raise Refused("it allocates on a second device, or what torch would not")
         name = f"new{len(self.table.symbols)}"
@@ -146,7 +149,7 @@ class Trace(TorchFunctionMode):
             raise Refused("it passes the address of a new tensor as a number")
         self.steps.append(step)
 
-    def _check_gradients(self, values: Any) -> None:
+    def _check_gradients(self, values: Iterable[object]) -> None:
         if torch.is_grad_enabled() and any(type(x) is StandIn and x.requires_grad for x in values):
             raise Refused("autograd must see what it does")
 
