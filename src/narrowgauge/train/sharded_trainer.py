@@ -1,17 +1,27 @@
-"""The trainer of one rank among several. Together they take the step that one trainer would."""
+"""The trainer of one rank among several. Together they take the step that one trainer would.
 
+The experts are spread by expert parallelism, and then everything by FSDP2.
+"""
+
+import functools
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 
 from narrowgauge import comm
+from narrowgauge.core.backend import multiprocessors
+from narrowgauge.core.formats import ceil_div
+from narrowgauge.integrations.fsdp import gather_experts_in_fp8, placement, use_narrow_collectives
+from narrowgauge.integrations.transformers import split_experts
 from narrowgauge.optim import clip_grad_norm_
 from narrowgauge.train.model import Predictor, balancing_loss_part
 from narrowgauge.train.parallelism import Parallelism
 from narrowgauge.train.settings import Settings
-from narrowgauge.train.sharding import shard_model
 from narrowgauge.train.trainer import Trainer
 
 
@@ -46,7 +56,7 @@ class ShardedTrainer(Trainer):
 
     def _shard(self, model: Any) -> None:
         self._root: Any = Predictor(model)
-        self._meshes = shard_model(
+        self._meshes = _shard_model(
             self._root, self._settings, self._parallelism, self._device, gpu_is_shared=self._gpu_is_shared
         )
 
@@ -73,3 +83,82 @@ class ShardedTrainer(Trainer):
 
     def _sum(self, x: Tensor) -> Tensor:
         return comm.all_reduce(x, group=self._meshes.everyone.get_group())
+
+
+class _Meshes(NamedTuple):
+    everyone: DeviceMesh
+    # Consecutive ranks, which hold different experts and exchange tokens.
+    experts: DeviceMesh
+    # The ranks that hold shards of the same experts.
+    expert_shards: DeviceMesh
+
+    @property
+    def groups(self) -> list[dist.ProcessGroup]:
+        return [mesh.get_group() for mesh in self if mesh.size() > 1]
+
+
+def _shard_model(
+    root: Predictor,
+    settings: Settings,
+    parallelism: Parallelism,
+    device: torch.device,
+    *,
+    gpu_is_shared: bool,
+) -> _Meshes:
+    """Afterwards each weight is on one rank only, with the gradient of the sum of all ranks' losses."""
+    meshes = _build_meshes(parallelism, device)
+    config, wire = settings.config, parallelism.fsdp_wire
+    if meshes.experts.size() > 1:
+        split_experts(root.model, meshes.experts)
+        sequences = ceil_div(config.batch_size, parallelism.ranks.size)
+        comm.configure(meshes.experts.get_group(), max_tokens=sequences * config.sequence_length)
+    # torch's grouped GEMM ignores autocast, so transformers' experts are gathered in bf16.
+    _apply_fsdp(root, meshes, experts_in_bf16=settings.experts == "grouped_mm" and device.type == "cuda")
+    if (
+        wire == settings.recipe == "fp8"
+        and settings.experts == "narrowgauge"
+        and meshes.expert_shards.size() > 1
+    ):
+        gather_experts_in_fp8(root)
+    if wire or gpu_is_shared:
+        use_narrow_collectives(root, all_gather=wire, reduce_scatter=wire)
+        _share_multiprocessors(meshes, device)
+    return meshes
+
+
+def _build_meshes(parallelism: Parallelism, device: torch.device) -> _Meshes:
+    size, split = parallelism.ranks.size, parallelism.expert_ranks
+    everyone = init_device_mesh(device.type, (size,), mesh_dim_names=("everyone",))
+    grid = init_device_mesh(device.type, (size // split, split), mesh_dim_names=("expert_shards", "experts"))
+    return _Meshes(everyone, grid["experts"], grid["expert_shards"] if split > 1 else everyone)
+
+
+def _apply_fsdp(root: Predictor, meshes: _Meshes, *, experts_in_bf16: bool) -> None:
+    policy = MixedPrecisionPolicy(
+        torch.bfloat16 if experts_in_bf16 else None, torch.float32, cast_forward_inputs=False
+    )
+    place = functools.partial(placement, ranks=meshes.expert_shards.size())
+    left_whole: set[nn.Parameter] = set()
+    layer: Any
+    for layer in root.model.model.layers:
+        experts = layer.mlp.experts
+        if meshes.expert_shards.size() == 1:
+            # FSDP2 over one rank would only copy them.
+            left_whole.update(experts.parameters())
+        elif meshes.experts.size() > 1 or experts_in_bf16:
+            fully_shard(experts, mesh=meshes.expert_shards, shard_placement_fn=place, mp_policy=policy)
+        fully_shard(layer, mesh=meshes.everyone, shard_placement_fn=place, ignored_params=left_whole)
+    fully_shard(root, mesh=meshes.everyone, ignored_params=left_whole)
+    for module in root.modules():
+        if isinstance(module, FSDPModule):
+            # Each rank's loss is its part of the whole, so gradients add up on both meshes alike.
+            module.set_gradient_divide_factor(1.0)
+            module.set_force_sum_reduction_for_comms(True)
+
+
+def _share_multiprocessors(meshes: _Meshes, device: torch.device) -> None:
+    """FSDP2's collectives run beside the experts', and kernels that wait for peers must all fit at once."""
+    if device.type == "cuda" and meshes.experts.size() > 1:
+        quarter = max(multiprocessors(device) // 4, 1)
+        for mesh, quarters in ((meshes.everyone, 1), (meshes.expert_shards, 1), (meshes.experts, 2)):
+            comm.configure(mesh.get_group(), max_sms=quarters * quarter)
