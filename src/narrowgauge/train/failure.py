@@ -24,7 +24,7 @@ _POLL_SECONDS = 0.25
 # For a rank that is about to meet the same error, and can then leave in good order.
 _GRACE_SECONDS = 1.0
 # After this, rank 0 is taken to be dead.
-_SPEAKER_SECONDS = 5.0
+_RANK_0_TIMEOUT_SECONDS = 5.0
 
 
 @contextlib.contextmanager
@@ -62,7 +62,7 @@ def _leave(store: dist.Store, rank: int, error: BaseException | None) -> NoRetur
             origin, message = json.loads(store.compare_set("first", "", json.dumps([rank, own])))
         if error is not None and origin == rank and _explain(error) is None:
             traceback.print_exception(error)
-        if rank == 0 or (not _first_rank_speaks(store) and origin == rank):
+        if rank == 0 or (not _rank_0_reports(store) and origin == rank):
             where = "" if rank == 0 and message == own else f"rank {origin}: "
             print(f"error: {where}{printable(message or 'another rank failed')}", file=sys.stderr, flush=True)
             store.set("said", "")
@@ -75,9 +75,9 @@ def _leave(store: dist.Store, rank: int, error: BaseException | None) -> NoRetur
         os._exit(130 if isinstance(error, KeyboardInterrupt) else 1)
 
 
-def _first_rank_speaks(store: dist.Store) -> bool:
+def _rank_0_reports(store: dist.Store) -> bool:
     """Wait for that, because torchrun ends rank 0 as soon as another rank exits."""
-    deadline = time.monotonic() + _SPEAKER_SECONDS
+    deadline = time.monotonic() + _RANK_0_TIMEOUT_SECONDS
     with contextlib.suppress(dist.DistError):
         while time.monotonic() < deadline:
             if store.check(["said"]):

@@ -46,16 +46,16 @@ def train_to_end(
                 if ranks.is_first:
                     write_metrics(metrics, folder / METRICS)
             # Read once: a signal that comes during a save is handled by the next round.
-            stopped_by = 0 if finished else ranks.largest(signals[0] if signals else 0)
+            stopped_by = 0 if finished else ranks.all_reduce_max(signals[0] if signals else 0)
             if stopped_by:
                 display.say(f"Stopping: saving step {metrics.steps_taken}")
-            is_due = ranks.largest(int(time.monotonic() - last_saved >= SECONDS_PER_CHECKPOINT))
+            is_due = ranks.all_reduce_max(int(time.monotonic() - last_saved >= SECONDS_PER_CHECKPOINT))
             if finished or stopped_by or is_due:
                 save_checkpoint(folder / CHECKPOINT, metrics, trainer.state(), ranks)
                 if ranks.is_first:
                     write_reports(metrics, folder)
                 # On the host, which has a longer deadline than the next step's kernels.
-                ranks.wait_for_all()
+                ranks.barrier()
                 last_saved = time.monotonic()
             if stopped_by:
                 return stopped_by
@@ -75,7 +75,7 @@ def _take_steps(trainer: Trainer, text: Text, metrics: Metrics, signals: list[in
     results = []
     for step in range(first, end):
         results.append(trainer.step(step, text.training_batch(settings.seed, step)))
-        if ranks.largest(len(signals)):
+        if ranks.all_reduce_max(len(signals)):
             break
     readings = torch.stack(results).tolist()
     trainer.check()

@@ -15,7 +15,7 @@ from narrowgauge.core.errors import UserError
 from narrowgauge.train.failure import failing_together
 
 # Long enough for the slowest rank to write its shards.
-_PATIENCE_SECONDS = 1800.0
+_TIMEOUT_SECONDS = 1800.0
 _SHARING = "TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"
 
 
@@ -33,22 +33,22 @@ class Ranks:
     def is_first(self) -> bool:
         return self.rank == 0
 
-    def gather(self, value: Any) -> list[Any]:
+    def all_gather(self, value: Any) -> list[Any]:
         """Every rank's JSON value. It is slow, so not for each step."""
-        return self.hosts.gather_objects("train", _PATIENCE_SECONDS, value) if self.hosts else [value]
+        return self.hosts.gather_objects("train", _TIMEOUT_SECONDS, value) if self.hosts else [value]
 
-    def largest(self, number: int) -> int:
-        return max(self.hosts.exchange([number], _PATIENCE_SECONDS))[0] if self.hosts else number
+    def all_reduce_max(self, number: int) -> int:
+        return max(self.hosts.exchange([number], _TIMEOUT_SECONDS))[0] if self.hosts else number
 
-    def wait_for_all(self) -> None:
-        self.largest(0)
+    def barrier(self) -> None:
+        self.all_reduce_max(0)
 
     def connect(self, device: torch.device) -> bool:
         """Start torch.distributed. Returns whether some ranks share a GPU."""
         gpu = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None
         # NCCL tells hosts apart by this, so with one for each rank it lets them share a GPU.
         gpu = gpu and gpu + os.environ.get("NCCL_HOSTID", "")
-        gpus, allowed = zip(*self.gather([gpu, os.environ.get(_SHARING) == "1"]), strict=True)
+        gpus, allowed = zip(*self.all_gather([gpu, os.environ.get(_SHARING) == "1"]), strict=True)
         is_shared = gpu is not None and len(set(gpus)) < self.size
         if is_shared and not all(allowed):
             raise UserError(
@@ -76,7 +76,7 @@ def joining_ranks() -> Iterator[Ranks]:
     try:
         local_rank = int(os.environ["LOCAL_RANK"])
         store, rank, size = next(
-            dist.rendezvous("env://", timeout=datetime.timedelta(seconds=_PATIENCE_SECONDS))
+            dist.rendezvous("env://", timeout=datetime.timedelta(seconds=_TIMEOUT_SECONDS))
         )
     except (ValueError, dist.DistError) as error:
         raise UserError(f"cannot meet the other ranks; start them all with torchrun: {error}") from None
@@ -86,7 +86,7 @@ def joining_ranks() -> Iterator[Ranks]:
     ranks = Ranks(rank, size, local_rank, dist.PrefixStore("groups", store), hosts)
     with failing_together(dist.PrefixStore("failure", store), rank):
         yield ranks
-        # torchrun ends all ranks once one exits with a status, so none may leave before the first has spoken.
-        ranks.wait_for_all()
+        # torchrun ends all ranks once one exits with a status, so none may leave before rank 0 has printed.
+        ranks.barrier()
     if dist.is_initialized():
         dist.destroy_process_group()

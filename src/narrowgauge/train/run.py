@@ -62,7 +62,7 @@ def start_run(
                 check_unused(folder)
             trainer = _build_trainer(settings, device, parallelism, gpu_is_shared)
             # Not before the new run is known to be able to start, on every rank.
-            ranks.wait_for_all()
+            ranks.barrier()
             if ranks.is_first:
                 remove_run(folder)
             return _train(trainer, text, metrics, folder, parallelism)
@@ -98,7 +98,7 @@ def _claiming(choose_folder: Callable[[], Path], ranks: Ranks) -> Iterator[Path]
     """Rank 0 chooses the folder and locks it, for all."""
     chosen = choose_folder() if ranks.is_first else Path()
     with locked(chosen) if ranks.is_first else contextlib.nullcontext():
-        yield Path(ranks.gather(str(chosen))[0])
+        yield Path(ranks.all_gather(str(chosen))[0])
 
 
 def _resumable_folder(out: Path | None) -> Path:
@@ -115,7 +115,7 @@ def _connect(metrics: Metrics, parallelism: Parallelism, device: torch.device) -
         "options": [repr(metrics.settings), device.type, *parallelism.options],
         "text": metrics.text.sha256,
     }
-    everyone = parallelism.ranks.gather(own)
+    everyone = parallelism.ranks.all_gather(own)
     for rank, other in enumerate(everyone):
         for name in own:
             if other[name] != everyone[0][name]:
@@ -164,7 +164,7 @@ def _train(trainer: Trainer, text: Text, metrics: Metrics, folder: Path, paralle
     # Finds a folder that is unwritable, or that only one node has, now and not after hours of work.
     if ranks.is_first:
         write_metrics(metrics, folder / METRICS)
-    ranks.wait_for_all()
+    ranks.barrier()
     if not os.path.exists(folder / METRICS):
         raise UserError(f"every node must see {folder}; give an --out on a shared file system")
     source = ", ".join(Path(file).name for file in metrics.text.files) or "Python's standard library"

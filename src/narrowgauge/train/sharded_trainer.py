@@ -52,7 +52,7 @@ class ShardedTrainer(Trainer):
         for group in self._meshes.groups:
             comm.check(group)
         # One group's fault reaches the others as NaN, which they would take for divergence.
-        self._ranks.wait_for_all()
+        self._ranks.barrier()
 
     def _shard(self, model: Any) -> None:
         self._root: Any = Predictor(model)
@@ -82,11 +82,11 @@ class ShardedTrainer(Trainer):
         return batch.tensor_split(self._ranks.size)[self._ranks.rank]
 
     def _sum(self, x: Tensor) -> Tensor:
-        return comm.all_reduce(x, group=self._meshes.everyone.get_group())
+        return comm.all_reduce(x, group=self._meshes.world.get_group())
 
 
 class _Meshes(NamedTuple):
-    everyone: DeviceMesh
+    world: DeviceMesh
     # Consecutive ranks, which hold different experts and exchange tokens.
     experts: DeviceMesh
     # The ranks that hold shards of the same experts.
@@ -128,9 +128,9 @@ def _shard_model(
 
 def _build_meshes(parallelism: Parallelism, device: torch.device) -> _Meshes:
     size, split = parallelism.ranks.size, parallelism.expert_ranks
-    everyone = init_device_mesh(device.type, (size,), mesh_dim_names=("everyone",))
+    world = init_device_mesh(device.type, (size,), mesh_dim_names=("world",))
     grid = init_device_mesh(device.type, (size // split, split), mesh_dim_names=("expert_shards", "experts"))
-    return _Meshes(everyone, grid["experts"], grid["expert_shards"] if split > 1 else everyone)
+    return _Meshes(world, grid["experts"], grid["expert_shards"] if split > 1 else world)
 
 
 def _apply_fsdp(root: Predictor, meshes: _Meshes, *, experts_in_bf16: bool) -> None:
@@ -147,8 +147,8 @@ def _apply_fsdp(root: Predictor, meshes: _Meshes, *, experts_in_bf16: bool) -> N
             left_whole.update(experts.parameters())
         elif meshes.experts.size() > 1 or experts_in_bf16:
             fully_shard(experts, mesh=meshes.expert_shards, shard_placement_fn=place, mp_policy=policy)
-        fully_shard(layer, mesh=meshes.everyone, shard_placement_fn=place, ignored_params=left_whole)
-    fully_shard(root, mesh=meshes.everyone, ignored_params=left_whole)
+        fully_shard(layer, mesh=meshes.world, shard_placement_fn=place, ignored_params=left_whole)
+    fully_shard(root, mesh=meshes.world, ignored_params=left_whole)
     for module in root.modules():
         if isinstance(module, FSDPModule):
             # Each rank's loss is its part of the whole, so gradients add up on both meshes alike.
@@ -160,5 +160,5 @@ def _share_multiprocessors(meshes: _Meshes, device: torch.device) -> None:
     """FSDP2's collectives run beside the experts', and kernels that wait for peers must all fit at once."""
     if device.type == "cuda" and meshes.experts.size() > 1:
         quarter = max(multiprocessors(device) // 4, 1)
-        for mesh, quarters in ((meshes.everyone, 1), (meshes.expert_shards, 1), (meshes.experts, 2)):
+        for mesh, quarters in ((meshes.world, 1), (meshes.expert_shards, 1), (meshes.experts, 2)):
             comm.configure(mesh.get_group(), max_sms=quarters * quarter)

@@ -33,7 +33,7 @@ def write_shards(folder: Path, state: dict[str, Tensor], ranks: Ranks) -> dict[s
         checksums = {file.name: _checksum(file) for file in own}
         # torch flushes the files, but not their names.
         flush_to_disk(folder)
-    return {name: value for part in ranks.gather(checksums) for name, value in part.items()}
+    return {name: value for part in ranks.all_gather(checksums) for name, value in part.items()}
 
 
 def read_shards(
@@ -44,7 +44,7 @@ def read_shards(
         for name in sorted(checksums)[ranks.rank :: ranks.size]:
             if _checksum(folder / name) != checksums[name]:
                 raise UserError(f"{folder} is damaged: {name} does not match its checksum")
-        ranks.wait_for_all()
+        ranks.barrier()
         reader = _Reader(folder)
         stored = reader.read_metadata().state_dict_metadata
         state = {name: place_for(name, entry.size) for name, entry in stored.items()}
