@@ -1,15 +1,10 @@
 """`load`: a checkpoint as a trainable model whose narrow weights keep their bytes.
 
-We match and check the tensors from the files' headers. `from_pretrained` then builds and places the model,
-from a state dict whose values are read as it asks for them.
+We match and check the tensors from the files' headers, and then `reading` builds the model from them.
 """
 
-import collections
 import copy
-import functools
-import math
 import os
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -22,15 +17,13 @@ from transformers.initialization import meta_device_safe_creation_ops
 from transformers.integrations import is_deepspeed_zero3_enabled
 from transformers.models.auto import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
 from transformers.utils.hub import cached_file, cached_files
-from transformers.utils.logging import tqdm
 
 from narrowgauge.core import checkpoint_configs
-from narrowgauge.core.errors import FLOAT_DTYPES, check_choice, check_flag
-from narrowgauge.core.tensor_files import SHARD_INDEX, WHOLE_MODEL, Checkpoint, StoredTensor, read_index
+from narrowgauge.core.errors import check_choice, check_flag
+from narrowgauge.core.tensor_files import SHARD_INDEX, WHOLE_MODEL, Checkpoint, read_index
 from narrowgauge.gemm import RECIPES
-from narrowgauge.integrations.frozen import Packing
 from narrowgauge.integrations.transformers import freezing, layers, reading, splitting
-from narrowgauge.integrations.transformers.matching import Match, Matcher
+from narrowgauge.integrations.transformers.matching import Matcher
 from narrowgauge.integrations.transformers.switching import enable
 
 _HUB_KEYWORDS = (
@@ -52,7 +45,6 @@ _PLAIN_KEYWORDS = (
     "tp_plan",
     "tp_size",
 )
-_READERS = 8
 
 
 def load(
@@ -125,7 +117,7 @@ def load(
             )
             match = matcher.match(stacks_floats=stacks_floats)
         if match is not None and match.needs_our_reader:
-            model, info = _read_matched(skeleton, config, match, frozen, mesh, keywords)
+            model, info = reading.read_model(skeleton, config, match, frozen, mesh, keywords)
             model.name_or_path = model.config.name_or_path = path
             if model.can_generate() and keywords.get("generation_config") is None:
                 model.generation_config = _generation_config(path, hub) or model.generation_config
@@ -242,59 +234,3 @@ def _check_can_split(keywords: dict[str, Any]) -> None:
             "load takes no device_map with expert_parallel: the experts go to this rank's device, and the "
             "rest stays on the host for FSDP2 to shard"
         )
-
-
-def _read_matched(
-    skeleton: Any,
-    config: PreTrainedConfig,
-    match: Match,
-    frozen: str | None,
-    mesh: DeviceMesh | None,
-    keywords: dict[str, Any],
-) -> tuple[Any, dict[str, Any]]:
-    if config.dtype is None:
-        # As from_pretrained does, which would take it from the first tensor.
-        dtypes = collections.Counter(
-            each.dtype for each in match.others.values() if isinstance(each, StoredTensor)
-        )
-        config.dtype = max(FLOAT_DTYPES, key=lambda dtype: dtypes[dtype])
-    shapes = {name: each.shape for name, each in skeleton.state_dict().items()}
-    with ThreadPoolExecutor(_READERS) as pool:
-        readers = {name: functools.partial(reading.read_plain, each) for name, each in match.others.items()}
-        element_sizes, shares = {}, {}
-        for name, stack in match.stacks.items():
-            format, has_experts = stack.format, len(stack.shape) == 3
-            if frozen is not None and has_experts and not (format and freezing.is_in_format(format, frozen)):
-                format = freezing.FROZEN[frozen]
-            if format is not None:
-                packing = Packing(format, stack.shape)
-                freezing.check_narrowable(name, packing)
-                element_sizes[name] = packing.row_bytes / math.prod(stack.shape[1:])
-                readers[name] = functools.partial(reading.read_frozen, stack, format, pool)
-            if mesh is not None and has_experts:
-                readers[name] = functools.partial(reading.read_nothing, shapes[name])
-                shares[name] = functools.partial(reading.read_share, stack, format, pool, mesh)
-        model, info = type(skeleton).from_pretrained(
-            None,
-            config=config,
-            state_dict={name: reading.Deferred(read) for name, read in readers.items()},
-            quantization_config=freezing.FrozenConfig(element_sizes) if element_sizes else None,
-            output_loading_info=True,
-            **keywords,
-        )
-        # Not before: transformers reads in several threads, and making DTensors there crashes torch.
-        for name in tqdm(shares, desc="Loading this rank's experts") if shares else ():
-            setattr(*layers.owner_of(model, name), shares[name](model.get_parameter(name).dtype))
-    for name, stack in match.stacks.items():
-        # For `export`: the reciprocal of a reciprocal may differ in its last bit.
-        if (given := reading.read_encode_scales(stack)) is not None:
-            module, own = layers.owner_of(model, name)
-            vars(module).setdefault("_narrowgauge_encode_scales", {})[own] = given
-    vars(model.config).pop("quantization_config", None)
-    # `save_pretrained` undoes these, and so writes the experts under the checkpoint's own names.
-    model._weight_conversions = [*match.conversions]
-    # With a quantizer, transformers 5.17 takes any shape that a conversion gives.
-    for name, needed in shapes.items():
-        if (shape := model.get_parameter_or_buffer(name).shape) != needed:
-            raise ValueError(f"{name!r} must have shape {tuple(needed)} for this config; got {tuple(shape)}")
-    return model, info

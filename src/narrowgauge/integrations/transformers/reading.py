@@ -1,29 +1,94 @@
-"""Reading matched weights onto a device.
+"""Building a model from a checkpoint's matched tensors.
 
 A parameter is put together on the host, by several threads that read straight into pinned memory, and crosses
 in one copy. So the device holds nothing but finished parameters, and the host one of them.
 """
 
+import collections
+import functools
 import itertools
+import math
 from collections.abc import Callable, Iterable
-from concurrent.futures import Executor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
+from transformers import PreTrainedConfig
+from transformers.utils.logging import tqdm
 
 from narrowgauge.core.checkpoint_layouts import StoredWeight
+from narrowgauge.core.errors import FLOAT_DTYPES
 from narrowgauge.core.formats import FORMATS
 from narrowgauge.core.quantized import Quantized
 from narrowgauge.core.tensor_files import StoredTensor
 from narrowgauge.integrations.frozen import FrozenWeight, Packing, fields_as_bytes
-from narrowgauge.integrations.transformers import freezing
-from narrowgauge.integrations.transformers.matching import Stack
+from narrowgauge.integrations.transformers import freezing, layers
+from narrowgauge.integrations.transformers.matching import Match, Stack
+
+_READERS = 8
 
 
-class Deferred:
+def read_model(
+    skeleton: Any,
+    config: PreTrainedConfig,
+    match: Match,
+    frozen: str | None,
+    mesh: DeviceMesh | None,
+    keywords: dict[str, Any],
+) -> tuple[Any, dict[str, Any]]:
+    """`from_pretrained`'s model and loading info, from a state dict whose values are read on demand."""
+    if config.dtype is None:
+        # As from_pretrained does, which would take it from the first tensor.
+        dtypes = collections.Counter(
+            each.dtype for each in match.others.values() if isinstance(each, StoredTensor)
+        )
+        config.dtype = max(FLOAT_DTYPES, key=lambda dtype: dtypes[dtype])
+    shapes = {name: each.shape for name, each in skeleton.state_dict().items()}
+    with ThreadPoolExecutor(_READERS) as pool:
+        readers = {name: functools.partial(_read_plain, each) for name, each in match.others.items()}
+        element_sizes, shards = {}, {}
+        for name, stack in match.stacks.items():
+            format, has_experts = stack.format, len(stack.shape) == 3
+            if frozen is not None and has_experts and not (format and freezing.is_in_format(format, frozen)):
+                format = freezing.FROZEN[frozen]
+            if format is not None:
+                packing = Packing(format, stack.shape)
+                freezing.check_narrowable(name, packing)
+                element_sizes[name] = packing.row_bytes / math.prod(stack.shape[1:])
+                readers[name] = functools.partial(_read_frozen, stack, format, pool)
+            if mesh is not None and has_experts:
+                readers[name] = functools.partial(_read_nothing, shapes[name])
+                shards[name] = functools.partial(_read_shard, stack, format, pool, mesh)
+        model, info = type(skeleton).from_pretrained(
+            None,
+            config=config,
+            state_dict={name: _Deferred(read) for name, read in readers.items()},
+            quantization_config=freezing.FrozenConfig(element_sizes) if element_sizes else None,
+            output_loading_info=True,
+            **keywords,
+        )
+        # Not before: transformers reads in several threads, and making DTensors there crashes torch.
+        for name in tqdm(shards, desc="Loading this rank's experts") if shards else ():
+            setattr(*layers.owner_of(model, name), shards[name](model.get_parameter(name).dtype))
+    for name, stack in match.stacks.items():
+        # For `export`: the reciprocal of a reciprocal may differ in its last bit.
+        if (given := _read_encode_scales(stack)) is not None:
+            module, own = layers.owner_of(model, name)
+            vars(module).setdefault("_narrowgauge_encode_scales", {})[own] = given
+    vars(model.config).pop("quantization_config", None)
+    # `save_pretrained` undoes these, and so writes the experts under the checkpoint's own names.
+    model._weight_conversions = [*match.conversions]
+    # With a quantizer, transformers 5.17 takes any shape that a conversion gives.
+    for name, needed in shapes.items():
+        if (shape := model.get_parameter_or_buffer(name).shape) != needed:
+            raise ValueError(f"{name!r} must have shape {tuple(needed)} for this config; got {tuple(shape)}")
+    return model, info
+
+
+class _Deferred:
     """A value of `from_pretrained`'s state dict, which is read when transformers says where it goes.
 
     transformers treats each as a slice of a safetensors file: `value[...].to(device=, dtype=)`.
@@ -32,41 +97,41 @@ class Deferred:
     def __init__(self, read: Callable[[torch.device, torch.dtype], Tensor]) -> None:
         self._read = read
 
-    def __getitem__(self, everything: Any) -> "Deferred":
+    def __getitem__(self, everything: Any) -> "_Deferred":
         return self
 
     def to(self, *, device: Any, dtype: torch.dtype) -> Tensor:
         return self._read(torch.device(device), dtype)
 
 
-def read_plain(stored: StoredTensor | StoredWeight, device: torch.device, dtype: torch.dtype) -> Tensor:
+def _read_plain(stored: StoredTensor | StoredWeight, device: torch.device, dtype: torch.dtype) -> Tensor:
     if isinstance(stored, StoredWeight):
         return Quantized(**stored.read_fields()).to(device).dequantize().to(dtype)
     return stored.read(pin_memory=device.type == "cuda").to(device).to(dtype)
 
 
-def read_frozen(
+def _read_frozen(
     stack: Stack, format: str, pool: Executor, device: torch.device, dtype: torch.dtype
 ) -> Tensor:
     return nn.Parameter(_read(stack, stack, format, pool, device, dtype), requires_grad=False)
 
 
-def read_nothing(shape: torch.Size, device: torch.device, dtype: torch.dtype) -> Tensor:
+def _read_nothing(shape: torch.Size, device: torch.device, dtype: torch.dtype) -> Tensor:
     """Holds a parameter's place, and learns its dtype."""
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
-def read_share(
+def _read_shard(
     stack: Stack, format: str | None, pool: Executor, mesh: DeviceMesh, dtype: torch.dtype
 ) -> Tensor:
     """This rank's experts, on its device, as a part of the whole stack."""
     count, rank = stack.shape[0] // mesh.size(), mesh.get_local_rank()
-    share = stack.experts(rank * count, (rank + 1) * count)
-    own = _read(share, stack, format, pool, torch.device(mesh.device_type), dtype)
+    shard = stack.experts(rank * count, (rank + 1) * count)
+    own = _read(shard, stack, format, pool, torch.device(mesh.device_type), dtype)
     return nn.Parameter(DTensor.from_local(own, mesh, [Shard(0)]), requires_grad=format is None)
 
 
-def read_encode_scales(stack: Stack) -> Tensor | None:
+def _read_encode_scales(stack: Stack) -> Tensor | None:
     """(matrices, parts), if NVFP4's second scales are stored as what divides."""
     if not all(matrix.has_encode_scale for parts in stack.matrices for matrix in parts):
         return None
