@@ -3,17 +3,21 @@
 import collections
 import copy
 import inspect
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from packaging.version import Version
 from torch import nn
+from torch.nn.modules.module import register_module_module_registration_hook
 from transformers import PreTrainedModel
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from narrowgauge.core.errors import check_choice, check_flag, printable
 from narrowgauge.gemm import RECIPES
-from narrowgauge.integrations.transformers import adapters, freezing, layers, llama4, stock_loaders
+from narrowgauge.integrations.transformers import freezing, layers, llama4, stock_loaders
+from narrowgauge.runtime.compat.versions import TESTED
 
 
 class LayerReport(NamedTuple):
@@ -108,7 +112,7 @@ def enable(
     for found in taken:
         if found.llama4_block is not None:
             llama4.switch(found.llama4_block, found.experts, recipe=recipe, exact=exact)
-    return Report(recipe, exact, *_with_adapters(reports, adapters.fuse(model)))
+    return Report(recipe, exact, *_with_adapters(reports, _fuse_adapters(model)))
 
 
 def _kept(option: str, taken: list[Found], default: Any) -> Any:
@@ -215,3 +219,34 @@ def _table(reports: list[LayerReport] | tuple[LayerReport, ...]) -> str:
         f"\n  {name:{width}}  {report.path}{': ' * bool(report.reason)}{printable(report.reason)}"
         for name, report in zip(names, reports, strict=True)
     )
+
+
+def _fuse_adapters(model: nn.Module) -> dict[nn.Module, str]:
+    """Have PEFT's wrappers hand their factors to the experts that are switched.
+
+    Returns, for each experts module with adapters, why some are not fused, or else "".
+    """
+    if not _has_peft():
+        return {}
+    from narrowgauge.integrations.transformers import peft_modules
+
+    return peft_modules.take_all(model)
+
+
+def _has_peft() -> bool:
+    """Whoever has adapters has imported PEFT. We leave alone a release older than those we have tested."""
+    version = getattr(sys.modules.get("peft"), "__version__", "0")
+    return Version(version).release >= Version(TESTED["peft"].oldest).release
+
+
+def _on_wrapping(parent: nn.Module, name: str, child: Any) -> None:
+    """So that it does not matter whether `enable` or `get_peft_model` comes first."""
+    if name not in ("base_layer", "model", "base_model") or not isinstance(child, nn.Module):
+        return
+    if type(parent).__module__.startswith("peft.") and _has_peft():
+        from narrowgauge.integrations.transformers import peft_modules
+
+        peft_modules.take(parent, child)
+
+
+register_module_module_registration_hook(_on_wrapping)
