@@ -82,6 +82,30 @@ def is_on_interface(module: nn.Module) -> bool:
     return {"has_gate", "is_concatenated"} <= vars(module).keys()
 
 
+def calls_interface(experts: nn.Module) -> bool:
+    """A subclass inherits the interface's marks even if it has a forward of its own, or another registry."""
+    if not runs_class_forward(experts):
+        return False
+    for forward in (vars(base)["forward"] for base in type(experts).__mro__ if "forward" in vars(base)):
+        if not inspect.isfunction(forward):
+            return False
+        if any(each is ALL_EXPERTS_FUNCTIONS for each in inspect.getclosurevars(forward).nonlocals.values()):
+            return True
+        if "forward" not in inspect.unwrap(forward).__code__.co_names:
+            return False
+    return False
+
+
+def runs_class_forward(module: nn.Module) -> bool:
+    own = vars(module).get(forward_name(module))
+    return own is None or getattr(own, "__func__", None) is type(module).forward
+
+
+def forward_name(module: nn.Module) -> str:
+    """accelerate's hooks, as of `device_map`, wrap what they keep under another name."""
+    return "_old_forward" if "_old_forward" in vars(module) else "forward"
+
+
 def layout_of(experts: Any) -> Layout:
     # transformers 5.17 lacks the norm's flag.
     has_norm = getattr(experts, "has_post_expert_norm", False)

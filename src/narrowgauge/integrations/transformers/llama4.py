@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from narrowgauge.integrations.transformers.layers import Layout, run_experts
+from narrowgauge.integrations.transformers.layers import Layout, forward_name, run_experts, runs_class_forward
 
 # Not stored on the module as the interface does: PEFT would read `is_transposed`, and reshape its adapters.
 LAYOUT = Layout(has_gate=True, has_bias=False, has_post_expert_norm=False, is_transposed=True)
@@ -34,17 +34,12 @@ def has_stock_forward(module: nn.Module) -> bool:
     return is_switched(module) or runs_class_forward(module)
 
 
-def runs_class_forward(module: nn.Module) -> bool:
-    own = vars(module).get(_forward_name(module))
-    return own is None or getattr(own, "__func__", None) is type(module).forward
-
-
 def is_switched(module: nn.Module) -> bool:
     return switched_forward(module) is not None
 
 
 def switched_forward(module: nn.Module) -> functools.partial[Any] | None:
-    own = vars(module).get(_forward_name(module))
+    own = vars(module).get(forward_name(module))
     return own if getattr(own, "func", None) in (_block_forward, _experts_forward) else None
 
 
@@ -53,14 +48,9 @@ def switch(block: nn.Module, experts: nn.Module, *, recipe: str, exact: bool) ->
     _set_forward(experts, _experts_forward, recipe=recipe, exact=exact)
 
 
-def _forward_name(module: nn.Module) -> str:
-    """accelerate's hooks, as of `device_map`, wrap what they keep under another name."""
-    return "_old_forward" if "_old_forward" in vars(module) else "forward"
-
-
 def _set_forward(module: nn.Module, function: Callable[..., Any], **options: Any) -> None:
     # Unlike a bound method, a partial survives pickling.
-    setattr(module, _forward_name(module), functools.partial(function, module, **options))
+    setattr(module, forward_name(module), functools.partial(function, module, **options))
 
 
 def _block_forward(block: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:

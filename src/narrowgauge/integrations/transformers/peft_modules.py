@@ -95,7 +95,7 @@ def take(module: nn.Module, wrapped: Any) -> None:
         type(module) is lora.ParamWrapper
         and module.parameter_name in _PROJECTIONS
         and _is_switched(_innermost(wrapped))
-        and llama4.runs_class_forward(module)
+        and layers.runs_class_forward(module)
     ):
         module.__class__ = ParamWrapper
         vars(module)["is_llama4"] = llama4.is_switched(_innermost(wrapped))

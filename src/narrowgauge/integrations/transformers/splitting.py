@@ -12,7 +12,7 @@ from transformers.utils import is_accelerate_available
 from narrowgauge.core.errors import check_integer, printable
 from narrowgauge.integrations.frozen import FrozenWeight
 from narrowgauge.integrations.transformers import layers, llama4
-from narrowgauge.integrations.transformers.switching import Found, calls_interface, find_experts
+from narrowgauge.integrations.transformers.switching import Found, find_experts
 
 
 def split_experts(model: nn.Module, mesh: DeviceMesh, *, capacity: int | None = None) -> None:
@@ -106,7 +106,7 @@ def _check_splittable(found: Found, layout: layers.Layout, ranks: int) -> None:
             'call enable(model) or model.set_experts_implementation("narrowgauge") first; '
             f"{name} uses {implementation!r}"
         )
-    elif not calls_interface(experts):
+    elif not layers.calls_interface(experts):
         raise ValueError(f"the forward of {name} bypasses transformers' experts interface")
     own = dict(experts.named_parameters(recurse=False))
     if (

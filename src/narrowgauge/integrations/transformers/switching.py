@@ -2,7 +2,6 @@
 
 import collections
 import copy
-import inspect
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,7 +11,6 @@ from packaging.version import Version
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 from transformers import PreTrainedModel
-from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from narrowgauge.core.errors import check_choice, check_flag, printable
 from narrowgauge.gemm import RECIPES
@@ -178,7 +176,7 @@ def _report(found: Found) -> LayerReport:
     if unknown := layers.unknown_features(experts, layout):
         reason = f"narrowgauge does not know what {kind} does with {', '.join(unknown)}"
         return LayerReport(name, "unchanged", reason)
-    if block is None and not calls_interface(experts):
+    if block is None and not layers.calls_interface(experts):
         return LayerReport(
             name, "unchanged", f"the forward of {kind} bypasses transformers' experts interface"
         )
@@ -188,20 +186,6 @@ def _report(found: Found) -> LayerReport:
     if layers.fused_activation(experts, layout, getattr(experts, layout.weights[0])) is None:
         reasons.append(f"no ng.moe.Activation is known to equal the gate of {kind}")
     return LayerReport(name, "unfused" if reasons else "fused", ", and ".join(reasons))
-
-
-def calls_interface(experts: nn.Module) -> bool:
-    """A subclass inherits the interface's marks even if it has a forward of its own, or another registry."""
-    if not llama4.runs_class_forward(experts):
-        return False
-    for forward in (vars(base)["forward"] for base in type(experts).__mro__ if "forward" in vars(base)):
-        if not inspect.isfunction(forward):
-            return False
-        if any(each is ALL_EXPERTS_FUNCTIONS for each in inspect.getclosurevars(forward).nonlocals.values()):
-            return True
-        if "forward" not in inspect.unwrap(forward).__code__.co_names:
-            return False
-    return False
 
 
 def _configs_around(model: nn.Module, experts: list[nn.Module]) -> dict[int, Any]:
