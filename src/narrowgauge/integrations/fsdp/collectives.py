@@ -58,21 +58,21 @@ class _Collective:
         self, collective: Callable[..., Tensor], source: Tensor, target: Tensor, layout: Iterable[Shard]
     ) -> None:
         """From rows to rows: one call for all that is not rounded, and one for each dtype that is."""
-        lanes, end = collections.defaultdict(list), 0
+        buckets, end = collections.defaultdict(list), 0
         for shard in layout:
             size = shard.elements * shard.dtype.itemsize // source.itemsize
             is_narrow = self._is_narrow[shard.position] and shard.dtype in FLOAT_DTYPES
-            lanes[shard.dtype if is_narrow else None].append(slice(end, end + size))
+            buckets[shard.dtype if is_narrow else None].append(slice(end, end + size))
             end += size
         # Where the parameters cannot be told apart, rounding could damage any of them.
-        if self._wire is None or end != source.shape[1] or set(lanes) == {None}:
+        if self._wire is None or end != source.shape[1] or set(buckets) == {None}:
             target.copy_(collective(source))
             return
-        for lane, places in lanes.items():
-            block = 1 if lane is None else WIRES[self._wire].length * lane.itemsize // source.itemsize
+        for dtype, places in buckets.items():
+            block = 1 if dtype is None else WIRES[self._wire].length * dtype.itemsize // source.itemsize
             runs = _join(places, block)
-            packed = _pack(source, runs, block).view(lane or source.dtype)
-            result = collective(packed, wire=None if lane is None else self._wire)
+            packed = _pack(source, runs, block).view(dtype or source.dtype)
+            result = collective(packed, wire=None if dtype is None else self._wire)
             _unpack(result.view(target.dtype), runs, block, target)
 
 
@@ -97,7 +97,7 @@ class _ReduceScatter(_Collective):
         op: Any,
         async_op: bool = False,
     ) -> None:
-        name, factor = _read(op)
+        name, factor = _parse_reduce_op(op)
 
         def reduce(x: Tensor, wire: str | None = None) -> Tensor:
             return comm.reduce_scatter(x, op=name, group=group, wire=wire)
@@ -108,7 +108,7 @@ class _ReduceScatter(_Collective):
             output_tensor.mul_(factor)
 
 
-def _read(op: Any) -> tuple[str, float | None]:
+def _parse_reduce_op(op: Any) -> tuple[str, float | None]:
     """Our name for one of torch's reductions, and what to multiply its result by."""
     kind = getattr(op, "op", op)
     if kind == ReduceOp.PREMUL_SUM:

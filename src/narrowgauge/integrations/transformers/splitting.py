@@ -12,7 +12,7 @@ from transformers.utils import is_accelerate_available
 from narrowgauge.core.errors import check_integer, printable
 from narrowgauge.integrations.frozen import FrozenWeight
 from narrowgauge.integrations.transformers import layers, llama4
-from narrowgauge.integrations.transformers.switching import Found, find_experts
+from narrowgauge.integrations.transformers.switching import FoundExperts, find_experts
 
 
 def split_experts(model: nn.Module, mesh: DeviceMesh, *, capacity: int | None = None) -> None:
@@ -84,7 +84,7 @@ def split(model: nn.Module, mesh: DeviceMesh, capacity: int | None) -> None:
         trainer.install()
 
 
-def _known_experts(model: nn.Module) -> list[tuple[Found, layers.Layout]]:
+def _known_experts(model: nn.Module) -> list[tuple[FoundExperts, layers.Layout]]:
     return [(found, found.layout) for found in find_experts(model) if found.layout is not None]
 
 
@@ -95,7 +95,7 @@ def _own_experts(stack: torch.Tensor, rank: int, ranks: int) -> torch.Tensor:
     return stack.detach().narrow(0, rank * count, count).clone(memory_format=torch.contiguous_format)
 
 
-def _check_splittable(found: Found, layout: layers.Layout, ranks: int) -> None:
+def _check_splittable(found: FoundExperts, layout: layers.Layout, ranks: int) -> None:
     name, experts = printable(found.name), found.experts
     layers.refuse_unknown_features(experts, layout)
     if found.llama4_block is not None:

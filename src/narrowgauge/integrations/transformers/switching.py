@@ -38,7 +38,7 @@ class Report:
         return f"narrowgauge experts in {self.recipe}{', exact' * self.exact}: {totals}{_table(self.layers)}"
 
 
-class Found(NamedTuple):
+class FoundExperts(NamedTuple):
     """A module that holds experts, or looks as if it does."""
 
     name: str
@@ -77,8 +77,8 @@ def enable(
             "model must hold experts that are on transformers' experts interface, or Llama 4's; "
             f"{printable(type(model).__name__)} has none that narrowgauge can take{listing}"
         )
-    recipe = _kept("recipe", taken, "fp8") if recipe is None else recipe
-    exact = _kept("exact", taken, False) if exact is None else exact
+    recipe = _current_option("recipe", taken, "fp8") if recipe is None else recipe
+    exact = _current_option("exact", taken, False) if exact is None else exact
     # The interface reads the implementation from a config, which layers share.
     on_interface = [found.experts for found in taken if found.llama4_block is None]
     configs = _configs_around(model, on_interface)
@@ -113,7 +113,7 @@ def enable(
     return Report(recipe, exact, *_with_adapters(reports, _fuse_adapters(model)))
 
 
-def _kept(option: str, taken: list[Found], default: Any) -> Any:
+def _current_option(option: str, taken: list[FoundExperts], default: Any) -> Any:
     """What the layers that are switched already have for this option."""
     forwards = [
         layers.FORWARDS.get(found.experts.config._experts_implementation)
@@ -128,7 +128,7 @@ def _kept(option: str, taken: list[Found], default: Any) -> Any:
 
 
 def _with_adapters(
-    reports: list[tuple[Found, LayerReport]], unfused_because: dict[nn.Module, str]
+    reports: list[tuple[FoundExperts, LayerReport]], unfused_because: dict[nn.Module, str]
 ) -> tuple[tuple[LayerReport, ...], tuple[str, ...]]:
     """Each layer's report, and the names of those whose adapters are fused."""
     lines, adapted = [], []
@@ -142,7 +142,7 @@ def _with_adapters(
     return tuple(lines), tuple(adapted)
 
 
-def find_experts(model: nn.Module) -> Iterator[Found]:
+def find_experts(model: nn.Module) -> Iterator[FoundExperts]:
     blocks = {llama4.experts_of(block): block for block in model.modules()}
     inside: set[nn.Module] = set()
     for path, module in model.named_modules():
@@ -150,13 +150,13 @@ def find_experts(model: nn.Module) -> Iterator[Found]:
         if module in inside:
             continue
         if layers.is_on_interface(module):
-            yield Found(name, module, layers.layout_of(module))
+            yield FoundExperts(name, module, layers.layout_of(module))
         elif module in blocks:
-            yield Found(name, module, llama4.LAYOUT, blocks[module])
+            yield FoundExperts(name, module, llama4.LAYOUT, blocks[module])
         elif _looks_like_experts(name, module) and not any(
             layers.is_on_interface(each) or each in blocks for each in module.modules()
         ):
-            yield Found(name, module, None)
+            yield FoundExperts(name, module, None)
         else:
             continue
         inside.update(module.modules())
@@ -168,7 +168,7 @@ def _looks_like_experts(name: str, module: nn.Module) -> bool:
     return any(word.endswith("experts") for word in words) and not any("shared" in word for word in words)
 
 
-def _report(found: Found) -> LayerReport:
+def _report(found: FoundExperts) -> LayerReport:
     name, experts, layout, block = found
     kind = type(experts).__name__
     if layout is None:

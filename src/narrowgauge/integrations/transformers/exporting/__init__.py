@@ -153,7 +153,7 @@ def _together(is_sharded: bool) -> Iterator[None]:
             raise RuntimeError(f"export failed on rank {rank}, with {error_there}")
 
 
-def _floats(found: weights.Found, layer: list[Weight], dtype: torch.dtype) -> dict[str, Tensor]:
+def _floats(found: weights.FoundWeights, layer: list[Weight], dtype: torch.dtype) -> dict[str, Tensor]:
     """Under the checkpoint's names. transformers may join or split some, so it gets a whole layer's."""
     values = {weight.name: weight.values().to("cpu", weight.dtype_in(dtype)) for weight in layer}
     tensors = dict(revert_weight_conversion(found.model, values))
@@ -176,7 +176,7 @@ def _save(tensors: dict[str, Tensor], path: Path) -> int:
 
 
 def _save_configs(
-    found: weights.Found, quantization: dict[str, Any], dtype: torch.dtype, folder: Path
+    found: weights.FoundWeights, quantization: dict[str, Any], dtype: torch.dtype, folder: Path
 ) -> None:
     config = copy.deepcopy(found.model.config)
     config.architectures = [type(found.model).__name__.removeprefix("FSDP")]

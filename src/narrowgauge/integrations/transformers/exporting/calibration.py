@@ -15,10 +15,10 @@ from torch import Tensor, nn
 from narrowgauge.core.errors import printable
 from narrowgauge.core.formats import NVFP4_ZERO_AMAX
 from narrowgauge.integrations.fsdp.sharding import reshard
-from narrowgauge.integrations.transformers.exporting.weights import Found
+from narrowgauge.integrations.transformers.exporting.weights import FoundWeights
 
 
-def measure(wrapped: nn.Module, found: Found, batches: Iterable[Any]) -> dict[str, Tensor]:
+def measure(wrapped: nn.Module, found: FoundWeights, batches: Iterable[Any]) -> dict[str, Tensor]:
     narrow = [weight for layer in found.layers for weight in layer if weight.is_narrow]
     seen: dict[str, list[Tensor]] = {weight.name: [] for weight in narrow}
 

@@ -11,7 +11,7 @@ from narrowgauge.core.errors import check_choice, printable
 from narrowgauge.core.formats import BLOCK, FORMATS, NVFP4_RANGE
 from narrowgauge.core.quantized import Quantized
 from narrowgauge.integrations.transformers.exporting.rounding import Matrix
-from narrowgauge.integrations.transformers.exporting.weights import Found, Weight
+from narrowgauge.integrations.transformers.exporting.weights import FoundWeights, Weight
 
 _PROJECTIONS = {
     "gate_up_proj": ("gate_proj", "up_proj"),
@@ -110,7 +110,7 @@ class Publisher(NamedTuple):
         return {"quant_method": self.name, **own, "config_groups": {"group_0": group}, "ignore": in_floats}
 
 
-def choose(found: Found, format: str, layout: str | None) -> Publisher:
+def choose(found: FoundWeights, format: str, layout: str | None) -> Publisher:
     if layout is not None:
         check_choice("layout, unless it is None,", layout, ["modelopt"])
         if format != "nvfp4":

@@ -62,7 +62,7 @@ class Weight(NamedTuple):
             return self.tensor.parts
         # Each rank of split experts has packed its own.
         packing = self.tensor.packing
-        share, index = divmod(expert, packing.shape[0])
+        shard, index = divmod(expert, packing.shape[0])
         return tuple(
             Quantized(
                 data=part.data[index],
@@ -70,7 +70,7 @@ class Weight(NamedTuple):
                 format=part.format,
                 decode_scale=None if part.decode_scale is None else part.decode_scale[index],
             )
-            for part in packing.views(self.tensor.packed.split(packing.shape[0])[share])
+            for part in packing.views(self.tensor.packed.split(packing.shape[0])[shard])
         )
 
     def values(self, expert: int | None = None) -> Tensor:
@@ -89,7 +89,7 @@ class Weight(NamedTuple):
         return values
 
 
-class Found(NamedTuple):
+class FoundWeights(NamedTuple):
     model: Any  # transformers' own
     layers: list[list[Weight]]
     is_sharded: bool
@@ -98,7 +98,7 @@ class Found(NamedTuple):
     float_layers: set[str]
 
 
-def find_weights(wrapped: nn.Module, format: str) -> Found:
+def find_weights(wrapped: nn.Module, format: str) -> FoundWeights:
     if not isinstance(wrapped, nn.Module):
         raise TypeError(f"model must be an nn.Module; got {type(wrapped).__name__}")
     model: Any = next((each for each in wrapped.modules() if isinstance(each, PreTrainedModel)), None)
@@ -133,7 +133,7 @@ def find_weights(wrapped: nn.Module, format: str) -> Found:
     for name, weight in weights.items():
         if is_untied or name not in tied:
             layers[(_LAYER.match(name) or [""])[0]].append(weight)
-    return Found(
+    return FoundWeights(
         model,
         list(layers.values()),
         any(is_dtensor(weight.tensor) for weight in weights.values()),
