@@ -211,6 +211,11 @@ def is_frozen(weight: Any) -> bool:
     return isinstance(weight.to_local() if is_dtensor(weight) else weight, FrozenWeight)
 
 
+def is_frozen_in(weight: Any, format: str) -> bool:
+    local = weight.to_local() if is_dtensor(weight) else weight
+    return isinstance(local, FrozenWeight) and local.packing.format == format
+
+
 def fields_as_bytes(stack: Quantized) -> list[Tensor]:
     """Views to copy between, since torch cannot copy every narrow dtype."""
     fields = [field for field in (stack.data, stack.scale, stack.decode_scale) if field is not None]

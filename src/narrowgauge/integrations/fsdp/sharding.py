@@ -3,14 +3,13 @@
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
-from torch.distributed.tensor import DTensor
-from torch.distributed.tensor import Shard as ShardPlacement
+from torch.distributed.tensor import DTensor, Shard
 
 from narrowgauge.core.errors import check_integer, check_tensor
 from narrowgauge.integrations.frozen import is_frozen
 
 
-def placement(parameter: Tensor, *, ranks: int | None = None) -> ShardPlacement:
+def placement(parameter: Tensor, *, ranks: int | None = None) -> Shard:
     """For `fully_shard`'s `shard_placement_fn`: cut a stack of matrices along its first even dimension.
 
     FSDP2 pads dimension 0 to a multiple of the ranks, so each rank would store a whole stack of one.
@@ -27,9 +26,14 @@ def placement(parameter: Tensor, *, ranks: int | None = None) -> ShardPlacement:
             parameter.device_mesh.size() if isinstance(parameter, DTensor) else 1
         )
     check_integer("ranks", ranks, 1)
+    return even_placement(parameter, ranks) if parameter.dim() == 3 else Shard(0)
+
+
+def even_placement(parameter: Tensor, ranks: int) -> Shard:
+    """Along the first dimension that the ranks divide, if any. A frozen weight is cut only by rows."""
     shape = (parameter.to_local() if isinstance(parameter, DTensor) else parameter).shape
     even = [dim for dim, size in enumerate(shape) if size % ranks == 0]
-    return ShardPlacement(even[0] if even and len(shape) == 3 and not is_frozen(parameter) else 0)
+    return Shard(even[0] if even and not is_frozen(parameter) else 0)
 
 
 def sharded_modules(module: nn.Module) -> list[FSDPModule]:

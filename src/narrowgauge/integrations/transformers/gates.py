@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 from transformers import PreTrainedConfig
 
+from narrowgauge.core.formats import ceil_div
 from narrowgauge.moe import Activation
 from narrowgauge.moe.activations import FUNCTIONS
 from narrowgauge.runtime.compat.modules import class_of
@@ -160,7 +161,7 @@ def _cached_match(snapshot: tuple[Any, ...], gated: bool, width: int) -> Activat
 def _search(snapshot: tuple[Any, ...], gated: bool, width: int) -> Activation | None:
     # In float32, cancellation in a curve's tail is all that is left of a band whose other values are clamped.
     options: dict[str, Any] = {"dtype": torch.float64, "device": "cpu"}
-    rows, generator = -(-_BAND_ELEMENTS // max(width, 1)), torch.Generator().manual_seed(0)
+    rows, generator = ceil_div(_BAND_ELEMENTS, max(width, 1)), torch.Generator().manual_seed(0)
     scales = torch.tensor(_SCALES, **options).repeat_interleave(rows)[:, None]
     probe = (torch.randn(len(scales), width, generator=generator, **options) * scales).requires_grad_()
     numbers: list[float] = []

@@ -18,15 +18,14 @@ from packaging.version import Version
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor import DTensor
 from transformers import Trainer, TrainerCallback
 
 from narrowgauge import comm
 from narrowgauge.comm.control import member_of
 from narrowgauge.comm.members import DEFAULT_TIMEOUT
-from narrowgauge.integrations.frozen import is_frozen
 from narrowgauge.integrations.fsdp import gather_experts_in_fp8
-from narrowgauge.integrations.fsdp.sharding import reshard
+from narrowgauge.integrations.fsdp.sharding import even_placement, reshard
 from narrowgauge.integrations.transformers import layers
 from narrowgauge.runtime.compat.modules import replacing_parameters
 from narrowgauge.runtime.compat.versions import TESTED
@@ -142,7 +141,8 @@ def _shard(experts: Any, grid: DeviceMesh, accelerator: Any) -> None:
         experts,
         mesh=grid["expert_dp"],
         reshard_after_forward=bool(plugin.reshard_after_forward),
-        shard_placement_fn=functools.partial(_placement, grid.size(0)),
+        # For biases too: accelerate knows a parameter by its address, which an empty shard lacks.
+        shard_placement_fn=functools.partial(even_placement, ranks=grid.size(0)),
         # The routing weights keep their dtype, as they do in a stock layer.
         mp_policy=MixedPrecisionPolicy(policy.param_dtype, policy.reduce_dtype, cast_forward_inputs=False),
     )
@@ -165,12 +165,6 @@ def _can_gather_in_fp8(experts: Any, ranks: int, policy: MixedPrecisionPolicy) -
         and down.shape[0] % down.device_mesh.size() == 0
         and ranks > 1
     )
-
-
-def _placement(ranks: int, weight: Any) -> Shard:
-    """Even for biases too: accelerate knows a parameter by its address, which an empty shard lacks."""
-    even = [dim for dim, size in enumerate(weight.to_local().shape) if size % ranks == 0]
-    return Shard(even[0] if even and not is_frozen(weight) else 0)
 
 
 def _create_optimizer(trainer: Any, create: Callable[..., Any], *args: Any, **keywords: Any) -> Any:

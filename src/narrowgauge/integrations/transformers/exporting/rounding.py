@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor
 from narrowgauge.core.errors import printable
 from narrowgauge.core.formats import FORMATS
 from narrowgauge.core.quantized import Quantized
-from narrowgauge.integrations.frozen import FrozenWeight, is_frozen
+from narrowgauge.integrations.frozen import is_frozen, is_frozen_in
 from narrowgauge.integrations.transformers.exporting.weights import Weight
 from narrowgauge.quant import quantize
 
@@ -34,11 +34,6 @@ class Matrix(NamedTuple):
             Matrix((q,), None if given is None else given[index % len(given), None])
             for index, q in enumerate(own)
         ]
-
-
-def keeps_bytes(weight: Weight, format: str) -> bool:
-    local = weight.tensor.to_local() if isinstance(weight.tensor, DTensor) else weight.tensor
-    return isinstance(local, FrozenWeight) and local.packing.format == format and not weight.adapters
 
 
 def check(weight: Weight, format: str, dtype: torch.dtype) -> None:
@@ -71,8 +66,9 @@ def round_weight(weight: Weight, format: str, dtype: torch.dtype) -> tuple[list[
     """Also the sums of the squares of the change, and of the values."""
     experts = [None] if len(weight.shape) == 2 else range(weight.shape[0])
     matrices, squares = [], torch.zeros(2, dtype=torch.float64)
+    keeps_bytes = is_frozen_in(weight.tensor, format) and not weight.adapters
     for expert in experts:
-        if keeps_bytes(weight, format):
+        if keeps_bytes:
             given = (
                 vars(weight.module).get("_narrowgauge_encode_scales", {}).get(weight.name.rpartition(".")[2])
             )

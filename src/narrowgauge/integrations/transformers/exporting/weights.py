@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from narrowgauge.core.dtensors import is_dtensor
 from narrowgauge.core.errors import printable
 from narrowgauge.core.quantized import Quantized
-from narrowgauge.integrations.frozen import FrozenWeight, is_frozen
+from narrowgauge.integrations.frozen import FrozenWeight, is_frozen_in
 from narrowgauge.integrations.fsdp.sharding import reshard
 from narrowgauge.integrations.transformers.stock_loaders import refuse_stock_narrow
 from narrowgauge.integrations.transformers.switching import find_experts
@@ -181,13 +181,12 @@ def _plain_weights(model: Any, format: str) -> dict[str, Weight]:
             name = _plain(name)
             if tensor.is_meta:
                 raise ValueError(f"{printable(name)} has no values: it is offloaded, or was never loaded")
-            local = tensor.to_local() if is_dtensor(tensor) else tensor
             weights[name] = Weight(
                 name,
                 tensor,
                 module,
                 tuple(adapters[name]),
-                is_narrow=is_frozen(tensor) and local.packing.format == format,
+                is_narrow=is_frozen_in(tensor, format),
                 keeps_dtype=tensor.dtype == torch.float32
                 and (not (is_wide and is_parameter) or any(re.search(each, name) for each in in_float32)),
             )
