@@ -10,7 +10,7 @@ import torch
 import typer
 
 from narrowgauge.cli.extras import require_peft, require_transformers
-from narrowgauge.cli.terminal import outliving_terminal
+from narrowgauge.cli.terminal import finishing
 from narrowgauge.core.backend import fastest_backend
 from narrowgauge.core.errors import UserError
 
@@ -42,7 +42,7 @@ def gemm(
     from narrowgauge.bench.gemm.run import run
 
     shapes = [Shape.parse(text) for text in shape] if shape else SHAPES
-    with _finishing(json, plot):
+    with finishing(json, plot):
         run(shapes, _gpu(), rounds=rounds, with_peers=peers, json=json, plot=plot)
 
 
@@ -57,7 +57,7 @@ def quant(
     """The casts to every format, beside a copy."""
     from narrowgauge.bench.quant.run import parse_shape, run
 
-    with _finishing(json, plot):
+    with finishing(json, plot):
         run(parse_shape(shape), _gpu(), rounds=rounds, with_peers=peers, json=json, plot=plot)
 
 
@@ -103,18 +103,21 @@ def moe(
     is_parallel = ranks is not None or _is_under_torchrun()
     if sweep + is_sorted + is_parallel + bool(hold) > 1 or (sweep and len(shape or ()) > 1):
         raise UserError("choose one of --hold, --sorted, --ranks or torchrun, and --sweep with one shape")
-    if is_sorted:
-        from narrowgauge.bench.moe import trainers
+    with finishing(json, plot):
+        if is_sorted:
+            from narrowgauge.bench.moe import trainers
 
-        with _finishing(json, plot):
-            return trainers.run(shapes, _gpu(), rounds=rounds, with_compiled=compiled, json=json, plot=plot)
-    if sweep:
-        from narrowgauge.bench.moe.sweep import run as run_sweep
+            trainers.run(shapes, _gpu(), rounds=rounds, with_compiled=compiled, json=json, plot=plot)
+        elif sweep:
+            from narrowgauge.bench.moe.sweep import run as run_sweep
 
-        with _finishing(json, plot):
-            return run_sweep(shapes[0], _gpu(), json=json, plot=plot)
-    if not is_parallel:
-        with _finishing(json, plot):
+            run_sweep(shapes[0], _gpu(), json=json, plot=plot)
+        elif is_parallel:
+            with _world(ranks or 1) as world:
+                from narrowgauge.bench.moe import parallel
+
+                parallel.run(world, shapes, rounds=rounds, json=json, plot=plot)
+        else:
             run(
                 shapes,
                 _gpu(),
@@ -125,11 +128,6 @@ def moe(
                 json=json,
                 plot=plot,
             )
-        return
-    with _finishing(json, plot), _world(ranks or 1) as world:
-        from narrowgauge.bench.moe import parallel
-
-        parallel.run(world, shapes, rounds=rounds, json=json, plot=plot)
 
 
 @app.command()
@@ -146,7 +144,7 @@ def experts(
     from narrowgauge.bench.moe.cases import Shape
     from narrowgauge.bench.moe.experts import run
 
-    with _finishing(json, plot):
+    with finishing(json, plot):
         run(Shape.parse(shape), _gpu(), rounds=rounds, json=json, plot=plot)
 
 
@@ -178,7 +176,7 @@ def finetune(
     from narrowgauge.bench.finetune.run import CASES, check, run
 
     check(case or CASES, folder)
-    with _finishing(json, plot):
+    with finishing(json, plot):
         run(case or CASES, _gpu(), rounds=rounds, folder=folder, json=json, plot=plot)
 
 
@@ -199,7 +197,7 @@ def muon(
     from narrowgauge.bench.muon.run import SHAPES, parse_shape, run
 
     shapes = [parse_shape(text) for text in shape] if shape else SHAPES
-    with _finishing(json, plot):
+    with finishing(json, plot):
         run(shapes, _gpu(), rounds=rounds, with_peers=peers, json=json, plot=plot)
 
 
@@ -215,15 +213,10 @@ def comm(
     plot: Plot = None,
 ) -> None:
     """The collectives. Under torchrun, beside NCCL and torch's own; otherwise as streams of one GPU."""
-    with _finishing(json, plot), _world(ranks) as world:
+    with finishing(json, plot), _world(ranks) as world:
         from narrowgauge.bench.comm.run import run
 
         run(world, mebibytes=mib, side=side, rounds=rounds, json=json, plot=plot)
-
-
-def _finishing(*files: Path | None) -> contextlib.AbstractContextManager[None]:
-    """With no file to write, there is no point in going on once nobody reads the table."""
-    return outliving_terminal() if any(files) else contextlib.nullcontext()
 
 
 def _is_under_torchrun() -> bool:

@@ -13,7 +13,7 @@ from typing import Annotated, Any
 
 import typer
 
-from narrowgauge.cli.terminal import outliving_terminal
+from narrowgauge.cli.terminal import finishing, outliving_terminal
 from narrowgauge.core.errors import UserError, printable
 from narrowgauge.core.files import check_writable, explaining_failure
 from narrowgauge.suite import catalog, prompts, reporting, solving
@@ -221,8 +221,7 @@ def _judge_and_exit(
     options: dict[str, Any],
 ) -> None:
     """`options` are those of `Judge.task`."""
-    # With no file to write, there is no point in going on once nobody reads the reports.
-    with contextlib.nullcontext() if json is None else outliving_terminal(), _judge(device) as judge:
+    with finishing(json), _judge(device) as judge:
         reports = _print_each(command, _run_all(judge, names, solution, options), json)
         if "all" in names:
             print(reporting.scoreboard(reports))

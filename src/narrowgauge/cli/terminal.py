@@ -4,6 +4,7 @@ import contextlib
 import os
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, TextIO, cast
 
 
@@ -19,6 +20,11 @@ def outliving_terminal() -> Iterator[None]:
             finally:
                 out.flush()
                 errors.flush()
+
+
+def finishing(*files: Path | None) -> contextlib.AbstractContextManager[None]:
+    """Outlive the terminal only with a file to write: otherwise the output is all that there is."""
+    return outliving_terminal() if any(files) else contextlib.nullcontext()
 
 
 class _Lossy:
