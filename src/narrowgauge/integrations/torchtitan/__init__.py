@@ -11,11 +11,34 @@ Each override is named for its recipe, and takes these keywords:
     capacity: With "narrow", the rows that a rank can receive, as in `moe.experts`.
 """
 
+import contextlib
 import dataclasses
+import warnings
+from collections.abc import Iterator
 
-from narrowgauge.integrations.torchtitan.releases import naming_tested_releases
+import torchtitan
 
-with naming_tested_releases():
+from narrowgauge.runtime.compat.versions import TESTED
+
+
+@contextlib.contextmanager
+def _naming_tested_releases() -> Iterator[None]:
+    """Around the imports from torchtitan, whose modules move from one release to the next."""
+    version, tested = torchtitan.__version__, TESTED["torchtitan"]
+    if version in tested:
+        yield
+        return
+    untested = f"narrowgauge is tested with torchtitan {tested}, and this is {version}"
+    try:
+        yield
+    except (ImportError, AttributeError) as error:
+        raise ImportError(
+            f"{untested}, which it cannot work with: {error}. Install a tested release."
+        ) from error
+    warnings.warn(f"{untested}. Compare a few steps with and without the override.", stacklevel=3)
+
+
+with _naming_tested_releases():
     from torchtitan.config import override
     from torchtitan.models.common.moe import RoutedExperts
 
