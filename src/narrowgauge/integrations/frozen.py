@@ -7,10 +7,11 @@ so shard it at any row, whatever the blocks. A shard means nothing until all are
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, SupportsIndex
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 
 from narrowgauge.core.dtensors import is_dtensor
 from narrowgauge.core.formats import FORMATS, ceil_div, round_up
@@ -147,7 +148,7 @@ class FrozenWeight(Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         return f"FrozenWeight({self.packing.format}, {tuple(self.shape)}, {self.dtype}, {self.device})"
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         return _rebuild, (
             self.packed,
             tuple(self.packing),
@@ -159,11 +160,16 @@ class FrozenWeight(Tensor):
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return FrozenWeight(self.clone()) if _is_parameter(self) else self.clone()  # type: ignore[arg-type]
 
-    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+    def __tensor_flatten__(self) -> tuple[list[str], tuple[Packing, torch.dtype]]:
         return ["packed"], (self.packing, self.dtype)
 
     @staticmethod
-    def __tensor_unflatten__(inner: dict[str, Tensor], context: Any, shape: Any, stride: Any) -> Tensor:
+    def __tensor_unflatten__(
+        inner: dict[str, Tensor],
+        context: tuple[Packing, torch.dtype],
+        shape: Sequence[int],
+        stride: Sequence[int],
+    ) -> Tensor:
         packing, dtype = context
         return _wrap(inner["packed"], packing, shape, dtype)
 
@@ -186,7 +192,7 @@ class FrozenWeight(Tensor):
             _refuse(str(op.overloadpacket), next(_frozen_among([*args, *(kwargs or {}).values()])))
         return result
 
-    def fsdp_pre_all_gather(self, mesh: Any) -> tuple[tuple[Tensor], None]:
+    def fsdp_pre_all_gather(self, mesh: DeviceMesh) -> tuple[tuple[Tensor], None]:
         missing = ceil_div(self.packing.shape[0], mesh.size()) - len(self.packed)
         return (nn.functional.pad(self.packed, (0, 0, 0, missing)) if missing else self.packed,), None
 
@@ -228,7 +234,9 @@ def _wrap(packed: Tensor, packing: Packing, shape: Sequence[int], dtype: torch.d
     return weight
 
 
-def _rebuild(packed: Tensor, packing: Any, shape: Any, dtype: torch.dtype, is_parameter: bool) -> Tensor:
+def _rebuild(
+    packed: Tensor, packing: tuple[Any, ...], shape: Sequence[int], dtype: torch.dtype, is_parameter: bool
+) -> Tensor:
     weight = _wrap(packed, Packing(*packing), shape, dtype)
     return FrozenWeight(weight) if is_parameter else weight
 
@@ -269,17 +277,21 @@ def _with_rows(weight: FrozenWeight, packed: Tensor) -> FrozenWeight:
     return _wrap(packed, weight.packing, (len(packed), *weight.shape[1:]), weight.dtype)
 
 
-def _on_rows(op: Any, weight: FrozenWeight, *args: Any, **kwargs: Any) -> Any:
+def _on_rows(op: Any, weight: FrozenWeight, *args: Any, **kwargs: Any) -> FrozenWeight:
     return _with_rows(weight, op(weight.packed, *args, **kwargs))
 
 
-def _on_bytes(op: Any, weight: FrozenWeight, *args: Any, dtype: Any = None, **kwargs: Any) -> Any:
+def _on_bytes(
+    op: Any, weight: FrozenWeight, *args: Any, dtype: torch.dtype | None = None, **kwargs: Any
+) -> Any:
     if dtype is not None and (not dtype.is_floating_point or dtype.itemsize == 1):
         return NotImplemented
     return _wrap(op(weight.packed, *args, **kwargs), weight.packing, weight.shape, dtype or weight.dtype)
 
 
-def _view(op: Any, weight: FrozenWeight, shape: Any, stride: Any = None, offset: Any = None) -> Any:
+def _view(
+    op: Any, weight: FrozenWeight, shape: Any, stride: list[int] | None = None, offset: int | None = None
+) -> Any:
     """FSDP2 keeps a flat view of each shard, which it never reads."""
     is_same = isinstance(shape, list | tuple) and tuple(shape) == weight.shape and not offset
     if is_same and (stride is None or tuple(stride) == weight.stride()):
@@ -289,11 +301,11 @@ def _view(op: Any, weight: FrozenWeight, shape: Any, stride: Any = None, offset:
     return NotImplemented
 
 
-def _slice(op: Any, weight: FrozenWeight, dim: int = 0, *bounds: Any) -> Any:
+def _slice(op: Any, weight: FrozenWeight, dim: int = 0, *bounds: int | None) -> Any:
     return _on_rows(op, weight, 0, *bounds) if dim == 0 else NotImplemented
 
 
-def _split(op: Any, weight: FrozenWeight, sizes: Any, dim: int = 0) -> Any:
+def _split(op: Any, weight: FrozenWeight, sizes: int | list[int], dim: int = 0) -> Any:
     return [_with_rows(weight, rows) for rows in op(weight.packed, sizes)] if dim == 0 else NotImplemented
 
 

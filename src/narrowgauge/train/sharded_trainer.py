@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from transformers import Qwen3MoeForCausalLM
 
 from narrowgauge import comm
 from narrowgauge.core.backend import multiprocessors
@@ -54,7 +55,7 @@ class ShardedTrainer(Trainer):
         # One group's fault reaches the others as NaN, which they would take for divergence.
         self._ranks.barrier()
 
-    def _shard(self, model: Any) -> None:
+    def _shard(self, model: Qwen3MoeForCausalLM) -> None:
         self._root: Any = Predictor(model)
         self._meshes = _shard_model(
             self._root, self._settings, self._parallelism, self._device, gpu_is_shared=self._gpu_is_shared

@@ -13,6 +13,7 @@ import torch
 from megatron.core import tensor_parallel
 from megatron.core.extensions import transformer_engine
 from megatron.core.transformer.moe.experts import SequentialMLP, TEGroupedMLP
+from megatron.core.transformer.transformer_config import TransformerConfig
 from torch import Tensor, nn
 
 from narrowgauge.integrations.megatron.settings import activation_of, check_settings
@@ -27,10 +28,16 @@ class _Projection(NamedTuple):
 class _Experts(nn.Module):
     """It comes before a stock class, whose constructor it calls."""
 
-    config: Any
+    config: TransformerConfig
 
     def __init__(
-        self, num_local_experts: int, config: Any, *args: Any, recipe: str, exact: bool, **keywords: Any
+        self,
+        num_local_experts: int,
+        config: TransformerConfig,
+        *args: Any,
+        recipe: str,
+        exact: bool,
+        **keywords: Any,
     ) -> None:
         check_settings(config, recipe)
         super().__init__(num_local_experts, config, *args, **keywords)

@@ -83,7 +83,7 @@ _HARMLESS = {
 }
 
 
-def check_settings(config: Any, recipe: str) -> None:
+def check_settings(config: TransformerConfig, recipe: str) -> None:
     if not isinstance(config, TransformerConfig):
         raise TypeError(f"config must be a TransformerConfig; got {type(config).__name__}")
     if not config.num_moe_experts:
@@ -107,7 +107,7 @@ def check_settings(config: Any, recipe: str) -> None:
     activation_of(config)
 
 
-def activation_of(config: Any) -> Activation:
+def activation_of(config: TransformerConfig) -> Activation:
     if config.activation_func not in _FUNCTIONS:
         known = ", ".join(dict.fromkeys(each.__name__ for each in _FUNCTIONS))
         _refuse(config, "activation_func", "they have no such activation", f"Choose one of {known}")
@@ -127,7 +127,7 @@ def _default(field: dataclasses.Field) -> Any:
     return field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
 
 
-def _refuse(config: Any, name: str, reason: str, remedy: str) -> NoReturn:
+def _refuse(config: TransformerConfig, name: str, reason: str, remedy: str) -> NoReturn:
     raise ValueError(
         f"narrowgauge's experts cannot honour {name}={getattr(config, name)!r}: {reason}. "
         f"{remedy}, or keep the stock experts."

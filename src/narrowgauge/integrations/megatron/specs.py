@@ -8,12 +8,13 @@ from typing import Any
 
 from megatron.core.transformer.moe.moe_layer import MoESubmodules
 from megatron.core.transformer.spec_utils import ModuleSpec
+from megatron.core.transformer.transformer_config import TransformerConfig
 
 from narrowgauge.integrations.megatron.experts import REPLACEMENTS
 from narrowgauge.integrations.megatron.settings import check_settings
 
 
-def replace_experts(spec: Any, config: Any, recipe: str, exact: bool) -> Any:
+def replace_experts(spec: Any, config: TransformerConfig | None, recipe: str, exact: bool) -> Any:
     if config is not None:
         check_settings(config, recipe)
     replaced = _rewrite(spec, partial(_replace, recipe=recipe, exact=exact))

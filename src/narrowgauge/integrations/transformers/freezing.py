@@ -48,7 +48,7 @@ class FrozenQuantizer(HfQuantizer):
 
     quantization_config: Any
 
-    def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
+    def param_element_size(self, model: PreTrainedModel, param_name: str, param: Tensor) -> float:
         return self.quantization_config.element_sizes.get(param_name, param.element_size())
 
     def validate_environment(self, *args: Any, device_map: Any = None, **kwargs: Any) -> None:
@@ -72,7 +72,7 @@ class FrozenQuantizer(HfQuantizer):
     def is_serializable(self) -> bool:
         return True  # The refusal below says more than transformers' own.
 
-    def get_state_dict_and_metadata(self, model: Any) -> tuple[None, dict[str, str]]:
+    def get_state_dict_and_metadata(self, model: PreTrainedModel) -> tuple[None, dict[str, str]]:
         if not getattr(model, "_hf_peft_config_loaded", False):
             raise ValueError(
                 "a model with frozen narrow weights cannot be saved whole. They never change, so save the "
@@ -108,7 +108,9 @@ def narrow(
     return weight
 
 
-def plan_freezing(path: str, experts: Any, name: str, frozen: str, is_transposed: bool) -> Packing | None:
+def plan_freezing(
+    path: str, experts: nn.Module, name: str, frozen: str, is_transposed: bool
+) -> Packing | None:
     """None if that stack is so already. It raises if the stack cannot be narrowed."""
     path, weight = printable(f"{path}.{name}"), dict(experts.named_parameters(recurse=False)).get(name)
     if weight is None or is_dtensor(weight):
@@ -130,14 +132,14 @@ def plan_freezing(path: str, experts: Any, name: str, frozen: str, is_transposed
     return packing
 
 
-def freeze(experts: Any, name: str, packing: Packing) -> None:
+def freeze(experts: nn.Module, name: str, packing: Packing) -> None:
     weight = getattr(experts, name).detach()
     stack = weight.mT if packing.is_transposed else weight
     narrowed = narrow(packing, weight.dtype, weight.device, lambda start, stop: stack[start:stop])
     setattr(experts, name, FrozenWeight(narrowed))
 
 
-def announce(model: Any, *, recipe: str, exact: bool) -> None:
+def announce(model: nn.Module, *, recipe: str, exact: bool) -> None:
     """Give the dense frozen layers their recipe, and tell transformers and DDP of any frozen weights."""
     for module in model.modules():
         if isinstance(module, FrozenLinear):

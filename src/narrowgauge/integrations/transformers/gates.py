@@ -32,7 +32,7 @@ _BAND_ELEMENTS = 1024
 _TOLERANCE = 5e-6
 
 
-def recognize(experts: Any, *, gated: bool, width: int) -> Activation | None:
+def recognize(experts: nn.Module, *, gated: bool, width: int) -> Activation | None:
     """None unless one gives the values and gradients of `apply_gate` on `width` pre-activations."""
     cls = class_of(experts)
     if "_apply_gate" in experts.__dict__:

@@ -112,7 +112,7 @@ def layout_of(experts: Any) -> Layout:
     return Layout(experts.has_gate, experts.has_bias, has_norm, experts.is_transposed)
 
 
-def fused_activation(experts: Any, layout: Layout, gate_up: Tensor) -> moe.Activation | None:
+def fused_activation(experts: nn.Module, layout: Layout, gate_up: Tensor) -> moe.Activation | None:
     width = gate_up.shape[2 if layout.is_transposed else 1]
     return gates.recognize(experts, gated=layout.has_gate, width=width)
 
@@ -214,7 +214,7 @@ def owner_of(module: nn.Module, path: str) -> tuple[nn.Module, str]:
     return module, name
 
 
-def refuse_unknown_features(experts: Any, layout: Layout) -> None:
+def refuse_unknown_features(experts: nn.Module, layout: Layout) -> None:
     if unknown := unknown_features(experts, layout):
         raise ValueError(
             f"narrowgauge does not know what {type(experts).__name__} does with {', '.join(unknown)}. "
@@ -222,7 +222,7 @@ def refuse_unknown_features(experts: Any, layout: Layout) -> None:
         )
 
 
-def unknown_features(experts: Any, layout: Layout) -> list[str]:
+def unknown_features(experts: nn.Module, layout: Layout) -> list[str]:
     """We replace the module's forward, so whatever we do not know of would be dropped silently."""
     flags = [
         name for name, default in _NEW_FLAG_DEFAULTS.items() if getattr(experts, name, default) != default
@@ -263,7 +263,7 @@ def _find_other_hooks(cls: type) -> tuple[str, ...]:
 
 
 def _interface_forward(
-    experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, **options: Any
+    experts: nn.Module, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, **options: Any
 ) -> Tensor:
     return run_experts(experts, layout_of(experts), hidden_states, top_k_index, top_k_weights, **options)
 

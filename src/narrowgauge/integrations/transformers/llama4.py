@@ -18,7 +18,7 @@ from narrowgauge.integrations.transformers.layers import Layout, forward_name, r
 LAYOUT = Layout(has_gate=True, has_bias=False, has_post_expert_norm=False, is_transposed=True)
 
 
-def experts_of(block: Any) -> nn.Module | None:
+def experts_of(block: nn.Module) -> nn.Module | None:
     """Those of a Llama 4 block, inside any wrappers. None for any other module."""
     # Whoever has such a model has imported this.
     stock: Any = sys.modules.get("transformers.models.llama4.modeling_llama4")
@@ -66,6 +66,6 @@ def _block_forward(block: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
     return shared + routed.to(shared.dtype), logits
 
 
-def _experts_forward(experts: Any, slots: Tensor, ids: Tensor, **options: Any) -> Tensor:
+def _experts_forward(experts: nn.Module, slots: Tensor, ids: Tensor, **options: Any) -> Tensor:
     ones = torch.ones_like(ids, dtype=torch.float32)
     return run_experts(experts, LAYOUT, slots, ids, ones, **options)

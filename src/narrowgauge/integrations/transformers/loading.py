@@ -203,7 +203,7 @@ def _skeleton(config: PreTrainedConfig, path: str) -> Any:
         ) from error
 
 
-def _model_class(config: PreTrainedConfig) -> Any:
+def _model_class(config: PreTrainedConfig) -> type[PreTrainedModel]:
     for name in config.architectures or ():
         named = getattr(transformers, name, None)
         if (

@@ -5,8 +5,15 @@ import re
 from typing import Any, NamedTuple
 
 from torch import nn
+from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+from transformers.core_model_loading import (
+    ConversionOps,
+    WeightConverter,
+    WeightRenaming,
+    WeightTransform,
+    rename_source_key,
+)
 
 from narrowgauge.core import checkpoint_layouts
 from narrowgauge.core.checkpoint_layouts import StoredWeight
@@ -40,7 +47,9 @@ class Match(NamedTuple):
     stacks: dict[str, Stack]  # by the model's names
     # By the checkpoint's names, for transformers to place. A narrow one is decoded first.
     others: dict[str, StoredTensor | StoredWeight]
-    conversions: tuple[Any, ...] = ()  # those of transformers that lead from the checkpoint to the model
+    conversions: tuple[
+        WeightTransform, ...
+    ] = ()  # those of transformers that lead from the checkpoint to the model
 
     @property
     def needs_our_reader(self) -> bool:
@@ -53,13 +62,18 @@ class _Target(NamedTuple):
     name: str
     part: int = 0
     parts: int = 1
-    operations: tuple[Any, ...] = ()  # transformers' conversions
+    operations: tuple[ConversionOps, ...] = ()  # transformers' conversions
     is_one_expert: bool = False
 
 
 class Matcher:
     def __init__(
-        self, model: Any, checkpoint: Checkpoint, *, has_blocks: bool, key_mapping: Any = None
+        self,
+        model: PreTrainedModel,
+        checkpoint: Checkpoint,
+        *,
+        has_blocks: bool,
+        key_mapping: dict[str, str] | None = None,
     ) -> None:
         """`model` may be on the meta device."""
         self._model, self._checkpoint, self._has_blocks = model, checkpoint, has_blocks

@@ -1,10 +1,13 @@
 """`MuonFactory`: our Muon for transformers' Trainer."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
 from narrowgauge.optim import Muon, param_groups
+
+if TYPE_CHECKING:
+    from transformers import TrainingArguments
 
 
 class MuonFactory:
@@ -13,7 +16,7 @@ class MuonFactory:
     Trainer calls it with the model, and then shards, schedules, saves and restores the result.
     """
 
-    def __call__(self, model: nn.Module, *, args: Any = None, **options: Any) -> Muon:
+    def __call__(self, model: nn.Module, *, args: "TrainingArguments | None" = None, **options: Any) -> Muon:
         """A Muon over `ng.optim.param_groups(model)`, with steps of the size of AdamW's.
 
         Args:

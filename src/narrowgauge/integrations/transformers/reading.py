@@ -97,10 +97,10 @@ class _Deferred:
     def __init__(self, read: Callable[[torch.device, torch.dtype], Tensor]) -> None:
         self._read = read
 
-    def __getitem__(self, everything: Any) -> "_Deferred":
+    def __getitem__(self, everything: object) -> "_Deferred":
         return self
 
-    def to(self, *, device: Any, dtype: torch.dtype) -> Tensor:
+    def to(self, *, device: torch.device | str | int, dtype: torch.dtype) -> Tensor:
         return self._read(torch.device(device), dtype)
 
 

@@ -65,7 +65,7 @@ def _refuse(module: nn.Module, *inputs: Any, **named_inputs: Any) -> NoReturn:
     )
 
 
-def _while_building(module: Any, name: str, child: nn.Module) -> None:
+def _while_building(module: nn.Module, name: str, child: nn.Module) -> None:
     """So `from_pretrained(..., experts_implementation="narrowgauge")` stops before it reads any weight."""
     if not isinstance(module, PreTrainedModel):
         return

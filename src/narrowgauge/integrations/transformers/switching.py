@@ -223,7 +223,7 @@ def _has_peft() -> bool:
     return Version(version).release >= Version(TESTED["peft"].oldest).release
 
 
-def _on_wrapping(parent: nn.Module, name: str, child: Any) -> None:
+def _on_wrapping(parent: nn.Module, name: str, child: nn.Module | None) -> None:
     """So that it does not matter whether `enable` or `get_peft_model` comes first."""
     if name not in ("base_layer", "model", "base_model") or not isinstance(child, nn.Module):
         return

@@ -205,7 +205,7 @@ def _without_base(split: list[Any], get_state_dict: Callable[..., Any], *args: A
 class _FaultCheck(TrainerCallback):
     """On symmetric memory a fault is raised by a later call, when its NaNs might be in the weights."""
 
-    def __init__(self, groups: set[Any]) -> None:
+    def __init__(self, groups: set[dist.ProcessGroup]) -> None:
         self._groups = groups
 
     def on_pre_optimizer_step(self, *args: Any, **keywords: Any) -> None:

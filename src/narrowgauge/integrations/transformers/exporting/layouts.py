@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
 from narrowgauge.core.errors import check_choice, printable
@@ -32,7 +33,7 @@ class Publisher(NamedTuple):
     name: str  # "deepseek", "gpt-oss", "compressed-tensors" or "modelopt"
     format: str
 
-    def place(self, model: Any, weight: Weight) -> Place:
+    def place(self, model: PreTrainedModel, weight: Weight) -> Place:
         """The family's own names. Where it has only whole stacks, those that the layout's servers know."""
         own = revert_weight_conversion(model, {weight.name: torch.empty(weight.tensor.shape, device="meta")})
         (first, stored), *others = own.items()
@@ -124,7 +125,7 @@ def choose(found: FoundWeights, format: str, layout: str | None) -> Publisher:
     return Publisher(layout or ("deepseek" if format == "fp8" else "compressed-tensors"), format)
 
 
-def _names_by_expert(model: Any, weight: Weight) -> list[list[str]]:
+def _names_by_expert(model: PreTrainedModel, weight: Weight) -> list[list[str]]:
     """By watching what transformers does to a small stack of distinct numbers."""
     parts = len(_PROJECTIONS[weight.name.rpartition(".")[2]])
     probe = torch.arange(weight.shape[0] * 12, device="cpu").view(-1, 4, 3)

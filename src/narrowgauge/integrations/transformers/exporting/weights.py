@@ -33,7 +33,7 @@ class Adapter(NamedTuple):
 class Weight(NamedTuple):
     name: str
     tensor: Any  # a Tensor or a FrozenWeight, or a DTensor of one
-    module: Any
+    module: nn.Module
     adapters: tuple[Adapter, ...] = ()
     is_narrow: bool = False  # in the export
     is_transposed: bool = False  # a stack of (K, N) matrices
@@ -147,7 +147,7 @@ def find_weights(wrapped: nn.Module, format: str) -> FoundWeights:
     )
 
 
-def _plain_weights(model: Any, format: str) -> dict[str, Weight]:
+def _plain_weights(model: PreTrainedModel, format: str) -> dict[str, Weight]:
     modules = dict(model.named_modules(remove_duplicate=False))
     adapters: dict[str, list[Adapter]] = collections.defaultdict(list)
     dropped, renamed = [], {}
