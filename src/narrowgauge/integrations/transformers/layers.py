@@ -82,13 +82,37 @@ def is_on_interface(module: nn.Module) -> bool:
     return {"has_gate", "is_concatenated"} <= vars(module).keys()
 
 
+def calls_interface(experts: nn.Module) -> bool:
+    """A subclass inherits the interface's marks even if it has a forward of its own, or another registry."""
+    if not runs_class_forward(experts):
+        return False
+    for forward in (vars(base)["forward"] for base in type(experts).__mro__ if "forward" in vars(base)):
+        if not inspect.isfunction(forward):
+            return False
+        if any(each is ALL_EXPERTS_FUNCTIONS for each in inspect.getclosurevars(forward).nonlocals.values()):
+            return True
+        if "forward" not in inspect.unwrap(forward).__code__.co_names:
+            return False
+    return False
+
+
+def runs_class_forward(module: nn.Module) -> bool:
+    own = vars(module).get(forward_name(module))
+    return own is None or getattr(own, "__func__", None) is type(module).forward
+
+
+def forward_name(module: nn.Module) -> str:
+    """accelerate's hooks, as of `device_map`, wrap what they keep under another name."""
+    return "_old_forward" if "_old_forward" in vars(module) else "forward"
+
+
 def layout_of(experts: Any) -> Layout:
     # transformers 5.17 lacks the norm's flag.
     has_norm = getattr(experts, "has_post_expert_norm", False)
     return Layout(experts.has_gate, experts.has_bias, has_norm, experts.is_transposed)
 
 
-def fused_activation(experts: Any, layout: Layout, gate_up: Tensor) -> moe.Activation | None:
+def fused_activation(experts: nn.Module, layout: Layout, gate_up: Tensor) -> moe.Activation | None:
     width = gate_up.shape[2 if layout.is_transposed else 1]
     return gates.recognize(experts, gated=layout.has_gate, width=width)
 
@@ -190,7 +214,7 @@ def owner_of(module: nn.Module, path: str) -> tuple[nn.Module, str]:
     return module, name
 
 
-def refuse_unknown_features(experts: Any, layout: Layout) -> None:
+def refuse_unknown_features(experts: nn.Module, layout: Layout) -> None:
     if unknown := unknown_features(experts, layout):
         raise ValueError(
             f"narrowgauge does not know what {type(experts).__name__} does with {', '.join(unknown)}. "
@@ -198,7 +222,7 @@ def refuse_unknown_features(experts: Any, layout: Layout) -> None:
         )
 
 
-def unknown_features(experts: Any, layout: Layout) -> list[str]:
+def unknown_features(experts: nn.Module, layout: Layout) -> list[str]:
     """We replace the module's forward, so whatever we do not know of would be dropped silently."""
     flags = [
         name for name, default in _NEW_FLAG_DEFAULTS.items() if getattr(experts, name, default) != default
@@ -239,7 +263,7 @@ def _find_other_hooks(cls: type) -> tuple[str, ...]:
 
 
 def _interface_forward(
-    experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, **options: Any
+    experts: nn.Module, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, **options: Any
 ) -> Tensor:
     return run_experts(experts, layout_of(experts), hidden_states, top_k_index, top_k_weights, **options)
 

@@ -2,18 +2,20 @@
 
 import collections
 import copy
-import inspect
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from packaging.version import Version
 from torch import nn
+from torch.nn.modules.module import register_module_module_registration_hook
 from transformers import PreTrainedModel
-from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from narrowgauge.core.errors import check_choice, check_flag, printable
 from narrowgauge.gemm import RECIPES
-from narrowgauge.integrations.transformers import adapters, freezing, layers, llama4, stock_loaders
+from narrowgauge.integrations.transformers import freezing, layers, llama4, stock_loaders
+from narrowgauge.runtime.compat.versions import TESTED
 
 
 class LayerReport(NamedTuple):
@@ -36,7 +38,7 @@ class Report:
         return f"narrowgauge experts in {self.recipe}{', exact' * self.exact}: {totals}{_table(self.layers)}"
 
 
-class Found(NamedTuple):
+class FoundExperts(NamedTuple):
     """A module that holds experts, or looks as if it does."""
 
     name: str
@@ -75,8 +77,8 @@ def enable(
             "model must hold experts that are on transformers' experts interface, or Llama 4's; "
             f"{printable(type(model).__name__)} has none that narrowgauge can take{listing}"
         )
-    recipe = _kept("recipe", taken, "fp8") if recipe is None else recipe
-    exact = _kept("exact", taken, False) if exact is None else exact
+    recipe = _current_option("recipe", taken, "fp8") if recipe is None else recipe
+    exact = _current_option("exact", taken, False) if exact is None else exact
     # The interface reads the implementation from a config, which layers share.
     on_interface = [found.experts for found in taken if found.llama4_block is None]
     configs = _configs_around(model, on_interface)
@@ -108,10 +110,10 @@ def enable(
     for found in taken:
         if found.llama4_block is not None:
             llama4.switch(found.llama4_block, found.experts, recipe=recipe, exact=exact)
-    return Report(recipe, exact, *_with_adapters(reports, adapters.fuse(model)))
+    return Report(recipe, exact, *_with_adapters(reports, _fuse_adapters(model)))
 
 
-def _kept(option: str, taken: list[Found], default: Any) -> Any:
+def _current_option(option: str, taken: list[FoundExperts], default: Any) -> Any:
     """What the layers that are switched already have for this option."""
     forwards = [
         layers.FORWARDS.get(found.experts.config._experts_implementation)
@@ -126,7 +128,7 @@ def _kept(option: str, taken: list[Found], default: Any) -> Any:
 
 
 def _with_adapters(
-    reports: list[tuple[Found, LayerReport]], unfused_because: dict[nn.Module, str]
+    reports: list[tuple[FoundExperts, LayerReport]], unfused_because: dict[nn.Module, str]
 ) -> tuple[tuple[LayerReport, ...], tuple[str, ...]]:
     """Each layer's report, and the names of those whose adapters are fused."""
     lines, adapted = [], []
@@ -140,7 +142,7 @@ def _with_adapters(
     return tuple(lines), tuple(adapted)
 
 
-def find_experts(model: nn.Module) -> Iterator[Found]:
+def find_experts(model: nn.Module) -> Iterator[FoundExperts]:
     blocks = {llama4.experts_of(block): block for block in model.modules()}
     inside: set[nn.Module] = set()
     for path, module in model.named_modules():
@@ -148,13 +150,13 @@ def find_experts(model: nn.Module) -> Iterator[Found]:
         if module in inside:
             continue
         if layers.is_on_interface(module):
-            yield Found(name, module, layers.layout_of(module))
+            yield FoundExperts(name, module, layers.layout_of(module))
         elif module in blocks:
-            yield Found(name, module, llama4.LAYOUT, blocks[module])
+            yield FoundExperts(name, module, llama4.LAYOUT, blocks[module])
         elif _looks_like_experts(name, module) and not any(
             layers.is_on_interface(each) or each in blocks for each in module.modules()
         ):
-            yield Found(name, module, None)
+            yield FoundExperts(name, module, None)
         else:
             continue
         inside.update(module.modules())
@@ -166,7 +168,7 @@ def _looks_like_experts(name: str, module: nn.Module) -> bool:
     return any(word.endswith("experts") for word in words) and not any("shared" in word for word in words)
 
 
-def _report(found: Found) -> LayerReport:
+def _report(found: FoundExperts) -> LayerReport:
     name, experts, layout, block = found
     kind = type(experts).__name__
     if layout is None:
@@ -174,7 +176,7 @@ def _report(found: Found) -> LayerReport:
     if unknown := layers.unknown_features(experts, layout):
         reason = f"narrowgauge does not know what {kind} does with {', '.join(unknown)}"
         return LayerReport(name, "unchanged", reason)
-    if block is None and not calls_interface(experts):
+    if block is None and not layers.calls_interface(experts):
         return LayerReport(
             name, "unchanged", f"the forward of {kind} bypasses transformers' experts interface"
         )
@@ -184,20 +186,6 @@ def _report(found: Found) -> LayerReport:
     if layers.fused_activation(experts, layout, getattr(experts, layout.weights[0])) is None:
         reasons.append(f"no ng.moe.Activation is known to equal the gate of {kind}")
     return LayerReport(name, "unfused" if reasons else "fused", ", and ".join(reasons))
-
-
-def calls_interface(experts: nn.Module) -> bool:
-    """A subclass inherits the interface's marks even if it has a forward of its own, or another registry."""
-    if not llama4.runs_class_forward(experts):
-        return False
-    for forward in (vars(base)["forward"] for base in type(experts).__mro__ if "forward" in vars(base)):
-        if not inspect.isfunction(forward):
-            return False
-        if any(each is ALL_EXPERTS_FUNCTIONS for each in inspect.getclosurevars(forward).nonlocals.values()):
-            return True
-        if "forward" not in inspect.unwrap(forward).__code__.co_names:
-            return False
-    return False
 
 
 def _configs_around(model: nn.Module, experts: list[nn.Module]) -> dict[int, Any]:
@@ -215,3 +203,34 @@ def _table(reports: list[LayerReport] | tuple[LayerReport, ...]) -> str:
         f"\n  {name:{width}}  {report.path}{': ' * bool(report.reason)}{printable(report.reason)}"
         for name, report in zip(names, reports, strict=True)
     )
+
+
+def _fuse_adapters(model: nn.Module) -> dict[nn.Module, str]:
+    """Have PEFT's wrappers hand their factors to the experts that are switched.
+
+    Returns, for each experts module with adapters, why some are not fused, or else "".
+    """
+    if not _has_peft():
+        return {}
+    from narrowgauge.integrations.transformers import peft_modules
+
+    return peft_modules.take_all(model)
+
+
+def _has_peft() -> bool:
+    """Whoever has adapters has imported PEFT. We leave alone a release older than those we have tested."""
+    version = getattr(sys.modules.get("peft"), "__version__", "0")
+    return Version(version).release >= Version(TESTED["peft"].oldest).release
+
+
+def _on_wrapping(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    """So that it does not matter whether `enable` or `get_peft_model` comes first."""
+    if name not in ("base_layer", "model", "base_model") or not isinstance(child, nn.Module):
+        return
+    if type(parent).__module__.startswith("peft.") and _has_peft():
+        from narrowgauge.integrations.transformers import peft_modules
+
+        peft_modules.take(parent, child)
+
+
+register_module_module_registration_hook(_on_wrapping)

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from narrowgauge.core.dtensors import is_dtensor
 from narrowgauge.core.errors import printable
 from narrowgauge.core.quantized import Quantized
-from narrowgauge.integrations.frozen import FrozenWeight, is_frozen
+from narrowgauge.integrations.frozen import FrozenWeight, is_frozen_in
 from narrowgauge.integrations.fsdp.sharding import reshard
 from narrowgauge.integrations.transformers.stock_loaders import refuse_stock_narrow
 from narrowgauge.integrations.transformers.switching import find_experts
@@ -33,7 +33,7 @@ class Adapter(NamedTuple):
 class Weight(NamedTuple):
     name: str
     tensor: Any  # a Tensor or a FrozenWeight, or a DTensor of one
-    module: Any
+    module: nn.Module
     adapters: tuple[Adapter, ...] = ()
     is_narrow: bool = False  # in the export
     is_transposed: bool = False  # a stack of (K, N) matrices
@@ -62,7 +62,7 @@ class Weight(NamedTuple):
             return self.tensor.parts
         # Each rank of split experts has packed its own.
         packing = self.tensor.packing
-        share, index = divmod(expert, packing.shape[0])
+        shard, index = divmod(expert, packing.shape[0])
         return tuple(
             Quantized(
                 data=part.data[index],
@@ -70,7 +70,7 @@ class Weight(NamedTuple):
                 format=part.format,
                 decode_scale=None if part.decode_scale is None else part.decode_scale[index],
             )
-            for part in packing.views(self.tensor.packed.split(packing.shape[0])[share])
+            for part in packing.views(self.tensor.packed.split(packing.shape[0])[shard])
         )
 
     def values(self, expert: int | None = None) -> Tensor:
@@ -89,7 +89,7 @@ class Weight(NamedTuple):
         return values
 
 
-class Found(NamedTuple):
+class FoundWeights(NamedTuple):
     model: Any  # transformers' own
     layers: list[list[Weight]]
     is_sharded: bool
@@ -98,7 +98,7 @@ class Found(NamedTuple):
     float_layers: set[str]
 
 
-def find_weights(wrapped: nn.Module, format: str) -> Found:
+def find_weights(wrapped: nn.Module, format: str) -> FoundWeights:
     if not isinstance(wrapped, nn.Module):
         raise TypeError(f"model must be an nn.Module; got {type(wrapped).__name__}")
     model: Any = next((each for each in wrapped.modules() if isinstance(each, PreTrainedModel)), None)
@@ -133,7 +133,7 @@ def find_weights(wrapped: nn.Module, format: str) -> Found:
     for name, weight in weights.items():
         if is_untied or name not in tied:
             layers[(_LAYER.match(name) or [""])[0]].append(weight)
-    return Found(
+    return FoundWeights(
         model,
         list(layers.values()),
         any(is_dtensor(weight.tensor) for weight in weights.values()),
@@ -147,7 +147,7 @@ def find_weights(wrapped: nn.Module, format: str) -> Found:
     )
 
 
-def _plain_weights(model: Any, format: str) -> dict[str, Weight]:
+def _plain_weights(model: PreTrainedModel, format: str) -> dict[str, Weight]:
     modules = dict(model.named_modules(remove_duplicate=False))
     adapters: dict[str, list[Adapter]] = collections.defaultdict(list)
     dropped, renamed = [], {}
@@ -181,13 +181,12 @@ def _plain_weights(model: Any, format: str) -> dict[str, Weight]:
             name = _plain(name)
             if tensor.is_meta:
                 raise ValueError(f"{printable(name)} has no values: it is offloaded, or was never loaded")
-            local = tensor.to_local() if is_dtensor(tensor) else tensor
             weights[name] = Weight(
                 name,
                 tensor,
                 module,
                 tuple(adapters[name]),
-                is_narrow=is_frozen(tensor) and local.packing.format == format,
+                is_narrow=is_frozen_in(tensor, format),
                 keeps_dtype=tensor.dtype == torch.float32
                 and (not (is_wide and is_parameter) or any(re.search(each, name) for each in in_float32)),
             )
