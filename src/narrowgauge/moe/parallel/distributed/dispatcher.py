@@ -38,7 +38,8 @@ class DistributedDispatcher:
         deferring = copy.copy(self)
         deferring._schedule = exchanges.append
         call(deferring)
-        return exchanges[0]
+        # Left in the list, it would close a cycle that keeps its buffers.
+        return exchanges.pop()
 
     def dispatch(self, tokens: Tensor, out: Tensor, wire: str | None) -> None:
         def unpack(arrived: Tensor) -> None:
