@@ -8,13 +8,14 @@ from narrowgauge.core.operand import as_blockwise
 from narrowgauge.core.row_blocks import plan_blocks
 from narrowgauge.quant.blockwise.cast import cast_fp8
 from narrowgauge.quant.stacks import as_stack
+from narrowgauge.runtime.plans import planned
 from narrowgauge.runtime.tracing import is_traced
 
 
 def quantize(
     x: torch.Tensor, offs: torch.Tensor | None, height: int, dim: int, rule: str, backend: str
 ) -> tuple[torch.Tensor, ...]:
-    return (_op if is_traced(x, offs) else _quantize)(x, offs, height, dim, rule, backend)
+    return (_op if is_traced(x, offs) else _planned)(x, offs, height, dim, rule, backend)
 
 
 def _quantize(
@@ -57,5 +58,6 @@ def _shapes(x: torch.Tensor, blocks: RowBlocks | None, height: int, dim: int) ->
     return data, scale
 
 
+_planned = planned(_quantize)
 _op = torch.library.custom_op("narrowgauge::quantize_fp8", _quantize, mutates_args=())
 _op.register_fake(_empty_results)
