@@ -14,6 +14,8 @@ from torch import Tensor, nn
 from narrowgauge.core.errors import printable
 from narrowgauge.integrations.frozen import is_frozen
 from narrowgauge.integrations.transformers import layers, llama4
+from narrowgauge.integrations.transformers.freezing import FrozenLinear
+from narrowgauge.runtime.tracing import autocast_dtype
 
 _PROJECTIONS = {"gate_up_proj": "gate_up", "up_proj": "gate_up", "down_proj": "down"}
 _DDP_IGNORES = "_ddp_params_and_buffers_to_ignore"
@@ -74,6 +76,15 @@ class ParamWrapper(lora.ParamWrapper):
         super().merge(*args, **kwargs)
 
 
+class Linear(lora.Linear):
+    """On a frozen dense layer. PEFT's casts its input to its float32 factors, and autocast casts it back."""
+
+    def _cast_input_dtype(self, x: Any, dtype: torch.dtype) -> Any:
+        if x is not None and not self.lora_variant and x.dtype == autocast_dtype(x.device):
+            return x
+        return super()._cast_input_dtype(x, dtype)
+
+
 class LoraModel(lora.LoraModel):
     def _check_merge_allowed(self) -> None:
         """Before the first layer is merged, so that a refusal changes nothing."""
@@ -91,6 +102,8 @@ def take(module: nn.Module, wrapped: Any) -> None:
             vars(module)[_DDP_IGNORES] = sorted({*getattr(wrapped, _DDP_IGNORES, ()), *names})
     elif type(module) is lora.LoraModel and any(map(is_frozen, wrapped.parameters())):
         module.__class__ = LoraModel
+    elif type(module) is lora.Linear and isinstance(wrapped, FrozenLinear):
+        module.__class__ = Linear
     elif (
         type(module) is lora.ParamWrapper
         and module.parameter_name in _PROJECTIONS
