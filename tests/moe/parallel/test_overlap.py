@@ -207,12 +207,19 @@ def record_with_a_flaw(group, *tensors, flaw):
         ("the side stream starts early", "races with"),
         ("the GEMMs start early", "races with"),
         ("the tensors are let go", "memory is freed"),
-        ("no join", "the call returns"),
+        ("no join", "races with"),
     ],
 )
 def test_the_stand_in_notices_each_missing_wait(world, flaw, words):
     for races in across(world, record_with_a_flaw, Layer.draw(16, 32, 16, 4, 2, CPU), [8, 8], flaw=flaw):
         assert any(words in race for race in races)
+
+
+@on_the_cpu
+@worlds(kernels=(2,))
+def test_the_stand_in_notices_a_result_that_is_still_on_its_way(world):
+    for races in across(world, record_with_a_flaw, Layer.draw(4, 32, 16, 2, 1, CPU), [2, 2], flaw="no join"):
+        assert any("the call returns" in race for race in races)
 
 
 def fail_in_a_phase(group, *tensors):
