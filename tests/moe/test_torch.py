@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import os
 from unittest import mock
 
 import pytest
@@ -14,6 +15,7 @@ import narrowgauge as ng
 from narrowgauge.gemm import reference
 from narrowgauge.quant import operands
 from narrowgauge.runtime.context import watching_launches
+from support.adapted import Adapted
 from support.compare import assert_all_same
 from support.layers import Layer
 from support.ops import opcheck_calls
@@ -69,6 +71,48 @@ def test_activation_checkpointing_gives_the_same_gradients(recipe, reentrant, la
     out = checkpoint(functools.partial(ng.moe.experts, recipe=recipe), *layer[:5], use_reentrant=reentrant)
     out.backward(layer.grad)
     assert_all_same([out, *(leaf.grad for leaf in leaves)], want)
+
+
+@pytest.mark.replayed
+@pytest.mark.parametrize("is_read", [False, True])
+@pytest.mark.parametrize(
+    ("family", "format", "recipe"), [("gpt-oss", "mxfp4", "fp8"), ("gemma", None, "bf16")]
+)
+def test_a_checkpoints_second_pass_fills_the_output_only_if_it_is_read(
+    family, format, recipe, is_read, backend, launches, device
+):
+    adapted, in_backward = Adapted.draw(family, 20, 128, 128, 2, 2, device), []
+
+    def block(*arguments, **options):
+        out = ng.moe.experts(*arguments, **options)
+        return out.sin() if is_read else out + 1
+
+    def checkpointed(*arguments, **options):
+        out = checkpoint(block, *arguments, use_reentrant=False, **options)
+        in_backward.append(len(launches))
+        return out
+
+    want = adapted.run(family, format, block, recipe=recipe)
+    assert_all_same(adapted.run(family, format, checkpointed, recipe=recipe), want)
+    if backend != "reference" and os.environ.get("NARROWGAUGE_REPLAY") == "0":
+        # One is x's gradient.
+        assert launches[in_backward[0] :].count("sum_token_rows") == 1 + is_read
+
+
+def test_a_checkpoints_second_pass_needs_no_new_plan_for_a_new_length(layer, device):
+    def step(tokens):
+        fewer = Layer(*(t[:tokens].clone() if t.dim() == 2 else t for t in layer))
+        fewer.run(
+            lambda *arguments: checkpoint(lambda: ng.moe.experts(*arguments).sin(), use_reentrant=False)
+        )
+
+    replayed = []
+    with ng.backend("triton"), planning_on(device):
+        for tokens in (5, 5, 5):
+            step(tokens)
+        with watching_launches(lambda launched: replayed.append(launched.is_replayed)):
+            step(7)
+    assert set(replayed) == {True}
 
 
 @pytest.mark.parametrize("is_selective", [False, True])

@@ -27,7 +27,7 @@ from narrowgauge.core.operand import Operand, as_bf16, empty_blockwise
 from narrowgauge.core.row_blocks import plan_blocks
 from narrowgauge.gemm import lora, weights
 from narrowgauge.gemm.grouped_linear import dgrad, fprop, wgrad
-from narrowgauge.gemm.problem import Epilogue
+from narrowgauge.gemm.problem import Epilogue, LowRank, Streamed
 from narrowgauge.gemm.weights import Weight, WeightCasts, cast_weight, from_tensors
 from narrowgauge.moe import passes
 from narrowgauge.moe.activations import Activation
@@ -40,7 +40,7 @@ from narrowgauge.quant.blockwise.cast import recast_fp8
 from narrowgauge.quant.frozen import Frozen, Storage
 from narrowgauge.quant.operands import Buffers, Operands, cast, empty_operand, restore, save
 from narrowgauge.quant.recipe import RECIPES, Formats
-from narrowgauge.runtime.op import Gradients, operation
+from narrowgauge.runtime.op import Gradients, Postponed, operation
 
 _SMALL_INPUTS = ("gate_up_bias", "down_bias", "gate_up_a", "gate_up_b", "down_a", "down_b")
 
@@ -119,6 +119,21 @@ class _Reused(NamedTuple):
     down: WeightCasts | None = None
 
 
+class _LastGemm(NamedTuple):
+    """down's fprop. Backward reads nothing that it or the combine writes."""
+
+    act: Operand
+    down: Sequence[Operand | Streamed]
+    bias: Tensor | None
+    row_weights: Tensor
+    term: LowRank | None
+
+    def run(self, blocks: RowBlocks, hidden: int, backend: str) -> Tensor:
+        y = _empty_rows(self.row_weights, blocks.rows, hidden)
+        fprop(self.act, self.down, blocks, y, backend, self.bias, self.row_weights, self.term)
+        return y
+
+
 class _Layer(NamedTuple):
     """What forward and backward both need to move rows: all of them, or one chunk's."""
 
@@ -165,7 +180,9 @@ def _look_up_casts(inputs: Inputs, options: Options) -> _Reused | None:
 
 
 @operation("moe.experts", keeps=_read_in_backward, cached=_look_up_casts)
-def expert_mlp(inputs: Inputs, options: Options, reused: _Reused | None) -> tuple[Tensor, Saved]:
+def expert_mlp(
+    inputs: Inputs, options: Options, reused: _Reused | None, may_postpone: bool = False
+) -> tuple[Tensor | Postponed, Saved]:
     x, offs, recipe, backend = inputs.x, inputs.routing[0], RECIPES[options.recipe], options.backend
     rows = inputs.routing_weights.numel() if options.group is None else options.capacity
     layer = _open(inputs.routing, plan_blocks(offs, rows, backend, used_rows(offs)), options)
@@ -182,7 +199,7 @@ def expert_mlp(inputs: Inputs, options: Options, reused: _Reused | None) -> tupl
     if pipeline is not None:
         down = down or _cast(down_parts, layer, True, options.keeps_down_cast)
 
-    out, firsts, seconds, acts = None, [], [], []
+    out, postponed, firsts, seconds, acts = None, None, [], [], []
     for chunk in _split(layer, inputs.routing):
         # Up to the activation.
         blocks = chunk.blocks
@@ -199,9 +216,8 @@ def expert_mlp(inputs: Inputs, options: Options, reused: _Reused | None) -> tupl
 
         # Through down.
         down = down or _cast(down_parts, layer, True, options.keeps_down_cast)
-        y = _empty_rows(x, blocks.rows, x.shape[1])
         second = lora.forward(act.for_adapters, inputs.down_a, inputs.down_b, scale, blocks, backend)
-        fprop(act.rowwise, down.fprop, blocks, y, backend, inputs.down_bias, own.weights, second.term)
+        last = _LastGemm(act.rowwise, down.fprop, inputs.down_bias, own.weights, second.term)
         firsts.append(first)
         seconds.append(second)
         acts.append(save(act.for_adapters if options.trains_down_a else None))
@@ -209,18 +225,32 @@ def expert_mlp(inputs: Inputs, options: Options, reused: _Reused | None) -> tupl
             kept_down = down.dgrad[0] if options.keeps_down_cast else None
             del down
         del act
-        out = _combine(chunk, [y], x.shape, x.dtype, out)
-        del y
+        if may_postpone and options.group is None and not options.is_sorted:
+            postponed = Postponed(x.new_empty(x.shape), (last, inputs.routing, blocks.table, options))
+        else:
+            y = last.run(blocks, x.shape[1], backend)
+            del last
+            out = _combine(chunk, [y], x.shape, x.dtype, out)
+            del y
     if pipeline is not None:
         pipeline.finish()
 
     casts = save(kept_gate), save(kept_up), save(kept_down)
     adapters = _join_adapters(firsts), _join_adapters(seconds)
     kept_act = Buffers(*map(_concatenate, zip(*acts, strict=True)))
-    assert out is not None
-    return out, Saved(
+    result = postponed or out
+    assert result is not None
+    return result, Saved(
         layer.blocks.table, preact, row_weights, kept_rows, *casts, *adapters, adapter_rows, kept_act
     )
+
+
+@expert_mlp.ending
+def _fill_output(
+    out: Tensor, last: _LastGemm, routing: list[Tensor], table: Tensor, options: Options
+) -> None:
+    layer = _open(routing, RowBlocks(table, last.row_weights.shape[0], routing[0].shape[0]), options)
+    _combine(layer, [last.run(layer.blocks, out.shape[1], options.backend)], out.shape, out.dtype, out)
 
 
 @expert_mlp.derivative

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.library import CustomOpDef
 
-from narrowgauge.runtime.compat.eager import release_saved_tensors
+from narrowgauge.runtime.compat.eager import is_recomputing, release_saved_tensors
 from narrowgauge.runtime.plans import Consumed, planned
 from narrowgauge.runtime.tracing import differentiate_first_result, is_traced, refuse_transforms
 
@@ -89,6 +89,13 @@ class Gradients:
         def __setattr__(self, name: str, value: Any) -> None: ...
 
 
+class Postponed(NamedTuple):
+    """An output that is yet to be filled, by the operation's `ending(out, *arguments)`."""
+
+    out: Tensor
+    arguments: tuple[Any, ...]
+
+
 class Operation:
     """`forward(inputs, options)`, for a flat record of tensors and a record of options that has a `backend`.
 
@@ -114,6 +121,8 @@ class Operation:
         self._has_list = list[Tensor] in self._inputs.types.values()
         self._planned_forward = planned(self._run_forward)
         self._planned_backward = planned(self._run_backward)
+        self._planned_start = planned(self._run_start)
+        self._ending: Callable[..., None] | None = None
         self.overloads: list[Any] = []
         schema = [*self._inputs.schema(), *self._options.schema()]
         self._op = self._define(name.rpartition(".")[2], schema, self._run_forward_op)
@@ -124,8 +133,15 @@ class Operation:
             if self._is_differentiable:
                 refuse_transforms(self._name, *tensors)
             results = self._op(*inputs, *self._options.flatten(options))
+        elif self._ending is not None and is_recomputing():
+            postponed: list[tuple[Any, ...]] = []
+            out = _apply_eagerly((self, inputs, options, postponed), *inputs)
+            for arguments in postponed:
+                with torch.no_grad():
+                    self._ending(out.detach(), *arguments)
+            return out
         elif self._is_differentiable:
-            return _apply_eagerly((self, inputs, options), *inputs)
+            return _apply_eagerly((self, inputs, options, None), *inputs)
         else:
             results = self._planned_forward(inputs, options, ())
         return results[0] if self._is_differentiable else self._results.build(iter(results))
@@ -141,6 +157,14 @@ class Operation:
         differentiate_first_result(self._op, self._set_up_op, self._differentiate_op)
         return backward
 
+    def ending(self, fill: Callable[..., None]) -> Callable[..., None]:
+        """For the work that only the output needs. Forward, given `may_postpone`, may return a `Postponed`.
+
+        A checkpoint's second pass stops once its last tensor is saved. If that is ours, `fill` never runs.
+        """
+        self._ending = planned(fill)
+        return fill
+
     # What both paths run.
 
     def _tensors(self, inputs: Sequence[Any]) -> Sequence[Tensor | None]:
@@ -154,6 +178,10 @@ class Operation:
     def _run_forward(self, inputs: Any, options: Any, cached: tuple[Any, ...]) -> list[Any]:
         result = self._forward(inputs, options, *cached)
         return [result[0], *self._results.flatten(result[1])] if self._is_differentiable else list(result)
+
+    def _run_start(self, inputs: Any, options: Any, cached: tuple[Any, ...]) -> list[Any]:
+        out, saved = self._forward(inputs, options, *cached, may_postpone=True)
+        return [out, *self._results.flatten(saved)]
 
     def _run_backward(
         self,
@@ -270,10 +298,14 @@ def operation(
 
 class _Eager(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: tuple[Operation, Any, Any], *_: Any) -> Tensor:
-        ctx.operation, inputs, options = call
-        out, *saved = ctx.operation._planned_forward(inputs, options, ctx.operation._look_up(inputs, options))
+    def forward(ctx: Any, call: tuple[Operation, Any, Any, Any], *_: Any) -> Tensor:
+        ctx.operation, inputs, options, postponed = call
+        run = ctx.operation._planned_forward if postponed is None else ctx.operation._planned_start
+        out, *saved = run(inputs, options, ctx.operation._look_up(inputs, options))
         ctx.operation._save(ctx, inputs, options, saved)
+        if type(out) is Postponed:
+            postponed.append(out.arguments)
+            return out.out
         return out
 
     @staticmethod

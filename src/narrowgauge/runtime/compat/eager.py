@@ -112,16 +112,25 @@ release_saved_tensors = optional(
 _top_saved_tensors_hooks = optional(
     "torch._C:_autograd._top_saved_tensors_default_hooks",
     instead=lambda _: None,
-    cost="a checkpoint's first pass casts weights that nothing reads",
+    cost="both passes of a checkpoint compute what nothing reads",
 )
 
 
 def drops_saved_tensors() -> bool:
     """As in the first pass of `torch.utils.checkpoint`, unless a policy may keep an operation's results."""
+    return _is_saving_through("_checkpoint_hook") and not count_dispatch_modes()
+
+
+def is_recomputing() -> bool:
+    """In the second pass of `torch.utils.checkpoint`, which stops once the last tensor is saved again."""
+    return _is_saving_through("_recomputation_hook")
+
+
+def _is_saving_through(hook: str) -> bool:
     if torch.compiler.is_compiling() or (hooks := _top_saved_tensors_hooks(False)) is None:
         return False
     name = getattr(hooks[0], "__module__", ""), getattr(hooks[0], "__qualname__", "").partition(".")[0]
-    return name == ("torch.utils.checkpoint", "_checkpoint_hook") and not count_dispatch_modes()
+    return name == ("torch.utils.checkpoint", hook)
 
 
 def _assert_now(condition: Tensor, message: str) -> None:
