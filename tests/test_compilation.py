@@ -107,8 +107,9 @@ def call_every_hopper_variant(ranks):
     ng.syrk(a.repeat(2, 1, 1).mT, a.repeat(2, 1, 1), beta=1)
     ng.optim.newton_schulz(a.repeat(3, 1, 1), steps=1)
     ng.optim.newton_schulz(a[0], steps=1)
-    (weight := torch.ones(2**22)).grad = torch.ones(2**22)
-    ng.optim.clip_grad_norm_(weight, 1.0)
+    (weight := torch.ones(2**10)).grad = torch.ones(2**10)
+    with mock.patch.dict("narrowgauge.optim.clipping._LEAST_FOR_A_LAUNCH", cpu=1):
+        ng.optim.clip_grad_norm_(weight, 1.0)
     call_collectives(a[0], group := offline.lone_rank(ranks))
     races._on_own_sms(a[0], a[0], group)
     with ng.backend("triton"):

@@ -261,16 +261,19 @@ def test_deepseek_v4_s_own_names_and_its_extra_prediction_layer(written, tmp_pat
     assert_same_values(load(folder, dtype=torch.float32), eager(decoded))
 
 
-@pytest.mark.parametrize("autocast", [False, True])
-def test_adapters_on_frozen_dense_layers_have_pefts_bits_without_its_round_trip(autocast, written, device):
+@pytest.mark.parametrize(("autocast", "dropout"), [(False, 0.0), (True, 0.0), (True, 0.1)])
+def test_adapters_on_frozen_dense_layers_have_pefts_bits_without_its_round_trip(
+    autocast, dropout, written, device
+):
     model = load(written("qwen3_moe", "deepseek")[0], dtype=torch.bfloat16, device_map=device)
-    config = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
-    adapted, dtypes = peft.get_peft_model(model, config), []
+    config = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False, lora_dropout=dropout)
+    adapted, dtypes = peft.get_peft_model(model, config).train(), []
     layer = model.get_submodule(QUERY.removesuffix(".weight"))
     layer.lora_A["default"].register_forward_pre_hook(lambda _, inputs: dtypes.append(inputs[0].dtype))
 
     def step():
         adapted.zero_grad()
+        torch.manual_seed(0)
         x = torch.linspace(-1, 1, 480, device=device).bfloat16().view(3, 160).requires_grad_()
         with torch.autocast(device.type, torch.bfloat16, enabled=autocast):
             out = layer(x)
@@ -280,7 +283,7 @@ def test_adapters_on_frozen_dense_layers_have_pefts_bits_without_its_round_trip(
     ours = step()
     layer.__class__ = peft.tuners.lora.Linear
     assert_all_same(ours, step())
-    assert dtypes == [torch.bfloat16 if autocast else torch.float32, torch.float32]
+    assert dtypes == [torch.bfloat16 if autocast and not dropout else torch.float32, torch.float32]
 
 
 def test_a_narrow_output_layer_is_decoded_for_losses_that_read_its_weight(copy_of):

@@ -54,7 +54,7 @@ def test_it_is_torchs(max_norm, norm_type, device):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("max_norm", [0, 0.5, 1e4, "NaN"])
 def test_the_kernel_for_large_gradients_gives_torchs_bits(max_norm, dtype, launches, monkeypatch, device):
-    monkeypatch.setattr("narrowgauge.optim.clipping._LEAST_FOR_A_LAUNCH", 100)
+    monkeypatch.setattr("narrowgauge.optim.clipping._LEAST_FOR_A_LAUNCH", {device.type: 100})
     gradients = [draw(*shape, dtype=dtype) for shape in ((3, 3001), (99,), (20, 30))]
     if max_norm == "NaN":
         gradients[1][0], max_norm = math.nan, 1
@@ -66,6 +66,13 @@ def test_the_kernel_for_large_gradients_gives_torchs_bits(max_norm, dtype, launc
     assert launches == ["scale_gradient"]
     assert ours[0].grad._version > version
     torch.testing.assert_close(grads(ours), grads(theirs), rtol=0, atol=0, equal_nan=True)
+
+
+def test_an_offloaded_gradient_is_clipped_whatever_back_end_is_forced():
+    (weight,) = with_gradients(torch.ones(2**22))
+    with ng.backend("hopper"):
+        assert clip_grad_norm_(weight, 1024.0) == 2048
+    torch.testing.assert_close(weight.grad, torch.full_like(weight, 0.5))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.complex64])

@@ -11,8 +11,10 @@ from narrowgauge.core.formats import FP8_RULES
 from narrowgauge.core.operand import empty_blockwise
 from narrowgauge.core.row_blocks import plan_blocks
 from narrowgauge.quant.blockwise.cast import cast_fp8
-from support.compare import assert_near, assert_same_bits
+from narrowgauge.runtime.context import watching_launches
+from support.compare import assert_near, assert_same_bits, assert_same_cast
 from support.problems import ends_of, gaussian
+from support.replaying import planning_on
 
 FORMATS = ["fp8_1x128", "fp8_128x128"]
 each_format = pytest.mark.parametrize("format", FORMATS)
@@ -255,3 +257,14 @@ X, OFFS = torch.ones(4, 128), torch.tensor([2, 4], dtype=torch.int32)
 def test_bad_input_says_what_was_needed_and_what_came(x, format, options, error, message):
     with pytest.raises(error, match=message):
         ng.quantize(x, format, **options)
+
+
+@pytest.mark.parametrize(("dim", "ends"), [(-1, None), (-1, [3, 40]), (-2, [3, 40])])
+def test_a_repeated_cast_is_replayed(dim, ends, device):
+    x, replayed = torch.ones(40, 128, device=device), []
+    offs = ends and torch.tensor(ends, dtype=torch.int32, device=device)
+    with ng.backend("triton"), planning_on(device):
+        first, _ = (ng.quantize(x, "fp8_1x128", dim=dim, offs=offs) for _ in range(2))
+        with watching_launches(lambda launched: replayed.append(launched.is_replayed)):
+            assert_same_cast(ng.quantize(x, "fp8_1x128", dim=dim, offs=offs), first)
+    assert set(replayed) == {True}

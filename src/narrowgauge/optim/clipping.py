@@ -22,7 +22,7 @@ from narrowgauge.runtime.compat.eager import foreach_mul_, foreach_norm
 from narrowgauge.runtime.tracing import is_traced
 
 # Elements that take an H100 about as long to scale as a launch takes the host.
-_LEAST_FOR_A_LAUNCH = 2**22
+_LEAST_FOR_A_LAUNCH = {"cuda": 2**22}
 _ranks: weakref.WeakKeyDictionary[DeviceMesh, frozenset[int]] = weakref.WeakKeyDictionary()
 
 
@@ -90,7 +90,7 @@ def _scale(batch: list[Tensor], scale: Tensor) -> None:
 def _is_worth_a_launch(gradient: Tensor) -> bool:
     """Most steps clip nothing, which only the device knows. Our kernel then skips the gradient."""
     return (
-        gradient.numel() >= _LEAST_FOR_A_LAUNCH
+        gradient.numel() >= _LEAST_FOR_A_LAUNCH.get(gradient.device.type, math.inf)
         and gradient.dtype in FLOAT_DTYPES
         and gradient.is_contiguous()
         and not is_traced(gradient)

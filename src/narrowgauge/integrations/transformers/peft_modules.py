@@ -80,7 +80,10 @@ class Linear(lora.Linear):
     """On a frozen dense layer. PEFT's casts its input to its float32 factors, and autocast casts it back."""
 
     def _cast_input_dtype(self, x: Any, dtype: torch.dtype) -> Any:
-        if x is not None and not self.lora_variant and x.dtype == autocast_dtype(x.device):
+        is_plain = not self.lora_variant and all(
+            type(each) is nn.Identity for each in self.lora_dropout.values()
+        )
+        if is_plain and x is not None and x.dtype == autocast_dtype(x.device):
             return x
         return super()._cast_input_dtype(x, dtype)
 

@@ -15,13 +15,23 @@ from narrowgauge.runtime.tracing import is_traced
 def quantize(
     x: torch.Tensor, offs: torch.Tensor | None, height: int, dim: int, rule: str, backend: str
 ) -> tuple[torch.Tensor, ...]:
-    return (_op if is_traced(x, offs) else _planned)(x, offs, height, dim, rule, backend)
+    return (_op if is_traced(x, offs) else _quantize)(x, offs, height, dim, rule, backend)
 
 
 def _quantize(
     x: torch.Tensor, offs: torch.Tensor | None, height: int, dim: int, rule: str, backend: str
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """Elements and scales with the cast dimension last, and the padded group ends."""
+    data, scale, table = _cast(x, offs, height, dim, rule, backend)
+    if offs is None or table is None:
+        return data, scale, x.new_empty(0, dtype=torch.int32)
+    return data, scale, RowBlocks(table, x.shape[0], offs.shape[0]).padded_ends()
+
+
+@planned
+def _cast(
+    x: torch.Tensor, offs: torch.Tensor | None, height: int, dim: int, rule: str, backend: str
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
     blocks = None if offs is None else plan_blocks(offs, x.shape[0], backend)
     data_shape, scale_shape = _shapes(x, blocks, height, dim)
     stack = as_stack(x, by_rows=height == 1 and dim == -1)
@@ -35,8 +45,7 @@ def _quantize(
 
     if data.shape[2] != data_shape[-1]:
         data = data[..., : data_shape[-1]].clone(memory_format=torch.contiguous_format)
-    ends = x.new_empty(0, dtype=torch.int32) if blocks is None else blocks.padded_ends()
-    return data.view(data_shape), scale.view(scale_shape), ends
+    return data.view(data_shape), scale.view(scale_shape), None if blocks is None else blocks.table
 
 
 def _empty_results(
@@ -58,6 +67,5 @@ def _shapes(x: torch.Tensor, blocks: RowBlocks | None, height: int, dim: int) ->
     return data, scale
 
 
-_planned = planned(_quantize)
 _op = torch.library.custom_op("narrowgauge::quantize_fp8", _quantize, mutates_args=())
 _op.register_fake(_empty_results)
