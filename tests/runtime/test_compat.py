@@ -14,6 +14,7 @@ import torch
 
 import narrowgauge
 from narrowgauge.runtime.compat.audit import audit
+from narrowgauge.runtime.compat.subclasses import no_torch_function
 from narrowgauge.runtime.compat.versions import TESTED, Range
 
 SOURCE, CHECKOUT = Path(narrowgauge.__file__).parent, Path(__file__).parents[2]
@@ -70,6 +71,10 @@ def test_that_search_finds_them():
 
 def test_the_installed_libraries_have_every_name():
     assert not [*map(str, audit())]
+
+
+def test_a_parameter_still_disables_torch_function():
+    assert no_torch_function is torch._C._disabled_torch_function_impl
 
 
 AUDIT = """

@@ -9,7 +9,8 @@ if TYPE_CHECKING:
     from torch._ops import OpOverload
 
 # For `__torch_function__`: attributes then cost what they do on a plain tensor.
-no_torch_function: Any = torch._C._disabled_torch_function_impl
+# Parameter's is `torch._C._disabled_torch_function_impl`, under a name that no release can lack.
+no_torch_function: Any = torch.nn.Parameter.__torch_function__
 
 
 def wrapper_tensor(
