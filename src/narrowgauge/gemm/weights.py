@@ -4,7 +4,7 @@ import contextlib
 import warnings
 import weakref
 from collections.abc import Hashable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,6 +26,9 @@ from narrowgauge.quant.stacks import is_column_major
 from narrowgauge.runtime.compat.distributed import is_gathered
 from narrowgauge.runtime.compat.eager import assert_async, base_of, version_of
 from narrowgauge.runtime.op import SHAPES_ONLY
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
 
 _MODES = ("keep", "recast", "reuse")
 _SAMPLES_PER_SIDE = 8
@@ -219,7 +222,7 @@ def is_reusing() -> bool:
     return _mode.value == "reuse"
 
 
-def local_part(weight: Any) -> Tensor:
+def local_part(weight: "DTensor") -> Tensor:
     """This rank's experts, of a DTensor."""
     if not torch.compiler.is_compiling() and is_reusing():
         warnings.warn(

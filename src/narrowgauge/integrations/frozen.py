@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from narrowgauge.core.dtensors import is_dtensor
+from narrowgauge.core.dtensors import to_local
 from narrowgauge.core.formats import FORMATS, ceil_div, round_up
 from narrowgauge.core.quantized import Quantized
 from narrowgauge.runtime.compat.subclasses import no_torch_function, wait_for_collective, wrapper_tensor
@@ -214,11 +214,11 @@ def as_quantized(weight: FrozenWeight) -> Any:
 
 def is_frozen(weight: Any) -> bool:
     """Also of one that FSDP2 or `split_experts` has made a DTensor of."""
-    return isinstance(weight.to_local() if is_dtensor(weight) else weight, FrozenWeight)
+    return isinstance(to_local(weight), FrozenWeight)
 
 
 def is_frozen_in(weight: Any, format: str) -> bool:
-    local = weight.to_local() if is_dtensor(weight) else weight
+    local = to_local(weight)
     return isinstance(local, FrozenWeight) and local.packing.format == format
 
 

@@ -6,7 +6,7 @@ import warnings
 import weakref
 from collections.abc import Iterable, Iterator
 from numbers import Real
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -20,6 +20,9 @@ from narrowgauge.core.errors import FLOAT_DTYPES
 from narrowgauge.optim.sharded.shards import check_same_sharding, local, mesh_position
 from narrowgauge.runtime.compat.eager import foreach_mul_, foreach_norm
 from narrowgauge.runtime.tracing import is_traced
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
 
 # Elements that take an H100 about as long to scale as a launch takes the host.
 _LEAST_FOR_A_LAUNCH = 2**22
@@ -116,7 +119,7 @@ def _batches(tensors: list[Tensor]) -> list[list[Tensor]]:
     return list(batches.values())
 
 
-def _by_ranks(weights: list[Any]) -> list[list[Any]]:
+def _by_ranks(weights: list[Tensor]) -> "list[list[DTensor]]":
     """The DTensors, sorted by the ranks of their meshes.
 
     Gradients play no part, so a rank that lacks some still joins the same collectives.
@@ -131,7 +134,7 @@ def _by_ranks(weights: list[Any]) -> list[list[Any]]:
     return list(sets.values())
 
 
-def _gather_norms(weights: list[Any], order: float, zero: Tensor) -> Tensor:
+def _gather_norms(weights: "list[DTensor]", order: float, zero: Tensor) -> Tensor:
     """One norm from each rank, such that every element counts on exactly one.
 
     Gathering, unlike reducing, gives all ranks the same bits and keeps NaN in a maximum.

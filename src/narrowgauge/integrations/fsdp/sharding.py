@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, Shard
 
+from narrowgauge.core.dtensors import to_local
 from narrowgauge.core.errors import check_integer, check_tensor
 from narrowgauge.integrations.frozen import is_frozen
 
@@ -31,7 +32,7 @@ def placement(parameter: Tensor, *, ranks: int | None = None) -> Shard:
 
 def even_placement(parameter: Tensor, ranks: int) -> Shard:
     """Along the first dimension that the ranks divide, if any. A frozen weight is cut only by rows."""
-    shape = (parameter.to_local() if isinstance(parameter, DTensor) else parameter).shape
+    shape = to_local(parameter).shape
     even = [dim for dim, size in enumerate(shape) if size % ranks == 0]
     return Shard(even[0] if even and not is_frozen(parameter) else 0)
 

@@ -151,6 +151,7 @@ class FusedBase(RoutedExperts):
 
 
 def local(weight: Tensor) -> Tensor:
+    """Not `core.dtensors.to_local`, whose `hasattr` misses a DTensor under torch 2.11's dynamo."""
     return weight.to_local() if isinstance(weight, DTensor) else weight
 
 

@@ -1,6 +1,7 @@
 """Which of a layer's weights a rank holds: its own run of the experts, and a copy of all else."""
 
-from typing import Any, Self
+from collections.abc import Sequence
+from typing import Self
 
 import torch
 import torch.distributed as dist
@@ -26,26 +27,27 @@ class Placement:
         check_divides(experts, ranks)
         self._experts, self.local_experts, self._is_checked = experts, experts // ranks, ranks == 1
 
-    def __deepcopy__(self, _: Any) -> Self:
+    def __deepcopy__(self, _: object) -> Self:
         """A process group cannot be copied."""
         return self
 
     def copy_of(self, weight: Tensor) -> Tensor:
         return weight if self.group is None else sum_gradient(self.part_of(weight), self.group)
 
-    def part_of(self, weight: Any) -> Tensor:
+    def part_of(self, weight: Tensor) -> Tensor:
         return local_part(weight) if self.group is not None and is_dtensor(weight) else weight
 
-    def select(self, saved: Tensor, weight: Any, is_split: bool) -> Tensor:
+    def select(self, saved: Tensor, weight: Tensor, is_split: bool) -> Tensor:
         """What `weight` can be loaded from, given all the experts or this rank's."""
         if self.group is None or is_dtensor(saved):
             return saved
         if is_split and saved.shape[:1] == (self._experts,):
             saved = saved.narrow(0, self._rank * self.local_experts, self.local_experts).clone()
-        is_shard = is_dtensor(weight) and saved.shape == weight.to_local().shape
-        return self._as_dtensor(saved, weight.device_mesh, weight.placements) if is_shard else saved
+        if is_dtensor(weight) and saved.shape == weight.to_local().shape:
+            return self._as_dtensor(saved, weight.device_mesh, weight.placements)
+        return saved
 
-    def distribute(self, weight: Tensor, is_split: bool, mesh: Any) -> Tensor:
+    def distribute(self, weight: Tensor, is_split: bool, mesh: "dist.DeviceMesh") -> Tensor:
         from torch.distributed.tensor import Replicate, Shard
 
         if self.group is None:
@@ -82,7 +84,9 @@ class Placement:
         self._is_checked = True
 
     @staticmethod
-    def _as_dtensor(local: Tensor, mesh: Any, placements: Any) -> Tensor:
+    def _as_dtensor(
+        local: Tensor, mesh: "dist.DeviceMesh", placements: "Sequence[dist.tensor.Placement]"
+    ) -> Tensor:
         from torch.distributed.tensor import DTensor
 
         return DTensor.from_local(local, mesh, placements)

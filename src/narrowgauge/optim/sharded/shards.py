@@ -4,7 +4,7 @@ import functools
 import math
 import weakref
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
@@ -13,6 +13,9 @@ from narrowgauge.comm import all_reduce
 from narrowgauge.core.dtensors import is_dtensor
 from narrowgauge.core.formats import ceil_div
 from narrowgauge.runtime.compat.distributed import local_tensor
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
 
 # The mesh dimensions that shard one dimension of a tensor. Each splits the parts that the one before left.
 ShardDims = tuple[int, ...]
@@ -41,7 +44,7 @@ def mesh_position(mesh: DeviceMesh) -> MeshPosition:
     return position
 
 
-def shard_dims_of(tensor: Any) -> tuple[ShardDims, ...]:
+def shard_dims_of(tensor: "DTensor") -> tuple[ShardDims, ...]:
     return _shard_dims(tuple(tensor.placements), mesh_position(tensor.device_mesh).sizes, tensor.dim())
 
 
@@ -71,7 +74,7 @@ def span(length: int, shard_dims: ShardDims, sizes: Sequence[int], coordinate: S
     return held
 
 
-def check_shard(name: str, parameter: Any) -> None:
+def check_shard(name: str, parameter: "DTensor") -> None:
     mesh, shard = parameter.device_mesh, local(parameter)
     if mesh.get_coordinate() is None:
         raise ValueError(f"parameters must be on a mesh that includes this rank; {name} is on {mesh}")
@@ -96,7 +99,7 @@ def check_same_sharding(
         )
 
 
-def _has_same_sharding(tensor: Any, parameter: Any, may_redistribute: bool) -> bool:
+def _has_same_sharding(tensor: Tensor, parameter: Tensor, may_redistribute: bool) -> bool:
     if not is_dtensor(parameter):
         return not is_dtensor(tensor)
     if not is_dtensor(tensor) or tensor.device_mesh != parameter.device_mesh:
@@ -107,7 +110,7 @@ def _has_same_sharding(tensor: Any, parameter: Any, may_redistribute: bool) -> b
     return ours.shape == theirs.shape or ours.numel() == theirs.numel() == 0
 
 
-def _describe(tensor: Any) -> str:
+def _describe(tensor: Tensor) -> str:
     if not is_dtensor(tensor):
         return f"a plain tensor of shape {tuple(tensor.shape)}"
     return (

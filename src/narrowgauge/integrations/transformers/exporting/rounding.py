@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
+from narrowgauge.core.dtensors import to_local
 from narrowgauge.core.errors import printable
 from narrowgauge.core.formats import FORMATS
 from narrowgauge.core.quantized import Quantized
@@ -52,7 +52,7 @@ def check(weight: Weight, format: str, dtype: torch.dtype) -> None:
         raise ValueError(f"{format} needs a multiple of {spec.length} inputs; {name} has {weight.shape[-1]}")
     factors = [factor for adapter in weight.adapters for factor in adapter[:2]]
     for index, tensor in enumerate([weight.tensor, *factors]):
-        local = (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
+        local = to_local(tensor).detach()
         # A buffer may be a mask of infinities.
         if is_frozen(local) or not local.is_floating_point() or not local.numel():
             continue

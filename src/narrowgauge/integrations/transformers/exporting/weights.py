@@ -235,5 +235,6 @@ def _plain(name: str) -> str:
     return _WRAPPERS.sub("", name)
 
 
-def _whole(tensor: Any) -> Any:
-    return tensor.detach().full_tensor() if is_dtensor(tensor) else tensor.detach()
+def _whole(tensor: Tensor) -> Tensor:
+    tensor = tensor.detach()
+    return tensor.full_tensor() if is_dtensor(tensor) else tensor
