@@ -1,6 +1,5 @@
 """`narrowgauge doctor`."""
 
-import os
 from typing import Annotated
 
 import torch
@@ -8,7 +7,7 @@ import typer
 
 from narrowgauge.comm.symmetric.topology import find_obstacle_here
 from narrowgauge.core.backend import capability, fastest_backend
-from narrowgauge.core.environment import device_name, versions
+from narrowgauge.core.environment import device_name, has_torchrun_peers, versions
 from narrowgauge.core.errors import UserError, printable
 from narrowgauge.doctor.run import check_ranks
 from narrowgauge.gemm import RECIPES, blackwell, grouped_mm
@@ -29,7 +28,7 @@ def doctor(
     """
     if not 1 <= timeout <= _LONGEST_TIMEOUT:
         raise UserError(f"--timeout must be from 1 to {_LONGEST_TIMEOUT} seconds; got {timeout:g}")
-    if "LOCAL_RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1":
+    if has_torchrun_peers():
         raise typer.Exit(check_ranks(timeout))
     print("  ".join(f"{name} {version}" for name, version in versions().items()))
     for note in _version_notes():

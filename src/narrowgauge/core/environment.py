@@ -1,6 +1,7 @@
-"""The hardware and versions that a report should name."""
+"""The hardware and versions that a report should name, and how this process was started."""
 
 import importlib.metadata
+import os
 import platform
 
 import torch
@@ -22,3 +23,8 @@ def versions() -> dict[str, str]:
 
 def device_name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type.upper()
+
+
+def has_torchrun_peers() -> bool:
+    """Whether torchrun started this process as one of several."""
+    return "LOCAL_RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from narrowgauge.comm.hosts import Hosts
+from narrowgauge.core.environment import has_torchrun_peers
 from narrowgauge.core.errors import UserError
 from narrowgauge.train.failure import failing_together
 
@@ -70,7 +71,7 @@ class Ranks:
 @contextlib.contextmanager
 def joining_ranks() -> Iterator[Ranks]:
     """Meet the other processes that torchrun started, if any. An error on one then ends them all."""
-    if "LOCAL_RANK" not in os.environ or os.environ.get("WORLD_SIZE", "1") == "1":
+    if not has_torchrun_peers():
         yield Ranks()
         return
     try:
