@@ -37,7 +37,7 @@ _SAMPLES_PER_SIDE = 8
 class WeightCasts(NamedTuple):
     """A projection comes in parts of shape (groups, N, K): one, or a gate and an up."""
 
-    fprop: list[Any]  # for each part or for all, an `Operand` or a `Streamed`
+    fprop: Sequence[Operand | Streamed]  # for each part, or one for all
     dgrad: list[Operand]  # likewise, but blockwise ones are joined into one, which sums over all the parts
 
 

@@ -12,11 +12,12 @@ from torch import Tensor, sigmoid
 
 from narrowgauge.core.errors import check_choice, check_flag, check_number
 
-# Each takes x and `alpha`, and returns its value and its slope.
-FUNCTIONS: dict[str, Callable[[Tensor, float], tuple[Tensor, Tensor]]] = {}
+# Takes x and `alpha`, and returns its value and its slope.
+_Function = Callable[[Tensor, float], tuple[Tensor, Tensor]]
+FUNCTIONS: dict[str, _Function] = {}
 
 
-def _entry(function: Any) -> Any:
+def _entry(function: _Function) -> _Function:
     FUNCTIONS[function.__name__] = function
     return function
 
@@ -123,7 +124,7 @@ class Activation:
 SWIGLU = Activation()
 
 
-def as_activation(activation: object) -> Any:
+def as_activation(activation: object) -> Activation | Callable[[Tensor], Tensor]:
     """What a user passed, as an `Activation` or as a function of their own."""
     if activation is None:
         return SWIGLU
@@ -136,7 +137,7 @@ def as_activation(activation: object) -> Any:
     return activation
 
 
-def split(activation: Activation, preact: Sequence[Tensor]) -> tuple[Tensor, Any]:
+def split(activation: Activation, preact: Sequence[Tensor]) -> tuple[Tensor, Tensor | None]:
     """Views of the gate and of up, which is None if not gated. `preact` is one matrix, or those two."""
     if len(preact) == 2:
         return preact[0], preact[1]

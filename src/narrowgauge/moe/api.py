@@ -353,7 +353,7 @@ def _check_weights(x: Tensor, own: Weights, activation: Activation | None) -> No
     experts, hidden, width = down.shape
     if up is not None and activation is not None and (activation.interleaved or not activation.gated):
         raise ValueError(f"gate_up must be one tensor for {activation}; got a (gate, up) pair")
-    outputs: dict[str, Any] = (
+    outputs: dict[str, int | None] = (
         {"2I": 2 * width} if up is not None or activation is None or activation.gated else {"I": width}
     )
     each = {"I": width} if up is not None else {"N": None} if activation is None else outputs

@@ -335,7 +335,7 @@ class MoE(nn.Module):
         self._restore_bias()
         super()._save_to_state_dict(*arguments)
 
-    def _load_from_state_dict(self, state: Any, prefix: str, *arguments: Any) -> None:
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *arguments: Any) -> None:
         for name, weight, is_split in self._weights():
             if isinstance(saved := state.get(prefix + name), Tensor):
                 state[prefix + name] = self._placement.select(saved, weight, is_split)
@@ -360,8 +360,8 @@ class MoE(nn.Module):
         super().__setstate__(state if "exact" in state else newer | state)
 
 
-def _checked_activation(activation: Any, *, is_split: bool) -> Any:
-    activation = None if activation is None else as_activation(activation)
+def _checked_activation(given: object, *, is_split: bool) -> Activation | Callable[[Tensor], Tensor] | None:
+    activation = None if given is None else as_activation(given)
     if is_split and isinstance(activation, nn.Module) and list(activation.parameters()):
         raise ValueError(
             "with a group, the activation must have no parameters, as nothing would sum their gradients; "

@@ -11,7 +11,7 @@ from narrowgauge.core.groups import RowBlocks
 from narrowgauge.core.operand import BF16, Operand, as_bf16
 from narrowgauge.gemm.backends import decode_rows, sum_groups
 from narrowgauge.gemm.grouped_linear import fprop
-from narrowgauge.gemm.problem import Epilogue, Gemm
+from narrowgauge.gemm.problem import Epilogue, Gemm, Streamed
 from narrowgauge.moe.activations import Activation
 from narrowgauge.moe.kernels import BackwardOperands, kernels
 from narrowgauge.moe.parallel.joining import Share
@@ -49,7 +49,7 @@ class Joined(NamedTuple):
 
 
 def project_and_activate(
-    x: Operand, gate_up: Sequence[Operand], epilogue: Epilogue, preact: Tensor, layer: Rows
+    x: Operand, gate_up: Sequence[Operand | Streamed], epilogue: Epilogue, preact: Tensor, layer: Rows
 ) -> Operands:
     """Fills `preact`. Returns its activation times each row's routing weight, as down's left operand."""
     row_weights, blocks, used, activation, recipe, backend = layer
@@ -59,6 +59,7 @@ def project_and_activate(
     if is_cast and backend == "hopper" and len(gate_up) == 1:
         from narrowgauge.moe.kernels import gated_gemm
 
+        assert isinstance(gate_up[0], Operand)  # no blockwise recipe streams
         problem = Gemm(x, gate_up[0], blocks, preact, epilogue)
         if (reason := gated_gemm.decline(problem, activation)) is None:
             gated_gemm.run(problem, row_weights, activation, act, recipe.rule)

@@ -50,7 +50,7 @@ def _compile(function: Any) -> Any:
 gated = _compile(activations.gated)
 
 
-def constants(activation: Activation, preact: Preact) -> tuple[Any, ...]:
+def constants(activation: Activation, preact: Preact) -> tuple[object, ...]:
     """INTERLEAVED, FUNCTION, LIMIT, ALPHA and UP_OFFSET."""
     function, interleaved = (
         _compile(activations.FUNCTIONS[activation.function]),

@@ -114,13 +114,13 @@ def _combine(
 
 
 def _dispatch_shape(
-    x: Tensor, plan: list[Tensor], expert_of_row: Tensor | None, wire: str | None, capacity: int, *_: Any
+    x: Tensor, plan: list[Tensor], expert_of_row: Tensor | None, wire: str | None, capacity: int, *_: object
 ) -> Tensor:
     return x.new_empty(capacity if expert_of_row is None else (capacity, x.shape[1]))
 
 
 def _combined_shape(
-    rows: Tensor, _: Any, plan: list[Tensor], expert_of_row: Tensor | None, *__: Any
+    rows: Tensor, _: object, plan: list[Tensor], expert_of_row: Tensor | None, *__: object
 ) -> Tensor:
     tokens, slots = plan[1].shape
     return rows.new_empty((tokens, slots if expert_of_row is None else rows.shape[1]))
