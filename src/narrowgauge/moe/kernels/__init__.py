@@ -53,6 +53,9 @@ class Kernels(Protocol):
     def gather_blockwise(self, x: Operand, index: Tensor, out: Operand, used: Tensor | None = None) -> None:
         """The same, for one matrix with a scale for each row."""
 
+    def scatter_rows(self, x: Tensor, targets: Tensor, out: Tensor) -> None:
+        """`out[targets] = x`, for the targets that exist, and no other row is touched. x's rows are dense."""
+
     def sum_rows(
         self,
         terms: Sequence[Tensor],

@@ -18,6 +18,7 @@ from narrowgauge.runtime.launch import Launch, launch
 _GATHERED_TILE = (32, 256)
 _SUMMED_TILE = (4, 512)
 _CLEARED_TILE = (16, 512)
+_SCATTERED_TILE = (16, 512)
 _TAIL_PROGRAMS, _TAIL_WIDTH = 1024, 1024
 
 
@@ -131,6 +132,26 @@ def clear_tail_rows(
             tl.store(out + tl.cast(row, tl.int64) * width + column, 0.0, column < width)
 
 
+@triton.jit(do_not_specialize=["targets", "rows", "out_rows"])
+def scatter_chunk_rows(
+    x: tl.tensor,
+    row_stride: tl.tensor,
+    targets: tl.tensor,
+    out: tl.tensor,
+    rows: tl.tensor,
+    out_rows: tl.tensor,
+    width: tl.tensor,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+) -> None:
+    column_tiles = tl.cdiv(width, BLOCK_N)
+    row = (tl.program_id(0) // column_tiles).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+    column = tl.program_id(0) % column_tiles * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
+    target = tl.load(targets + row, row < rows, other=-1)
+    inside = (target >= 0) & (target < out_rows) & (column < width)
+    tl.store(out + target * width + column, tl.load(x + row * row_stride + column, inside), inside)
+
+
 def gather_rows(x: Tensor, index: Tensor, out: Tensor, used: Tensor | None = None) -> None:
     arguments = (x, *x.stride(), index, out, used, *out.shape)
     launch(
@@ -151,6 +172,12 @@ def gather_blockwise(x: Operand, index: Tensor, out: Operand, used: Tensor | Non
         rows,
     )
     launch(index.device, Launch(gather_token_blocks, k_blocks * ceil_div(rows, BLOCK.value), arguments))
+
+
+def scatter_rows(x: Tensor, targets: Tensor, out: Tensor) -> None:
+    arguments = (x, x.stride(0), targets, out, x.shape[0], *out.shape)
+    programs = count_tiles(x.shape, _SCATTERED_TILE)
+    launch(x.device, Launch(scatter_chunk_rows, programs, arguments, _SCATTERED_TILE))
 
 
 def sum_rows(

@@ -6,6 +6,7 @@ from narrowgauge.moe.kernels.gathers import (
     clear_tail,
     gather_blockwise,
     gather_rows,
+    scatter_rows,
     sum_rows,
     sum_slots,
 )
@@ -20,6 +21,7 @@ __all__ = [
     "clear_tail",
     "gather_blockwise",
     "gather_rows",
+    "scatter_rows",
     "sort_slots",
     "sort_weights",
     "sum_rows",

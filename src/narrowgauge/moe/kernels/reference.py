@@ -46,6 +46,11 @@ def gather_blockwise(x: Operand, index: Tensor, out: Operand, used: Tensor | Non
     out.scale.copy_(x.scale[:, :, index])
 
 
+def scatter_rows(x: Tensor, targets: Tensor, out: Tensor) -> None:
+    is_used = targets < len(out)
+    out[targets[is_used]] = x[is_used]
+
+
 def sum_rows(
     terms: Sequence[Tensor],
     index: Tensor,

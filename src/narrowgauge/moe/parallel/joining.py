@@ -23,11 +23,11 @@ from narrowgauge.core.formats import BLOCK, FORMATS
 from narrowgauge.core.groups import RowBlocks
 from narrowgauge.core.operand import Operand, as_bf16, empty_blockwise
 from narrowgauge.core.row_blocks import plan_blocks
+from narrowgauge.moe.kernels import kernels
 from narrowgauge.moe.parallel.dispatcher import used_rows
 from narrowgauge.quant.blockwise.cast import recast_fp8
 from narrowgauge.quant.operands import empty_operand
 from narrowgauge.quant.recipe import Formats
-from narrowgauge.runtime.op import SHAPES_ONLY
 
 
 class SpreadBlocks(RowBlocks):
@@ -57,10 +57,11 @@ class Share(NamedTuple):
 
     def place(self, own: Operand, joined: Operand) -> None:
         """Copy in the chunk's own colwise operand."""
+        scatter, targets = kernels(self.backend).scatter_rows, self.targets
         if not joined.is_blockwise:
-            return self._scatter(own.data, joined.data)
-        self._scatter(own.data.view(torch.uint8).flatten(1), joined.data.view(torch.uint8).flatten(1))
-        self._scatter(own.scale.flatten(1), joined.scale.flatten(1))
+            return scatter(own.data, targets, joined.data)
+        scatter(own.data.view(torch.uint8).flatten(1), targets, joined.data.view(torch.uint8).flatten(1))
+        scatter(own.scale.flatten(1), targets, joined.scale.flatten(1))
 
     def transpose(self, rowwise: Operand, joined: Operand, formats: Formats, rule: str) -> None:
         """The same, from the chunk's rowwise operand."""
@@ -73,15 +74,6 @@ class Share(NamedTuple):
         own = empty_operand(self.targets, shape, formats, self.own, colwise=True)
         recast_fp8(rowwise, own, self.own, rule, self.backend)
         self.place(own, joined)
-
-    def _scatter(self, rows: Tensor, out: Tensor) -> None:
-        if self.backend == "reference":
-            is_used = self.targets < len(out)
-            out[self.targets[is_used]] = rows[is_used]
-        elif self.backend != SHAPES_ONLY:
-            from narrowgauge.moe.parallel.scatter import scatter_rows
-
-            scatter_rows(rows, self.targets, out)
 
 
 def plan_shares(
