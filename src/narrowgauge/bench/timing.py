@@ -1,11 +1,13 @@
 """Timing contenders fairly on a card whose clocks drift."""
 
 import statistics
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Reversible, Sequence
+from typing import TypeVar
 
 import torch
 
 Call = Callable[[], object]
+_T = TypeVar("_T")
 
 
 def time_call(call: Call) -> float:
@@ -15,12 +17,17 @@ def time_call(call: Call) -> float:
     return float(do_bench(call, return_mode="median"))
 
 
-def alternate(calls: Mapping[str, Call], rounds: int) -> dict[str, float]:
-    """Each contender's median over the rounds. The order turns round, so none always meets a hot card."""
-    times: dict[str, list[float]] = {name: [] for name in calls}
+def turns(contenders: Reversible[_T], rounds: int) -> Iterator[_T]:
+    """Each contender once a round. The order turns round, so none always meets a hot card."""
     for index in range(rounds):
-        for name in reversed(times) if index % 2 else times:
-            times[name].append(time_call(calls[name]))
+        yield from reversed(contenders) if index % 2 else contenders
+
+
+def alternate(calls: Mapping[str, Call], rounds: int) -> dict[str, float]:
+    """Each contender's median over the rounds."""
+    times: dict[str, list[float]] = {name: [] for name in calls}
+    for name in turns(times, rounds):
+        times[name].append(time_call(calls[name]))
     return {name: statistics.median(samples) for name, samples in times.items()}
 
 

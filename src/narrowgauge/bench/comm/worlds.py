@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from narrowgauge import comm
+from narrowgauge.bench.timing import turns
 from narrowgauge.comm.streams import Streams
 from narrowgauge.core.errors import UserError
 from narrowgauge.runtime.compat import eager
@@ -88,9 +89,8 @@ def alternate(world: World, works: Mapping[str, Work], repeats: int, rounds: int
     """Median microseconds of a call. Every rank must make as many calls, which rules out `do_bench`."""
     calls = {name: world.prepare(work, repeats) for name, work in works.items()}
     times: dict[str, list[float]] = {name: [] for name in calls}
-    for index in range(rounds):
-        for name in reversed(times) if index % 2 else times:
-            times[name] += [_time(world, calls[name], repeats) for _ in range(4)][1:]
+    for name in turns(times, rounds):
+        times[name] += [_time(world, calls[name], repeats) for _ in range(4)][1:]
     return {name: statistics.median(samples) for name, samples in times.items()}
 
 

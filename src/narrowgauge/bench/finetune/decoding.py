@@ -1,14 +1,13 @@
 """`generate` at batch 1, by the clock, beside transformers' default experts."""
 
 import functools
-import statistics
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
 from narrowgauge.bench.finetune import layer
-from narrowgauge.bench.finetune.adapting import clock
+from narrowgauge.bench.finetune.adapting import alternate
 from narrowgauge.bench.finetune.checkpoints import Weights
 from narrowgauge.bench.moe.cases import check_errors
 from narrowgauge.integrations.transformers import enable, load
@@ -41,10 +40,6 @@ def measure(device: torch.device, rounds: int, folder: Path | None) -> list[Row]
         torch.arange(8, device=device)[None],
         dict.fromkeys(("min_new_tokens", "max_new_tokens"), NEW_TOKENS),
     )
-    samples: dict[str, list[float]] = {name: [] for name in models}
-    # The first round is a warm-up.
-    for index in range(rounds + 1):
-        for name in reversed(models) if index % 2 else models:
-            samples[name].append(clock([functools.partial(models[name].generate, prompt, **lengths)], device))
-    times = {name: statistics.median(own[1:]) / NEW_TOKENS for name, own in samples.items()}
+    calls = {name: [functools.partial(model.generate, prompt, **lengths)] for name, model in models.items()}
+    times = {name: ms / NEW_TOKENS for name, ms in alternate(calls, rounds, device).items()}
     return [Row(name, ms, times[layer.BASELINE] / ms) for name, ms in times.items()]

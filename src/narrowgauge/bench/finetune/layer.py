@@ -1,7 +1,6 @@
 """One MoE block under PEFT, forward and backward, beside transformers' default experts."""
 
 import functools
-import statistics
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from narrowgauge.bench.finetune.adapting import SCALING, clock, with_adapters
+from narrowgauge.bench.finetune.adapting import SCALING, alternate, with_adapters
 from narrowgauge.bench.finetune.checkpoints import QWEN3_30B, Weights
 from narrowgauge.bench.moe.cases import check_errors
 from narrowgauge.bench.moe.families import loop_over_experts
@@ -35,13 +34,8 @@ def measure(device: torch.device, rounds: int, folder: Path | None) -> list[Row]
     for tokens in TOKENS:
         x, grad = torch.randn(2, 1, tokens, MODEL.sizes["hidden_size"], device=device).bfloat16()
         errors = {name: _check(name, block, x[0], grad[0]) for name, block in blocks.items()}
-        steps = {name: functools.partial(_step, block, x, grad) for name, block in blocks.items()}
-        samples: dict[str, list[float]] = {name: [] for name in steps}
-        # The first round is a warm-up.
-        for index in range(rounds + 1):
-            for name in reversed(steps) if index % 2 else steps:
-                samples[name].append(clock([steps[name]] * CALLS, device))
-        times = {name: statistics.median(own[1:]) for name, own in samples.items()}
+        steps = {name: [functools.partial(_step, block, x, grad)] * CALLS for name, block in blocks.items()}
+        times = alternate(steps, rounds, device)
         rows += [Row(tokens, name, ms, times[BASELINE] / ms, errors[name]) for name, ms in times.items()]
     return rows
 
