@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import torch
 
+from narrowgauge.bench.accuracy import check_errors
 from narrowgauge.bench.finetune import layer
 from narrowgauge.bench.finetune.adapting import alternate
 from narrowgauge.bench.finetune.checkpoints import Weights
-from narrowgauge.bench.moe.cases import check_errors
 from narrowgauge.integrations.transformers import enable, load
 
 LAYERS, NEW_TOKENS = 8, 32

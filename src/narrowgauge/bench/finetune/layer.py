@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from narrowgauge.bench.accuracy import check_errors
 from narrowgauge.bench.finetune.adapting import SCALING, alternate, with_adapters
 from narrowgauge.bench.finetune.checkpoints import QWEN3_30B, Weights
-from narrowgauge.bench.moe.cases import check_errors
 from narrowgauge.bench.moe.families import loop_over_experts
 from narrowgauge.integrations.frozen import is_frozen
 from narrowgauge.integrations.transformers import enable, load

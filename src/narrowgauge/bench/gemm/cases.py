@@ -68,17 +68,17 @@ class Case(NamedTuple):
         return list(itertools.starmap(slice, itertools.pairwise([0, *self.ends])))
 
     @torch.no_grad()
-    def error(self, product: str, result: torch.Tensor) -> float:
+    def error(self, output: str, result: torch.Tensor) -> float:
         """The norm of the error over the norm, against float64, for "out", "dx" or "dw"."""
         wrong = total = result.new_zeros((), dtype=torch.float64)
         for group, rows in enumerate(self.rows()):
             x, grad = self.x[rows].split(_CHECKED_ROWS), self.grad[rows].split(_CHECKED_ROWS)
-            if product == "dw":
+            if output == "dw":
                 exact = sum(a.T.double() @ b.double() for a, b in zip(x, grad, strict=True))
                 pairs = iter([(result[group], torch.as_tensor(exact))])
             else:
                 left, right = (
-                    (x, self.w[group].double()) if product == "out" else (grad, self.w[group].T.double())
+                    (x, self.w[group].double()) if output == "out" else (grad, self.w[group].T.double())
                 )
                 pairs = zip(
                     result[rows].split(_CHECKED_ROWS), (a.double() @ right for a in left), strict=True

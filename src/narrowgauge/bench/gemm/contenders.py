@@ -84,7 +84,7 @@ def kernels(case: Case, peers: list[str]) -> Iterator[Contender]:
         yield _deepgemm_weight_grad(case)
 
 
-def nvfp4_products(case: Case, peers: list[str]) -> Iterator[Contender]:
+def nvfp4_gemms(case: Case, peers: list[str]) -> Iterator[Contender]:
     """`scaled_grouped_mm`, decoding included, held to the product of its own operands."""
     x, w, offs = case.x.detach(), case.w.detach(), case.offs()
     qx, qw = quantize(x, "nvfp4", offs=offs, swizzle=True), quantize(w, "nvfp4", dim=-2, swizzle=True)

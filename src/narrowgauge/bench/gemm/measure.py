@@ -6,16 +6,16 @@ from typing import NamedTuple
 import torch
 
 from narrowgauge.bench import timing
+from narrowgauge.bench.accuracy import check_tolerance
 from narrowgauge.bench.gemm import contenders
 from narrowgauge.bench.gemm.cases import Case, Shape
-from narrowgauge.core.errors import UserError
 from narrowgauge.gemm import grouped_mm
 
 
 class Result(NamedTuple):
     shape: Shape
     milliseconds: dict[str, float]
-    errors: dict[str, dict[str, float]]  # by contender, then by product
+    errors: dict[str, dict[str, float]]  # by contender, then by output
     kept_bytes_per_element: float
 
 
@@ -23,7 +23,7 @@ def measure(shape: Shape, device: torch.device, peers: list[str], rounds: int) -
     case = Case.draw(shape, device)
     milliseconds: dict[str, float] = {}
     errors: dict[str, dict[str, float]] = {}
-    for entrants in (contenders.training_steps, contenders.kernels, contenders.nvfp4_products):
+    for entrants in (contenders.training_steps, contenders.kernels, contenders.nvfp4_gemms):
         _race(entrants(case, peers), rounds, milliseconds, errors)
     milliseconds |= timing.alternate(contenders.casts(case), rounds)
     return Result(shape, milliseconds, errors, _kept_bytes(case) / (case.x.numel() + case.w.numel()))
@@ -37,12 +37,8 @@ def _race(
 ) -> None:
     calls = {}
     for name, case, tolerance, call in entrants:
-        errors[name] = {product: case.error(product, result) for product, result in call().items()}
-        for product, error in errors[name].items():
-            if not error <= tolerance:
-                raise UserError(
-                    f"{name}: {product} is {error:.2%} from float64, over {tolerance:.1%}, so it is not timed"
-                )
+        errors[name] = {output: case.error(output, result) for output, result in call().items()}
+        check_tolerance(name, errors[name], tolerance)
         calls[name] = call
     milliseconds |= timing.alternate(calls, rounds)
 

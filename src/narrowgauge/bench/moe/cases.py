@@ -43,25 +43,6 @@ class Shape(NamedTuple):
 SHAPES = {"fine": Shape(2048, 768, 128, 8, 16384), "wide": Shape(7168, 2048, 32, 8, 8192)}
 
 
-def check_errors(
-    contender: str,
-    results: dict[str, Tensor],
-    exact: dict[str, Tensor],
-    tolerance: float,
-    source: str = "float64",
-) -> dict[str, float]:
-    errors = {
-        name: float((got - exact[name]).norm() / exact[name].norm().clamp(min=1e-30))
-        for name, got in results.items()
-    }
-    for name, error in errors.items():
-        if not error <= tolerance:
-            raise UserError(
-                f"{contender}: {name} is {error:.2%} from {source}, over {tolerance:.1%}, so it is not timed"
-            )
-    return errors
-
-
 class Case(NamedTuple):
     block: Any
     x: Tensor  # (1, T, H)

@@ -10,7 +10,8 @@ from torch.nn import functional
 
 from narrowgauge import moe
 from narrowgauge.bench import timing
-from narrowgauge.bench.moe.cases import Shape, check_errors
+from narrowgauge.bench.accuracy import check_errors
+from narrowgauge.bench.moe.cases import Shape
 from narrowgauge.bench.moe.parallel import Inputs
 
 BASELINE = "SwiGLU"

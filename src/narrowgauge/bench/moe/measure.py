@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from narrowgauge.bench import holding, timing
+from narrowgauge.bench.accuracy import check_errors
 from narrowgauge.bench.moe import peers
-from narrowgauge.bench.moe.cases import Case, Shape, check_errors
+from narrowgauge.bench.moe.cases import Case, Shape
 from narrowgauge.integrations.transformers import IMPLEMENTATIONS
 from narrowgauge.moe import cast_weights
 

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from narrowgauge import moe
 from narrowgauge.bench import output, timing
-from narrowgauge.bench.moe.cases import Case, Shape, check_errors
+from narrowgauge.bench.accuracy import check_errors
+from narrowgauge.bench.moe.cases import Case, Shape
 from narrowgauge.bench.moe.families import loop_over_experts
 from narrowgauge.quant import quantize
 

@@ -16,7 +16,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from narrowgauge.bench import output, timing
-from narrowgauge.bench.moe.cases import Shape, check_errors
+from narrowgauge.bench.accuracy import check_errors
+from narrowgauge.bench.moe.cases import Shape
 from narrowgauge.core.errors import UserError
 
 FORMAT, VERSION = "narrowgauge.bench.moe.sorted", 1
