@@ -24,7 +24,7 @@ class Result(NamedTuple):
     error: float | None
 
 
-def hold(
+def run_races(
     world: World,
     races: Iterable[Race],
     format: tuple[str, int],
@@ -47,7 +47,8 @@ def hold(
         output.write_json(
             json, format[0], format[1], setup, **sizes, results=[each._asdict() for each in results]
         )
-    table, copy_speed = output.make_table(["", "", "us", "x first", "of copy", "error"]), results[0][4] or 1
+    table = output.make_table(["", "", "us", "x first", "of copy", "error"])
+    copy_speed = results[0].gigabytes_per_second or 1
     for before, (operation, contender, time, ratio, speed, error) in zip(
         [None, *results], results, strict=False
     ):

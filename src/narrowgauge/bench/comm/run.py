@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from narrowgauge.bench.comm import races
-from narrowgauge.bench.comm.racing import hold
+from narrowgauge.bench.comm.racing import run_races
 from narrowgauge.bench.comm.worlds import World
 from narrowgauge.core.formats import round_up
 
@@ -22,4 +22,6 @@ def run(
         yield from itertools.chain(races.collectives(world, rows), races.fused_gemms(world, side))
 
     too_large = (f"{mebibytes} MiB a rank", "choose less with --mib")
-    hold(world, all_races(), (FORMAT, VERSION), {"rows": rows, "side": side}, too_large, rounds, json, plot)
+    run_races(
+        world, all_races(), (FORMAT, VERSION), {"rows": rows, "side": side}, too_large, rounds, json, plot
+    )

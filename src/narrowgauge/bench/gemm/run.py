@@ -8,7 +8,6 @@ from narrowgauge.bench import output
 from narrowgauge.bench.gemm import report
 from narrowgauge.bench.gemm.cases import Shape
 from narrowgauge.bench.gemm.measure import measure
-from narrowgauge.bench.gemm.plot import draw
 
 
 def run(
@@ -35,4 +34,4 @@ def run(
             report.write_json(results, json)
     console.print(report.table(results))
     if plot is not None:
-        draw(results, plot)
+        report.write_plot(results, plot)

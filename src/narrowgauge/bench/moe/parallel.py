@@ -15,7 +15,7 @@ from torch import Tensor
 from narrowgauge import comm, moe
 from narrowgauge.bench.comm import races
 from narrowgauge.bench.comm.races import Race
-from narrowgauge.bench.comm.racing import hold
+from narrowgauge.bench.comm.racing import run_races
 from narrowgauge.bench.comm.worlds import Work, World
 from narrowgauge.bench.moe.cases import Shape
 from narrowgauge.core.errors import UserError
@@ -60,7 +60,7 @@ def run(world: World, shapes: list[Shape], *, rounds: int, json: Path | None, pl
             raise UserError(f"the {world.size} ranks must divide E and T; got the shape {shape.name}")
     all_races = itertools.chain([races.copy(world, _COPIED_ROWS)], *(_races(world, each) for each in shapes))
     sizes: dict[str, object] = {"shapes": [shape._asdict() for shape in shapes]}
-    hold(
+    run_races(
         world,
         all_races,
         (FORMAT, VERSION),
