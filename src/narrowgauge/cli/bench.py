@@ -71,7 +71,9 @@ def moe(
             show_default="fine, wide",
         ),
     ] = None,
-    rounds: Rounds = 3,
+    rounds: Annotated[
+        int, typer.Option(min=1, help="Alternating rounds, whose median is reported. --sweep ignores it.")
+    ] = 3,
     compiled: Annotated[bool, typer.Option(help="Time transformers' block under torch.compile too.")] = True,
     ranks: Annotated[
         int | None,

@@ -63,7 +63,7 @@ def _copy(target: gl.tensor, source: gl.tensor, count: gl.tensor, COPY_WORDS: gl
 
 @gluon.jit
 def fetch(gather: Gather, IS_FIRST: gl.constexpr, COPY_WORDS: gl.constexpr) -> None:
-    """The first round, or else all the others. CHUNK words are in registers at a time."""
+    """The first round, or else all the others. COPY_WORDS words are in registers at a time."""
     if gl.program_id(0) < gather.blocks:
         _fetch(gather, IS_FIRST, COPY_WORDS)
 
