@@ -196,7 +196,8 @@ def _check_gradient(gradient: Any, weight: Tensor) -> None:
             f"gradients must be dense; got a sparse one for a parameter of shape {tuple(weight.shape)}"
         )
     check_same_sharding("a gradient", gradient, weight, may_redistribute=True)
-    for placement in gradient.placements if is_dtensor(gradient) else ():
+    placements: Iterable[Any] = gradient.placements if is_dtensor(gradient) else ()
+    for placement in placements:
         if placement.is_partial() and (placement.reduce_op not in OPS or gradient.is_complex()):
             raise ValueError(
                 f"a partial gradient must be real, and reduced by one of {', '.join(OPS)}; "
