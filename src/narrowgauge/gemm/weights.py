@@ -4,7 +4,7 @@ import contextlib
 import warnings
 import weakref
 from collections.abc import Hashable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,6 +27,9 @@ from narrowgauge.runtime.compat.distributed import is_gathered
 from narrowgauge.runtime.compat.eager import assert_async, base_of, version_of
 from narrowgauge.runtime.op import SHAPES_ONLY
 
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
+
 _MODES = ("keep", "recast", "reuse")
 _SAMPLES_PER_SIDE = 8
 
@@ -34,7 +37,7 @@ _SAMPLES_PER_SIDE = 8
 class WeightCasts(NamedTuple):
     """A projection comes in parts of shape (groups, N, K): one, or a gate and an up."""
 
-    fprop: list[Any]  # for each part or for all, an `Operand` or a `Streamed`
+    fprop: Sequence[Operand | Streamed]  # for each part, or one for all
     dgrad: list[Operand]  # likewise, but blockwise ones are joined into one, which sums over all the parts
 
 
@@ -219,7 +222,7 @@ def is_reusing() -> bool:
     return _mode.value == "reuse"
 
 
-def local_part(weight: Any) -> Tensor:
+def local_part(weight: "DTensor") -> Tensor:
     """This rank's experts, of a DTensor."""
     if not torch.compiler.is_compiling() and is_reusing():
         warnings.warn(
