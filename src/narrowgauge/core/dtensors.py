@@ -9,7 +9,8 @@ if TYPE_CHECKING:
 
 
 def is_dtensor(tensor: object) -> "TypeGuard[DTensor]":
-    return hasattr(tensor, "to_local")
+    # Asked of the tensor itself, torch 2.11's dynamo says no.
+    return hasattr(type(tensor), "to_local")
 
 
 def to_local(tensor: Tensor) -> Tensor:

@@ -32,8 +32,9 @@ from narrowgauge.gemm.weights import Weight, WeightCasts, cast_weight, from_tens
 from narrowgauge.moe import passes
 from narrowgauge.moe.activations import Activation
 from narrowgauge.moe.kernels import kernels
+from narrowgauge.moe.parallel.choice import open_dispatcher
 from narrowgauge.moe.parallel.chunks import concatenate, own_rows, own_run
-from narrowgauge.moe.parallel.dispatcher import TokenDispatcher, open_dispatcher, used_rows
+from narrowgauge.moe.parallel.dispatcher import TokenDispatcher, used_rows
 from narrowgauge.moe.parallel.joining import Share, plan_shares
 from narrowgauge.moe.parallel.pipeline import Pipeline, open_pipeline
 from narrowgauge.quant.blockwise.cast import recast_fp8

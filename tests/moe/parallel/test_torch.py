@@ -53,6 +53,25 @@ def test_a_distributed_layer_has_one_ranks_state_gradients_and_norm(world):
         torch.testing.assert_close(saved, dict(state), rtol=0, atol=0)
 
 
+def compile_distributed(group, x):
+    layer = ng.moe.MoE(32, 16, 4, 2, group=group, capacity=64, **OPTIONS)
+    layer.distribute(dist.DeviceMesh.from_group(group, "cpu"))
+    torch.compiler.reset()
+    results = []
+    for run in (layer, torch.compile(layer, fullgraph=True, backend="aot_eager")):
+        out = run(x)
+        gradients = torch.autograd.grad(out.square().sum(), [*layer.parameters()])
+        results.append([out, *(gradient.to_local() for gradient in gradients)])
+    return results
+
+
+@on_the_cpu
+@worlds(distributed=(2,))
+def test_a_distributed_layer_compiles(world):
+    for eager, compiled in world.run(compile_distributed, [(torch.ones(n, 32).cumsum(0),) for n in (5, 3)]):
+        torch.testing.assert_close(compiled, eager)
+
+
 def wrap_wrongly(group, *, wrapper):
     layer, x = ng.moe.MoE(8, 8, 4, 2, recipe="bf16", group=group, capacity=16), torch.ones(2, 8)
     if wrapper == "DDP":

@@ -11,7 +11,6 @@ import spmd_types
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
-from torch.distributed.tensor import DTensor
 from torchtitan.config import derive
 from torchtitan.models.common.moe import RoutedExperts
 
@@ -148,11 +147,6 @@ class FusedBase(RoutedExperts):
                 f"{type(self.token_dispatcher).__name__} sends no tokens to other ranks: it needs "
                 f"parallelism.expert_parallel_degree 1, got {degrees.ep}. Select AllToAllTokenDispatcher."
             )
-
-
-def local(weight: Tensor) -> Tensor:
-    """Not `core.dtensors.to_local`, whose `hasattr` misses a DTensor under torch 2.11's dynamo."""
-    return weight.to_local() if isinstance(weight, DTensor) else weight
 
 
 def from_gpt_oss(name: str) -> list[Any]:

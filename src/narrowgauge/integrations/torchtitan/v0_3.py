@@ -11,7 +11,8 @@ from torchtitan.distributed.activation_checkpoint import SelectiveAC
 from torchtitan.models.common.moe import GroupedExperts, RoutedExperts
 from torchtitan.models.common.token_dispatcher import AllToAllTokenDispatcher, LocalTokenDispatcher
 
-from narrowgauge.integrations.torchtitan.layer import FusedBase, Weights, from_gpt_oss, local
+from narrowgauge.core.dtensors import to_local
+from narrowgauge.integrations.torchtitan.layer import FusedBase, Weights, from_gpt_oss
 from narrowgauge.moe import Activation
 from narrowgauge.runtime.compat.views import reshape_result
 
@@ -49,9 +50,9 @@ class FusedRoutedExperts(FusedBase):
         """Tensor parallelism alone slices the width, and torchtitan sums the outputs."""
         inner = self.inner_experts
         if not self.is_gpt_oss:
-            return Weights(local(inner.w1_EFD), local(inner.w3_EFD), local(inner.w2_EDF))
-        gate_up, down = local(inner.mlp1_weight_EGD), local(inner.mlp2_weight_EDF)
-        return Weights(gate_up, None, down, local(inner.mlp1_bias_EG), _share_of_bias(inner.mlp2_bias_ED))
+            return Weights(to_local(inner.w1_EFD), to_local(inner.w3_EFD), to_local(inner.w2_EDF))
+        gate_up, down = to_local(inner.mlp1_weight_EGD), to_local(inner.mlp2_weight_EDF)
+        return Weights(gate_up, None, down, to_local(inner.mlp1_bias_EG), _share_of_bias(inner.mlp2_bias_ED))
 
     def parallelize(self, parallel_dims: Any) -> None:
         self._check_degrees(parallel_dims)
@@ -64,7 +65,7 @@ class FusedRoutedExperts(FusedBase):
 def _share_of_bias(bias: Tensor) -> Tensor:
     """As in stock, each tensor-parallel rank adds its share of down's bias, and gets the whole gradient."""
     if not isinstance(bias, DTensor) or "tp" not in (names := bias.device_mesh.mesh_dim_names or ()):
-        return local(bias)
+        return to_local(bias)
     whole = bias.to_local()
     return whole.detach() / bias.device_mesh.size(names.index("tp")) + (whole - whole.detach())
 

@@ -10,7 +10,8 @@ from torchtitan.models.common.activation import ClampedSwiGLU, SwiGLU
 from torchtitan.models.common.linear import GroupedLinear
 from torchtitan.models.common.moe.token_dispatcher import AllToAllTokenDispatcher, LocalTokenDispatcher
 
-from narrowgauge.integrations.torchtitan.layer import FusedBase, Weights, from_gpt_oss, local
+from narrowgauge.core.dtensors import to_local
+from narrowgauge.integrations.torchtitan.layer import FusedBase, Weights, from_gpt_oss
 from narrowgauge.moe import Activation
 
 
@@ -43,7 +44,7 @@ class FusedRoutedExperts(FusedBase):
         *,
         padding_mask_T: Tensor | None = None,  # Stock experts compute padding like any token, too.
     ) -> Tensor:
-        gate_up, down = local(self.w13.weight).flatten(1, 2), local(self.w2.weight)
+        gate_up, down = to_local(self.w13.weight).flatten(1, 2), to_local(self.w2.weight)
         weights = Weights(gate_up, None, down, _bias(self.w13), _bias(self.w2))
         return self._route(x_TD, topk_scores_TK, topk_expert_ids_TK, num_local_tokens_per_expert_E, weights)
 
@@ -61,4 +62,4 @@ class FusedRoutedExperts(FusedBase):
 
 
 def _bias(linear: GroupedLinear) -> Tensor | None:
-    return local(linear.bias).flatten(1) if hasattr(linear, "bias") else None
+    return to_local(linear.bias).flatten(1) if hasattr(linear, "bias") else None

@@ -1,17 +1,13 @@
 """The token dispatcher: how tokens become their experts' rows, and back. On one rank, or across a group."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol, cast
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from narrowgauge.comm.members import find_member
-from narrowgauge.core.backend import implementation
 from narrowgauge.core.operand import Operand, empty_blockwise
 from narrowgauge.moe.kernels import kernels
 from narrowgauge.quant.blockwise.cast import cast_fp8
-from narrowgauge.runtime.op import SHAPES_ONLY
-from narrowgauge.runtime.plans import refuse
 
 
 class TokenDispatcher(Protocol):
@@ -48,24 +44,6 @@ class GroupDispatcher(TokenDispatcher, Protocol):
 
     def pack(self, call: Callable[[TokenDispatcher], None], *, beside_gemms: bool) -> Exchange:
         """Begin a call of one method. `beside_gemms` leaves most SMs free, and all ranks must agree on it."""
-
-
-def open_dispatcher(routing: Sequence[Tensor], rows: int, group: str | None, backend: str) -> TokenDispatcher:
-    """`routing` is a `DispatchPlan`'s tensors, which start with `offs` and a (T, k) table."""
-    if backend == SHAPES_ONLY:
-        return cast(TokenDispatcher, implementation(__name__, backend))
-    if group is None:
-        return LocalDispatcher(routing[0], routing[1], routing[2], backend)
-    member = find_member(group)
-    if (transport := member.kernels(routing[0].device, backend)) is None:
-        from narrowgauge.moe.parallel.distributed.dispatcher import DistributedDispatcher
-        from narrowgauge.moe.parallel.distributed.planning import Messages
-
-        refuse("the group uses torch.distributed")
-        return DistributedDispatcher(member, Messages(*routing[1:]), backend)
-    from narrowgauge.moe.parallel.symmetric.dispatcher import SymmetricDispatcher
-
-    return SymmetricDispatcher(transport, routing[1], rows)
 
 
 def used_rows(offs: Tensor) -> Tensor | None:

@@ -9,7 +9,7 @@ from torch.distributed import ProcessGroup
 from narrowgauge.comm import ops
 from narrowgauge.comm.calls import Call
 from narrowgauge.moe.kernels import kernels
-from narrowgauge.moe.parallel.dispatcher import open_dispatcher
+from narrowgauge.moe.parallel.choice import open_dispatcher
 from narrowgauge.moe.parallel.plan import DispatchPlan
 from narrowgauge.runtime.tracing import needs_op
 
