@@ -134,6 +134,15 @@ AS_ON_NCCL = {
                 continue
             raise AssertionError(call)
     """,
+    "functional collectives": """
+        import torch.distributed._functional_collectives as functional
+
+        group = dist.group.WORLD
+        both = functional.all_gather_into_tensor_coalesced([x[:1], x[None, ::2].bfloat16()], group)
+        assert [each.tolist() for each in map(functional.wait_tensor, both)] == [[1, 2], [[1, 1], [2, 2]]]
+        assert functional.wait_tensor(functional.reduce_scatter_tensor(x, "sum", 0, group)).tolist() == [3, 3]
+        assert functional.wait_tensor(functional.all_reduce(x, "sum", group)).tolist() == [3] * 4
+    """,
     "torch.compile": """
         @torch.compile(fullgraph=True, backend="eager")
         def gather(x):

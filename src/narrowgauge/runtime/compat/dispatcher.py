@@ -19,6 +19,8 @@ _keys_of = required("torch._C:_dispatch_keys", cost=_COST)
 _scoped_library = required("torch.library:_scoped_library", cost=_COST)
 dispatch_mode = required("torch.utils._python_dispatch:TorchDispatchMode", cost=_COST)
 _pending_class = required("torch.distributed._functional_collectives:AsyncCollectiveTensor", cost=_COST)
+# A library's kernels go when it does.
+_libraries: list[torch.library.Library] = []
 
 
 def operator_names(namespace: str) -> list[str]:
@@ -47,6 +49,24 @@ def intercepting(namespace: str, watchers: Mapping[str, Callable[[dict[str, Any]
             operator = getattr(getattr(torch.ops, namespace), name).default
             library.impl(name, watched(operator, watcher), key.name, with_keyset=True)
         yield
+
+
+def replace_functional_gathers(gather: Callable[[Tensor, Tensor, Any], object]) -> None:
+    """For the rest of the process, they call `gather(out, x, group)`, where a group may be given by name."""
+
+    def into(x: Tensor, ranks: int, group: Any, *_: Any, out: Tensor | None = None) -> Tensor:
+        rows, *others = x.shape or (1,)
+        out = x.new_empty((ranks * rows, *others)) if out is None else out
+        gather(out, x.contiguous(), group)
+        return out
+
+    def coalesced(tensors: list[Tensor], *others: Any) -> list[Tensor]:
+        return [into(x, *others) for x in tensors]
+
+    _libraries.append(library := torch.library.Library("_c10d_functional", "IMPL"))
+    for suffix, kernel in (("", into), ("_out", into), ("_coalesced", coalesced)):
+        for device in ("CPU", "CUDA"):
+            library.impl(f"all_gather_into_tensor{suffix}", kernel, device)
 
 
 def dispatches_in_python(tensor: Tensor) -> bool:

@@ -15,6 +15,8 @@ from torch.distributed import distributed_c10d
 
 from narrowgauge.comm import traffic
 from narrowgauge.comm.views import as_flat
+from narrowgauge.runtime.compat.dispatcher import replace_functional_gathers
+from narrowgauge.runtime.compat.distributed import all_gather_single, group_named
 
 # Takes torch's own function and a call's arguments by name, and returns its work if it is asynchronous.
 _StandIn = Callable[[Callable[..., Any], dict[str, Any]], Any]
@@ -69,6 +71,12 @@ def install() -> None:
             replacement = _on_gloo(getattr(dist, name), stand_in)
             for module in (dist, distributed_c10d):
                 setattr(module, name, replacement)
+    replace_functional_gathers(_gather_now)
+
+
+def _gather_now(out: Tensor, x: Tensor, group: dist.ProcessGroup | str) -> None:
+    """Compiled code and DTensors take gloo's coalesced all-gather, which crashes on a GPU's tensors."""
+    all_gather_single(_bytes(out), _bytes(x), group=group_named(group) if isinstance(group, str) else group)
 
 
 def _on_gloo(function: Callable[..., Any], stand_in: _StandIn) -> Callable[..., Any]:
