@@ -61,6 +61,7 @@ def producer(
     With STRIPS > 1, `a` is a stack of that many matrices, and a tile takes BLOCK_M / STRIPS rows of each.
     Without a `counter` of tickets, the programs take the tiles in turn.
     """
+    gl.static_assert((counter is None) == (tile_info is None), "only ticketed tiles are announced")
     pipeline, problem, k = work
     a_tiles, b_tiles, full, empty = pipeline
     stage, phase = 0, 1
@@ -229,7 +230,11 @@ def hopper_bf16_gemm(
     pipeline, staging = make_pipeline(a, b, STAGES), make_staging(out)
     problem = Problem(table, groups, rows, columns)
     work, low = (pipeline, problem, k), None if low_left is None else (low_left, low_right)
-    top, bottom, tile_info = staging.index(0), staging.index(1), make_tile_info(STAGES)
+    top, bottom, tile_info = (
+        staging.index(0),
+        staging.index(1),
+        None if counter is None else make_tile_info(STAGES),
+    )
     gl.warp_specialize(
         [
             (
