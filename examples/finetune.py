@@ -26,7 +26,7 @@ def parse_arguments(words):
     add("data", type=Path, help="JSON Lines with messages, prompt and completion, or text; or a text file")
     add("--out", default="runs/adapter", help="the adapter's folder (default: %(default)s)")
     add("--frozen", choices=["fp8", "mxfp4", "nvfp4"], help="narrow a bf16 model's experts while loading")
-    add("--stock", action="store_true", help="to compare: stock PEFT in bf16, whatever --frozen says")
+    add("--stock", action="store_true", help="to compare: stock PEFT on wide weights, whatever --frozen says")
     add("--expert-parallel", type=int, help="under torchrun: split the experts over so many ranks")
     add("--rank", type=int, default=8, help="default: %(default)s")
     add("--lr", type=float, default=3e-4, help="default: %(default)s")
@@ -131,13 +131,15 @@ def main(words=None):
     Path(arguments.out).mkdir(parents=True, exist_ok=True)
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
+    # On many CPUs, torch multiplies bfloat16 many times slower than float32.
+    dtype = torch.bfloat16 if device == "cuda" else torch.float32
     if arguments.stock:
         # The class that `load` takes, so that the adapter's names are the same.
         kind = getattr(transformers, AutoConfig.from_pretrained(arguments.model).architectures[0])
-        model = kind.from_pretrained(arguments.model, dtype=torch.bfloat16, device_map=device)
+        model = kind.from_pretrained(arguments.model, dtype=dtype, device_map=device)
     else:
         where = {"expert_parallel": ranks} if (ranks := arguments.expert_parallel) else {"device_map": device}
-        model = load(arguments.model, frozen=arguments.frozen, dtype=torch.bfloat16, **where)
+        model = load(arguments.model, frozen=arguments.frozen, dtype=dtype, **where)
 
     set_seed(0)
     model = get_peft_model(
@@ -163,6 +165,7 @@ def main(words=None):
             per_device_eval_batch_size=arguments.batch_size,
             max_length=arguments.max_length,
             gradient_checkpointing=device == "cuda",
+            bf16=device == "cuda",
             use_cpu=device == "cpu",
             fsdp=True if arguments.expert_parallel else None,
             logging_steps=5,
