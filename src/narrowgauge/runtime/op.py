@@ -121,7 +121,6 @@ class Operation:
         self._has_list = list[Tensor] in self._inputs.types.values()
         self._planned_forward = planned(self._run_forward)
         self._planned_backward = planned(self._run_backward)
-        self._planned_start = planned(self._run_start)
         self._ending: Callable[..., None] | None = None
         self.overloads: list[Any] = []
         schema = [*self._inputs.schema(), *self._options.schema()]
@@ -158,9 +157,10 @@ class Operation:
         return backward
 
     def ending(self, fill: Callable[..., None]) -> Callable[..., None]:
-        """For the work that only the output needs. Forward, given `may_postpone`, may return a `Postponed`.
+        """For the work that only the output needs. Forward may then get True as a last argument.
 
-        A checkpoint's second pass stops once its last tensor is saved. If that is ours, `fill` never runs.
+        It means that forward may return a `Postponed`. A checkpoint's second pass stops once its last tensor
+        is saved, and if that is ours, `fill` never runs.
         """
         self._ending = planned(fill)
         return fill
@@ -175,13 +175,9 @@ class Operation:
             return ()
         return (None if options.backend == SHAPES_ONLY else self._cached(inputs, options),)
 
-    def _run_forward(self, inputs: Any, options: Any, cached: tuple[Any, ...]) -> list[Any]:
-        result = self._forward(inputs, options, *cached)
+    def _run_forward(self, inputs: Any, options: Any, others: tuple[Any, ...]) -> list[Any]:
+        result = self._forward(inputs, options, *others)
         return [result[0], *self._results.flatten(result[1])] if self._is_differentiable else list(result)
-
-    def _run_start(self, inputs: Any, options: Any, cached: tuple[Any, ...]) -> list[Any]:
-        out, saved = self._forward(inputs, options, *cached, may_postpone=True)
-        return [out, *self._results.flatten(saved)]
 
     def _run_backward(
         self,
@@ -300,8 +296,9 @@ class _Eager(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: tuple[Operation, Any, Any, Any], *_: Any) -> Tensor:
         ctx.operation, inputs, options, postponed = call
-        run = ctx.operation._planned_forward if postponed is None else ctx.operation._planned_start
-        out, *saved = run(inputs, options, ctx.operation._look_up(inputs, options))
+        cached = ctx.operation._look_up(inputs, options)
+        others = cached if postponed is None else (*cached, True)
+        out, *saved = ctx.operation._planned_forward(inputs, options, others)
         ctx.operation._save(ctx, inputs, options, saved)
         if type(out) is Postponed:
             postponed.append(out.arguments)
