@@ -11,11 +11,13 @@ import torch
 import narrowgauge as ng
 from narrowgauge.comm import members
 from narrowgauge.comm.calls import Call
+from narrowgauge.comm.control import member_of
 from narrowgauge.comm.distributed import Distributed
 from narrowgauge.optim import heuristics
 from narrowgauge.runtime import launch, plans
 from narrowgauge.runtime.context import watching_launches
 from support import offline, ranks
+from support.adapted import Adapted
 from support.compare import assert_all_same, assert_same_cast
 from support.layers import Layer
 from support.problems import Problem, gaussian
@@ -121,10 +123,10 @@ def test_newton_schulz(on_gram_matrix, device, monkeypatch):
         assert_replays_match(lambda: run(first), [lambda: [run(other)]], device)
 
 
-def run_in_a_group(group, first, other, recipe):
+def run_in_a_group(group, first, other, **options):
     """Each rank's results without plans and with them, and the launches that no plan made."""
-    options, launched = {"group": group, "capacity": 64, "recipe": recipe}, []
-    with planning_on(first.x.device):
+    options, launched = {"group": group, "capacity": 64, **options}, []
+    with planning_on(ranks.own_device()):
         with never_replaying():
             wanted = other.run(**options)
         first.run(**options), first.run(**options)
@@ -144,6 +146,32 @@ def test_the_layer_in_a_group(recipe, world):
     ):
         assert_all_same(got, wanted)
         assert (unplanned, bool(launched)) == ([], True)
+
+
+def run_adapted_in_a_group(group, first, other, transport, chunks, **options):
+    member = member_of(group)
+    symmetric = {first.layer.x.device: None} if transport == "distributed" else member.symmetric
+    with mock.patch.multiple(member, chunks=chunks, symmetric=symmetric):
+        return run_in_a_group(group, first, other, name="biased", **options)
+
+
+@pytest.mark.parametrize(
+    ("transport", "chunks", "recipe"),
+    [("distributed", 1, "fp8"), ("distributed", 3, "bf16"), ("symmetric", 2, "fp8")],
+)
+@ranks.worlds(kernels=(2,))
+def test_the_layer_around_exchanges_that_no_plan_holds(transport, chunks, recipe, world):
+    cpu = torch.device("cpu")
+    first, other = (
+        Adapted.draw("biased", sum(each), 32, 16, 2, 2, cpu).split(each) for each in ([4, 6], [9, 3])
+    )
+    options = {"transport": transport, "chunks": chunks, "recipe": recipe}
+    for wanted, got, unplanned, launched in world.run(
+        run_adapted_in_a_group, list(zip(first, other, strict=True)), **options
+    ):
+        assert_all_same(got, wanted)
+        assert [kernel for kernel in unplanned if "gemm" in kernel or "activate" in kernel] == []
+        assert launched - len(unplanned) >= 6 * chunks
 
 
 class TestAPlanOfAGroup:

@@ -322,6 +322,27 @@ def test_effects_are_replayed_in_order_and_assumptions_checked(ones, launches):
     assert launches == ["effect", "add_one"] * 5
 
 
+class Repeater:
+    """It reads a count on the host, which no trace can."""
+
+    def __init__(self, x, count):
+        self.rows = x.repeat(int(count))
+
+    def fill(self, out, scale):
+        out.copy_(scale * self.rows.sum())
+
+
+def test_an_opaque_object_is_made_again_in_each_replay_from_tensors_on_the_host_too(ones, launches):
+    def work(x, count):
+        out = x.new_empty(x.shape)
+        plans.opaque(Repeater, plus_one(x), count).fill(out, x.shape[0])
+        return plus_one(out)
+
+    function = Counted(work).warm(ones(4), torch.tensor(1))
+    assert function(ones(3), torch.tensor(5)).tolist() == [3 * (3 * 2 * 5) + 1] * 3
+    assert (function.runs, len(launches)) == (2, 6)
+
+
 def test_the_log_names_each_plan_and_each_launch(ones, caplog):
     function = planned(plus_one)
     with caplog.at_level(logging.DEBUG, "narrowgauge"):

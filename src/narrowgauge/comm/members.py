@@ -5,7 +5,7 @@ import functools
 import os
 import warnings
 import weakref
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, cast
 
 import torch
 import torch.distributed as dist
@@ -52,12 +52,11 @@ class Member:
         self.symmetric: dict[torch.device, Symmetric | None] = {}
 
     def transport(self, device: torch.device, backend: str) -> Transport:
-        raise NotImplementedError
+        return self.kernels(device, backend) or Distributed(cast(Process, self))
 
     def kernels(self, device: torch.device, backend: str) -> "Symmetric | None":
         """The symmetric transport, if it is the one in use."""
-        transport = self.transport(device, backend)
-        return None if isinstance(transport, Distributed) else self.symmetric[device]
+        raise NotImplementedError
 
     def side_stream(self, device: torch.device) -> SideStream:
         """Always on the same stream, since the allocator keeps a pool for each."""
@@ -102,9 +101,9 @@ class Process(Member):
     def group(self) -> dist.ProcessGroup | None:
         return self._group()
 
-    def transport(self, device: torch.device, backend: str) -> Transport:
+    def kernels(self, device: torch.device, backend: str) -> "Symmetric | None":
         if backend == "reference":
-            return Distributed(self)
+            return None
         if device not in self.symmetric:
             # The workspace outlives whatever mode the first call is made in.
             with torch.inference_mode(False):
@@ -115,7 +114,7 @@ class Process(Member):
                     f"narrowgauge's collective kernels, because {obstacle}",
                     stacklevel=1,
                 )
-        return self.symmetric[device] or Distributed(self)
+        return self.symmetric[device]
 
     def check(self) -> None:
         self.hosts.raise_fault()

@@ -39,7 +39,7 @@ class StreamGroup(NamedTuple):
 
 
 class _Stream(members.Member):
-    def transport(self, device: torch.device, backend: str) -> members.Transport:
+    def kernels(self, device: torch.device, backend: str) -> Symmetric:
         if backend == "reference" or (transport := self.symmetric.get(device)) is None:
             raise RuntimeError(f"ranks as streams need kernels on their own GPU; got {backend} on {device}")
         return transport

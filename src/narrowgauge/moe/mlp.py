@@ -504,7 +504,7 @@ def _transpose(layer: _Layer, rowwise: Operand, formats: Formats, width: int) ->
 def _split(layer: _Layer, routing: Sequence[Tensor], *, for_wgrad: bool = False) -> list[_Layer]:
     if layer.pipeline is None:
         return [layer]
-    options, offs = layer.options, routing[-1].unbind()
+    options, offs = layer.options, [routing[-1][index] for index in range(layer.options.chunks)]
     blocks = [
         plan_blocks(own, layer.blocks.rows // len(offs), options.backend, used_rows(own)) for own in offs
     ]

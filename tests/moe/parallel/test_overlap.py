@@ -24,7 +24,6 @@ from support.layers import TOLERANCE, Layer
 from support.links import slowing_exchanges
 from support.ops import opcheck_calls
 from support.ranks import worlds
-from support.replaying import always_replaying
 
 CPU = torch.device("cpu")
 on_the_cpu = pytest.mark.skipif(torch.cuda.is_available(), reason="the stand-in is for the CPU's streams")
@@ -392,21 +391,3 @@ def test_opcheck(world):
     layer.ids.copy_(torch.arange(32).view(16, 2) % 4)
     for names in across(world, check_ops, layer, [8, 8]):
         assert {"plan_dispatch", "experts", "experts_backward"} <= set(names)
-
-
-def replay(group, *tensors, chunks):
-    call = functools.partial(ng.moe.experts, *tensors[:5], group=group, recipe="bf16", capacity=32)
-    with in_chunks(group, chunks):
-        # As for a user, a real call comes before the trace.
-        call()
-        with always_replaying(tensors[0].device) as replayed:
-            call()
-    return {each.kernel for each in replayed}
-
-
-@worlds(kernels=(2,))
-def test_only_a_call_in_one_chunk_has_a_launch_plan(world):
-    layer = Layer.draw(10, 16, 16, 2, 1, CPU)
-    for chunks in (1, 2):
-        for kernels in across(world, replay, layer, [5, 5], chunks=chunks):
-            assert ("portable_combine" in kernels) == (chunks == 1)

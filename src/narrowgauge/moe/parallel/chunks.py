@@ -8,6 +8,7 @@ from torch import Tensor
 from narrowgauge.core.formats import ceil_div, round_up
 from narrowgauge.core.operand import Operand
 from narrowgauge.moe.routing import drop_excess
+from narrowgauge.runtime.plans import opaque
 
 
 def chunk_length(tokens: int, chunks: int) -> int:
@@ -57,4 +58,8 @@ def own_rows(whole: Operand, index: int, chunks: int) -> Operand:
 
 def concatenate(runs: Sequence[Tensor]) -> Tensor:
     """The inverse of `own_run`."""
-    return runs[0] if len(runs) == 1 else torch.cat(list(runs))
+    if len(runs) == 1:
+        return runs[0]
+    whole = runs[0].new_empty((len(runs) * runs[0].shape[0], *runs[0].shape[1:]))
+    opaque(lambda runs, out: torch.cat(runs, out=out), list(runs), whole)
+    return whole

@@ -28,6 +28,7 @@ from narrowgauge.moe.parallel.dispatcher import used_rows
 from narrowgauge.quant.blockwise.cast import recast_fp8
 from narrowgauge.quant.operands import empty_operand
 from narrowgauge.quant.recipe import Formats
+from narrowgauge.runtime.plans import opaque
 
 
 class SpreadBlocks(RowBlocks):
@@ -80,24 +81,45 @@ def plan_shares(
     offs: Tensor, blocks: Sequence[RowBlocks], whole: RowBlocks, is_blockwise: bool, backend: str
 ) -> list[Share]:
     """`offs` has a row for each chunk's `blocks`. `whole` is of their sum."""
-    chunks, counts = len(blocks), pad(offs, (1, 0)).diff()
+    chunks, room = len(blocks), blocks[0].capacity if is_blockwise else blocks[0].rows
+    targets = offs.new_empty((chunks, room), dtype=torch.int64)
     if not is_blockwise:
-        targets = _find_targets(counts, blocks[0].rows)
+        opaque(_place_rows, offs, targets)
         return [Share(own, own, whole, targets[index], backend) for index, own in enumerate(blocks)]
-    counts, room = (counts + BLOCK - 1) // BLOCK, chunks * blocks[0].capacity
-    targets, ends = _find_targets(counts, blocks[0].capacity), counts.sum(0).cumsum(0).mul(BLOCK).int()
-    joined = plan_blocks(ends, room * BLOCK, backend, used_rows(ends))
+    ends = offs.new_empty(offs.shape[1])
+    spread = [own.table.new_empty((chunks * room + 1, own.table.shape[1])) for own in blocks]
+    opaque(_place_blocks, offs, [own.table for own in blocks], targets, ends, spread)
+    joined = plan_blocks(ends, chunks * room * BLOCK, backend, used_rows(ends))
+    return [
+        Share(own, SpreadBlocks(spread[index], own.rows, own.groups), joined, targets[index], backend)
+        for index, own in enumerate(blocks)
+    ]
+
+
+def _place_rows(offs: Tensor, targets: Tensor) -> None:
+    _fill_targets(pad(offs, (1, 0)).diff(), targets)
+
+
+def _place_blocks(
+    offs: Tensor, tables: Sequence[Tensor], targets: Tensor, ends: Tensor, spread: Sequence[Tensor]
+) -> None:
+    """Fills `targets`, the joined groups' `ends`, and each chunk's `spread` table."""
+    counts = (pad(offs, (1, 0)).diff() + BLOCK - 1) // BLOCK
+    _fill_targets(counts, targets)
+    ends.copy_(counts.sum(0).cumsum(0) * BLOCK)
     # Each line is that of the chunk's next block, so a block that is not the chunk's ends where it starts.
-    lines = torch.searchsorted(targets, torch.arange(room + 1, device=offs.device).repeat(chunks, 1))
-    spread = [SpreadBlocks(own.table[lines[index]], own.rows, own.groups) for index, own in enumerate(blocks)]
-    return [Share(own, spread[index], joined, targets[index], backend) for index, own in enumerate(blocks)]
+    lines = torch.searchsorted(
+        targets, torch.arange(len(spread[0]), device=offs.device).repeat(len(spread), 1)
+    )
+    for table, own_lines, out in zip(tables, lines, spread, strict=True):
+        torch.index_select(table, 0, own_lines, out=out)
 
 
-def _find_targets(counts: Tensor, room: int) -> Tensor:
-    """(chunks, room), from each chunk's count of units for each expert."""
-    chunks, experts = counts.shape
+def _fill_targets(counts: Tensor, targets: Tensor) -> None:
+    """From each chunk's count of units for each expert."""
+    (chunks, experts), room = counts.shape, targets.shape[1]
     own_ends, joined_ends = counts.cumsum(1), counts.T.flatten().cumsum(0).view(experts, chunks).T
     unit = torch.arange(room, device=counts.device).repeat(chunks, 1)
     expert = torch.searchsorted(own_ends, unit, right=True)
     shifts = pad(joined_ends - own_ends, (0, 1), value=chunks * room)
-    return (unit + shifts.gather(1, expert)).clamp_(max=chunks * room)
+    torch.clamp(unit + shifts.gather(1, expert), max=chunks * room, out=targets)

@@ -25,7 +25,7 @@ from narrowgauge.moe.parallel.chunks import own_rows, own_run, token_slices
 from narrowgauge.moe.parallel.dispatcher import GroupDispatcher, TokenDispatcher
 from narrowgauge.quant.recipe import Recipe
 from narrowgauge.runtime.op import SHAPES_ONLY
-from narrowgauge.runtime.plans import refuse
+from narrowgauge.runtime.plans import opaque
 
 
 class _Call(NamedTuple):
@@ -98,5 +98,4 @@ def open_pipeline(
     """`tokens` is anything with a row for each."""
     if backend == SHAPES_ONLY:
         return implementation(__name__, backend)
-    refuse("its chunks travel on a second stream")
-    return Pipeline(cast(GroupDispatcher, dispatcher), tokens, chunks, group)
+    return opaque(Pipeline, cast(GroupDispatcher, dispatcher), tokens, chunks, group)

@@ -142,7 +142,8 @@ def find_device(arguments: tuple[Any, ...]) -> torch.device | None:
     tensors = [x for x in leaves(arguments) if isinstance(x, Tensor)]
     if not tensors or os.environ.get("NARROWGAUGE_REPLAY") == "0":
         return None
-    if not all(_is_plain(x) and x.device.type == DEVICE_TYPE for x in tensors):
+    # Sizes that the host has read, such as an exchange's splits, come as CPU tensors.
+    if tensors[0].device.type != DEVICE_TYPE or not all(map(_is_plain, tensors)):
         return None
     return None if torch.jit.is_tracing() or eager.is_under_transform(tensors) else tensors[0].device
 

@@ -12,7 +12,7 @@ from narrowgauge.runtime import context
 from narrowgauge.runtime.compat import eager
 from narrowgauge.runtime.plans.symbols import OPERATIONS, Guard, Refused, Symbol
 from narrowgauge.runtime.plans.tensors import Buffer, Shape, StandIn
-from narrowgauge.runtime.plans.trace import HostCall, Send, Trace, leaves
+from narrowgauge.runtime.plans.trace import HostCall, Opaque, Send, Trace, leaves
 
 MISS = object()  # what a plan returns, having done nothing, for a call that fails its guards
 _OPPOSITES = {"<": ">=", ">=": "<", "==": "!=", "!=": "=="}
@@ -129,6 +129,8 @@ class _Writer:
             return self._tensor(x)
         if type(x) in (Symbol, int):
             return str(self._number(x))
+        if type(x) is Opaque:
+            return x.variable
         if type(x) is not list and not any(type(leaf) in (StandIn, Symbol) for leaf in leaves(x)):
             return self._constant(torch.Size(x) if type(x) is Shape else x)
         kind = self._constant(torch.Size if type(x) is Shape else type(x))
@@ -146,7 +148,8 @@ class _Writer:
         )
 
     def _call(self, call: HostCall) -> str:
-        return f"{self._constant(call.function)}({', '.join(map(self._value, call.arguments))})"
+        source = f"{self._constant(call.function)}({', '.join(map(self._value, call.arguments))})"
+        return source if call.result is None else f"{call.result.variable} = {source}"
 
     def _send(self, step: Send) -> list[str]:
         call = step.driver_call

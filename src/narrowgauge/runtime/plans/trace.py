@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -27,6 +27,21 @@ class HostCall(NamedTuple):
 
     function: Callable[..., Any]
     arguments: tuple[Any, ...]
+    result: "Opaque | None" = None
+
+
+class Opaque:
+    """What a step will return. Each call of one of its methods is a step too."""
+
+    def __init__(self, variable: str) -> None:
+        self.variable = variable
+
+    def __getattr__(self, method: str) -> Callable[..., None]:
+        return lambda *arguments: this_thread.trace.operate(_call_method, self, method, *arguments)
+
+
+def _call_method(target: object, method: str, *arguments: Any) -> None:
+    getattr(target, method)(*arguments)
 
 
 class Send(NamedTuple):
@@ -60,6 +75,18 @@ def defer(effect: Callable[[], object]) -> bool:
     if this_thread.trace is not None:
         this_thread.trace.add(HostCall(effect, ()))
     return this_thread.trace is not None
+
+
+def opaque(function: Callable[..., T], *arguments: Any) -> T:
+    """`function(*arguments)`, which a plan calls as it is, on real tensors, and does not look into.
+
+    It may fill its arguments. Of an object that it returns, only methods that return nothing may be used.
+    """
+    if (trace := this_thread.trace) is None:
+        return function(*arguments)
+    result = Opaque(f"opaque{len(trace.steps)}")
+    trace.operate(function, *arguments, result=result)
+    return cast(T, result)
 
 
 def leaves(value: Any) -> Iterator[Any]:
@@ -135,9 +162,9 @@ class Trace(TorchFunctionMode):
         address = self.table.leaf(f"{name}.data_ptr()", ALIGNMENT, multiple=ALIGNMENT, is_late=True)
         return StandIn(Buffer(name, address, 0, is_new=True), like, dtype, shape, strides, 0)
 
-    def operate(self, function: Callable[..., Any], *arguments: Any) -> None:
-        self._check_gradients(arguments)
-        self.add(HostCall(function, arguments))
+    def operate(self, function: Callable[..., Any], *arguments: Any, result: Opaque | None = None) -> None:
+        self._check_gradients(leaves(arguments))
+        self.add(HostCall(function, arguments, result))
 
     def add(self, step: HostCall | Send) -> None:
         if len(self.steps) == _MAX_STEPS:

@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 
 from narrowgauge.comm import wire as wires
 from narrowgauge.comm.calls import make_tag
-from narrowgauge.comm.members import Member
+from narrowgauge.comm.members import find_member
 from narrowgauge.core.formats import BLOCK, E4M3
 from narrowgauge.core.operand import Operand, blockwise, empty_blockwise
 from narrowgauge.moe.kernels import kernels
@@ -20,16 +20,16 @@ from narrowgauge.quant.blockwise.cast import cast_fp8
 
 
 class DistributedDispatcher:
-    def __init__(self, member: Member, messages: Messages, backend: str) -> None:
-        self._member, self._messages, self._backend = member, messages, backend
-        self._transport = connect(member)
+    def __init__(self, group: str, messages: Messages, backend: str) -> None:
+        self._group, self._messages, self._backend = group, messages, backend
+        self._transport = connect(find_member(group))
         self._sent, self._received = messages.splits.tolist()
         self._rows_of_arrival = messages.rows_of_arrival[: sum(self._received)]
         self._schedule: Callable[[Exchange], None] = _run_now
 
     def split(self, chunks: int) -> list["DistributedDispatcher"]:
         return [
-            DistributedDispatcher(self._member, own, self._backend) for own in self._messages.split(chunks)
+            DistributedDispatcher(self._group, own, self._backend) for own in self._messages.split(chunks)
         ]
 
     def pack(self, call: Callable[[TokenDispatcher], None], *, beside_gemms: bool) -> Exchange:
