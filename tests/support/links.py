@@ -71,8 +71,8 @@ def slowing_exchanges(seconds_for, crossings=1):
     """Each exchange of expert parallelism lasts at least `seconds_for(bytes)`. Yields those times.
 
     On symmetric memory the wait runs beside the exchange's one kernel, and each token counts `crossings`
-    times. Over torch.distributed it runs beside the collective, and a lone rank's messages to itself count.
-    On a GPU the wait holds one SM.
+    times; None leaves that transport, and the launch plans, alone. Over torch.distributed it runs beside the
+    collective, and a lone rank's messages to itself count. On a GPU the wait holds one SM.
     """
     times = []
 
@@ -95,13 +95,14 @@ def slowing_exchanges(seconds_for, crossings=1):
         "dispatch_fp8": lambda _, tokens, out, rule: crossings * len(tokens) * len(out.data) * (128 + 4),
         "combine": lambda _, terms, row_weights, out: crossings * out.numel() * terms[0].itemsize,
     }
-    # A plan would not call them.
-    plans.forget()
     with contextlib.ExitStack() as stack:
-        stack.callback(plans.forget)
         stack.enter_context(slowed(distributed.Distributed, "swap_rows", sent_bytes))
-        for name, count_bytes in sizes.items():
-            stack.enter_context(slowed(SymmetricDispatcher, name, count_bytes))
+        if crossings is not None:
+            # A plan would not call them.
+            plans.forget()
+            stack.callback(plans.forget)
+            for name, count_bytes in sizes.items():
+                stack.enter_context(slowed(SymmetricDispatcher, name, count_bytes))
         yield times
 
 

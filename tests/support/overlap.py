@@ -77,7 +77,9 @@ def count_crossings(ids, experts, ranks):
 
 def measure(world, shape, recipe, chunks, bytes_per_second, rounds):
     whole, link_times = Inputs.draw(shape, world.device), {}
-    crossings = count_crossings(whole.ids, shape.E, world.size)
+    crossings = (
+        None if type(world) is OverTorchDistributed else count_crossings(whole.ids, shape.E, world.size)
+    )
     # 25% spare, and more for a small shape's uneven loads.
     capacity = whole.ids.numel() // world.size * 5 // 4 + 128 * chunks
 

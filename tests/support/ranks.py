@@ -25,7 +25,8 @@ from narrowgauge.runtime import plans
 from narrowgauge.runtime.context import watching_launches
 from support import gloo, inductor
 
-_PATIENCE = 120
+# Ranks that share a GPU with other tests have taken two minutes over one run of a trainer.
+_PATIENCE = 300
 _PRELOADED = ["torch", "torch._dynamo", "narrowgauge", "triton", "pytest"]
 # Each rank would take longer over these than over its tests. With a GPU they may start CUDA before the fork.
 _TRAINERS = [
