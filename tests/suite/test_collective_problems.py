@@ -43,6 +43,23 @@ def test_sequences_interleave(world, which):
 
 
 @worlds(distributed=(2,))
+@BOTH
+@pytest.mark.parametrize("number", [37, 38])
+def test_the_sequences_dimension_may_count_from_the_end(world, number, which):
+    arguments = drawn(number, world.size)
+    from_the_end = [(x, seq_dim - x.dim(), *rest) for x, seq_dim, *rest in arguments]
+    want, got = (world.run(call, each, number=number, which=which) for each in (arguments, from_the_end))
+    assert_all_same(got, want)
+
+
+@worlds(distributed=(2,))
+def test_sinkhorns_factors_stay_finite_over_many_iterations(world):
+    arguments = [(*own[:3], 100) for own in drawn(80, world.size)]
+    want, got = (world.run(call, arguments, number=80, which=each) for each in ("reference", "solution"))
+    assert_all_near(got, want, 1e-5)
+
+
+@worlds(distributed=(2,))
 def test_a_sum_that_the_ranks_do_not_divide_reaches_its_root(world):
     xs = draw(2, 3, 5)
     got = world.run(call, [(x, 1) for x in xs], number=4, which="solution")

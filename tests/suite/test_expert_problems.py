@@ -100,6 +100,13 @@ def test_a_full_expert_drops_its_last_tokens(world):
     assert_both_give(world, 49, inputs, wanted)
 
 
+@worlds(kernels=(2,))
+@pytest.mark.parametrize("number", [31, 49, 50])
+def test_a_layer_may_have_no_tokens(world, number):
+    inputs = [(x[:0], *rest) for x, *rest in drawn(number, world.size)]
+    assert_both_give(world, number, inputs, [x for x, *_ in inputs])
+
+
 @worlds(distributed=(2,))
 def test_each_local_expert_has_its_own_weights(world):
     inputs = drawn(50, 2)

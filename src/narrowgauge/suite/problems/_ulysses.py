@@ -18,11 +18,13 @@ def trim(link: Link, x: Tensor, dim: int, length: int | None) -> Tensor:
 
 def scatter_sequence(link: Link, x: Tensor, seq_dim: int, head_dim: int) -> Tensor:
     if missing := -x.shape[seq_dim] % link.size:
-        x = functional.pad(x, (0, 0) * (x.dim() - 1 - seq_dim) + (0, missing))
+        x = functional.pad(x, (0, 0) * (x.dim() - 1 - seq_dim % x.dim()) + (0, missing))
     return link.swap(x, seq_dim, head_dim)
 
 
 def scatter_packed(link: Link, qkv: Tensor, seq_dim: int, length: int | None, flatten: bool) -> Tensor:
+    # Counted from the end, it would name another dimension once the last is split.
+    seq_dim %= qkv.dim()
     out = trim(link, link.swap(qkv.unflatten(-1, (3, -1)), -1, seq_dim), seq_dim, length)
     return out.flatten(-2) if flatten else out
 

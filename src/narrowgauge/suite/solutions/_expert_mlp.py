@@ -58,7 +58,6 @@ def visit_team(x: Tensor, weights: Tensor, members: Tensor, size: int, layers: L
     is_same = members[:, :, None] == members[:, None, :]
     weights = (is_same * weights[:, None, :]).sum(2)
     expert_ranks = (members + group.rank() // size * size).masked_fill(is_same.tril(-1).any(2), -1)
-    sent = moe.dispatch(
-        x, expert_ranks, weights, group.size(), group=group, wire=None, capacity=size * len(x)
-    )
+    capacity = max(size * len(x), 1)
+    sent = moe.dispatch(x, expert_ranks, weights, group.size(), group=group, wire=None, capacity=capacity)
     return moe.combine(apply_mlp(sent.rows, layers, sent.offs), sent)

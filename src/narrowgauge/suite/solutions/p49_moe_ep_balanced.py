@@ -30,6 +30,9 @@ def solution(
     x, layers = hidden_states, (gate_proj, up_proj, down_proj)
     if (backend := choose_backend(x.device)) == "reference":
         return reference(x, gate_weight, gate_bias, *layers, num_experts, top_k, group, capacity)
+    if not len(x):
+        # A spare row would repeat a token that is not there. No other rank has tokens either.
+        return x.new_empty(x.shape)
     from narrowgauge.suite.solutions._expert_rows import assign_rows
 
     def exchange(rows: Tensor) -> Tensor:

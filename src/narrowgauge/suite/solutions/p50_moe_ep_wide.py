@@ -27,4 +27,4 @@ def solution(
         return moe.experts(*layer, recipe="bf16")
     # The worst case for these tokens. The default is the worst case for those of the group's first call.
     capacity = group.size() * len(hidden_states) * min(top_k, num_experts // group.size())
-    return moe.experts(*layer, recipe="bf16", group=group, capacity=capacity)
+    return moe.experts(*layer, recipe="bf16", group=group, capacity=max(capacity, 1))

@@ -19,6 +19,8 @@ def solution(
         return q.mul_(link.sum(n_masked_patches_tensor) / link.sum(q.sum()))
     by_row = q.new_ones(len(q))
     for _ in range(n_iterations):
-        by_column = link.sum(by_row @ q).reciprocal_()
+        sums = link.sum(by_row @ q)
+        # The mean cancels. Without it the factors drift by K / B each time, out of float32's range.
+        by_column = sums.mean() / sums
         by_row = (q @ by_column).reciprocal_()
     return q.mul_(by_column).mul_(by_row[:, None])
