@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear, silu
 
 from narrowgauge.suite.contract import Draw
+from narrowgauge.suite.problems._joins import exchange
 
 
 def route(x: Tensor, gate_weight: Tensor, gate_bias: Tensor | None, top_k: int) -> tuple[Tensor, Tensor]:
@@ -19,15 +20,6 @@ def route(x: Tensor, gate_weight: Tensor, gate_bias: Tensor | None, top_k: int) 
 
 def mlp(x: Tensor, gate_proj: nn.Linear, up_proj: nn.Linear, down_proj: nn.Linear) -> Tensor:
     return down_proj(silu(gate_proj(x)) * up_proj(x))
-
-
-def exchange(
-    rows: Tensor, group: Any, leaving: list[int] | None = None, arriving: list[int] | None = None
-) -> Tensor:
-    """Without counts for each rank, the parts are equal."""
-    arrived = rows.new_empty((len(rows) if arriving is None else sum(arriving), *rows.shape[1:]))
-    dist.all_to_all_single(arrived, rows, arriving, leaving, group=group)
-    return arrived
 
 
 def visit(

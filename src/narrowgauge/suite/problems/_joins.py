@@ -1,4 +1,4 @@
-"""Exchanges of equal tensors, on flat bytes, which every back end takes."""
+"""All-gathers and all-to-alls. Equal tensors travel as flat bytes, which every back end takes."""
 
 import torch
 import torch.distributed as dist
@@ -22,6 +22,18 @@ def swapped(x: Tensor) -> Tensor:
     out = x.new_empty(x.shape)
     dist.all_to_all_single(_bytes(out), _bytes(x))
     return out
+
+
+def exchange(
+    rows: Tensor,
+    group: dist.ProcessGroup | None,
+    leaving: list[int] | None = None,
+    arriving: list[int] | None = None,
+) -> Tensor:
+    """An all-to-all of runs of rows. Without counts for each rank, the parts are equal."""
+    arrived = rows.new_empty((len(rows) if arriving is None else sum(arriving), *rows.shape[1:]))
+    dist.all_to_all_single(arrived, rows, arriving, leaving, group=group)
+    return arrived
 
 
 def _bytes(x: Tensor) -> Tensor:

@@ -8,8 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from narrowgauge.suite.problems._experts import exchange
-from narrowgauge.suite.problems._joins import stacked
+from narrowgauge.suite.problems._joins import exchange, joined, stacked
 
 
 class Link:
@@ -23,8 +22,7 @@ class Link:
         return stacked(x, self.group)
 
     def join(self, x: Tensor, dim: int = 0) -> Tensor:
-        dim %= x.dim()
-        return self.stack(x).movedim(0, dim).flatten(dim, dim + 1)
+        return joined(x, dim % x.dim(), self.group)
 
     def join_rows(self, x: Tensor, counts: Sequence[int] | None = None) -> Tensor:
         """Their numbers may differ by rank. Unless they are given, the host reads them."""

@@ -29,7 +29,7 @@ class Ring:
     ) -> list[Tensor]:
         dq, dk, dv = self.differentiate(dout, q, k, v, out, lse, self.causal)
         if self.link.size > 1:
-            # The sums follow their keys and values, and one more hop brings them home.
+            # The sums follow their keys and values, and one more hop returns them to their source rank.
             dq, sums = wide(dq), self.link.shift(wide(torch.stack([dk, dv])))
             for step in range(1, self.link.size):
                 k, v = self.link.shift(torch.stack([k, v]))

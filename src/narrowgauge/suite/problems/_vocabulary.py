@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from narrowgauge.suite.contract import Draw, Rules
+from narrowgauge.suite.problems._joins import exchange, joined
 
 TOP_K, TOP_P = 10, 0.95
 # A GPU's fast exponential is a few float32 roundings less exact than PyTorch's.
@@ -37,27 +38,21 @@ def own_tokens(x: Tensor, group: Group) -> Tensor:
 
 def to_whole_rows(slices: Tensor, group: Group) -> Tensor:
     """(T, V / W) to (T / W, V)."""
-    received = slices.new_empty(slices.shape)
-    dist.all_to_all_single(received, slices.contiguous(), group=group)
+    received = exchange(slices.contiguous(), group)
     return received.unflatten(0, (dist.get_world_size(group), -1)).transpose(0, 1).flatten(1)
 
 
 def to_slices(rows: Tensor, group: Group) -> Tensor:
     """(T / W, V) to (T, V / W)."""
     sent = rows.unflatten(1, (dist.get_world_size(group), -1)).transpose(0, 1).flatten(0, 1).contiguous()
-    received = torch.empty_like(sent)
-    dist.all_to_all_single(received, sent, group=group)
-    return received
+    return exchange(sent, group)
 
 
 def log_probs(slices: Tensor, target: Tensor, group: Group, top_k: int | None, top_p: float) -> Tensor:
     """(T, V / W) and (T,) to (T,)."""
     own_target = own_tokens(target, group)
     rows = filtered(to_whole_rows(slices, group), top_k, top_p)
-    own = rows.log_softmax(1).gather(1, own_target[:, None]).flatten()
-    joined = own.new_empty(len(target))
-    dist.all_gather_into_tensor(joined, own, group=group)
-    return joined
+    return joined(rows.log_softmax(1).gather(1, own_target[:, None]).flatten(), 0, group)
 
 
 def draw_chunk_size(draw: Draw) -> int:

@@ -1,5 +1,6 @@
 """What the data-parallel steps share: an MLP's gradients, Adam, and their inputs."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,9 +17,13 @@ def flatten(tensors: Sequence[Tensor]) -> Tensor:
     return torch.cat([tensor.flatten() for tensor in tensors])
 
 
+def cut(flat: Tensor, shapes: Sequence[Sequence[int]]) -> list[Tensor]:
+    parts = flat.split([*map(math.prod, shapes)])
+    return [part.view(tuple(shape)) for part, shape in zip(parts, shapes, strict=True)]
+
+
 def unflatten(flat: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
-    parts = flat.split([tensor.numel() for tensor in like])
-    return [part.view(tensor.shape) for part, tensor in zip(parts, like, strict=True)]
+    return cut(flat, [tensor.shape for tensor in like])
 
 
 def gradients(X: Tensor, y: Tensor, parameters: Sequence[Tensor]) -> tuple[Tensor, ...]:

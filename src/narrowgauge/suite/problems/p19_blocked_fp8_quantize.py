@@ -10,22 +10,16 @@ near a tie that an approximate float32 division would round it the other way.
 """
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from narrowgauge.suite.contract import Draw, Rules
 from narrowgauge.suite.problems._fp8_blocks import draw_blocks, encode_blocks, scale_blocks
+from narrowgauge.suite.problems._joins import joined
 
 
 def reference(local_tensor: Tensor, block_size: int = 128) -> tuple[Tensor, Tensor]:
     codes, scales = encode_blocks(local_tensor, block_size)
-    return _gather(codes.view(torch.uint8)).view(codes.dtype), _gather(scales)
-
-
-def _gather(own: Tensor) -> Tensor:
-    joined = own.new_empty((dist.get_world_size() * len(own), *own.shape[1:]))
-    dist.all_gather_into_tensor(joined.view(-1), own.flatten())
-    return joined
+    return joined(codes, 0), joined(scales, 0)
 
 
 def inputs(draw: Draw) -> tuple[Tensor, int]:

@@ -8,19 +8,15 @@ Rank r returns (W, M, N) in float32, whose slice j is the decoded slice r of ran
 first and sends float32. A solution may send the bytes and scales, about a quarter as much.
 """
 
-import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from narrowgauge.suite.contract import Draw
 from narrowgauge.suite.problems._fp8_blocks import decode_blocks, draw_blocks, encode_blocks
+from narrowgauge.suite.problems._joins import swapped
 
 
 def reference(local_y: Tensor, local_s: Tensor, block_size: int = 128) -> Tensor:
-    decoded = decode_blocks(local_y, local_s, block_size)
-    arrived = torch.empty_like(decoded)
-    dist.all_to_all_single(arrived, decoded)
-    return arrived
+    return swapped(decode_blocks(local_y, local_s, block_size))
 
 
 def inputs(draw: Draw) -> tuple[Tensor, Tensor, int]:

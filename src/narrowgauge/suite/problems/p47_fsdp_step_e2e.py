@@ -10,7 +10,6 @@ shard.
 A rank returns its new `(shard, m, v)`. Nothing is gathered afterwards.
 """
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,7 +19,7 @@ from torch import Tensor
 
 from narrowgauge.suite.contract import Draw
 from narrowgauge.suite.problems._link import Link
-from narrowgauge.suite.problems._zero import adam, draw_step, flatten, gradients
+from narrowgauge.suite.problems._zero import adam, cut, draw_step, flatten, gradients
 
 
 def reference(
@@ -42,11 +41,6 @@ def reference(
     dist.reduce_scatter_tensor(g := torch.empty_like(shard), whole)
     update, m, v = adam(g / link.size, exp_avg_shard, exp_avg_sq_shard, (lr, beta1, beta2, eps, step))
     return shard - update - lr * weight_decay * shard, m, v
-
-
-def cut(flat: Tensor, shapes: Sequence[Sequence[int]]) -> list[Tensor]:
-    parts = flat.split([*map(math.prod, shapes)])
-    return [part.view(*shape) for part, shape in zip(parts, shapes, strict=True)]
 
 
 def inputs(draw: Draw) -> tuple[Any, ...]:

@@ -31,5 +31,6 @@ def inputs(draw: Draw) -> tuple[Any, ...]:
     rows, shard, width = draw.pick(tiny=(21, 20, 36), realistic=(4096, 4096 // n_fsdp, 14336 // n_tp))
     x = draw.normal(n_fsdp, rows, shard * n_fsdp, shared=True)[draw.rank // n_tp]
     W1, W2 = (draw.normal(shard, width, scale=(shard * n_fsdp) ** -0.5) for _ in range(2))
+    # Made here, so that no call has to make the groups.
     draw.grid(n_tp)
     return x, W1, W2, draw.normal(width, shard, scale=width**-0.5), n_tp, n_fsdp

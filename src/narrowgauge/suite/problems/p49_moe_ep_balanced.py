@@ -25,7 +25,8 @@ import torch
 from torch import Tensor, nn
 
 from narrowgauge.suite.contract import Draw, Rules
-from narrowgauge.suite.problems._experts import draw_mlp, draw_routed, exchange, mlp, route
+from narrowgauge.suite.problems._experts import draw_mlp, draw_routed, mlp, route
+from narrowgauge.suite.problems._joins import exchange
 
 RULES = Rules(stays_on_device=True)
 

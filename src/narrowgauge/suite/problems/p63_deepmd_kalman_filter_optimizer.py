@@ -22,6 +22,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from narrowgauge.suite.contract import Draw, Rules
+from narrowgauge.suite.problems._joins import joined
 
 
 def reference(
@@ -41,10 +42,8 @@ def reference(
 
 
 def _gather(blocks: Sequence[Tensor]) -> list[Tensor]:
-    own, ranks = torch.cat(list(blocks)), dist.get_world_size()
-    everyone = own.new_empty(ranks * len(own), 1)
-    dist.all_gather_into_tensor(everyone, own)
-    return list(everyone.split([len(block) for block in blocks] * ranks))
+    everyone = joined(torch.cat(list(blocks)), 0)
+    return list(everyone.split([len(block) for block in blocks] * dist.get_world_size()))
 
 
 def inputs(draw: Draw) -> tuple[Any, ...]:

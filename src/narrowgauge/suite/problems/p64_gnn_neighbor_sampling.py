@@ -22,6 +22,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from narrowgauge.suite.contract import Draw
+from narrowgauge.suite.problems._joins import exchange
 
 
 def reference(
@@ -34,13 +35,10 @@ def reference(
     replace: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     def ask_owners(edges: Tensor, splits: Tensor) -> Tensor:
-        incoming = torch.empty_like(splits)
-        dist.all_to_all_single(incoming, splits, group=group)
+        incoming = exchange(splits, group)
         asking, asked = splits.tolist(), incoming.tolist()
-        requests, replies = edges.new_empty(sum(asked)), torch.empty_like(edges)
-        dist.all_to_all_single(requests, edges, asked, asking, group=group)
-        dist.all_to_all_single(replies, local_adj_col[requests], asking, asked, group=group)
-        return replies
+        requests = exchange(edges, group, asking, asked)
+        return exchange(local_adj_col[requests], group, asked, asking)
 
     return sample(
         seed_nodes, fanouts, local_adj_row_ptr, node_to_rank, dist.get_world_size(group), ask_owners

@@ -26,6 +26,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from narrowgauge.suite.contract import Draw
+from narrowgauge.suite.problems._joins import stacked
 
 Tile = tuple[int, ...]
 
@@ -102,16 +103,11 @@ def _decode(z: Tensor, tile: Tile, axes: tuple[Axis, ...]) -> Tensor:
 
 def _gather(tiles: list[Tensor], most: int, z: Tensor, group: Any) -> list[list[Tensor]]:
     """Each rank's tiles, padded with empty ones to `most`."""
-    ranks = dist.get_world_size(group)
     own_shapes = torch.tensor([*(t.shape for t in tiles), *[[0] * 5] * (most - len(tiles))], device=z.device)
-    all_shapes = own_shapes.new_empty(ranks * most, 5)
-    dist.all_gather_into_tensor(all_shapes, own_shapes, group=group)
-    shapes = all_shapes.view(ranks, most, 5).tolist()
+    shapes = stacked(own_shapes, group).tolist()
     sizes = [[math.prod(shape) for shape in theirs] for theirs in shapes]
     padding = z.new_zeros(max(map(sum, sizes)) - sum(t.numel() for t in tiles), dtype=_video_dtype(z))
-    own = torch.cat([*(tile.flatten() for tile in tiles), padding])
-    everyone = own.new_empty(ranks, len(own))
-    dist.all_gather_into_tensor(everyone.view(-1), own, group=group)
+    everyone = stacked(torch.cat([*(tile.flatten() for tile in tiles), padding]), group)
     return [
         list(map(Tensor.view, flat[: sum(counts)].split(counts), theirs))
         for flat, counts, theirs in zip(everyone, sizes, shapes, strict=True)

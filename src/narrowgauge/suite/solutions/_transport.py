@@ -1,4 +1,4 @@
-"""Whether a solution may launch kernels that synchronize with their peers."""
+"""Whether a solution may launch kernels, and the transport for those that synchronize with their peers."""
 
 from typing import TYPE_CHECKING
 
@@ -17,5 +17,5 @@ def kernels_for(x: Tensor) -> "Symmetric | None":
 
 
 def has_kernels(x: Tensor) -> bool:
-    """Whether it may launch any."""
+    """Whether x's back end launches Triton kernels at all."""
     return choose_backend(x.device) != "reference"

@@ -1,10 +1,9 @@
-import torch.distributed as dist
 from torch import Tensor
 
-from narrowgauge import comm
 from narrowgauge.core.formats import BLOCK
 from narrowgauge.quant import quantize
 from narrowgauge.suite.problems._fp8_blocks import encode_blocks
+from narrowgauge.suite.solutions._link import Kernels
 
 
 def solution(local_tensor: Tensor, block_size: int = 128) -> tuple[Tensor, Tensor]:
@@ -13,6 +12,5 @@ def solution(local_tensor: Tensor, block_size: int = 128) -> tuple[Tensor, Tenso
         codes, scales = cast.data, cast.scale
     else:
         codes, scales = encode_blocks(local_tensor, block_size)
-    if dist.get_world_size() == 1:
-        return codes, scales
-    return comm.all_gather(codes), comm.all_gather(scales)
+    link = Kernels()
+    return link.join(codes), link.join(scales)

@@ -1,11 +1,10 @@
 """The bytes and their scales cross the link, and are decoded on arrival."""
 
-import torch.distributed as dist
 from torch import Tensor
 
-from narrowgauge import comm
-from narrowgauge.core.backend import choose_backend
 from narrowgauge.suite.problems._fp8_blocks import decode_blocks
+from narrowgauge.suite.solutions._link import Kernels
+from narrowgauge.suite.solutions._transport import has_kernels
 
 
 def solution(local_y: Tensor, local_s: Tensor, block_size: int = 128) -> Tensor:
@@ -14,9 +13,9 @@ def solution(local_y: Tensor, local_s: Tensor, block_size: int = 128) -> Tensor:
             f"local_s must have a scale for each {block_size} of local_y's {local_y.numel()} elements; "
             f"got {local_s.numel()}"
         )
-    if dist.get_world_size() > 1:
-        local_y, local_s = comm.all_to_all(local_y), comm.all_to_all(local_s)
-    if choose_backend(local_y.device) == "reference":
+    link = Kernels()
+    local_y, local_s = link.swap(local_y, 0, 0), link.swap(local_s, 0, 0)
+    if not has_kernels(local_y):
         return decode_blocks(local_y, local_s, block_size)
     from narrowgauge.suite.solutions._block_decoding import decode_in_one_pass
 

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from narrowgauge import comm, moe
-from narrowgauge.core.backend import choose_backend
+from narrowgauge.suite.solutions._transport import has_kernels
 
 
 @torch.no_grad()
@@ -18,7 +18,7 @@ def solution(
     attention_mask: Tensor | None = None,
 ) -> Tensor:
     layers = [gate_logits] if isinstance(gate_logits, Tensor) else list(gate_logits)
-    if choose_backend(layers[0].device) == "reference":
+    if not has_kernels(layers[0]):
         loss = moe.load_balancing_loss(layers, top_k, attention_mask)
     else:
         from narrowgauge.suite.solutions._expert_loads import sum_loads

@@ -3,11 +3,10 @@
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from narrowgauge import comm
 from narrowgauge.gemm import grouped_mm
+from narrowgauge.suite.solutions._link import Kernels
 
 
 @torch.no_grad()
@@ -28,6 +27,5 @@ def solution(
     for (rows, factors, tokens), gradient in zip(products, gradients, strict=True):
         # Rows past the last offset come out as zeros, so they add nothing.
         torch.mm(grouped_mm(rows, factors, offs, recipe="bf16").T, tokens, out=gradient)
-    if dist.get_world_size(group) > 1:
-        gradients = comm.all_reduce(gradients, group=group)
+    gradients = Kernels(group).sum(gradients)
     return gradients[0].clone(), gradients[1].clone(), gradients[2].T.contiguous()

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from narrowgauge import comm
-from narrowgauge.suite.problems.p47_fsdp_step_e2e import cut
+from narrowgauge.suite.problems._zero import cut
 from narrowgauge.suite.solutions._link import Kernels
 from narrowgauge.suite.solutions._zero import differentiate, update
 

@@ -3,15 +3,14 @@
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from narrowgauge import comm
 from narrowgauge.core.backend import choose_backend
 from narrowgauge.moe.kernels import kernels
 from narrowgauge.suite.problems.p49_moe_ep_balanced import reference
 from narrowgauge.suite.solutions._expert_mlp import apply_mlp
+from narrowgauge.suite.solutions._link import Kernels
 
 
 @torch.no_grad()
@@ -35,13 +34,11 @@ def solution(
         return x.new_empty(x.shape)
     from narrowgauge.suite.solutions._expert_rows import assign_rows
 
-    def exchange(rows: Tensor) -> Tensor:
-        return rows if dist.get_world_size(group) == 1 else comm.all_to_all(rows, group=group)
-
+    link = Kernels(group)
     assigned = assign_rows(linear(x, gate_weight, gate_bias), top_k, len(x) if capacity is None else capacity)
     rows = x.new_empty((len(assigned.tokens), x.shape[1]))
     kernels(backend).gather_rows(x, assigned.tokens, rows)
-    rows = exchange(apply_mlp(exchange(rows), layers))
+    rows = link.swap(apply_mlp(link.swap(rows, 0, 0), layers), 0, 0)
     out = x.new_empty(x.shape)
     kernels(backend).sum_rows([rows], assigned.of_token, out, assigned.weights)
     return out

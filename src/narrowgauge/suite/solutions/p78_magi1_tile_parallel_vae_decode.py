@@ -2,12 +2,11 @@
 
 from typing import Any
 
-import torch.distributed as dist
 from torch import Tensor
 
-from narrowgauge import comm
-from narrowgauge.core.backend import choose_backend
 from narrowgauge.suite.problems.p78_magi1_tile_parallel_vae_decode import Axis, reference
+from narrowgauge.suite.solutions._link import Kernels
+from narrowgauge.suite.solutions._transport import has_kernels
 
 
 def solution(
@@ -26,7 +25,7 @@ def solution(
     length = tile_latent_min_length + first_frame_as_image
     sides = (tile_latent_min_height, tile_latent_min_width)
     overlap, upsample = spatial_tile_overlap_factor, spatial_upsample * sr_ratio
-    if choose_backend(z.device) == "reference":
+    if not has_kernels(z):
         overlaps = (overlap, temporal_tile_overlap_factor)
         return reference(z, length, *sides, *overlaps, upsample, temporal_upsample, group=group)
     from narrowgauge.suite.solutions._video_decoding import decode_tiles
@@ -35,5 +34,4 @@ def solution(
         Axis(z.shape[2], length, temporal_tile_overlap_factor, temporal_upsample),
         *(Axis(size, side, overlap, upsample) for size, side in zip(z.shape[3:], sides, strict=True)),
     )
-    own = z[None, :, :3].contiguous()
-    return decode_tiles(comm.all_gather(own, group=group) if dist.get_world_size(group) > 1 else own, axes)
+    return decode_tiles(Kernels(group).stack(z[:, :3].contiguous()), axes)
