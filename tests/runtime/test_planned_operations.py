@@ -155,23 +155,34 @@ def run_adapted_in_a_group(group, first, other, transport, chunks, **options):
         return run_in_a_group(group, first, other, name="biased", **options)
 
 
+def assert_only_exchanges_are_unplanned(world, **options):
+    cpu = torch.device("cpu")
+    first, other = (
+        Adapted.draw("biased", sum(each), 32, 16, 2, 2, cpu).split(each) for each in ([4, 6], [9, 3])
+    )
+    for wanted, got, unplanned, launched in world.run(
+        run_adapted_in_a_group, list(zip(first, other, strict=True)), **options
+    ):
+        assert_all_same(got, wanted)
+        assert [kernel for kernel in unplanned if "gemm" in kernel or "activate" in kernel] == []
+        assert launched - len(unplanned) >= 6 * options["chunks"]
+
+
 @pytest.mark.parametrize(
     ("transport", "chunks", "recipe"),
     [("distributed", 1, "fp8"), ("distributed", 3, "bf16"), ("symmetric", 2, "fp8")],
 )
 @ranks.worlds(kernels=(2,))
 def test_the_layer_around_exchanges_that_no_plan_holds(transport, chunks, recipe, world):
-    cpu = torch.device("cpu")
-    first, other = (
-        Adapted.draw("biased", sum(each), 32, 16, 2, 2, cpu).split(each) for each in ([4, 6], [9, 3])
-    )
-    options = {"transport": transport, "chunks": chunks, "recipe": recipe}
-    for wanted, got, unplanned, launched in world.run(
-        run_adapted_in_a_group, list(zip(first, other, strict=True)), **options
-    ):
-        assert_all_same(got, wanted)
-        assert [kernel for kernel in unplanned if "gemm" in kernel or "activate" in kernel] == []
-        assert launched - len(unplanned) >= 6 * chunks
+    assert_only_exchanges_are_unplanned(world, transport=transport, chunks=chunks, recipe=recipe)
+
+
+@pytest.mark.nccl
+@pytest.mark.xdist_group("processes")
+@pytest.mark.parametrize(("chunks", "recipe"), [(1, "fp8"), (3, "fp8"), (2, "bf16")])
+def test_the_layer_around_nccls_exchanges(chunks, recipe, nccl_processes):
+    world = nccl_processes.world(2, "kernels")
+    assert_only_exchanges_are_unplanned(world, transport="distributed", chunks=chunks, recipe=recipe)
 
 
 class TestAPlanOfAGroup:

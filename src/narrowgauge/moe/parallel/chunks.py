@@ -61,5 +61,9 @@ def concatenate(runs: Sequence[Tensor]) -> Tensor:
     if len(runs) == 1:
         return runs[0]
     whole = runs[0].new_empty((len(runs) * runs[0].shape[0], *runs[0].shape[1:]))
-    opaque(lambda runs, out: torch.cat(runs, out=out), list(runs), whole)
+    opaque(_concatenate_into, list(runs), whole)
     return whole
+
+
+def _concatenate_into(runs: list[Tensor], out: Tensor) -> None:
+    torch.cat(runs, out=out)

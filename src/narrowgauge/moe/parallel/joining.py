@@ -12,7 +12,7 @@ The kernels that cast row block i into K-block i skip empty blocks. So they need
 which the other chunks' blocks are empty: for chunk 1, `- - a2 - b1 b2`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -28,6 +28,7 @@ from narrowgauge.moe.parallel.dispatcher import used_rows
 from narrowgauge.quant.blockwise.cast import recast_fp8
 from narrowgauge.quant.operands import empty_operand
 from narrowgauge.quant.recipe import Formats
+from narrowgauge.runtime.op import SHAPES_ONLY
 from narrowgauge.runtime.plans import opaque
 
 
@@ -83,12 +84,14 @@ def plan_shares(
     """`offs` has a row for each chunk's `blocks`. `whole` is of their sum."""
     chunks, room = len(blocks), blocks[0].capacity if is_blockwise else blocks[0].rows
     targets = offs.new_empty((chunks, room), dtype=torch.int64)
+    # On a fake, filling them would fix the number of rows in a compiled graph.
+    fill: Callable[..., object] = opaque if backend != SHAPES_ONLY else lambda *_: None
     if not is_blockwise:
-        opaque(_place_rows, offs, targets)
+        fill(_place_rows, offs, targets)
         return [Share(own, own, whole, targets[index], backend) for index, own in enumerate(blocks)]
     ends = offs.new_empty(offs.shape[1])
     spread = [own.table.new_empty((chunks * room + 1, own.table.shape[1])) for own in blocks]
-    opaque(_place_blocks, offs, [own.table for own in blocks], targets, ends, spread)
+    fill(_place_blocks, offs, [own.table for own in blocks], targets, ends, spread)
     joined = plan_blocks(ends, chunks * room * BLOCK, backend, used_rows(ends))
     return [
         Share(own, SpreadBlocks(spread[index], own.rows, own.groups), joined, targets[index], backend)

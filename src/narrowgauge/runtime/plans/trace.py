@@ -80,7 +80,7 @@ def defer(effect: Callable[[], object]) -> bool:
 def opaque(function: Callable[..., T], *arguments: Any) -> T:
     """`function(*arguments)`, which a plan calls as it is, on real tensors, and does not look into.
 
-    It may fill its arguments. Of an object that it returns, only methods that return nothing may be used.
+    It may fill its arguments. What it returns lives to the plan's end, and its methods must return nothing.
     """
     if (trace := this_thread.trace) is None:
         return function(*arguments)
