@@ -1,9 +1,9 @@
 """What the two problems of clipping share."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from narrowgauge.suite.contract import Draw
@@ -12,7 +12,9 @@ from narrowgauge.suite.problems._link import Link, wide
 Gradients = list[Tensor | None]
 
 
-def sum_powers(gradients: Gradients, order: float, groups: Sequence[Any], device: torch.device) -> Tensor:
+def sum_powers(
+    gradients: Gradients, order: float, groups: Sequence[dist.ProcessGroup | None], device: torch.device
+) -> Tensor:
     """Of `abs(g) ** order`, and then over each group that is not None."""
     terms = (wide(g).abs().pow(order).sum() for g in gradients if g is not None)
     total = sum(terms, torch.zeros((), device=device))

@@ -1,7 +1,6 @@
 """What the expert-parallel layers share: the router, an exchange that drops nothing, and their inputs."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -28,7 +27,7 @@ def visit(
     targets: Tensor,
     local: int,
     compute: Callable[[Tensor, Tensor], Tensor],
-    group: Any,
+    group: dist.ProcessGroup | None,
 ) -> Tensor:
     """Send each token to its k targets, of which each rank has `local`, and add up the weighted results.
 

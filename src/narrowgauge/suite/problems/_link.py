@@ -14,7 +14,7 @@ from narrowgauge.suite.problems._joins import exchange, joined, stacked
 class Link:
     """W is the group's size, and r this rank's place in it. None stands for all ranks."""
 
-    def __init__(self, group: Any = None) -> None:
+    def __init__(self, group: dist.ProcessGroup | None = None) -> None:
         self.group, self.rank, self.size = group, dist.get_rank(group), dist.get_world_size(group)
 
     def stack(self, x: Tensor) -> Tensor:

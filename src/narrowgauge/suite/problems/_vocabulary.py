@@ -13,8 +13,6 @@ TOP_K, TOP_P = 10, 0.95
 # A GPU's fast exponential is a few float32 roundings less exact than PyTorch's.
 RULES = Rules(tolerances={0: 1e-5})
 
-Group = dist.ProcessGroup | None
-
 
 def filtered(rows: Tensor, top_k: int | None, top_p: float) -> Tensor:
     """Whole rows, in at least float32, with -inf for each logit that is dropped."""
@@ -29,26 +27,28 @@ def filtered(rows: Tensor, top_k: int | None, top_p: float) -> Tensor:
     return rows.to(wide)
 
 
-def own_tokens(x: Tensor, group: Group) -> Tensor:
+def own_tokens(x: Tensor, group: dist.ProcessGroup | None) -> Tensor:
     ranks = dist.get_world_size(group)
     if len(x) % ranks:
         raise ValueError(f"the {ranks} ranks must divide the tokens that are exchanged at once; got {len(x)}")
     return x.chunk(ranks)[dist.get_rank(group)]
 
 
-def to_whole_rows(slices: Tensor, group: Group) -> Tensor:
+def to_whole_rows(slices: Tensor, group: dist.ProcessGroup | None) -> Tensor:
     """(T, V / W) to (T / W, V)."""
     received = exchange(slices.contiguous(), group)
     return received.unflatten(0, (dist.get_world_size(group), -1)).transpose(0, 1).flatten(1)
 
 
-def to_slices(rows: Tensor, group: Group) -> Tensor:
+def to_slices(rows: Tensor, group: dist.ProcessGroup | None) -> Tensor:
     """(T / W, V) to (T, V / W)."""
     sent = rows.unflatten(1, (dist.get_world_size(group), -1)).transpose(0, 1).flatten(0, 1).contiguous()
     return exchange(sent, group)
 
 
-def log_probs(slices: Tensor, target: Tensor, group: Group, top_k: int | None, top_p: float) -> Tensor:
+def log_probs(
+    slices: Tensor, target: Tensor, group: dist.ProcessGroup | None, top_k: int | None, top_p: float
+) -> Tensor:
     """(T, V / W) and (T,) to (T,)."""
     own_target = own_tokens(target, group)
     rows = filtered(to_whole_rows(slices, group), top_k, top_p)

@@ -19,7 +19,10 @@ RULES = Rules(in_place=(0,), tolerances={"argument 0": 0.006})
 
 
 def reference(
-    grad_tensors: Gradients, max_norm: float, norm_type: float = 2.0, fsdp_group: Any = None
+    grad_tensors: Gradients,
+    max_norm: float,
+    norm_type: float = 2.0,
+    fsdp_group: dist.ProcessGroup | None = None,
 ) -> Tensor:
     total = sum_powers(grad_tensors, norm_type, [fsdp_group], device_of(grad_tensors))
     return clip(grad_tensors, total ** (1 / norm_type), max_norm)

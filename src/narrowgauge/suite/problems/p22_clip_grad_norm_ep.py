@@ -29,9 +29,9 @@ def reference(
     max_norm: float,
     norm_type: float = 2.0,
     ep_size: int = 1,
-    fsdp_group: Any = None,
-    ep_fsdp_group: Any = None,
-    ep_group: Any = None,
+    fsdp_group: dist.ProcessGroup | None = None,
+    ep_fsdp_group: dist.ProcessGroup | None = None,
+    ep_group: dist.ProcessGroup | None = None,
 ) -> Tensor:
     both = [*non_ep_grad_tensors, *ep_grad_tensors]
     for g in ep_grad_tensors:

@@ -32,7 +32,7 @@ def reference(
     old_logprobs: Tensor,
     advantages: Tensor,
     ignore_index: int = -100,
-) -> tuple[Any, ...]:
+) -> tuple[Tensor | None, ...]:
     lp = _log_probs(hidden_states, weight, labels.where(labels != ignore_index, 0))
     return summarize(Link(), lp, labels != ignore_index, old_logprobs, advantages)
 
@@ -41,7 +41,9 @@ def _log_probs(hidden_states: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
     return (hidden_states @ weight.T).log_softmax(-1).gather(-1, labels[..., None])[..., 0]
 
 
-def summarize(link: Link, lp: Tensor, is_valid: Tensor, old: Tensor, advantages: Tensor) -> tuple[Any, ...]:
+def summarize(
+    link: Link, lp: Tensor, is_valid: Tensor, old: Tensor, advantages: Tensor
+) -> tuple[Tensor | None, ...]:
     change = (wide(lp) - old).clamp(-20, 20)
     ratio = change.exp()
     terms = torch.stack([is_valid, -ratio * advantages, ratio, ratio - change - 1, -lp]).where(is_valid, 0)

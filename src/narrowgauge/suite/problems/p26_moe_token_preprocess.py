@@ -13,8 +13,6 @@ rank j that name expert e, rank r returns:
 All four are tensors on the mask's device. Nothing may be copied to the host.
 """
 
-from typing import Any
-
 import torch.distributed as dist
 from torch import Tensor
 
@@ -23,7 +21,9 @@ from narrowgauge.suite.contract import Draw, Rules
 RULES = Rules(stays_on_device=True)
 
 
-def reference(expert_mask: Tensor, num_experts: int, group: Any = None) -> tuple[Tensor, ...]:
+def reference(
+    expert_mask: Tensor, num_experts: int, group: dist.ProcessGroup | None = None
+) -> tuple[Tensor, ...]:
     rank, ranks = dist.get_rank(group), dist.get_world_size(group)
     own = expert_mask.sum((1, 2)).long()
     counts = own.new_empty(ranks * num_experts)

@@ -7,6 +7,7 @@ which a count may be zero, or None for equal runs. A lone rank may return its ar
 
 from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor
 
 from narrowgauge.suite.contract import Draw, Rules
@@ -19,7 +20,7 @@ def reference(
     local_tensor: Tensor,
     input_split_sizes: list[int] | None = None,
     output_split_sizes: list[int] | None = None,
-    group: Any = None,
+    group: dist.ProcessGroup | None = None,
 ) -> Tensor:
     return Link(group).send(local_tensor, input_split_sizes, output_split_sizes)
 

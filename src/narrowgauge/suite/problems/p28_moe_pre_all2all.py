@@ -15,6 +15,7 @@ the masks. A rank returns:
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.nn import functional
 
@@ -32,7 +33,7 @@ def reference(
     input_splits: list[int],
     output_splits: list[int],
     num_global_tokens_per_local_expert: Tensor,
-    group: Any = None,
+    group: dist.ProcessGroup | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, torch.Size]:
     x = hidden_states.reshape(-1, hidden_states.shape[-1])
     routing_map = expert_mask.sum(1, dtype=expert_mask.dtype)

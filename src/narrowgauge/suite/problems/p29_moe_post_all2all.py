@@ -9,6 +9,7 @@ sum over its slots of the weight times that expert's output for it.
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.nn import functional
 
@@ -30,7 +31,7 @@ def reference(
     routing_map: Tensor,
     local_input_permutation_mapping: Tensor,
     org_hidden_states_shape: torch.Size,
-    group: Any = None,
+    group: dist.ProcessGroup | None = None,
 ) -> Tensor:
     rows = transpose_runs(expert_outputs, num_global_tokens_per_local_expert.T)
     rows = Link(group).send(rows, output_splits, input_splits)

@@ -40,7 +40,7 @@ def reference(
     up_b: Tensor,
     down_a: Tensor,
     offs: Tensor,
-    group: Any = None,
+    group: dist.ProcessGroup | None = None,
 ) -> tuple[Tensor, ...]:
     ends = offs.tolist()
 

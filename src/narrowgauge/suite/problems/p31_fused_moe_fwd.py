@@ -36,7 +36,7 @@ def reference(
     down_proj: nn.Linear,
     num_experts: int,
     top_k: int,
-    group: Any = None,
+    group: dist.ProcessGroup | None = None,
 ) -> Tensor:
     weights, ids = route(hidden_states, gate_weight, gate_bias, top_k)
     owners = ids // (num_experts // dist.get_world_size(group))

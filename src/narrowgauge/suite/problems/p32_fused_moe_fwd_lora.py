@@ -36,7 +36,7 @@ def reference(
     lora_down_B: Tensor,
     num_experts: int,
     top_k: int,
-    group: Any = None,
+    group: dist.ProcessGroup | None = None,
 ) -> Tensor:
     def mlp(rows: Tensor, _: Tensor) -> Tensor:
         gate = gate_proj(rows) + rows @ lora_gate_A.T @ lora_gate_B.T

@@ -6,6 +6,7 @@ ranks' part r, joined along `gather_dim`. A lone rank may return its argument.
 
 from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor
 
 from narrowgauge.suite.contract import Draw
@@ -15,7 +16,7 @@ from narrowgauge.suite.problems._ulysses import MOVES, draw_sizes
 RULES = MOVES
 
 
-def reference(x: Tensor, scatter_dim: int, gather_dim: int, group: Any = None) -> Tensor:
+def reference(x: Tensor, scatter_dim: int, gather_dim: int, group: dist.ProcessGroup | None = None) -> Tensor:
     return Link(group).swap(x, scatter_dim, gather_dim)
 
 

@@ -6,6 +6,7 @@ dimension differs by rank, and no rank is told the others' sizes. A lone rank ma
 
 from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor
 
 from narrowgauge.suite.contract import Draw
@@ -15,7 +16,7 @@ from narrowgauge.suite.problems._ulysses import MOVES, draw_sizes
 RULES = MOVES
 
 
-def reference(x: Tensor, gather_dim: int, group: Any = None) -> Tensor:
+def reference(x: Tensor, gather_dim: int, group: dist.ProcessGroup | None = None) -> Tensor:
     return Link(group).join_rows(x.movedim(gather_dim, 0)).movedim(0, gather_dim).contiguous()
 
 

@@ -7,6 +7,7 @@ or a multiple of W. A lone rank may return its argument.
 
 from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor
 
 from narrowgauge.suite.contract import Draw
@@ -17,7 +18,7 @@ RULES = MOVES
 
 
 def reference(
-    x: Tensor, seq_dim: int, head_dim: int, group: Any = None, unpadded_dim_size: int = 0
+    x: Tensor, seq_dim: int, head_dim: int, group: dist.ProcessGroup | None = None, unpadded_dim_size: int = 0
 ) -> Tensor:
     link = Link(group)
     return trim(link, link.swap(x, head_dim, seq_dim), seq_dim, unpadded_dim_size)

@@ -7,6 +7,7 @@ it there into W equal parts. Rank r returns all ranks' part r, padding included,
 
 from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor
 
 from narrowgauge.suite.contract import Draw
@@ -16,7 +17,7 @@ from narrowgauge.suite.problems._ulysses import MOVES, draw_sizes, scatter_seque
 RULES = MOVES
 
 
-def reference(x: Tensor, seq_dim: int, head_dim: int, group: Any = None) -> Tensor:
+def reference(x: Tensor, seq_dim: int, head_dim: int, group: dist.ProcessGroup | None = None) -> Tensor:
     return scatter_sequence(Link(group), x, seq_dim, head_dim)
 
 

@@ -8,6 +8,7 @@ positions, unless that is None, 0 or a multiple of W. The result ends in (3, P /
 
 from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor
 
 from narrowgauge.suite.contract import Draw
@@ -20,7 +21,7 @@ RULES = MOVES
 def reference(
     qkv_tensor: Tensor,
     seq_dim: int,
-    group: Any = None,
+    group: dist.ProcessGroup | None = None,
     unpadded_dim_size: int | None = None,
     restore_shape: bool = True,
 ) -> Tensor:

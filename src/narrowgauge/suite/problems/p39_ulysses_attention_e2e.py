@@ -11,6 +11,7 @@ divides, `w_qkv` is (3 n D, H) and `w_o` is (H, n D). All are bfloat16. `hidden_
 
 from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor
 
 from narrowgauge.suite.contract import Draw
@@ -22,7 +23,7 @@ def reference(
     hidden_states: Tensor,
     w_qkv: Tensor,
     w_o: Tensor,
-    group: Any = None,
+    group: dist.ProcessGroup | None = None,
     num_heads: int = 8,
     causal: bool = False,
 ) -> Tensor:

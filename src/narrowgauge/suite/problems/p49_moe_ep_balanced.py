@@ -22,6 +22,7 @@ the host.
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from narrowgauge.suite.contract import Draw, Rules
@@ -41,7 +42,7 @@ def reference(
     down_proj: nn.Linear,
     num_experts: int,
     top_k: int,
-    group: Any = None,
+    group: dist.ProcessGroup | None = None,
     capacity: int | None = None,
 ) -> Tensor:
     tokens, hidden = hidden_states.shape

@@ -18,6 +18,7 @@ and an expert may get no token. The realistic size chooses 8 of about 128 expert
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.nn.functional import linear, silu
 
@@ -35,7 +36,7 @@ def reference(
     down_proj: Tensor,
     num_experts: int,
     top_k: int,
-    group: Any = None,
+    group: dist.ProcessGroup | None = None,
 ) -> Tensor:
     def compute(rows: Tensor, counts: Tensor) -> Tensor:
         local = torch.arange(counts.shape[1], device=rows.device)

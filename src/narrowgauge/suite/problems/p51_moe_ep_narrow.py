@@ -38,7 +38,7 @@ def reference(
     down_proj: nn.Linear,
     num_experts: int,
     top_k: int,
-    group: Any = None,
+    group: dist.ProcessGroup | None = None,
 ) -> Tensor:
     weights, ids = route(hidden_states, gate_weight, gate_bias, top_k)
     owners = dist.get_rank(group) // num_experts * num_experts + ids

@@ -8,6 +8,7 @@ itself.
 
 from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor
 
 from narrowgauge.suite.contract import Draw, Rules
@@ -24,7 +25,7 @@ def reference(
     v: Tensor,
     softmax_scale: float | None = None,
     causal: bool = False,
-    group: Any = None,
+    group: dist.ProcessGroup | None = None,
 ) -> Tensor:
     return Ring(Link(group), softmax_scale, causal).forward(q, k, v)[0]
 

@@ -8,6 +8,7 @@ the joined heads times `w_o.T`, summed over `tp_group`.
 
 from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor
 
 from narrowgauge.suite.contract import Draw
@@ -22,8 +23,8 @@ def reference(
     num_heads: int,
     softmax_scale: float | None = None,
     causal: bool = False,
-    tp_group: Any = None,
-    cp_group: Any = None,
+    tp_group: dist.ProcessGroup | None = None,
+    cp_group: dist.ProcessGroup | None = None,
 ) -> Tensor:
     tensor, ring = Link(tp_group), Ring(Link(cp_group), softmax_scale, causal)
     return tensor.sum(ring.layer(hidden_states, w_qkv, w_o, num_heads // tensor.size))

@@ -24,8 +24,8 @@ def reference(
     num_heads: int,
     softmax_scale: float | None = None,
     causal: bool = False,
-    cp_group: Any = None,
-    pp_group: Any = None,
+    cp_group: dist.ProcessGroup | None = None,
+    pp_group: dist.ProcessGroup | None = None,
 ) -> Tensor:
     stage, stages = (0, 1) if pp_group is None else (pp_group.rank(), pp_group.size())
     x = hidden_states

@@ -9,6 +9,7 @@
 
 from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor
 
 from narrowgauge.suite.contract import Draw, Rules
@@ -28,8 +29,8 @@ def reference(
     softmax_lse: Tensor,
     softmax_scale: float | None = None,
     causal: bool = False,
-    cp_group: Any = None,
-    dp_group: Any = None,
+    cp_group: dist.ProcessGroup | None = None,
+    dp_group: dist.ProcessGroup | None = None,
 ) -> tuple[Tensor, ...]:
     gradients = Ring(Link(cp_group), softmax_scale, causal).backward(dout, q, k, v, out, softmax_lse)
     return tuple(g if dp_group is None else Link(dp_group).sum(g) / dp_group.size() for g in gradients)

@@ -9,6 +9,7 @@ in bfloat16. It is not reduced across ranks, and no gradient is asked for.
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.nn import functional
 
@@ -24,7 +25,7 @@ def reference(
     text_features: Tensor,
     logit_scale: float,
     logit_bias: float = 0.0,
-    group: Any = None,
+    group: dist.ProcessGroup | None = None,
 ) -> Tensor:
     link, texts = Link(group), text_features
     total = wide(image_features.new_zeros(()))

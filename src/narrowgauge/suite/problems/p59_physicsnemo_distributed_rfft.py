@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from narrowgauge.suite.contract import Draw
@@ -16,12 +17,16 @@ from narrowgauge.suite.problems._link import Link
 
 
 def reference(
-    x: Tensor, s: Sequence[Any], dim: Sequence[int], norm: str = "ortho", group: Any = None
+    x: Tensor,
+    s: Sequence[int | None],
+    dim: Sequence[int],
+    norm: str = "ortho",
+    group: dist.ProcessGroup | None = None,
 ) -> Tensor:
     return transform(Link(group), x, s, dim, norm)
 
 
-def transform(link: Link, x: Tensor, s: Sequence[Any], dim: Sequence[int], norm: str) -> Tensor:
+def transform(link: Link, x: Tensor, s: Sequence[int | None], dim: Sequence[int], norm: str) -> Tensor:
     rows = link.swap(torch.fft.fft(x, s[0], dim[0], norm), dim[0], dim[1])
     spectrum = torch.fft.fft(rows, s[1], dim[1], norm)
     return spectrum.narrow(dim[1], 0, spectrum.shape[dim[1]] // 2 + 1).contiguous()

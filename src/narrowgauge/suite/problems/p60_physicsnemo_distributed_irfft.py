@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from narrowgauge.suite.contract import Draw
@@ -20,7 +21,11 @@ from narrowgauge.suite.problems._link import Link
 
 
 def reference(
-    x: Tensor, s: Sequence[int] | None, dim: Sequence[int], norm: str = "ortho", group: Any = None
+    x: Tensor,
+    s: Sequence[int] | None,
+    dim: Sequence[int],
+    norm: str = "ortho",
+    group: dist.ProcessGroup | None = None,
 ) -> Tensor:
     return invert(Link(group), x, s, dim, norm)
 

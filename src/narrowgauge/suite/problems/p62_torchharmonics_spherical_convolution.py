@@ -16,6 +16,7 @@ import math
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from narrowgauge.core.formats import ceil_div
@@ -30,8 +31,8 @@ def reference(
     groups: int,
     nlon_out: int,
     nlon_in: int,
-    azimuth_group: Any = None,
-    polar_group: Any = None,
+    azimuth_group: dist.ProcessGroup | None = None,
+    polar_group: dist.ProcessGroup | None = None,
     bias: Tensor | None = None,
 ) -> Tensor:
     y = filter_sphere(Link(azimuth_group), Link(polar_group), x, psi, nlon_out, nlon_in)

@@ -64,8 +64,13 @@ def inputs(draw: Draw) -> tuple[Any, ...]:
 
 
 def _unlearnt(
-    H: Any, error: Any, weights: Sequence[Tensor], P: Sequence[Tensor], kalman_lambda: float, *_: Any
-) -> dict[int, Any]:
+    H: Sequence[Tensor],
+    error: Tensor,
+    weights: Sequence[Tensor],
+    P: Sequence[Tensor],
+    kalman_lambda: float,
+    *_: float,
+) -> dict[int, list[Tensor]]:
     return {0: _gather(weights), 1: [block.double() / kalman_lambda for block in P]}
 
 

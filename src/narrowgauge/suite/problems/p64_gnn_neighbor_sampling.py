@@ -31,7 +31,7 @@ def reference(
     local_adj_row_ptr: Tensor,
     local_adj_col: Tensor,
     node_to_rank: Tensor,
-    group: Any = None,
+    group: dist.ProcessGroup | None = None,
     replace: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     def ask_owners(edges: Tensor, splits: Tensor) -> Tensor:

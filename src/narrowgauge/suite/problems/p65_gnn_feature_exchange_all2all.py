@@ -8,6 +8,7 @@ swapped.
 
 from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor
 
 from narrowgauge.suite.contract import Draw, Rules
@@ -22,7 +23,7 @@ def reference(
     seed_inverse_ids: Tensor,
     counts_sent: list[int],
     counts_received: list[int],
-    group: Any = None,
+    group: dist.ProcessGroup | None = None,
 ) -> Tensor:
     return send_rotated(Link(group), local_features[seed_inverse_ids], counts_received, counts_sent)
 

@@ -8,6 +8,7 @@ arrives has W runs, sized by `counts_received`, with run i from rank `(r + i) % 
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from narrowgauge.suite.contract import Draw
@@ -21,7 +22,7 @@ def reference(
     seed_size: int,
     counts_sent: list[int],
     counts_received: list[int],
-    group: Any = None,
+    group: dist.ProcessGroup | None = None,
 ) -> Tensor:
     rows = send_rotated(Link(group), grad_output, counts_sent, counts_received)
     return rows.new_zeros(seed_size, rows.shape[1]).index_add_(0, seed_inverse_ids, rows)

@@ -7,6 +7,7 @@ stay global, and equal ones are not merged. `num_nodes` bounds the ids. A lone r
 
 from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor
 
 from narrowgauge.suite.contract import Draw, Rules
@@ -16,7 +17,9 @@ from narrowgauge.suite.problems._tables import sort_by_owner
 RULES = Rules(tolerances={1: 0.0}, passed_through=(0, 1))
 
 
-def reference(idx: Tensor, value: Tensor, num_nodes: int, group: Any = None) -> tuple[Tensor, Tensor]:
+def reference(
+    idx: Tensor, value: Tensor, num_nodes: int, group: dist.ProcessGroup | None = None
+) -> tuple[Tensor, Tensor]:
     return deliver(Link(group), idx, value)
 
 

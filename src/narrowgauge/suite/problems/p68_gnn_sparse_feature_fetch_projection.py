@@ -7,6 +7,7 @@ own matrix.
 
 from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor
 
 from narrowgauge.core.formats import ceil_div
@@ -20,7 +21,7 @@ def reference(
     input_node_ids: Tensor,
     proj_matrix: Tensor,
     num_total_nodes: int,
-    group: Any = None,
+    group: dist.ProcessGroup | None = None,
 ) -> Tensor:
     link = Link(group)
     rows_per_rank = ceil_div(num_total_nodes, link.size)

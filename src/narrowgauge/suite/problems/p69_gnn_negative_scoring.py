@@ -9,13 +9,16 @@ int64.
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from narrowgauge.suite.contract import Draw
 from narrowgauge.suite.problems._link import Link
 
 
-def reference(local_pos_scores: Tensor, local_neg_scores: Tensor, group: Any = None) -> Tensor:
+def reference(
+    local_pos_scores: Tensor, local_neg_scores: Tensor, group: dist.ProcessGroup | None = None
+) -> Tensor:
     scores = Link(group).join_rows(torch.cat([local_pos_scores[:, None], local_neg_scores], 1))
     return (scores.sigmoid().argsort(1, descending=True) == 0).byte().argmax(1) + 1
 

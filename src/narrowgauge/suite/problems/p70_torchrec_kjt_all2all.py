@@ -17,6 +17,7 @@ import itertools
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.nn import functional
 
@@ -31,7 +32,7 @@ def reference(
     values: Tensor,
     key_splits: list[int],
     batch_size: int,
-    pg: Any = None,
+    pg: dist.ProcessGroup | None = None,
     weights: Tensor | None = None,
     stride_per_key: list[int] | None = None,
     stagger: int = 1,

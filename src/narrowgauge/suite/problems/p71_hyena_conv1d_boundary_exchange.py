@@ -9,6 +9,7 @@ own positions, with its own weight, in x's shape.
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.nn import functional
 
@@ -16,7 +17,7 @@ from narrowgauge.suite.contract import Draw
 from narrowgauge.suite.problems._link import Link
 
 
-def reference(x: Tensor, weight: Tensor, group: Any = None) -> Tensor:
+def reference(x: Tensor, weight: Tensor, group: dist.ProcessGroup | None = None) -> Tensor:
     chunks = torch.cat([fetch_halos(Link(group), x, weight.shape[2] - 1), x.unflatten(2, (2, -1))], 3)
     y = functional.conv1d(chunks.movedim(2, 0).flatten(0, 1), weight, groups=len(weight))
     return torch.cat(y.chunk(2), 2)

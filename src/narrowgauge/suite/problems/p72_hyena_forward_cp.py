@@ -12,6 +12,7 @@ up to t, `h[c // group_dim, j] * u[c, t - j]`. A rank returns its own positions,
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from narrowgauge.suite.contract import Draw
@@ -26,7 +27,7 @@ def reference(
     conv_bias: Tensor,
     num_groups: int,
     group_dim: int,
-    group: Any = None,
+    group: dist.ProcessGroup | None = None,
     with_zigzag_splitting: bool = True,
 ) -> Tensor:
     link = Link(group)

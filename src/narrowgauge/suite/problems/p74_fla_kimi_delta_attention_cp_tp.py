@@ -12,6 +12,7 @@ the output `q @ M`. A rank returns its own tokens' outputs, summed over `tp_grou
 from collections.abc import Sequence
 from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor
 
 from narrowgauge.suite.contract import Draw
@@ -27,8 +28,8 @@ def reference(
     beta: Tensor,
     a_log: Tensor,
     dt_bias: Tensor,
-    cp_group: Any = None,
-    tp_group: Any = None,
+    cp_group: dist.ProcessGroup | None = None,
+    tp_group: dist.ProcessGroup | None = None,
 ) -> Tensor:
     link = Link(cp_group)
     out = attend(recur, [link.join(x, 1) for x in (q, k, v, g, beta)], a_log, dt_bias)

@@ -13,6 +13,7 @@ For each batch entry and head, a float32 state M of (K, V) starts at zero. Each 
 from collections.abc import Sequence
 from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor
 from torch.nn import functional
 
@@ -29,7 +30,7 @@ def reference(
     beta: Tensor,
     a_log: Tensor,
     dt_bias: Tensor,
-    group: Any = None,
+    group: dist.ProcessGroup | None = None,
 ) -> Tensor:
     return attend(Link(group), recur, (q, k, v, gate, beta), a_log, dt_bias)
 

@@ -7,6 +7,7 @@ rank of `group` returns the sum over the ranks of `conv3d(input, weight)`, plus 
 
 from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor
 from torch.nn import functional
 
@@ -18,11 +19,11 @@ def reference(
     input: Tensor,
     weight: Tensor,
     bias: Tensor | None,
-    stride: Any,
-    padding: Any,
-    dilation: Any,
+    stride: int | tuple[int, int, int],
+    padding: int | tuple[int, int, int],
+    dilation: int | tuple[int, int, int],
     groups: int = 1,
-    group: Any = None,
+    group: dist.ProcessGroup | None = None,
 ) -> Tensor:
     out = Link(group).sum(functional.conv3d(input, weight, None, stride, padding, dilation, groups))
     return out if bias is None else out + bias.view(-1, 1, 1, 1)

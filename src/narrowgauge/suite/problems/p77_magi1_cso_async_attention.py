@@ -13,6 +13,7 @@ W divides Hq, and Hkv divides Hq. One of W and Hkv divides the other.
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from narrowgauge.core.formats import ceil_div, round_up
@@ -27,7 +28,7 @@ def reference(
     k_ranges: Tensor,
     cp_shuffle_num: int,
     clip_token_nums: int | None = None,
-    group: Any = None,
+    group: dist.ProcessGroup | None = None,
 ) -> Tensor:
     return attend_in_ranges(Link(group), query, key_value, k_ranges, cp_shuffle_num, clip_token_nums)
 

@@ -62,7 +62,7 @@ def reference(
     temporal_upsample: int,
     sr_ratio: int = 1,
     first_frame_as_image: bool = False,
-    group: Any = None,
+    group: dist.ProcessGroup | None = None,
 ) -> Tensor:
     spatial = (spatial_tile_overlap_factor, spatial_upsample * sr_ratio)
     axes = (
@@ -101,7 +101,7 @@ def _decode(z: Tensor, tile: Tile, axes: tuple[Axis, ...]) -> Tensor:
     return functional.interpolate(wide, size, mode="trilinear", align_corners=False).to(_video_dtype(z))
 
 
-def _gather(tiles: list[Tensor], most: int, z: Tensor, group: Any) -> list[list[Tensor]]:
+def _gather(tiles: list[Tensor], most: int, z: Tensor, group: dist.ProcessGroup | None) -> list[list[Tensor]]:
     """Each rank's tiles, padded with empty ones to `most`."""
     own_shapes = torch.tensor([*(t.shape for t in tiles), *[[0] * 5] * (most - len(tiles))], device=z.device)
     shapes = stacked(own_shapes, group).tolist()

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.nn import functional
 
@@ -23,7 +24,7 @@ def reference(
     train_features_rank_T: Tensor,
     train_labels_rank: Tensor,
     max_k: int,
-    group: Any = None,
+    group: dist.ProcessGroup | None = None,
 ) -> tuple[Tensor, Tensor]:
     labels = train_labels_rank[0]
     return search(Link(group), torch.topk, test_features_rank, train_features_rank_T, labels, max_k)
@@ -31,7 +32,7 @@ def reference(
 
 def search(
     link: Link,
-    top: Callable[[Tensor, int], Any],
+    top: Callable[[Tensor, int], tuple[Tensor, Tensor]],
     queries: Tensor,
     columns: Tensor,
     labels: Tensor,

@@ -9,6 +9,7 @@ by K times its sum, and each row by B times its sum. A rank returns its own rows
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from narrowgauge.suite.contract import Draw
@@ -20,7 +21,7 @@ def reference(
     teacher_temp: float,
     n_masked_patches_tensor: Tensor,
     n_iterations: int = 3,
-    group: Any = None,
+    group: dist.ProcessGroup | None = None,
 ) -> Tensor:
     link, q = Link(group), (wide(teacher_output) / teacher_temp).exp()
     rows = link.sum(n_masked_patches_tensor.clone())

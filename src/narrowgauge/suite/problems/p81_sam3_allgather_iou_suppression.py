@@ -13,6 +13,7 @@ which are suppressed, as booleans.
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from narrowgauge.suite.contract import Draw, Rules
@@ -28,7 +29,7 @@ def reference(
     last_occluded: Tensor,
     iou_threshold: float = 0.7,
     reverse: bool = False,
-    group: Any = None,
+    group: dist.ProcessGroup | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     masks, scores = (
         wide(Link(group).join_rows(x, num_obj_per_gpu)) for x in (low_res_masks_local, obj_scores_local)

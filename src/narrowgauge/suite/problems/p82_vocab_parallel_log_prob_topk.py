@@ -22,6 +22,7 @@ and no cumulative probability is within 0.01 of it. The error may be 1e-5 of the
 
 from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor
 
 from narrowgauge.suite.contract import Draw
@@ -33,7 +34,7 @@ RULES = _vocabulary.RULES
 def reference(
     vocab_parallel_logits: Tensor,
     target: Tensor,
-    tp_group: _vocabulary.Group = None,
+    tp_group: dist.ProcessGroup | None = None,
     top_k: int | None = None,
     top_p: float = 1.0,
 ) -> Tensor:

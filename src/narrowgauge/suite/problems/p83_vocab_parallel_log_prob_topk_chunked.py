@@ -26,6 +26,7 @@ and no cumulative probability is within 0.01 of it. The error may be 1e-5 of the
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from narrowgauge.suite.contract import Draw
@@ -37,7 +38,7 @@ RULES = _vocabulary.RULES
 def reference(
     vocab_parallel_logits: Tensor,
     target: Tensor,
-    tp_group: _vocabulary.Group = None,
+    tp_group: dist.ProcessGroup | None = None,
     top_k: int | None = None,
     top_p: float = 1.0,
     chunk_size: int = 1,

@@ -28,6 +28,7 @@ import math
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from narrowgauge.suite.contract import Draw
@@ -40,7 +41,7 @@ def reference(
     vocab_parallel_logits: Tensor,
     target: Tensor,
     grad_output: Tensor,
-    tp_group: _vocabulary.Group = None,
+    tp_group: dist.ProcessGroup | None = None,
     top_k: int | None = None,
     top_p: float = 1.0,
     chunk_size: int = 1,

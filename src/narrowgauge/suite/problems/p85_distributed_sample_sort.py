@@ -7,6 +7,7 @@ are equal, and none is NaN.
 
 from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor
 
 from narrowgauge.suite.contract import Draw, Rules
@@ -15,7 +16,7 @@ from narrowgauge.suite.problems._link import Link
 RULES = Rules(tolerances={0: 0.0})
 
 
-def reference(local_shard: Tensor, group: Any = None) -> Tensor:
+def reference(local_shard: Tensor, group: dist.ProcessGroup | None = None) -> Tensor:
     link = Link(group)
     return link.join_rows(local_shard).sort().values.tensor_split(link.size)[link.rank]
 

@@ -9,6 +9,7 @@ side. A rank returns the convolution of that, with its own weight and bias, at `
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.nn import functional
 
@@ -17,7 +18,12 @@ from narrowgauge.suite.problems._link import Link
 
 
 def reference(
-    x: Tensor, weight: Tensor, bias: Tensor | None, stride: int = 1, padding: int = 1, group: Any = None
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: int = 1,
+    padding: int = 1,
+    group: dist.ProcessGroup | None = None,
 ) -> Tensor:
     return functional.conv2d(with_halos(Link(group), x, padding), weight, bias, stride, (0, padding))
 

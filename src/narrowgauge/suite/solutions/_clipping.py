@@ -1,9 +1,9 @@
 """Clipping without a read on the host, in a few launches for any number of tensors."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from narrowgauge.runtime.compat.eager import foreach_mul_, foreach_norm
@@ -11,7 +11,9 @@ from narrowgauge.suite.problems._clipping import Gradients
 from narrowgauge.suite.solutions._link import Kernels
 
 
-def sum_powers(gradients: Gradients, order: float, groups: Sequence[Any], device: torch.device) -> Tensor:
+def sum_powers(
+    gradients: Gradients, order: float, groups: Sequence[dist.ProcessGroup | None], device: torch.device
+) -> Tensor:
     total = torch.zeros((), device=device)
     if present := _present(gradients):
         total = torch.stack(foreach_norm(present, ord=order, dtype=torch.float32)).pow(order).sum()

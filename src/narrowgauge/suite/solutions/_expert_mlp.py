@@ -1,9 +1,10 @@
 """Layers in which each rank has one MLP, made of `nn.Linear` modules."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
@@ -49,7 +50,9 @@ def apply_mlp(rows: Tensor, layers: Layers, used: Tensor | None = None) -> Tenso
     return project(swiglu([project(rows, layer) for layer in layers[:2]]), layers[2])
 
 
-def visit_team(x: Tensor, weights: Tensor, members: Tensor, size: int, layers: Layers, group: Any) -> Tensor:
+def visit_team(
+    x: Tensor, weights: Tensor, members: Tensor, size: int, layers: Layers, group: dist.ProcessGroup | None
+) -> Tensor:
     """Each token's weighted sum of the MLPs of `members`, which count within its run of `size` ranks."""
     if size == 1:
         return apply_mlp(x, layers).mul_(weights.sum(1, keepdim=True))

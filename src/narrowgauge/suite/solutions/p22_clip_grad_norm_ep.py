@@ -1,7 +1,6 @@
 """The division by `ep_size` joins the clipping factor, so each gradient is written once."""
 
-from typing import Any
-
+import torch.distributed as dist
 from torch import Tensor
 
 from narrowgauge.suite.problems._clipping import Gradients, device_of
@@ -14,9 +13,9 @@ def solution(
     max_norm: float,
     norm_type: float = 2.0,
     ep_size: int = 1,
-    fsdp_group: Any = None,
-    ep_fsdp_group: Any = None,
-    ep_group: Any = None,
+    fsdp_group: dist.ProcessGroup | None = None,
+    ep_fsdp_group: dist.ProcessGroup | None = None,
+    ep_group: dist.ProcessGroup | None = None,
 ) -> Tensor:
     device = device_of([*non_ep_grad_tensors, *ep_grad_tensors])
     dense = sum_powers(non_ep_grad_tensors, norm_type, [fsdp_group], device)

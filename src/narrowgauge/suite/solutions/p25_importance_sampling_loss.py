@@ -1,7 +1,5 @@
 """The logits exist only a chunk of tokens at a time, and are read once."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -20,7 +18,7 @@ def solution(
     old_logprobs: Tensor,
     advantages: Tensor,
     ignore_index: int = -100,
-) -> tuple[Any, ...]:
+) -> tuple[Tensor | None, ...]:
     if not has_kernels(weight):
         return reference(hidden_states, weight, labels, old_logprobs, advantages, ignore_index)
     from narrowgauge.suite.solutions._reductions import log_probs

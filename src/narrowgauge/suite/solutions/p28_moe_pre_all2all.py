@@ -1,8 +1,7 @@
 """The splits tell the host every size, so it reads none."""
 
-from typing import Any
-
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from narrowgauge.suite.solutions._link import Kernels
@@ -16,7 +15,7 @@ def solution(
     input_splits: list[int],
     output_splits: list[int],
     num_global_tokens_per_local_expert: Tensor,
-    group: Any = None,
+    group: dist.ProcessGroup | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, torch.Size]:
     x = hidden_states.reshape(-1, hidden_states.shape[-1])
     routing_map = expert_mask.sum(1, dtype=expert_mask.dtype)

@@ -1,8 +1,7 @@
 """Each token gathers its rows and adds them in float32, so there are no atomics."""
 
-from typing import Any
-
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from narrowgauge.core.backend import choose_backend
@@ -22,7 +21,7 @@ def solution(
     routing_map: Tensor,
     local_input_permutation_mapping: Tensor,
     org_hidden_states_shape: torch.Size,
-    group: Any = None,
+    group: dist.ProcessGroup | None = None,
 ) -> Tensor:
     rows = transpose_runs(expert_outputs.contiguous(), num_global_tokens_per_local_expert.T)
     rows = Kernels(group).send(rows, output_splits, input_splits)

@@ -1,8 +1,7 @@
 """Grouped GEMMs narrow the rows to r columns. The shared factors then need dense GEMMs, and one sum."""
 
-from typing import Any
-
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from narrowgauge.gemm import grouped_mm
@@ -20,7 +19,7 @@ def solution(
     up_b: Tensor,
     down_a: Tensor,
     offs: Tensor,
-    group: Any = None,
+    group: dist.ProcessGroup | None = None,
 ) -> tuple[Tensor, ...]:
     gradients = x.new_empty((3, gate_b.shape[2], x.shape[1]))
     products = ((grad_gate, gate_b, x), (grad_up, up_b, x), (activations, down_a.mT, grad_out))

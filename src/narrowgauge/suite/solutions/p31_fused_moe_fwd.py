@@ -1,7 +1,5 @@
 """A token visits each of its expert ranks once, and the counts of the exchange stay on the device."""
 
-from typing import Any
-
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -19,7 +17,7 @@ def solution(
     down_proj: nn.Linear,
     num_experts: int,
     top_k: int,
-    group: Any = None,
+    group: dist.ProcessGroup | None = None,
 ) -> Tensor:
     ranks = dist.get_world_size(group)
     weights, ids = choose_experts(hidden_states, gate_weight, gate_bias, top_k)

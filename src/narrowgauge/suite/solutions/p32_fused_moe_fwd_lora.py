@@ -1,7 +1,5 @@
 """Merging the adapters costs less than applying them to so many rows. A token visits each rank once."""
 
-from typing import Any
-
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -25,7 +23,7 @@ def solution(
     lora_down_B: Tensor,
     num_experts: int,
     top_k: int,
-    group: Any = None,
+    group: dist.ProcessGroup | None = None,
 ) -> Tensor:
     x, ranks = hidden_states.reshape(-1, hidden_states.shape[-1]), dist.get_world_size(group)
     adapted = (

@@ -1,11 +1,12 @@
-from typing import Any
-
+import torch.distributed as dist
 from torch import Tensor
 
 from narrowgauge.suite.problems._ulysses import trim
 from narrowgauge.suite.solutions._link import Kernels
 
 
-def solution(x: Tensor, seq_dim: int, head_dim: int, group: Any = None, unpadded_dim_size: int = 0) -> Tensor:
+def solution(
+    x: Tensor, seq_dim: int, head_dim: int, group: dist.ProcessGroup | None = None, unpadded_dim_size: int = 0
+) -> Tensor:
     link = Kernels(group)
     return trim(link, link.swap(x, head_dim, seq_dim), seq_dim, unpadded_dim_size)

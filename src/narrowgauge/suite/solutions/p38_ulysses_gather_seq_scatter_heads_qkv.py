@@ -1,5 +1,4 @@
-from typing import Any
-
+import torch.distributed as dist
 from torch import Tensor
 
 from narrowgauge.suite.problems._ulysses import scatter_packed
@@ -9,7 +8,7 @@ from narrowgauge.suite.solutions._link import Kernels
 def solution(
     qkv_tensor: Tensor,
     seq_dim: int,
-    group: Any = None,
+    group: dist.ProcessGroup | None = None,
     unpadded_dim_size: int | None = None,
     restore_shape: bool = True,
 ) -> Tensor:

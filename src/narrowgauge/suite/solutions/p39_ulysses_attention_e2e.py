@@ -1,5 +1,4 @@
-from typing import Any
-
+import torch.distributed as dist
 from torch import Tensor
 
 from narrowgauge.suite.problems.p39_ulysses_attention_e2e import layer
@@ -10,7 +9,7 @@ def solution(
     hidden_states: Tensor,
     w_qkv: Tensor,
     w_o: Tensor,
-    group: Any = None,
+    group: dist.ProcessGroup | None = None,
     num_heads: int = 8,
     causal: bool = False,
 ) -> Tensor:

@@ -1,8 +1,7 @@
 """One kernel routes and assigns the rows. Filling them and the weighted sum are then one gather each."""
 
-from typing import Any
-
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
@@ -23,7 +22,7 @@ def solution(
     down_proj: nn.Linear,
     num_experts: int,
     top_k: int,
-    group: Any = None,
+    group: dist.ProcessGroup | None = None,
     capacity: int | None = None,
 ) -> Tensor:
     x, layers = hidden_states, (gate_proj, up_proj, down_proj)

@@ -1,6 +1,5 @@
-from typing import Any
-
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from narrowgauge import moe
@@ -18,7 +17,7 @@ def solution(
     down_proj: Tensor,
     num_experts: int,
     top_k: int,
-    group: Any = None,
+    group: dist.ProcessGroup | None = None,
 ) -> Tensor:
     group = resolve_group(group)
     weights, ids = choose_experts(hidden_states, gate_weight, gate_bias, top_k)

@@ -1,8 +1,7 @@
 """All teams share one dispatch on the whole group, in which tokens name only their own team's ranks."""
 
-from typing import Any
-
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from narrowgauge.suite.solutions._expert_mlp import choose_experts, visit_team
@@ -18,7 +17,7 @@ def solution(
     down_proj: nn.Linear,
     num_experts: int,
     top_k: int,
-    group: Any = None,
+    group: dist.ProcessGroup | None = None,
 ) -> Tensor:
     weights, ids = choose_experts(hidden_states, gate_weight, gate_bias, top_k)
     return visit_team(hidden_states, weights, ids, num_experts, (gate_proj, up_proj, down_proj), group)

@@ -1,5 +1,4 @@
-from typing import Any
-
+import torch.distributed as dist
 from torch import Tensor
 
 from narrowgauge.suite.solutions._link import Kernels
@@ -12,6 +11,6 @@ def solution(
     v: Tensor,
     softmax_scale: float | None = None,
     causal: bool = False,
-    group: Any = None,
+    group: dist.ProcessGroup | None = None,
 ) -> Tensor:
     return FlashRing(Kernels(group), softmax_scale, causal).forward(q, k, v)[0]

@@ -1,5 +1,4 @@
-from typing import Any
-
+import torch.distributed as dist
 from torch import Tensor
 
 from narrowgauge.suite.solutions._link import Kernels
@@ -13,8 +12,8 @@ def solution(
     num_heads: int,
     softmax_scale: float | None = None,
     causal: bool = False,
-    tp_group: Any = None,
-    cp_group: Any = None,
+    tp_group: dist.ProcessGroup | None = None,
+    cp_group: dist.ProcessGroup | None = None,
 ) -> Tensor:
     tensor, ring = Kernels(tp_group), FlashRing(Kernels(cp_group), softmax_scale, causal)
     return tensor.sum(ring.layer(hidden_states, w_qkv, w_o, num_heads // tensor.size))

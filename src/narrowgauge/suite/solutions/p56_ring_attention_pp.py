@@ -1,7 +1,6 @@
 """Each hand-over is an exchange of the whole pipeline, in which only one rank has rows to send."""
 
-from typing import Any
-
+import torch.distributed as dist
 from torch import Tensor
 
 from narrowgauge.suite.solutions._link import Kernels
@@ -15,8 +14,8 @@ def solution(
     num_heads: int,
     softmax_scale: float | None = None,
     causal: bool = False,
-    cp_group: Any = None,
-    pp_group: Any = None,
+    cp_group: dist.ProcessGroup | None = None,
+    pp_group: dist.ProcessGroup | None = None,
 ) -> Tensor:
     stage, stages = (0, 1) if pp_group is None else (pp_group.rank(), pp_group.size())
 

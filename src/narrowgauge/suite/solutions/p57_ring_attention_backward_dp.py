@@ -1,6 +1,5 @@
-from typing import Any
-
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from narrowgauge import comm
@@ -17,8 +16,8 @@ def solution(
     softmax_lse: Tensor,
     softmax_scale: float | None = None,
     causal: bool = False,
-    cp_group: Any = None,
-    dp_group: Any = None,
+    cp_group: dist.ProcessGroup | None = None,
+    dp_group: dist.ProcessGroup | None = None,
 ) -> tuple[Tensor, ...]:
     gradients = FlashRing(Kernels(cp_group), softmax_scale, causal).backward(dout, q, k, v, out, softmax_lse)
     if dp_group is None or dp_group.size() == 1:

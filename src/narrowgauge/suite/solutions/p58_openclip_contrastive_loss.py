@@ -1,7 +1,6 @@
 """The texts are gathered once, and the loss is the GEMM's epilogue."""
 
-from typing import Any
-
+import torch.distributed as dist
 from torch import Tensor
 
 from narrowgauge.suite.problems.p58_openclip_contrastive_loss import reference
@@ -14,7 +13,7 @@ def solution(
     text_features: Tensor,
     logit_scale: float,
     logit_bias: float = 0.0,
-    group: Any = None,
+    group: dist.ProcessGroup | None = None,
 ) -> Tensor:
     if not has_kernels(image_features):
         return reference(image_features, text_features, logit_scale, logit_bias, group)

@@ -1,9 +1,9 @@
 """Transforming down the columns first needs no mirror, so no rank holds more than its share."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.nn import functional
 
@@ -12,7 +12,11 @@ from narrowgauge.suite.solutions._link import Kernels
 
 
 def solution(
-    x: Tensor, s: Sequence[int] | None, dim: Sequence[int], norm: str = "ortho", group: Any = None
+    x: Tensor,
+    s: Sequence[int] | None,
+    dim: Sequence[int],
+    norm: str = "ortho",
+    group: dist.ProcessGroup | None = None,
 ) -> Tensor:
     link, bins = Kernels(group), x.shape[-1]
     rows = x.shape[dim[0]] * link.size

@@ -1,5 +1,4 @@
-from typing import Any
-
+import torch.distributed as dist
 from torch import Tensor
 
 from narrowgauge.suite.problems.p62_torchharmonics_spherical_convolution import filter_sphere, mix
@@ -13,8 +12,8 @@ def solution(
     groups: int,
     nlon_out: int,
     nlon_in: int,
-    azimuth_group: Any = None,
-    polar_group: Any = None,
+    azimuth_group: dist.ProcessGroup | None = None,
+    polar_group: dist.ProcessGroup | None = None,
     bias: Tensor | None = None,
 ) -> Tensor:
     y = filter_sphere(Kernels(azimuth_group), Kernels(polar_group), x, psi, nlon_out, nlon_in)

@@ -1,7 +1,6 @@
 """The reference's sampling, with each hop's requests and replies on our ragged all-to-all."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
@@ -16,7 +15,7 @@ def solution(
     local_adj_row_ptr: Tensor,
     local_adj_col: Tensor,
     node_to_rank: Tensor,
-    group: Any = None,
+    group: dist.ProcessGroup | None = None,
     replace: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     def ask_owners(edges: Tensor, splits: Tensor) -> Tensor:

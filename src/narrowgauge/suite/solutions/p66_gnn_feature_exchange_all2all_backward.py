@@ -1,5 +1,4 @@
-from typing import Any
-
+import torch.distributed as dist
 from torch import Tensor
 
 from narrowgauge.suite.problems._tables import send_rotated
@@ -12,7 +11,7 @@ def solution(
     seed_size: int,
     counts_sent: list[int],
     counts_received: list[int],
-    group: Any = None,
+    group: dist.ProcessGroup | None = None,
 ) -> Tensor:
     rows = send_rotated(Kernels(group), grad_output, counts_sent, counts_received)
     return rows.new_zeros(seed_size, rows.shape[1]).index_add_(0, seed_inverse_ids, rows)

@@ -1,5 +1,3 @@
-from typing import Any
-
 import torch.distributed as dist
 from torch import Tensor
 
@@ -12,7 +10,7 @@ def solution(
     input_node_ids: Tensor,
     proj_matrix: Tensor,
     num_total_nodes: int,
-    group: Any = None,
+    group: dist.ProcessGroup | None = None,
 ) -> Tensor:
     rows_per_rank = ceil_div(num_total_nodes, dist.get_world_size(group))
     return fetch(local_embedding_shard, input_node_ids, rows_per_rank, group) @ proj_matrix

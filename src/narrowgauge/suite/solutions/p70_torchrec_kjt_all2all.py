@@ -1,5 +1,4 @@
-from typing import Any
-
+import torch.distributed as dist
 from torch import Tensor
 
 from narrowgauge.suite.problems.p70_torchrec_kjt_all2all import distribute
@@ -11,7 +10,7 @@ def solution(
     values: Tensor,
     key_splits: list[int],
     batch_size: int,
-    pg: Any = None,
+    pg: dist.ProcessGroup | None = None,
     weights: Tensor | None = None,
     stride_per_key: list[int] | None = None,
     stagger: int = 1,

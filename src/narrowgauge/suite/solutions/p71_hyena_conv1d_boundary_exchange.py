@@ -1,7 +1,6 @@
 """One kernel reads each chunk and its halo where they lie."""
 
-from typing import Any
-
+import torch.distributed as dist
 from torch import Tensor
 
 from narrowgauge.suite.problems.p71_hyena_conv1d_boundary_exchange import fetch_halos, reference
@@ -9,7 +8,7 @@ from narrowgauge.suite.solutions._link import Kernels
 from narrowgauge.suite.solutions._transport import has_kernels
 
 
-def solution(x: Tensor, weight: Tensor, group: Any = None) -> Tensor:
+def solution(x: Tensor, weight: Tensor, group: dist.ProcessGroup | None = None) -> Tensor:
     if not has_kernels(x):
         return reference(x, weight, group)
     from narrowgauge.suite.solutions._recurrences import convolve

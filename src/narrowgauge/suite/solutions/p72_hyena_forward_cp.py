@@ -1,8 +1,7 @@
 """Only u and its convolution cross, since the gates are local. A group's filter is transformed once."""
 
-from typing import Any
-
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from narrowgauge.suite.problems.p72_hyena_forward_cp import gather_sequence, scatter_sequence
@@ -17,7 +16,7 @@ def solution(
     conv_bias: Tensor,
     num_groups: int,
     group_dim: int,
-    group: Any = None,
+    group: dist.ProcessGroup | None = None,
     with_zigzag_splitting: bool = True,
 ) -> Tensor:
     link, own = Kernels(group), x2_seq * v_seq

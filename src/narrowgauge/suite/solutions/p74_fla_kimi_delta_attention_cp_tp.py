@@ -1,7 +1,6 @@
 """Each rank takes a share of the heads through the whole sequence, if they can be shared evenly."""
 
-from typing import Any
-
+import torch.distributed as dist
 from torch import Tensor
 
 from narrowgauge.suite.problems.p74_fla_kimi_delta_attention_cp_tp import attend
@@ -17,8 +16,8 @@ def solution(
     beta: Tensor,
     a_log: Tensor,
     dt_bias: Tensor,
-    cp_group: Any = None,
-    tp_group: Any = None,
+    cp_group: dist.ProcessGroup | None = None,
+    tp_group: dist.ProcessGroup | None = None,
 ) -> Tensor:
     link, sequence = Kernels(cp_group), (q, k, v, g, beta)
     if len(a_log) % link.size:

@@ -1,5 +1,4 @@
-from typing import Any
-
+import torch.distributed as dist
 from torch import Tensor
 
 from narrowgauge.suite.problems.p75_fla_gated_deltanet_cp import attend
@@ -15,6 +14,6 @@ def solution(
     beta: Tensor,
     a_log: Tensor,
     dt_bias: Tensor,
-    group: Any = None,
+    group: dist.ProcessGroup | None = None,
 ) -> Tensor:
     return attend(Kernels(group), recur, (q, k, v, gate, beta), a_log, dt_bias)

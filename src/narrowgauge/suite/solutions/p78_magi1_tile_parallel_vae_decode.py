@@ -1,7 +1,6 @@
 """Latents are hundreds of times smaller than pixels, so ranks exchange those, and no tile is ever stored."""
 
-from typing import Any
-
+import torch.distributed as dist
 from torch import Tensor
 
 from narrowgauge.suite.problems.p78_magi1_tile_parallel_vae_decode import Axis, reference
@@ -20,7 +19,7 @@ def solution(
     temporal_upsample: int,
     sr_ratio: int = 1,
     first_frame_as_image: bool = False,
-    group: Any = None,
+    group: dist.ProcessGroup | None = None,
 ) -> Tensor:
     length = tile_latent_min_length + first_frame_as_image
     sides = (tile_latent_min_height, tile_latent_min_width)

@@ -1,9 +1,9 @@
 """The best columns lie in the runs with the greatest maxima, so only those runs are searched."""
 
 import math
-from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.nn import functional
 
@@ -16,7 +16,7 @@ def solution(
     train_features_rank_T: Tensor,
     train_labels_rank: Tensor,
     max_k: int,
-    group: Any = None,
+    group: dist.ProcessGroup | None = None,
 ) -> tuple[Tensor, Tensor]:
     labels = train_labels_rank[0]
     return search(Kernels(group), _top, test_features_rank, train_features_rank_T, labels, max_k)

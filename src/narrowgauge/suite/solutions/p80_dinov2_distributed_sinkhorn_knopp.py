@@ -1,7 +1,6 @@
 """Q is the first matrix between a factor for each row and one for each column, so only those are iterated."""
 
-from typing import Any
-
+import torch.distributed as dist
 from torch import Tensor
 
 from narrowgauge.suite.solutions._link import Kernels
@@ -12,7 +11,7 @@ def solution(
     teacher_temp: float,
     n_masked_patches_tensor: Tensor,
     n_iterations: int = 3,
-    group: Any = None,
+    group: dist.ProcessGroup | None = None,
 ) -> Tensor:
     link, q = Kernels(group), (teacher_output.float() / teacher_temp).exp_()
     if not n_iterations:

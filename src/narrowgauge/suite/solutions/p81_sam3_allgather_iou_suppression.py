@@ -1,8 +1,7 @@
 """All intersections are one GEMM of zeros and ones."""
 
-from typing import Any
-
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from narrowgauge.suite.problems.p81_sam3_allgather_iou_suppression import suppress
@@ -16,7 +15,7 @@ def solution(
     last_occluded: Tensor,
     iou_threshold: float = 0.7,
     reverse: bool = False,
-    group: Any = None,
+    group: dist.ProcessGroup | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     masks, scores = (
         Kernels(group).join_rows(x, num_obj_per_gpu).to(torch.float32, copy=True)

@@ -1,5 +1,4 @@
-from typing import Any
-
+import torch.distributed as dist
 from torch import Tensor
 
 from narrowgauge.vocab.ops import float32_gradient
@@ -9,7 +8,7 @@ def solution(
     vocab_parallel_logits: Tensor,
     target: Tensor,
     grad_output: Tensor,
-    tp_group: Any = None,
+    tp_group: dist.ProcessGroup | None = None,
     top_k: int | None = None,
     top_p: float = 1.0,
     chunk_size: int = 1,

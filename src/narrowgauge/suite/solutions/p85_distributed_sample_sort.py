@@ -1,15 +1,15 @@
 """A sample sort: each rank sorts only about its share, and a second exchange evens the shares out."""
 
 import itertools
-from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from narrowgauge.suite.solutions._link import Kernels
 
 
-def solution(local_shard: Tensor, group: Any = None) -> Tensor:
+def solution(local_shard: Tensor, group: dist.ProcessGroup | None = None) -> Tensor:
     link, own = Kernels(group), local_shard.sort().values
     if link.size == 1:
         return own

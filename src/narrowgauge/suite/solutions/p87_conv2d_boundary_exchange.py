@@ -1,5 +1,4 @@
-from typing import Any
-
+import torch.distributed as dist
 from torch import Tensor
 from torch.nn import functional
 
@@ -8,7 +7,12 @@ from narrowgauge.suite.solutions._link import Kernels
 
 
 def solution(
-    x: Tensor, weight: Tensor, bias: Tensor | None, stride: int = 1, padding: int = 1, group: Any = None
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: int = 1,
+    padding: int = 1,
+    group: dist.ProcessGroup | None = None,
 ) -> Tensor:
     if (link := Kernels(group)).size == 1:
         return functional.conv2d(x, weight, bias, stride, padding)
