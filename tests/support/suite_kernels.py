@@ -59,6 +59,6 @@ def _launch_local_passes(ranks):
     keys = torch.empty(1, 10, 1, 12)
     _recurrences.delta_rule(keys, keys, keys.bfloat16(), keys[..., :1], keys[..., 0])
     _expert_rows.assign_rows(_empty(1024, ranks), 2, 224)
-    with mock.patch.object(dist, "get_world_size", return_value=1):
+    with mock.patch.multiple(dist, get_world_size=lambda _: 1, get_rank=lambda _: 0):
         for problem in map(ng.suite.problem, (63, 78)):
             problem.solution(*problem.inputs(ng.suite.Draw(0, 1, "tiny", CPU, 0)))
