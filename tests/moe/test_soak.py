@@ -1,6 +1,7 @@
 """A fine-tuned layer, over many steps of changing length."""
 
 import random
+import statistics
 
 import torch
 
@@ -39,4 +40,7 @@ def test_each_length_keeps_its_bits_and_memory_stays_flat(device, is_soaking):
                     memory.append(torch.cuda.memory_allocated())
     assert True in replays
     if on_gpu:
-        assert max(memory[lengths:]) <= max(memory[:lengths]) + 2**20
+        # A single reading may include a step's last tensors, which autograd's thread has yet to drop.
+        start, *later = (statistics.median(memory[at : at + lengths]) for at in range(0, steps, lengths))
+        print(f"allocated: {start:,.0f} bytes, later at most {max(later):,.0f}; at any step {max(memory):,}")
+        assert max(later) <= start + 2**20
