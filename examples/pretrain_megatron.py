@@ -23,10 +23,13 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.module import Float16Module
+from megatron.core.transformer.moe import moe_utils
 
 from narrowgauge.integrations.megatron import with_experts
 
 MICRO_BATCHES = 2
+# Without Transformer Engine, Megatron Core 0.16's router reads this name and never defines it.
+vars(moe_utils).setdefault("te_general_gemm", None)
 
 
 def parse(arguments):
