@@ -16,6 +16,7 @@ from narrowgauge.cli import bench
 from narrowgauge.core.errors import UserError
 from narrowgauge.quant import rounding
 from support.problems import break_fp8_wgrad
+from support.results import assert_reads_like_its_sample
 
 SHAPE = ("bench", "gemm", "--no-peers", "--shape", "384,128,256,2")
 QUANT = ("bench", "quant", "--no-peers", "--shape", "256,64")
@@ -140,6 +141,7 @@ def test_the_sweep_is_over_transformers_quicker_experts(command, timed, monkeypa
     assert Path("a.png").read_bytes().startswith(b"\x89PNG")
     document = json.loads(Path("a.json").read_text())
     assert (document["format"], document["version"]) == ("narrowgauge.bench.sweep", 1)
+    assert_reads_like_its_sample(document)
     assert [row["tokens"] for row in document["rows"]] == [1] * 12 + [64] * 10
     # One token's forward passes were the 1st and 3rd for transformers, and the 5th, 7th and 9th for us.
     assert re.search(r" 1 +1\.000 +0\.20x +0\.14x +0\.11x", output)
@@ -204,6 +206,7 @@ def test_each_family_is_reported_beside_swiglu(command, timed, monkeypatch):
     assert Path("a.png").read_bytes().startswith(b"\x89PNG")
     document = json.loads(Path("a.json").read_text())
     assert (document["format"], document["version"]) == ("narrowgauge.bench.experts", 1)
+    assert_reads_like_its_sample(document)
     rows = {row["family"]: row for row in document["families"] if row["recipe"] == "fp8"}
     assert [row["over_swiglu"] for row in rows.values()] == [1, 2, 3, 4, 5]
     assert {"gate_up_bias", "down_bias"} < set(rows["gpt-oss"]["errors"])
