@@ -190,3 +190,18 @@ def test_scaled_products_equal_those_of_the_decoded_operands(
     got = ng.scaled_grouped_mm(qx, qw, offs, out_dtype=torch.float32)
     assert_near(got, problem._replace(x=qx.dequantize(), w=qw.dequantize(), offs=offs).exact()[0], 1e-6)
     assert not got[-10:].any()
+
+
+@pytest.mark.parametrize(
+    ("options", "outlier", "bounds"),
+    [
+        ({"recipe": "fp8"}, 1e4, (0, 0.045)),
+        ({"recipe": "fp8"}, 1e6, (0.5, 1)),
+        ({"recipe": "mxfp8", "exact": True}, 1e6, (0, 0.045)),
+    ],
+)
+def test_what_an_outlier_in_x_costs_the_other_channels_weight_gradient(options, outlier, bounds, device):
+    problem = Problem.draw([128], 128, 128, device)
+    problem.x[0, 0] = outlier
+    got, want = (dw[:, 1:].double() for dw in (problem.run(**options)[2], problem.exact()[2]))
+    assert bounds[0] < (got - want).norm() / want.norm() < bounds[1]

@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import importlib.util
 import runpy
+import sys
 import warnings
 from unittest import mock
 
@@ -208,6 +209,8 @@ def run_example(group, *arguments):
     from support import megatron_ranks as megatron
 
     megatron.forget_groups()
+    # The other tests supply this name, but the example must run without them.
+    vars(sys.modules["megatron.core.transformer.moe.moe_utils"]).pop("te_general_gemm", None)
     script = runpy.run_path(str(ROOT / "examples" / "pretrain_megatron.py"))
     sizes = "--experts 4 --layers 1 --hidden 64 --length 32 --batch-size 2"
     options = script["parse"](
