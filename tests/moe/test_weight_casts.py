@@ -1,4 +1,3 @@
-import functools
 import gc
 import weakref
 
@@ -33,9 +32,7 @@ def casts(monkeypatch, launches):
     def record(part, formats, rule, backend, *, rowwise, colwise, **options):
         # Adapters have a rank of 4.
         if backend != SHAPES_ONLY and 4 not in part.shape:
-            note = functools.partial(made.append, (bool(rowwise), bool(colwise)))
-            if not plans.defer(note):
-                note()
+            plans.opaque(made.append, (bool(rowwise), bool(colwise)))
         return cast(part, formats, rule, backend, rowwise=rowwise, colwise=colwise, **options)
 
     monkeypatch.setattr(weights, "cast", record)

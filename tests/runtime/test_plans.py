@@ -306,13 +306,9 @@ def test_an_inner_function_is_inlined_or_else_has_its_own_plan(is_refused, ones)
 def test_effects_are_replayed_in_order_and_assumptions_checked(ones, launches):
     state = {"times": 1}
 
-    def effect():
-        if not plans.defer(effect):
-            launches.append("effect")
-
     def work(x):
         for _ in range(plans.assume(state.get, "times")):
-            effect(), plus_one(x)
+            plans.opaque(launches.append, "effect"), plus_one(x)
 
     function = Counted(work).warm(ones(4))
     assert function.replays(ones(5))

@@ -60,8 +60,9 @@ class Workspace:
 
     def enter(self) -> None:
         """Before each kernel: raise a known fault, and order it after the group's last on any stream."""
-        if plans.defer(lambda: self.enter()):
-            return
+        plans.opaque(self._enter)
+
+    def _enter(self) -> None:
         traffic.notice_kernel()
         if self._mirrored[0]:
             raise faults.from_word(int(self._mirrored[0]), self.timeout)

@@ -7,12 +7,11 @@ for its sizes, and later calls run what was written from the trace, whatever the
 from narrowgauge.runtime.plans.cache import forget, planned
 from narrowgauge.runtime.plans.symbols import maximum, minimum
 from narrowgauge.runtime.plans.tensors import is_temporary
-from narrowgauge.runtime.plans.trace import Consumed, assume, defer, opaque, refuse
+from narrowgauge.runtime.plans.trace import Consumed, assume, opaque, refuse
 
 __all__ = [
     "Consumed",
     "assume",
-    "defer",
     "forget",
     "is_temporary",
     "maximum",

@@ -113,7 +113,7 @@ def planned(function: F) -> F:
 
     It returns any such tree. What it does may depend on the constants, on all of the tensors but their
     values, on grad mode and autocast, and on what it reads through `assume`. It may be run again on
-    stand-ins, so any other effect on the host must go through `defer`.
+    stand-ins, so any other effect on the host must go through `opaque`.
     """
     caches.add(cache := Cache(function))
 

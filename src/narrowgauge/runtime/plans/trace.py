@@ -70,13 +70,6 @@ def assume(read: Callable[..., T], *arguments: Any) -> T:
     return answer
 
 
-def defer(effect: Callable[[], object]) -> bool:
-    """In a trace, make `effect` a step of the plan, and return True: the caller must then not do it now."""
-    if this_thread.trace is not None:
-        this_thread.trace.add(HostCall(effect, ()))
-    return this_thread.trace is not None
-
-
 def opaque(function: Callable[..., T], *arguments: Any) -> T:
     """`function(*arguments)`, which a plan calls as it is, on real tensors, and does not look into.
 
