@@ -1,7 +1,6 @@
 """A small sample of each stored format, named with its version. Add samples, and never replace one."""
 
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
@@ -12,8 +11,8 @@ from narrowgauge.train.metrics import read_metrics
 from narrowgauge.train.run import resume_run
 from narrowgauge.train.settings import Flags
 from support.compare import assert_near, assert_same_cast
+from support.results import STORED
 
-STORED = Path(__file__).with_name("stored")
 X = (torch.arange(6 * 64.0).view(6, 64) % 13 - 6) * torch.arange(1.0, 7)[:, None]
 # Each run was stopped after three steps. These are the other three's losses, from the code that saved it.
 LATER_LOSSES = {

@@ -380,30 +380,26 @@ def test_compiled_and_checkpointed_calls_give_the_same_bits(world, device):
             assert_all_same(results, eager)
 
 
-def compile_for_any_length(group, *tensors, recipe):
+def compile_for_any_length(group, first, other, recipe):
     def experts(x, *others):
         return ng.moe.experts(x, *others, group=group, recipe=recipe, capacity=8 * x.shape[0])
 
     torch.compiler.reset()
-    compiled, layer = (
-        torch.compile(experts, fullgraph=True, backend="aot_eager", dynamic=True),
-        Layer(*tensors),
-    )
+    compiled = torch.compile(experts, fullgraph=True, backend="aot_eager", dynamic=True)
     with in_chunks(group, 2):
-        for tokens, stance in ((40, "default"), (104, "fail_on_recompile")):
-            by_token = {
-                name: getattr(layer, name)[:tokens].clone() for name in ("x", "ids", "weights", "grad")
-            }
-            with torch.compiler.set_stance(stance):
-                results = layer._replace(**by_token).run(compiled)
-        return results, layer.run(experts)
+        first.run(compiled)
+        with torch.compiler.set_stance("fail_on_recompile"):
+            results = other.run(compiled)
+        return results, other.run(experts)
 
 
 @worlds(distributed=(2,))
 @pytest.mark.parametrize("recipe", ["fp8", "bf16"])
 def test_a_capacity_that_follows_the_tokens_compiles_once(world, recipe):
-    layer = Layer.draw(208, 32, 16, 6, 2, CPU)
-    for compiled, eager in across(world, compile_for_any_length, layer, [104, 104], recipe=recipe):
+    first, other = (Layer.draw(2 * tokens, 32, 16, 6, 2, CPU).split([tokens] * 2) for tokens in (40, 104))
+    for compiled, eager in world.run(
+        compile_for_any_length, list(zip(first, other, strict=True)), recipe=recipe
+    ):
         assert_all_same(compiled, eager)
 
 
