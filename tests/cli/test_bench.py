@@ -3,6 +3,7 @@ import json
 import re
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -155,7 +156,8 @@ def test_the_trainers_experts_are_checked_and_timed_beside_ours(command, timed, 
     with torch.compiler.set_stance("force_eager"):
         status, _, error = command(*MOE, "--sorted", "--compiled", "--json", "a.json", "--plot", "a.png")
         assert status == 0, error
-        rows = json.loads(Path("a.json").read_text())["results"][0]["rows"]
+        assert_reads_like_its_sample(document := json.loads(Path("a.json").read_text()))
+        rows = document["results"][0]["rows"]
         assert [(row["trainer"], row["experts"], row["speedup"]) for row in rows] == [
             *(
                 ("torchtitan", name, 1 / n)
@@ -261,6 +263,30 @@ def test_fine_tuning_is_reported_for_each_layout(command, timed, tiny_checkpoint
     assert len(document["layer"][1]["errors"]) == 7
     assert [len(result["ours"]) for result in document["steps"]] == [1, 0, 1, 1, 0]
     assert [row["speedup"] == 1 for row in document["generate"]] == [True, False, False, False]
+    assert_reads_like_its_sample(document)
+
+
+def test_a_case_starts_with_the_last_one_freed_and_saved(command, timed, tiny_checkpoints, monkeypatch):
+    from narrowgauge.bench.finetune import steps
+
+    models, alive, load = [], [], steps.load
+
+    def load_into_a_cycle(*args, **options):
+        model = load(*args, **options)
+        vars(model)["itself"] = model
+        models.append(weakref.ref(model))
+        return model
+
+    def run_out_of_memory(*_):
+        alive.extend(each() is not None for each in models)
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(steps, "load", load_into_a_cycle)
+    monkeypatch.setattr(steps.Weights, "expanded", run_out_of_memory)
+    cases = ("--case", "qwen3-nvfp4", "--case", "gpt-oss-20b")
+    status, _, error = command(*FINETUNE, *cases, "--json", "a.json")
+    assert (status, "too little free memory for gpt-oss-20b" in error, alive) == (1, True, [False])
+    assert [each["case"] for each in json.loads(Path("a.json").read_text())["steps"]] == ["qwen3-nvfp4"]
 
 
 @pytest.mark.parametrize(

@@ -42,10 +42,11 @@ def run(
             else:
                 results.append(steps.measure(case, device, rounds, folder))
                 console.print(_steps_table(results[-1]))
-    if json is not None:
-        fields = {"layer": [row._asdict() for row in rows], "steps": [*map(_as_document, results)]}
-        fields["generate"] = [row._asdict() for row in decoded]
-        output.write_json(json, FORMAT, VERSION, setup, **fields)
+        # After each case, since they take minutes and a later one may not fit.
+        if json is not None:
+            fields = {"layer": [row._asdict() for row in rows], "steps": [*map(_as_document, results)]}
+            fields["generate"] = [row._asdict() for row in decoded]
+            output.write_json(json, FORMAT, VERSION, setup, **fields)
     if plot is not None:
         ratios = {f"layer, {row.experts}, {row.tokens:,} tokens": row.speedup for row in rows}
         for result in results:

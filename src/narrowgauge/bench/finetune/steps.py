@@ -63,6 +63,7 @@ def measure(name: str, device: torch.device, rounds: int, folder: Path | None) -
     """The two models do not fit together, so the baseline runs first."""
     case = CASES[name]
     weights = Weights.draw(case.model, case.format, device, decodes=bool(case.timed_tokens))
+    _start_afresh(device)
     baseline, wanted = _time_baseline(case, weights, device, rounds) if case.timed_tokens else ([], None)
     _start_afresh(device)
     with weights.written(case.model.layers, folder) as path:
@@ -109,6 +110,7 @@ def _batches(tokens: int, rounds: int) -> list[tuple[int, int]]:
 
 
 def _start_afresh(device: torch.device) -> None:
+    """Weights that landed in the cached blocks of an earlier model's logits would pin those for good."""
     gc.collect()
     if device.type == "cuda":
         torch.cuda.empty_cache()
