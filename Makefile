@@ -22,7 +22,7 @@ install = $(BIN)/uv pip install --quiet --python $(1)/bin/python --constraint $(
 ON_CPU = MALLOC_MMAP_THRESHOLD_=33554432 MALLOC_TRIM_THRESHOLD_=268435456 $(1)/bin/pytest -n 2 $(ARGS)
 
 .PHONY: finetune train bench test test-long test-newest refresh-newest test-gpu pytest lint package
-.PHONY: soak gpu-streams gpu-others gpu-nccl gpu-sm80 gpu-sm89
+.PHONY: soak gpu-streams gpu-others gpu-nccl gpu-sm80 gpu-sm89 gpu-huge
 
 train: $(VENV)/.train
 	$(BIN)/narrowgauge train $(ARGS)
@@ -60,23 +60,28 @@ ON_GPU = OMP_NUM_THREADS=1 CUDA_DEVICE_MAX_CONNECTIONS=$(1) $(BIN)/pytest --igno
 OTHER_CARDS_TESTS := tests/core/test_backend.py tests/core/test_elements.py tests/gemm tests/moe/test_experts.py \
 	tests/optim/test_newton_schulz.py tests/quant/test_golden*.py tests/quant/test_torchao.py
 
-# In two rounds, since one GPU has neither the memory nor the queues for all at once.
+# In three rounds, since one GPU has neither the memory nor the queues for all at once.
+# The first round's processes hold 50 GiB, which leaves an H100 too little for a huge test.
 test-gpu: $(VENV)/.dev
 	$(BIN)/python -c "import torch; torch.cuda.init()"
-	$(MAKE) --no-print-directory -k -j 2 gpu-streams gpu-others; first=$$?; \
-	$(MAKE) --no-print-directory -k -j 3 gpu-nccl gpu-sm80 gpu-sm89 && exit $$first
+	$(MAKE) --no-print-directory -k -j 2 gpu-streams gpu-others || failed=1; \
+	$(MAKE) --no-print-directory -k -j 3 gpu-nccl gpu-sm80 gpu-sm89 || failed=1; \
+	$(MAKE) --no-print-directory gpu-huge && test -z "$$failed"
 
 gpu-streams: $(VENV)/.dev
-	$(call ON_GPU,32) -n 5 -k streams
+	$(call ON_GPU,32) -n 5 -k streams -m "not huge"
 
 gpu-others: $(VENV)/.dev
-	$(call ON_GPU,2) -n 15 -k "not streams" -m "not nccl"
+	$(call ON_GPU,2) -n 15 -k "not streams" -m "not nccl and not huge"
 
 gpu-nccl: $(VENV)/.dev
 	$(call ON_GPU,2) -n 6 -m nccl
 
 gpu-sm80 gpu-sm89: $(VENV)/.dev
 	TRITON_OVERRIDE_ARCH=$(@:gpu-%=%) $(call ON_GPU,2) -n 5 -k "triton and not replayed" $(OTHER_CARDS_TESTS)
+
+gpu-huge: $(VENV)/.dev
+	$(call ON_GPU,32) -m huge
 
 soak: $(VENV)/.dev
 	$(BIN)/python -c "import torch; torch.cuda.init()"

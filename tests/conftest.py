@@ -1,5 +1,6 @@
 import gc
 import os
+import sys
 
 # numpy's products are small here, and its idle threads would spin on the other workers' cores.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
@@ -134,6 +135,10 @@ def pytest_runtest_teardown(nextitem):
             for pool in _pools:
                 pool.stop()
         if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 2**30:
+            # A failed test's traceback holds its tensors, and pytest keeps it until the next test's call.
+            for name in ("last_type", "last_value", "last_traceback", "last_exc"):
+                vars(sys).pop(name, None)
+            gc.collect()
             torch.cuda.empty_cache()
 
 

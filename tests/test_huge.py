@@ -8,7 +8,7 @@ from support import layers
 from support.compare import assert_all_near, assert_near, assert_same_bits
 from support.problems import RECIPES, TOLERANCE, Problem, ends_of, gaussian
 
-pytestmark = [pytest.mark.gpu, pytest.mark.xdist_group("huge")]
+pytestmark = [pytest.mark.gpu, pytest.mark.huge, pytest.mark.xdist_group("huge")]
 
 
 @pytest.fixture(params=["triton", pytest.param("hopper", marks=pytest.mark.hopper)], autouse=True)

@@ -174,7 +174,7 @@ def test_a_product_without_its_last_rank_ends_in_nan(streams, name):
     assert all(result.isnan().all() for result in results[:-1])
 
 
-@pytest.mark.last
+@pytest.mark.huge
 def test_more_than_2_to_the_31_elements_need_no_more_workspace(device):
     from narrowgauge.comm.streams import Streams
 

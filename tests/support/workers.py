@@ -33,4 +33,3 @@ def arrange_for_a_gpu(items):
             pool = f"{pool} on NCCL" if item.get_closest_marker("nccl") else pool
             item.add_marker(pytest.mark.xdist_group(pool), append=False)
     items.sort(key=lambda item: 0 if groups_of(item) else zlib.crc32(item.nodeid.encode()))
-    items.sort(key=lambda item: item.get_closest_marker("last") is not None)
