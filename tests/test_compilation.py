@@ -15,6 +15,7 @@ from narrowgauge.gemm import tiles
 from narrowgauge.runtime.compat.versions import TESTED
 from support import offline, suite_kernels
 from support.adapted import Adapted
+from support.dense import Dense
 from support.families import FUSED, Experts
 from support.layers import Layer
 from support.problems import Problem, ends_of
@@ -97,6 +98,7 @@ def call_every_hopper_variant(ranks):
             Experts.draw(family, 70, 256, 192, 2, 3, CPU).run(family, recipe=recipe)
     for format, recipe, rank in (("mxfp4", "fp8", 16), ("fp8_128x128", "fp8", 72), ("nvfp4", "bf16", 20)):
         Adapted.draw("biased", 70, 256, 128, 2, 3, CPU, rank=rank).run("biased", format, recipe=recipe)
+    Dense.draw((70,), 256, 256, rank=8).run()
     for format in (None, "fp8_128x128", "nvfp4"):
         x, w = torch.ones(2, 256, dtype=torch.bfloat16), torch.ones(256, 256, dtype=torch.bfloat16)
         ng.linear(x, w if format is None else ng.quantize(w, format), recipe="auto")

@@ -20,6 +20,7 @@ QX, QW = ng.quantize(X, "fp8_1x128"), ng.quantize(W, "fp8_128x128", dim=-2)
         ({"w": W.float()}, TypeError, "must be torch.bfloat16; got torch.float32"),
         ({"w": W.to("meta")}, ValueError, "w must be on cpu.*; got meta"),
         ({"offs": [2, 6]}, TypeError, "offs must be a tensor; got list"),
+        ({"offs": None}, TypeError, "offs must be a tensor; got NoneType"),
         ({"offs": OFFS.long()}, TypeError, "offs must be torch.int32; got torch.int64"),
         ({"offs": OFFS[:1]}, ValueError, r"offs must have shape \(G=2\); got \(1,\)"),
         ({"offs": OFFS.to("meta")}, ValueError, "offs must be on cpu.*; got meta"),
@@ -51,6 +52,7 @@ def test_grouped_mm(change, error, message):
         ({"x": X.T}, r"x must have shape \(..., K=16\); got \(16, 6\)"),
         ({"bias": X[0]}, r"bias must have shape \(N=8\); got \(16,\)"),
         ({"x": X[:1].expand(2**32, -1)}, "at most 1073741824; got 4294967296 rows"),
+        ({"x": X[:1].expand(2**16, 2**16, -1)}, "at most 1073741824; got 4294967296 rows"),
     ],
 )
 def test_linear(change, message):

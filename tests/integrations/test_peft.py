@@ -134,6 +134,16 @@ def test_targets_and_scalings(options, device):
     assert_fused_like(*(adapt(each, **copy.deepcopy(options)) for each in pair(device)))
 
 
+def test_a_scale_that_is_a_tensor_is_not_read_by_the_host(device):
+    ours, stock = map(adapt, pair(device))
+    for model, scale in ((ours, torch.tensor(0.7, device=device)), (stock, 0.7)):
+        for wrapper in (each for each in model.modules() if isinstance(each, ParamWrapper)):
+            wrapper.scaling["default"] = scale
+    torch.compiler.reset()
+    ours.get_base_model().model.layers[0].mlp.compile(fullgraph=True, backend="aot_eager")
+    assert_all_near(step(ours), step(stock), TOLERANCE)
+
+
 def test_an_adapter_on_a_bias_beside_those_on_the_weights(device):
     targets = ["experts.gate_up_proj", "experts.gate_up_proj_bias", "experts.down_proj"]
     ours, stock = (adapt(each, target_parameters=targets) for each in pair(device, "gpt_oss", "fp8"))

@@ -4,7 +4,6 @@ import functools
 import json
 import shutil
 
-import peft
 import pytest
 import torch
 import transformers
@@ -16,7 +15,7 @@ from narrowgauge.integrations.frozen import is_frozen
 from narrowgauge.integrations.transformers import enable, freezing, load
 from support import checkpoints
 from support.checkpoints import INDEX, LAYOUTS, edit_config, read_tensors, tiny_model, write_tensors
-from support.compare import assert_all_same, assert_near, assert_same_bits, assert_same_cast
+from support.compare import assert_near, assert_same_bits, assert_same_cast
 
 EXPERTS = "model.layers.0.mlp.experts"
 UP = f"{EXPERTS}.2.up_proj.weight"
@@ -259,31 +258,6 @@ def test_deepseek_v4_s_own_names_and_its_extra_prediction_layer(written, tmp_pat
         tensors |= dict.fromkeys([name, name.replace("layers.0", "mtp.0")], tensor)
     write_tensors(folder, tensors)
     assert_same_values(load(folder, dtype=torch.float32), eager(decoded))
-
-
-@pytest.mark.parametrize(("autocast", "dropout"), [(False, 0.0), (True, 0.0), (True, 0.1)])
-def test_adapters_on_frozen_dense_layers_have_pefts_bits_without_its_round_trip(
-    autocast, dropout, written, device
-):
-    model = load(written("qwen3_moe", "deepseek")[0], dtype=torch.bfloat16, device_map=device)
-    config = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False, lora_dropout=dropout)
-    adapted, dtypes = peft.get_peft_model(model, config).train(), []
-    layer = model.get_submodule(QUERY.removesuffix(".weight"))
-    layer.lora_A["default"].register_forward_pre_hook(lambda _, inputs: dtypes.append(inputs[0].dtype))
-
-    def step():
-        adapted.zero_grad()
-        torch.manual_seed(0)
-        x = torch.linspace(-1, 1, 480, device=device).bfloat16().view(3, 160).requires_grad_()
-        with torch.autocast(device.type, torch.bfloat16, enabled=autocast):
-            out = layer(x)
-        out.backward(out.detach())
-        return out, x.grad, *(each.grad for each in layer.parameters() if each.requires_grad)
-
-    ours = step()
-    layer.__class__ = peft.tuners.lora.Linear
-    assert_all_same(ours, step())
-    assert dtypes == [torch.bfloat16 if autocast and not dropout else torch.float32, torch.float32]
 
 
 def test_a_narrow_output_layer_is_decoded_for_losses_that_read_its_weight(copy_of):

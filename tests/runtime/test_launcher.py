@@ -27,6 +27,7 @@ from narrowgauge.runtime import launch, plans
 from narrowgauge.runtime.context import watching_launches
 from narrowgauge.runtime.plans import cache, source
 from support import offline
+from support.dense import Dense
 from support.layers import Layer
 from support.problems import Problem
 from support.replaying import never_replaying, planning_on
@@ -36,9 +37,8 @@ pytestmark = [
     pytest.mark.xdist_group("launcher"),
 ]
 CPU = torch.device("cpu")
-CASES = [
-    *itertools.product(("triton", "hopper"), ("fp8", "mxfp8", "bf16"), ("grouped_mm", "experts", "parallel"))
-]
+OPERATIONS = ("grouped_mm", "dense", "experts", "parallel")
+CASES = [*itertools.product(("triton", "hopper"), ("fp8", "mxfp8", "bf16"), OPERATIONS)]
 
 
 class AbsentDriver:
@@ -111,6 +111,8 @@ def step(operation, recipe, tokens, group=None):
     """Returns what runs a forward and a backward pass."""
     if operation == "grouped_mm":
         return functools.partial(Problem.draw([tokens - 1, 1], 256, 256, CPU).run, recipe=recipe)
+    if operation == "dense":
+        return functools.partial(Dense.draw((2, tokens), 256, 256).run, recipe=recipe)
     if operation == "newton_schulz":
         return functools.partial(ng.optim.newton_schulz, torch.ones(16, 512, 512).bfloat16(), steps=1)
     options = {} if group is None else {"group": group, "capacity": 8192}

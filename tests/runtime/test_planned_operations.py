@@ -19,6 +19,7 @@ from narrowgauge.runtime.context import watching_launches
 from support import offline, ranks
 from support.adapted import Adapted
 from support.compare import assert_all_same, assert_same_cast
+from support.dense import Dense
 from support.layers import Layer
 from support.problems import Problem, gaussian
 from support.replaying import never_replaying, planning_on
@@ -45,6 +46,13 @@ def assert_replays_match(first, others, device):
             got = [run() for run in others]
     for own, want in zip(got, wanted, strict=True):
         assert_all_same(own, want)
+
+
+@each_backend
+def test_an_adapted_dense_layer(name, device):
+    first, *others = (Dense.draw(leading, 128, 128).run for leading in ((2, 9), (3, 7), (2, 100)))
+    with ng.backend(name):
+        assert_replays_match(first, others, device)
 
 
 @pytest.mark.gpu

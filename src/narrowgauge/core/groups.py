@@ -72,11 +72,12 @@ def check_offs(offs: torch.Tensor, rows: Shaped, groups: int | None) -> None:
     check_tensor("offs", offs, [torch.int32])
     check_shape("offs", offs, G=groups)
     check_device("offs", offs, rows.device)
-    if rows.shape[0] + BLOCK * offs.shape[0] > MAX_ROWS:
-        raise ValueError(
-            f"rows + 128 * groups must be at most {MAX_ROWS}; "
-            f"got {rows.shape[0]} rows, {offs.shape[0]} groups"
-        )
+    check_row_count(rows.shape[0], offs.shape[0])
+
+
+def check_row_count(rows: int, groups: int) -> None:
+    if rows + BLOCK * groups > MAX_ROWS:
+        raise ValueError(f"rows + 128 * groups must be at most {MAX_ROWS}; got {rows} rows, {groups} groups")
 
 
 def empty_blocks(offs: torch.Tensor, rows: int) -> RowBlocks:

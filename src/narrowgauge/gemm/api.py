@@ -7,12 +7,13 @@ import torch
 from narrowgauge.core.backend import choose_backend
 from narrowgauge.core.errors import Shaped, check_choice, check_device, check_dtype, check_shape, check_tensor
 from narrowgauge.core.formats import FORMATS
-from narrowgauge.core.groups import MAX_ROWS, check_offs
+from narrowgauge.core.groups import MAX_ROWS, check_offs, check_row_count
 from narrowgauge.core.operand import BF16
 from narrowgauge.core.quantized import Quantized, has_row_scales
 from narrowgauge.gemm import scaled
 from narrowgauge.gemm.choice import resolve_recipe
 from narrowgauge.gemm.grouped_linear import Inputs, Options, grouped_linear
+from narrowgauge.gemm.lora import DenseFactors
 from narrowgauge.gemm.weights import (
     Weight,
     as_weight,
@@ -24,7 +25,6 @@ from narrowgauge.gemm.weights import (
 )
 from narrowgauge.quant import recipe as recipes
 from narrowgauge.quant.frozen import Frozen
-from narrowgauge.runtime.compat.views import reshape_result
 from narrowgauge.runtime.plans import planned
 from narrowgauge.runtime.tracing import autocast_dtype
 
@@ -59,41 +59,46 @@ def grouped_mm(
         exact: Multiply MXFP8's own values, in bfloat16, rather than fold its scales for FP8 tensor cores.
             Likewise for "mxfp4", and a frozen w that is not in 128x128 blocks. Nothing else is folded.
     """
+    check_tensor("offs", offs, [torch.int32])
     return multiply(x, as_weight("w", w), offs, recipe, bias, out_dtype, exact, in_layer=False)
 
 
 def multiply(
     x: torch.Tensor,
     w: Weight,
-    offs: torch.Tensor,
+    offs: torch.Tensor | None,
     recipe: str,
     bias: torch.Tensor | None,
     out_dtype: torch.dtype | None,
     exact: bool,
     *,
     in_layer: bool,
+    lora: DenseFactors | None = None,
 ) -> torch.Tensor:
-    """`in_layer` makes w's casts follow `cast_weights`."""
+    """Without `offs` it is a dense layer, which may have `lora`. `in_layer` makes `cast_weights` apply."""
     check_tensor("x", x)
     autocast, backend = autocast_dtype(x.device), choose_backend(x.device)
     keeps_w = keeps_casts(w, in_layer=in_layer)
     state = (autocast, torch.is_grad_enabled(), in_layer, keeps_w, backend)
-    options = _check(x, w, offs, bias, recipe, out_dtype, exact, *state)
+    options = _check(x, w, offs, bias, lora, recipe, out_dtype, exact, *state)
+    x = x if x.dim() == 2 else x.contiguous()
     data, scale, decode_scale, codes = to_tensors(w)
     if (resolved := recipes.RECIPES[options.recipe]).is_bf16:
         is_cast_later = in_layer or scale is not None or resolved.has_fp4_weights
         x, data = x.bfloat16(), data if is_cast_later else data.bfloat16()
     if bias is not None and autocast is not None:
         bias = bias.to(autocast)
-    return grouped_linear(Inputs(x, data, bias, offs, scale, decode_scale, codes), options)
+    a, b = (None, None) if lora is None else (lora.a, lora.b)
+    return grouped_linear(Inputs(x, data, bias, offs, scale, decode_scale, codes, a, b), options)
 
 
 @planned
 def _check(
     x: torch.Tensor,
     w: Weight,
-    offs: torch.Tensor,
+    offs: torch.Tensor | None,
     bias: torch.Tensor | None,
+    lora: DenseFactors | None,
     recipe: str,
     out_dtype: torch.dtype | None,
     exact: bool,
@@ -105,7 +110,13 @@ def _check(
 ) -> Options:
     check_choice("recipe", recipe, RECIPES)
     check_weight("w", w)
-    _check_operands(x, w, offs)
+    rows = math.prod(x.shape[:-1])
+    if offs is None:
+        _check_dense_operands(x, w, lora)
+        check_row_count(rows, 1)
+    else:
+        _check_operands(x, w, offs)
+    _check_weight_size(w)
     if bias is not None:
         check_tensor("bias", bias)
         check_shape("bias", bias, G=w.shape[0], N=w.shape[2])
@@ -115,7 +126,7 @@ def _check(
     dtype = autocast or x.dtype
     out_dtype = dtype if out_dtype is None else out_dtype
     check_dtype("out_dtype", out_dtype)
-    name = resolve_recipe(recipe, exact, [w], x.shape[0], backend)
+    name = resolve_recipe(recipe, exact, [w], rows, backend)
     resolved = recipes.RECIPES[name]
     is_w_cast = resolved.w.rowwise != BF16 or (in_layer and not is_own_cast(w, resolved))
     return Options(
@@ -127,6 +138,7 @@ def _check(
         keeps_w_cast=training and x.requires_grad and is_w_cast and keeps_w,
         may_reuse=in_layer,
         storage=storage_of(w),
+        lora_scale=1.0 if lora is None else lora.scale,
         backend=backend,
     )
 
@@ -140,6 +152,18 @@ def linear(
     exact: bool = False,
 ) -> torch.Tensor:
     """`torch.nn.functional.linear` in a recipe: (..., K) by (N, K), plus (N,), gives (..., N)."""
+    return adapted_linear(x, weight, bias, None, recipe, exact)
+
+
+def adapted_linear(
+    x: torch.Tensor,
+    weight: torch.Tensor | Quantized,
+    bias: torch.Tensor | None,
+    lora: DenseFactors | None,
+    recipe: str,
+    exact: bool,
+) -> torch.Tensor:
+    """`linear` with an adapter's term in its epilogues, for which x and any autocast must be bfloat16."""
     check_tensor("x", x)
     if isinstance(weight, Quantized):
         w = as_weight("weight", weight, dims=2).mT
@@ -149,19 +173,11 @@ def linear(
         if autocast_dtype(x.device) is None:
             check_dtype("weight, like x outside autocast,", weight.dtype, [x.dtype])
         w = weight.mT[None]
-    check_device("weight", w, x.device)
-    _, inputs, outputs = w.shape
-    if x.dim() == 0 or x.shape[-1] != inputs:
-        raise ValueError(f"x must have shape (..., K={inputs}); got {tuple(x.shape)}")
     if bias is not None:
         check_tensor("bias", bias)
-        check_shape("bias", bias, N=outputs)
+        check_shape("bias", bias, N=w.shape[2])
         bias = bias[None]
-    rows = math.prod(x.shape[:-1])
-    # Capped so that too many rows get grouped_mm's error, not an overflow here.
-    offs = x.new_full((1,), min(rows, MAX_ROWS), dtype=torch.int32)
-    out = multiply(x.reshape(rows, inputs), w, offs, recipe, bias, None, exact, in_layer=False)
-    return reshape_result(out, (*x.shape[:-1], outputs))
+    return multiply(x, w, None, recipe, bias, None, exact, in_layer=False, lora=lora)
 
 
 def scaled_grouped_mm(
@@ -194,6 +210,7 @@ def scaled_grouped_mm(
     if has_row_scales(qw):
         raise ValueError("qw must have one second scale for each matrix; got one for each row, from per_row")
     _check_operands(qx, qw, offs, names=("qx", "qw"))
+    _check_weight_size(qw)
     check_dtype("out_dtype", out_dtype)
     return scaled.grouped_mm(qx, qw, offs, out_dtype, choose_backend(offs.device))
 
@@ -237,7 +254,23 @@ def _check_operands(
     check_shape(names[0], x, M=None, K=None)
     check_shape(names[1], w, G=None, K=x.shape[1], N=None)
     check_device(names[1], w, x.device)
+    check_offs(offs, x, w.shape[0])
+
+
+def _check_dense_operands(x: torch.Tensor, w: Weight, lora: DenseFactors | None) -> None:
+    check_device("weight", w, x.device)
+    _, inputs, outputs = w.shape
+    if x.dim() == 0 or x.shape[-1] != inputs:
+        raise ValueError(f"x must have shape (..., K={inputs}); got {tuple(x.shape)}")
+    if lora is not None:
+        check_dtype("x, beside an adapter,", x.dtype, [torch.bfloat16])
+        check_shape("the adapter's A", lora.a, r=None, K=inputs)
+        check_shape("the adapter's B", lora.b, N=outputs, r=lora.a.shape[0])
+        check_device("the adapter's A", lora.a, x.device)
+        check_device("the adapter's B", lora.b, x.device)
+
+
+def _check_weight_size(w: Shaped) -> None:
     groups, inputs, outputs = w.shape
-    check_offs(offs, x, groups)
     if groups * inputs > MAX_ROWS or groups * outputs > MAX_ROWS:
         raise ValueError(f"G * K and G * N must be at most {MAX_ROWS}; got (G, K, N) = {tuple(w.shape)}")

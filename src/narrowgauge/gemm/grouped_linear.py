@@ -1,5 +1,10 @@
-"""A grouped linear layer, `y = x @ w[g].T + bias[g]`, in any recipe. `quant/recipe.py` has its GEMMs."""
+"""A grouped linear layer, `y = x @ w[g].T + bias[g]`, in any recipe. `quant/recipe.py` has its GEMMs.
 
+A dense layer is one group without `offs`. Its leading dimensions and its adapter are handled in here, since
+each step outside would cost the host an autograd node.
+"""
+
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -8,9 +13,9 @@ import torch
 from torch import Tensor
 
 from narrowgauge.core.groups import RowBlocks
-from narrowgauge.core.operand import BF16, Operand
+from narrowgauge.core.operand import BF16, Operand, as_bf16
 from narrowgauge.core.row_blocks import plan_blocks
-from narrowgauge.gemm import weights
+from narrowgauge.gemm import lora, weights
 from narrowgauge.gemm.backends import gemm, sum_groups
 from narrowgauge.gemm.problem import Epilogue, LowRank, Streamed
 from narrowgauge.gemm.weights import Weight, WeightCasts, cast_weight, from_tensors
@@ -59,13 +64,16 @@ def wgrad(dy: Sequence[Operand], x: Operand, blocks: RowBlocks, dw: Sequence[Ten
 
 
 class Inputs(NamedTuple):
-    x: Tensor  # (M, K), in bfloat16 if the recipe's x is
+    x: Tensor  # (M, K), or a dense layer's contiguous (..., K). In bfloat16 if the recipe's x is
     w: Tensor  # (groups, K, N), or a frozen one's bytes
     bias: Tensor | None
-    offs: Tensor
-    w_scale: Tensor | None = None
-    w_decode_scale: Tensor | None = None
-    w_codes: Tensor | None = None
+    offs: Tensor | None
+    w_scale: Tensor | None
+    w_decode_scale: Tensor | None
+    w_codes: Tensor | None
+    # `DenseFactors`. They need x and the output in bfloat16
+    a: Tensor | None
+    b: Tensor | None
 
 
 class Options(NamedTuple):
@@ -77,6 +85,7 @@ class Options(NamedTuple):
     keeps_w_cast: bool
     may_reuse: bool  # it is part of an expert layer, so `cast_weights` applies
     storage: Storage
+    lora_scale: float
     backend: str
 
 
@@ -85,18 +94,25 @@ class Saved:
     table: Tensor
     x_colwise: Buffers
     w_colwise: Buffers
+    adapter: lora.Adapter
 
 
 def _read_in_backward(inputs: Inputs, options: Options) -> tuple[Tensor | None, ...]:
-    x, w, _, _, *stored = inputs
+    x, w, _, _, *stored, a, _ = inputs
     is_x_own_cast = RECIPES[options.recipe].x.rowwise == BF16
     return (
-        x if is_x_own_cast and w.requires_grad else None,
+        x if (is_x_own_cast and w.requires_grad) or (a is not None and a.requires_grad) else None,
         w if x.requires_grad and not options.keeps_w_cast else None,
         None,
         None,
         *stored,
+        None,
+        None,
     )
+
+
+def _as_rows(x: Tensor) -> Tensor:
+    return x if x.dim() == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
 def _weight(inputs: Inputs, options: Options) -> list[Weight]:
@@ -111,8 +127,9 @@ def _reused(inputs: Inputs, options: Options) -> WeightCasts | None:
 
 @operation("grouped_mm", keeps=_read_in_backward, cached=_reused)
 def grouped_linear(inputs: Inputs, options: Options, w_casts: WeightCasts | None) -> tuple[Tensor, Saved]:
-    x, offs, w = inputs.x, inputs.offs, _weight(inputs, options)
+    x, w = _as_rows(inputs.x), _weight(inputs, options)
     recipe, via, backend = RECIPES[options.recipe], options.via, options.backend
+    offs = x.new_full((1,), x.shape[0], dtype=torch.int32) if inputs.offs is None else inputs.offs
     blocks = plan_blocks(offs, x.shape[0], backend)
     w_casts = w_casts or cast_weight(
         w, recipe, via, backend, fprop=True, dgrad=options.keeps_w_cast, blocks=blocks
@@ -120,11 +137,15 @@ def grouped_linear(inputs: Inputs, options: Options, w_casts: WeightCasts | None
     x_casts = cast(
         x, recipe.x, recipe.rule, backend, rowwise=True, colwise=options.keeps_x_cast, blocks=blocks, via=via
     )
-    y = x.new_empty((x.shape[0], w[0].shape[1]), dtype=options.out_dtype)
-    fprop(x_casts.rowwise, w_casts.fprop, blocks, y, backend, inputs.bias)
-    return y, Saved(
-        blocks.table, save(x_casts.colwise), save(w_casts.dgrad[0] if options.keeps_w_cast else None)
-    )
+    adapter = lora.NO_ADAPTER
+    if inputs.a is not None and inputs.b is not None:
+        adapter = lora.forward(
+            as_bf16(x), inputs.a[None], inputs.b[None], options.lora_scale, blocks, backend
+        )
+    y = x.new_empty((*inputs.x.shape[:-1], w[0].shape[1]), dtype=options.out_dtype)
+    fprop(x_casts.rowwise, w_casts.fprop, blocks, _as_rows(y), backend, inputs.bias, low_rank=adapter.term)
+    kept_w = w_casts.dgrad[0] if options.keeps_w_cast else None
+    return y, Saved(blocks.table, save(x_casts.colwise), save(kept_w), adapter)
 
 
 @grouped_linear.derivative
@@ -136,10 +157,17 @@ def _backward(
     options: Options,
     w_casts: WeightCasts | None,
 ) -> None:
-    recipe, backend = RECIPES[options.recipe], options.backend
+    grad, recipe, backend = _as_rows(grad), RECIPES[options.recipe], options.backend
     blocks = RowBlocks(saved.table, grad.shape[0], options.groups)
     wants_dx, wants_dw = grads.wanted.x is not None, grads.wanted.w is not None
     dy = cast(grad, recipe.dy, recipe.rule, backend, rowwise=wants_dx, colwise=wants_dw, blocks=blocks)
+    term = None
+    if saved.adapter.u is not None:
+        term = lora.backward([as_bf16(grad)], saved.adapter, options.lora_scale, None, blocks, backend)
+        if grads.b is not None:
+            lora.dense_gradient(grad, saved.adapter.u, grads.b, backend)
+        if term is not None and grads.a is not None:
+            lora.dense_gradient(_as_rows(inputs.x), term.left, grads.a.T, backend)
     if wants_dx:
         if options.keeps_w_cast:
             w = [restore(saved.w_colwise, recipe.w, colwise=True)]
@@ -148,11 +176,11 @@ def _backward(
         else:
             parts = _weight(inputs, options)
             w = cast_weight(parts, recipe, options.via, backend, fprop=False, dgrad=True, blocks=blocks).dgrad
-        dgrad([dy.rowwise], w, blocks, [grads.x], backend)
+        dgrad([dy.rowwise], w, blocks, [_as_rows(grads.x)], backend, term)
         dy = dy._replace(rowwise=None)
         del w, saved.w_colwise
     if wants_dw:
-        x = restore(saved.x_colwise if options.keeps_x_cast else Buffers(inputs.x), recipe.x, colwise=True)
-        wgrad([dy.colwise], x, blocks, [grads.w.mT], backend)
+        x = saved.x_colwise if options.keeps_x_cast else Buffers(_as_rows(inputs.x))
+        wgrad([dy.colwise], restore(x, recipe.x, colwise=True), blocks, [grads.w.mT], backend)
     if grads.bias is not None:
         sum_groups(grad, blocks, grads.bias, backend)

@@ -23,6 +23,14 @@ from narrowgauge.gemm.problem import LowRank
 _RANK_MULTIPLE = 8
 
 
+class DenseFactors(NamedTuple):
+    """An adapter of a layer with one matrix, in any dtype and layout."""
+
+    a: Tensor  # (r, K)
+    b: Tensor  # (N, r)
+    scale: float
+
+
 class Adapter(NamedTuple):
     """What forward leaves for backward: dense bfloat16, with zeros after the rank. All None without one."""
 
@@ -66,6 +74,11 @@ def factor_gradient(
 ) -> None:
     """`out[g] = wide[rows of g].T @ thin[rows of g]`. With `gather`, the rows are `wide[gather]`."""
     implementation(__name__, backend).factor_gradient(wide, thin, out, blocks, gather)
+
+
+def dense_gradient(wide: Tensor, thin: Tensor, out: Tensor, backend: str) -> None:
+    """`factor_gradient` for one group that has all the rows: `out = wide.T @ thin`."""
+    implementation(__name__, backend).dense_gradient(wide, thin, out)
 
 
 def _pack(factor: Tensor) -> Tensor:

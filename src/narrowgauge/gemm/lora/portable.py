@@ -148,6 +148,11 @@ def factor_gradient(
     )
 
 
+def dense_gradient(wide: Tensor, thin: Tensor, out: Tensor) -> None:
+    """One group would keep only a few of our programs busy. cuBLAS splits the sum over the rows."""
+    out.copy_((wide.T @ thin)[:, : out.shape[1]])
+
+
 def _rank_tiles(thin: Tensor) -> tuple[int, int, int]:
     rank = int(thin.shape[1])
     block_r = min(max(next_power_of_two(rank), 16), 64)

@@ -22,3 +22,7 @@ def factor_gradient(
     for group, rows in enumerate(blocks.row_slices()):
         own = x[rows] if gather is None else x[gather[rows]].to(thin.dtype)
         out[group] = matmul(own.T, thin[rows, : out.shape[2]])
+
+
+def dense_gradient(wide: Tensor, thin: Tensor, out: Tensor) -> None:
+    out.copy_(matmul(wide.T, thin[:, : out.shape[1]]))

@@ -9,10 +9,11 @@ from transformers import PreTrainedModel
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from narrowgauge import gemm
 from narrowgauge.core.dtensors import is_dtensor
 from narrowgauge.core.errors import FLOAT_DTYPES, printable
 from narrowgauge.core.formats import FORMATS
+from narrowgauge.gemm.api import adapted_linear
+from narrowgauge.gemm.lora import DenseFactors
 from narrowgauge.integrations.frozen import FrozenWeight, Packing, as_quantized, fields_as_bytes, is_frozen
 from narrowgauge.quant import quantize
 
@@ -28,8 +29,8 @@ class FrozenLinear(nn.Linear):
     weight: Any
     recipe, exact = "fp8", False
 
-    def forward(self, input: Tensor) -> Tensor:
-        return gemm.linear(input, as_quantized(self.weight), self.bias, recipe=self.recipe, exact=self.exact)
+    def forward(self, input: Tensor, lora: DenseFactors | None = None) -> Tensor:
+        return adapted_linear(input, as_quantized(self.weight), self.bias, lora, self.recipe, self.exact)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, recipe={self.recipe}"

@@ -1,4 +1,4 @@
-"""PEFT's LoRA modules, changed to hand their factors to the fused layer and to merge into no frozen weight.
+"""PEFT's LoRA modules, changed to hand their factors to our layers and to merge into no frozen weight.
 
 We only swap the class of PEFT's own instances, so names, state, files and switches stay PEFT's.
 """
@@ -12,9 +12,11 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 
 from narrowgauge.core.errors import printable
+from narrowgauge.gemm.lora import DenseFactors
 from narrowgauge.integrations.frozen import is_frozen
 from narrowgauge.integrations.transformers import layers, llama4
 from narrowgauge.integrations.transformers.freezing import FrozenLinear
+from narrowgauge.runtime.compat.modules import has_hooks
 from narrowgauge.runtime.tracing import autocast_dtype
 
 _PROJECTIONS = {"gate_up_proj": "gate_up", "up_proj": "gate_up", "down_proj": "down"}
@@ -29,12 +31,12 @@ class ParamWrapper(lora.ParamWrapper):
     is_llama4: bool
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        names = [name for name in self.active_adapters if name in self.lora_A]
-        if not names or self.disable_adapters or self.merged or "adapter_names" in kwargs:
+        names = _active_adapters(self)
+        if not names or "adapter_names" in kwargs:
             return super().forward(x, *args, **kwargs)
         # `set_experts_implementation` may have switched the others back.
         is_switched = self.is_llama4 or _innermost(self).config._experts_implementation in layers.FORWARDS
-        if not is_switched or not self.are_plain(names):
+        if not is_switched or not _are_plain(self, names):
             if is_frozen(self.get_param()):
                 raise ValueError(
                     f"adapters on the frozen {self.parameter_name} must be plain LoRA, and its experts must "
@@ -43,7 +45,7 @@ class ParamWrapper(lora.ParamWrapper):
             return super().forward(x, *args, **kwargs)
 
         # Wrappers nest, and all share the outermost one's scale.
-        scale = kwargs.setdefault("lora_scale", float(self.scaling[names[0]]) or 1.0)
+        scale = kwargs.setdefault("lora_scale", _constant_scale(self.scaling[names[0]]))
         pairs = [self._factors(name, scale) for name in names]
         a, b = pairs[0]
         if len(pairs) > 1:
@@ -56,20 +58,9 @@ class ParamWrapper(lora.ParamWrapper):
 
     def _factors(self, name: str, scale: float) -> tuple[Tensor, Tensor]:
         """Views, (E, r, in) and (E, out, r). PEFT's `get_delta_factors` would also cast them."""
-        a, b = self.lora_A[name].weight, self.lora_B[name].weight
-        if self.scaling[name] != scale:
-            a = a * (self.scaling[name] / scale)
+        a, b = _rescale(self.lora_A[name].weight, self.scaling[name], scale), self.lora_B[name].weight
         experts = self.num_experts
         return a.view(experts, -1, a.shape[1]), b.view(b.shape[0], -1, experts).permute(2, 0, 1)
-
-    def are_plain(self, names: list[str]) -> bool:
-        """PEFT 0.22 allows nothing else here, but a later one may."""
-        return not any(
-            name in self.lora_variant
-            or self.lora_bias[name]
-            or not isinstance(self.lora_dropout[name], nn.Identity)
-            for name in names
-        )
 
     def merge(self, *args: Any, **kwargs: Any) -> None:
         _refuse_frozen(self)
@@ -77,15 +68,24 @@ class ParamWrapper(lora.ParamWrapper):
 
 
 class Linear(lora.Linear):
-    """On a frozen dense layer. PEFT's casts its input to its float32 factors, and autocast casts it back."""
+    """On a frozen dense layer. PEFT's adapter is a dozen autograd nodes, for which the GPU waits."""
 
-    def _cast_input_dtype(self, x: Any, dtype: torch.dtype) -> Any:
-        is_plain = not self.lora_variant and all(
-            type(each) is nn.Identity for each in self.lora_dropout.values()
-        )
-        if is_plain and x is not None and x.dtype == autocast_dtype(x.device):
-            return x
-        return super()._cast_input_dtype(x, dtype)
+    base_layer: Any
+    lora_A: Any
+    lora_B: Any
+
+    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        names = _active_adapters(self)
+        is_bf16 = (autocast_dtype(x.device) or x.dtype) == torch.bfloat16
+        if len(names) != 1 or args or kwargs or not is_bf16 or not _are_plain(self, names):
+            return super().forward(x, *args, **kwargs)
+        base, a, b = self.base_layer, self.lora_A[names[0]], self.lora_B[names[0]]
+        # A and B are not called, and the base's hooks would take the adapted output for its own.
+        if not (_is_bare(a) and _is_bare(b) and type(base) is FrozenLinear) or has_hooks(base):
+            return super().forward(x)
+        scale = _constant_scale(scaling := self.scaling[names[0]])
+        factors = DenseFactors(_rescale(a.weight, scaling, scale), b.weight, scale)
+        return base(x if x.dtype == torch.bfloat16 else x.bfloat16(), factors)
 
 
 class LoraModel(lora.LoraModel):
@@ -134,7 +134,7 @@ def take_all(model: nn.Module) -> dict[nn.Module, str]:
 def _why_not_fused(wrapper: Any) -> str:
     target = getattr(wrapper, "parameter_name", "the experts")
     if isinstance(wrapper, ParamWrapper):
-        is_known = wrapper.are_plain(list(wrapper.lora_A))
+        is_known = _are_plain(wrapper, list(wrapper.lora_A))
     else:
         # A bias is small, so PEFT's own way is as good as any.
         is_known = target.endswith("_bias")
@@ -143,6 +143,37 @@ def _why_not_fused(wrapper: Any) -> str:
         if is_known
         else f"PEFT rebuilds {target} in each pass, for adapters that narrowgauge does not know"
     )
+
+
+def _active_adapters(layer: Any) -> list[str]:
+    if layer.disable_adapters or layer.merged:
+        return []
+    return [name for name in layer.active_adapters if name in layer.lora_A]
+
+
+def _are_plain(layer: Any, names: list[str]) -> bool:
+    """PEFT 0.22 allows nothing else on experts, but a later one may."""
+    return not any(
+        name in layer.lora_variant
+        or layer.lora_bias[name]
+        or not isinstance(layer.lora_dropout[name], nn.Identity)
+        for name in names
+    )
+
+
+def _constant_scale(scaling: float | Tensor) -> float:
+    """For the kernels. Compiled hotswapping makes a scaling a tensor, which the host must not read."""
+    return 1.0 if isinstance(scaling, Tensor) else float(scaling) or 1.0
+
+
+def _rescale(a: Tensor, scaling: float | Tensor, scale: float) -> Tensor:
+    """A takes what the kernels' scale leaves of its adapter's."""
+    return a * (scaling / scale) if isinstance(scaling, Tensor) or scaling != scale else a
+
+
+def _is_bare(factor: nn.Module) -> bool:
+    """FSDP, DeepSpeed and offloading bring a module's weight only when it is called."""
+    return type(factor) is nn.Linear and "forward" not in factor.__dict__ and not has_hooks(factor)
 
 
 def _innermost(module: Any) -> Any:

@@ -56,6 +56,16 @@ def own_attribute(module: nn.Module, name: str) -> Any:
     return getattr(module, name, None) if is_compiling() else vars(module).get(name)
 
 
+def has_hooks(module: nn.Module) -> bool:
+    """Of its own, around its forward or its backward."""
+    return bool(
+        module._forward_pre_hooks
+        or module._forward_hooks
+        or module._backward_pre_hooks
+        or module._backward_hooks
+    )
+
+
 def unsaved_buffers(module: nn.Module) -> list[str]:
     """The names of those that were registered with `persistent=False`."""
     return list(getattr(module, "_non_persistent_buffers_set", ()))
