@@ -80,6 +80,7 @@ def test_plain_lora_in_bfloat16_is_fused(dtype, autocast, options, checkpoint):
         (torch.float32, None, {}),
         (torch.bfloat16, torch.float16, {}),
         (torch.bfloat16, None, {"lora_dropout": 0.1}),
+        (torch.bfloat16, torch.bfloat16, {"lora_dropout": 0.1}),
         (torch.bfloat16, None, {"lora_bias": True}),
     ],
 )

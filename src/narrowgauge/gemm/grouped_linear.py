@@ -97,18 +97,12 @@ class Saved:
     adapter: lora.Adapter
 
 
-def _read_in_backward(inputs: Inputs, options: Options) -> tuple[Tensor | None, ...]:
-    x, w, _, _, *stored, a, _ = inputs
+def _read_in_backward(inputs: Inputs, options: Options) -> Inputs:
     is_x_own_cast = RECIPES[options.recipe].x.rowwise == BF16
-    return (
-        x if (is_x_own_cast and w.requires_grad) or (a is not None and a.requires_grad) else None,
-        w if x.requires_grad and not options.keeps_w_cast else None,
-        None,
-        None,
-        *stored,
-        None,
-        None,
-    )
+    needs_x = (is_x_own_cast and inputs.w.requires_grad) or (inputs.a is not None and inputs.a.requires_grad)
+    needs_w = inputs.x.requires_grad and not options.keeps_w_cast
+    unread = ["bias", "offs", "a", "b", *(() if needs_x else ("x",)), *(() if needs_w else ("w",))]
+    return inputs._replace(**dict.fromkeys(unread))  # type: ignore[arg-type]
 
 
 def _as_rows(x: Tensor) -> Tensor:

@@ -63,7 +63,6 @@ def measure(name: str, device: torch.device, rounds: int, folder: Path | None) -
     """The two models do not fit together, so the baseline runs first."""
     case = CASES[name]
     weights = Weights.draw(case.model, case.format, device, decodes=bool(case.timed_tokens))
-    _start_afresh(device)
     baseline, wanted = _time_baseline(case, weights, device, rounds) if case.timed_tokens else ([], None)
     _start_afresh(device)
     with weights.written(case.model.layers, folder) as path:
@@ -87,6 +86,7 @@ def _time_baseline(
     case: Case, weights: Weights, device: torch.device, rounds: int
 ) -> tuple[list[Timing], Tensor]:
     """With as many layers as fit, to the nearest four."""
+    _start_afresh(device)
     timings, layers = [], case.model.layers
     trainer = _Trainer(weights.expanded(layers, device), case)
     logits = trainer.first_logits()

@@ -31,7 +31,7 @@ class ParamWrapper(lora.ParamWrapper):
     is_llama4: bool
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        names = _active_adapters(self)
+        names = active_adapters(self)
         if not names or "adapter_names" in kwargs:
             return super().forward(x, *args, **kwargs)
         # `set_experts_implementation` may have switched the others back.
@@ -75,7 +75,7 @@ class Linear(lora.Linear):
     lora_B: Any
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        names = _active_adapters(self)
+        names = active_adapters(self)
         is_bf16 = (autocast_dtype(x.device) or x.dtype) == torch.bfloat16
         if len(names) != 1 or args or kwargs or not is_bf16 or not _are_plain(self, names):
             return super().forward(x, *args, **kwargs)
@@ -85,7 +85,7 @@ class Linear(lora.Linear):
             return super().forward(x)
         scale = _constant_scale(scaling := self.scaling[names[0]])
         factors = DenseFactors(_rescale(a.weight, scaling, scale), b.weight, scale)
-        return base(x if x.dtype == torch.bfloat16 else x.bfloat16(), factors)
+        return base(x.bfloat16(), factors)
 
 
 class LoraModel(lora.LoraModel):
@@ -145,7 +145,8 @@ def _why_not_fused(wrapper: Any) -> str:
     )
 
 
-def _active_adapters(layer: Any) -> list[str]:
+def active_adapters(layer: Any) -> list[str]:
+    """The names of those that its forward adds."""
     if layer.disable_adapters or layer.merged:
         return []
     return [name for name in layer.active_adapters if name in layer.lora_A]

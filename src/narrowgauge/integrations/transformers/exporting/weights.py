@@ -197,19 +197,15 @@ def _adapters(path: str, layer: Any) -> list[Adapter]:
     """Those that forward would add."""
     from peft.tuners import lora
 
+    from narrowgauge.integrations.transformers.peft_modules import active_adapters
+
     if not isinstance(layer, lora.Linear | lora.ParamWrapper):
         raise ValueError(
             f"export merges only LoRA on linear layers and experts; {printable(path)} has a "
             f"{type(layer).__name__}. Merge it first, with merge_and_unload."
         )
     wrapper: Any = layer
-    if wrapper.merged:
-        return []
-    names = (
-        []
-        if wrapper.disable_adapters
-        else [name for name in wrapper.active_adapters if name in wrapper.lora_A]
-    )
+    names = active_adapters(wrapper)
     if any(name in wrapper.lora_variant or wrapper.lora_bias[name] for name in names):
         raise ValueError(
             f"export merges only plain LoRA; {printable(path)} has a variant or a bias. Merge it first, with "
